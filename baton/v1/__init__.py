@@ -1,0 +1,1 @@
+"""Stubs generated from protos/baton/v1 by `make stubs`."""

@@ -1,0 +1,112 @@
+"""What the step loop needs from a model. The toy model and the torch models both provide it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from baton.v1 import worker_pb2
+
+
+class LoadError(Exception):
+    """The model cannot be loaded. The message is one line that says why and what to do."""
+
+
+class Sampling(NamedTuple):
+    """`top_k` of 0 and `top_p` of 1 keep every token. `seed` is any signed 64-bit number."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+
+class Encoded(NamedTuple):
+    """An encoder's output, which stands in for the tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    features: Any
+
+
+class Slice(NamedTuple):
+    """The new tokens of one sequence in a step: a chunk of a prompt, or one token to decode.
+
+    KV for the positions before `start` is already in `blocks`, from an earlier step. Two slices
+    of a step may write the same values to the same shared block.
+    """
+
+    token_ids: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    sampling: Sampling | None  # None for a chunk that stops short of the prompt's end
+    encoded: Sequence[Encoded] = ()
+
+
+class KvPool(Protocol):
+    """The memory behind the blocks. It knows nothing of who owns them.
+
+    A *parcel* is a private copy of some blocks, in a form of the pool's choosing. `gather`,
+    `scatter` and the host copies run on the step loop's thread, and `gather` also on transfer
+    threads during a step. The rest run on transfer threads.
+    """
+
+    @property
+    def blocks(self) -> int: ...
+
+    @property
+    def block_bytes(self) -> int: ...
+
+    def gather(self, blocks: Sequence[int]) -> Any:
+        """Copies blocks into a parcel. The copy is complete when this returns."""
+
+    def scatter(self, parcel: Any, blocks: Sequence[int | None]) -> None:
+        """Writes a parcel, on the device or the host, to `blocks`. None skips that block."""
+
+    def to_host(self, parcel: Any) -> Any:
+        """The same parcel, taking no device memory."""
+
+    def to_bytes(self, parcel: Any) -> bytes: ...
+
+    def from_bytes(self, data: bytes) -> Any:
+        """The parcel of `len(data) // block_bytes` blocks that `to_bytes` wrote."""
+
+    def share(self) -> Mapping[str, Any] | None:
+        """JSON data with which another process on this machine can `attach`, if any can."""
+
+    def attach(self, shared: Mapping[str, Any]) -> "PeerPool":
+        """Maps another process's pool of the same layout. Raises OSError if it cannot."""
+
+    def close(self) -> None: ...
+
+
+class PeerPool(Protocol):
+    """Another process's pool, mapped for reading."""
+
+    def gather(self, blocks: Sequence[int]) -> Any:
+        """Copies blocks into a parcel that the local pool can `scatter`."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    weights: str  # fingerprint of the weights and their number type
+    context_tokens: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    tokenizer: worker_pb2.Tokenizer | None
+
+
+class Backend(Protocol):
+    @property
+    def card(self) -> ModelCard: ...
+
+    @property
+    def kv(self) -> KvPool: ...
+
+    def step(self, slices: Sequence[Slice]) -> list[int]:
+        """Runs one forward pass, and returns a token for each slice that has `sampling`.
+
+        Decodes come first in `slices`. A token depends on the sequence, the sampling and the
+        position, never on the rest of the batch. Running a step again does no harm.
+        """
