@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from baton.errors import StartupError
 from baton.v1 import worker_pb2
 
 
-class LoadError(Exception):
+class LoadError(StartupError):
     """The model cannot be loaded. The message is one line that says why and what to do."""
 
 
