@@ -30,3 +30,47 @@ class ModelSettings(Settings):
     max_sequences: int = option(256, "Sequences that may run at once.", minimum=1, maximum=65536)
     batch_tokens: int = option(2048, "Prompt tokens in one step.", minimum=1, maximum=2**24)
     threads: int | None = option(None, "CPU threads for the model. By default, all.", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ModelSettings):
+    """A model, and how its worker takes part in a cluster."""
+
+    scheduler: str = option("127.0.0.1:50051", "HOST:PORT of the scheduler.")
+    name: str | None = option(None, "Unique in the cluster. By default, ROLE-HOST-PID.")
+    served_model_name: str | None = option(
+        None, "The name that clients ask for. By default, --model."
+    )
+    kv_host: str = option("127.0.0.1", "Address on which other workers fetch KV.")
+    kv_port: int = option(0, "Port for that. 0 picks a free one.", minimum=0, maximum=65535)
+    kv_advertise: str | None = option(
+        None, "HOST or HOST:PORT at which other workers reach this one. By default, --kv-host."
+    )
+    kv_transport: str = option(
+        "auto",
+        "How KV is fetched. auto is local when the source's memory can be mapped, else grpc.",
+        choices=("auto", "local", "grpc"),
+    )
+    kv_timeout_s: float = option(
+        10.0, "A KV transfer fails when it makes no progress for this long.", minimum=0.01
+    )
+    host_swap_gib: float = option(
+        4.0, "Host memory that swapped-out KV may take. 0 turns swapping off.", minimum=0
+    )
+    chunking: bool = option(True, "Let the scheduler split a prompt over several steps.")
+    batches_in_flight: int = option(
+        2, "Prefill batches that may be ordered ahead.", minimum=1, maximum=64
+    )
+    encoder_tokens: int = option(
+        2048, "Encoder tokens in one step, if the model has an encoder.", minimum=0, maximum=2**24
+    )
+    toy_step_ms: float = option(
+        2.0, "How long a step of the toy model lasts.", minimum=0, maximum=600_000
+    )
+    profile: str | None = option(
+        None, "A profile's name or file. Toy steps last what it says, in place of --toy-step-ms."
+    )
+    toy_weights: str = option("", "Any text. Each gives the toy model other weights and answers.")
+    drain_timeout_s: float = option(
+        30.0, "How long to wait after SIGTERM for sequences to move or finish.", minimum=0
+    )

@@ -1,0 +1,140 @@
+"""A profile says how fast one model runs on one kind of device, for simulation and toy workers."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.costs import StepCosts
+from baton.errors import StartupError
+from baton.fitting import fit_costs
+
+__all__ = ["BUILT_IN", "Profile", "ProfileError", "fit_costs", "load_profile", "save_profile"]
+
+_VERSION = 1
+_MAX_FILE_BYTES = 2**20
+
+
+class ProfileError(StartupError):
+    """A profile cannot be read or written. The message is one line that says why."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    costs: StepCosts
+    kv_bytes_per_token: int
+    context_tokens: int
+    link_gb_s: float  # KV in and out of a worker, to another worker or to host memory
+    host_gib: float  # host memory for swapped-out KV
+    message_ms: float  # one way, between the scheduler and a worker
+
+
+BUILT_IN = {
+    "h100-llama3-8b": Profile(
+        costs=StepCosts(
+            memory_ms=6.5,
+            memory_token_ms=0.0088,
+            compute_ms=1.6,
+            compute_token_ms=0.0216,
+            decode_ms=0.005,
+            context_token_ms=4.5e-5,
+            pair_ms=1.55e-6,
+        ),
+        kv_bytes_per_token=128 * 1024,
+        context_tokens=131_072,
+        link_gb_s=40.0,
+        host_gib=64.0,
+        message_ms=0.25,
+    ),
+}
+
+
+def load_profile(name_or_path: str | Path) -> Profile:
+    """A built-in profile, or a file that `save_profile` wrote."""
+    if isinstance(name_or_path, str) and name_or_path in BUILT_IN:
+        return BUILT_IN[name_or_path]
+    try:
+        return _parse(_read_json(Path(name_or_path)))
+    except ProfileError as error:
+        raise ProfileError(f"profile {str(name_or_path)!r}: {error}") from None
+
+
+def save_profile(profile: Profile, path: str | Path) -> None:
+    document = {"version": _VERSION, **dataclasses.asdict(profile)}
+    try:
+        _parse(document)  # so that what is saved can be loaded
+        Path(path).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    except (OSError, ProfileError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ProfileError(f"cannot write profile {str(path)!r}: {cause}") from None
+
+
+def _read_json(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ProfileError(f"{cause}; give a JSON file or one of {', '.join(BUILT_IN)}") from None
+    if len(data) > _MAX_FILE_BYTES:
+        raise ProfileError("the file is over 1 MiB, so it is no profile")
+    try:
+        return json.loads(data)  # given bytes, it detects UTF-16 and skips a BOM
+    except UnicodeDecodeError:
+        raise ProfileError("the file is not text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ProfileError(f"the file is not JSON: {error}") from None
+
+
+def _parse(document: object) -> Profile:
+    if isinstance(document, dict) and document.get("version", _VERSION) != _VERSION:
+        raise ProfileError(f"version is {document['version']!r:.40}, and Baton reads {_VERSION}")
+    top = _object(document, "the file", ["version", *_field_names(Profile)])
+    terms = _object(top["costs"], "costs", _field_names(StepCosts))
+    costs = StepCosts(**{key: _number(terms, key) for key in terms})
+    if costs == StepCosts():
+        raise ProfileError("every cost is 0, so a step would take no time")
+    if _number(top, "link_gb_s") == 0:
+        raise ProfileError("link_gb_s must be above 0")
+    return Profile(
+        costs=costs,
+        kv_bytes_per_token=_count(top, "kv_bytes_per_token"),
+        context_tokens=_count(top, "context_tokens"),
+        link_gb_s=_number(top, "link_gb_s"),
+        host_gib=_number(top, "host_gib"),
+        message_ms=_number(top, "message_ms"),
+    )
+
+
+def _field_names(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _object(value: object, what: str, keys: Sequence[str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ProfileError(f"{what} must be a JSON object with the keys {', '.join(keys)}")
+    if unknown := [key for key in value if key not in keys]:
+        raise ProfileError(
+            f"{what} has the unknown key {unknown[0]!r:.60}; the keys are {', '.join(keys)}"
+        )
+    if missing := [key for key in keys if key not in value]:
+        raise ProfileError(f"{what} lacks {', '.join(missing)}")
+    return value
+
+
+def _number(values: dict[str, Any], key: str) -> float:
+    value = values[key]
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and 0 <= value <= sys.float_info.max):
+        raise ProfileError(f"{key} must be a finite number of at least 0, not {value!r:.40}")
+    return float(value)
+
+
+def _count(values: dict[str, Any], key: str) -> int:
+    value = _number(values, key)
+    if not (value.is_integer() and 1 <= value < 2**32):
+        raise ProfileError(f"{key} must be a whole number from 1 to {2**32 - 1}, not {value:g}")
+    return int(value)
