@@ -1,0 +1,73 @@
+"""What the async and the sync client share about gRPC."""
+
+import re
+import time
+from collections.abc import Iterable
+from typing import cast
+
+import grpc
+
+from baton.channels import CHANNEL_OPTIONS
+from baton.client.results import BatonError
+from baton.v1 import scheduler_pb2
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+READY_POLL_S = 0.05
+
+OPTIONS = (
+    *CHANNEL_OPTIONS,
+    # Despite its name, this is how long one attempt to connect may take. The default is 20 s.
+    ("grpc.min_reconnect_backoff_ms", 5000),
+    # Or a new client inherits the backoff of any other that has failed to reach the address.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if not api_key:
+        return ()
+    if not re.fullmatch(r"[!-~]+", api_key):
+        message = "api_key must be printable ASCII with no spaces or line breaks"
+        raise BatonError(grpc.StatusCode.INVALID_ARGUMENT, message)
+    return (("authorization", f"Bearer {api_key}"),)
+
+
+def call_error(error: grpc.RpcError, address: str) -> BatonError:
+    code, details = error.code(), error.details() or ""
+    # A server that stops cancels its calls. Calls that this side cancels never get here.
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        # gRPC puts the cause, such as "Connection refused", at the end of a long chain.
+        cause = details.rpartition(": ")[2] if "last error" in details else details
+        return unreachable(address, cause)
+    trailers = cast(Iterable[tuple[str, str]], error.trailing_metadata() or ())
+    hints = [value for key, value in trailers if key == "retry-after-ms"]
+    return BatonError(code, details, float(hints[0]) / 1000 if hints else None)
+
+
+def unreachable(address: str, cause: str) -> BatonError:
+    message = f"no scheduler answers at {address} ({cause}); check the address and that it runs"
+    return BatonError(grpc.StatusCode.UNAVAILABLE, message)
+
+
+def ready_call_s(deadline_s: float) -> float:
+    """The timeout of one look at the cluster. Even the last gets time to be answered."""
+    return min(max(deadline_s - time.monotonic(), 1.0), 10.0)
+
+
+def why_not_ready(cluster: scheduler_pb2.GetClusterResponse, model: str) -> str | None:
+    models = [m for m in cluster.models if not model or model == m.name or model in m.aliases]
+    if any(m.ready for m in models):
+        return None
+    return f"the workers of {repr(model) if model else 'any model'} have not joined"
+
+
+def still_starting(error: BatonError) -> str:
+    """Why a scheduler is not ready, if waiting can mend the error. Otherwise it is raised."""
+    if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        raise error
+    return error.message
+
+
+def not_ready(reason: str, timeout_s: float) -> BatonError:
+    message = f"not ready after {timeout_s:g} s: {reason}"
+    return BatonError(grpc.StatusCode.DEADLINE_EXCEEDED, message)

@@ -1,0 +1,119 @@
+"""One request and what has arrived of its answer, across any number of schedulers."""
+
+import math
+from collections.abc import Callable
+
+from baton.client.results import Answer, BatonError, Piece, Usage
+from baton.v1 import scheduler_pb2
+
+
+class Exchange:
+    def __init__(self, start: scheduler_pb2.Start, now_s: float, wake: Callable[[], None]) -> None:
+        self.start = start
+        self.wake = wake  # tells the reader that there is news
+        self.deadline_s = now_s + start.timeout_ms / 1000 if start.timeout_ms else math.inf
+        self.handle = 0  # of the latest Start, so 0 until the first is sent
+        self.accepted = False
+        self.trace_id = ""
+        self.weights = ""
+        self.token_ids: list[int] = []
+        self.texts: list[str] = []
+        self.outcome: Answer | BatonError | None = None
+        self.credit_owed = 0
+        self.retries = 0
+        self._tokens_read = 0
+        self._texts_read = 0
+        self._tokens_at_loss = 0
+        self._lost_at_s: float | None = None
+        self._outage_s = 0.0
+
+    def next_start(self, handle: int, now_s: float) -> scheduler_pb2.Start:
+        """The message that begins the request or, if one went before, resumes it."""
+        if self.handle:
+            # Even with nothing received: the scheduler may still hold the id for the lost call.
+            self.start.request.resume.CopyFrom(
+                scheduler_pb2.Resume(
+                    token_ids=self.token_ids,
+                    text_bytes=len("".join(self.texts).encode()),
+                    weights=self.weights,
+                )
+            )
+        if self.start.timeout_ms:
+            self.start.timeout_ms = max(self.deadline_s - now_s, 1e-6) * 1000
+        self.handle = self.start.handle = handle
+        # Tokens that are still unread came out of an earlier handle's credit.
+        self.credit_owed = self._tokens_read - len(self.token_ids)
+        return self.start
+
+    def accept(self, trace_id: str, now_s: float) -> None:
+        self.accepted = True
+        self.trace_id = trace_id
+        if self._lost_at_s is not None:
+            self._outage_s += now_s - self._lost_at_s
+            self._lost_at_s = None
+        self.wake()
+
+    def interrupt(self, now_s: float) -> float:
+        """Returns how long, since its last new token, no scheduler has held the request."""
+        if len(self.token_ids) > self._tokens_at_loss:
+            self._tokens_at_loss = len(self.token_ids)
+            self._outage_s = 0.0
+            self.retries = 0
+        self.retries += 1
+        if self._lost_at_s is None:
+            self._lost_at_s = now_s
+        return self._outage_s + now_s - self._lost_at_s
+
+    def take(self) -> Piece | None:
+        if self._texts_read == len(self.texts):
+            return None
+        piece = Piece(self.token_ids[self._tokens_read :], "".join(self.texts[self._texts_read :]))
+        self._tokens_read, self._texts_read = len(self.token_ids), len(self.texts)
+        return piece
+
+    def finish(self, ended: scheduler_pb2.Ended) -> None:
+        usage = ended.usage
+        self.outcome = Answer(
+            request_id=self.start.request.request_id,
+            trace_id=self.trace_id,
+            seed=self.start.request.sampling.seed,
+            token_ids=self.token_ids,
+            text="".join(self.texts),
+            finish_reason=(
+                "length" if ended.finish_reason == scheduler_pb2.FINISH_REASON_LENGTH else "stop"
+            ),
+            usage=Usage(
+                usage.prompt_tokens, usage.output_tokens, usage.cached_tokens, usage.preemptions
+            ),
+        )
+        self.wake()
+
+    def fail(self, error: BatonError) -> None:
+        self.outcome = error
+        self.wake()
+
+    def result(self) -> Answer:
+        assert self.outcome is not None
+        if isinstance(self.outcome, BatonError):
+            raise self.outcome
+        return self.outcome
+
+
+class BaseStream:
+    """What the two kinds of stream have in common."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    @property
+    def request_id(self) -> str:
+        return self._exchange.start.request.request_id
+
+    @property
+    def seed(self) -> int:
+        return self._exchange.start.request.sampling.seed
+
+    @property
+    def trace_id(self) -> str:
+        """Empty until a scheduler has accepted or refused the request."""
+        return self._exchange.trace_id

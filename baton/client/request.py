@@ -1,0 +1,146 @@
+"""Turns the arguments of `generate` into a message."""
+
+import math
+import secrets
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+import grpc
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from baton.client.results import BatonError
+from baton.v1 import common_pb2, scheduler_pb2
+
+M = TypeVar("M", bound=Message)
+
+Prompt = str | Sequence[int]
+
+
+class EncoderSpan(NamedTuple):
+    """Placeholder tokens of a prompt that need an encoder pass, and the encoder's input."""
+
+    start: int
+    length: int
+    data: bytes = b""
+
+
+class RequestOptions(TypedDict, total=False):
+    """The keywords of `generate`. None is the same as leaving one out."""
+
+    messages: Sequence[Mapping[str, str]] | None
+    model: str | None
+    priority: int | None
+    tenant: str | None
+    ttft_slo_ms: float | None
+    tpot_slo_ms: float | None
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    ignore_eos: bool | None
+    stop_token_ids: Sequence[int] | None
+    stop: str | Sequence[str] | None
+    encoder_spans: Sequence[EncoderSpan] | None
+    request_id: str | None
+    timeout_s: float | None
+    api_key: str | None
+    traceparent: str | None
+    tracestate: str | None
+
+
+_SAMPLING_FIELDS = tuple(common_pb2.Sampling.DESCRIPTOR.fields_by_name)
+_START_FIELDS = ("api_key", "traceparent", "tracestate")
+_TYPE_NAMES = {
+    FieldDescriptor.TYPE_BOOL: "true or false",
+    FieldDescriptor.TYPE_BYTES: "bytes",
+    FieldDescriptor.TYPE_DOUBLE: "a number",
+    FieldDescriptor.TYPE_INT32: "an integer from -2**31 to 2**31 - 1",
+    FieldDescriptor.TYPE_INT64: "an integer from -2**63 to 2**63 - 1",
+    FieldDescriptor.TYPE_STRING: "valid Unicode text",
+    FieldDescriptor.TYPE_UINT32: "an integer from 0 to 2**32 - 1",
+}
+
+
+def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2.Start:
+    """Checks only that each value fits its field. The limits are the scheduler's to enforce."""
+    if unknown := options.keys() - RequestOptions.__optional_keys__:
+        raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if (prompt is None) == ("messages" not in fields):
+        raise _invalid("give either a prompt or messages")
+    if isinstance(prompt, bytes | bytearray):
+        raise _invalid("the prompt must be text or token ids, not bytes")
+    if prompt is not None:
+        fields["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if "encoder_spans" in fields:
+        fields["encoder_spans"] = _span_messages(fields["encoder_spans"])
+    if "traceparent" not in fields:
+        fields |= _current_trace_context()
+    # With its id and seed chosen here, a request that was lost on the way is safe to send again.
+    fields["request_id"] = fields.get("request_id") or secrets.token_hex(16)
+    fields.setdefault("seed", secrets.randbits(63))
+
+    def take(names: Sequence[str]) -> dict[str, Any]:
+        return {name: fields.pop(name) for name in names if name in fields}
+
+    timeout_ms = _timeout_ms(fields.pop("timeout_s", None))
+    envelope = take(_START_FIELDS)
+    sampling = build_message(common_pb2.Sampling, **take(_SAMPLING_FIELDS))
+    request = build_message(scheduler_pb2.GenerateRequest, sampling=sampling, **fields)
+    return build_message(scheduler_pb2.Start, request=request, timeout_ms=timeout_ms, **envelope)
+
+
+def build_message(kind: type[M], **fields: Any) -> M:
+    """Builds a message, or names the field that cannot hold its value."""
+    message = kind()
+    for name, value in fields.items():
+        try:
+            message.MergeFrom(kind(**{name: value}))
+        except (TypeError, ValueError, OverflowError):
+            # protobuf's own error names no field, and may quote a prompt or a key.
+            raise _invalid(f"{name} must be {_describe(kind.DESCRIPTOR, name)}") from None
+    return message
+
+
+def _describe(descriptor: Any, name: str) -> str:
+    field = descriptor.fields_by_name[name]
+    if inner := field.message_type:
+        one = " and ".join(f"{part.name} ({_describe(inner, part.name)})" for part in inner.fields)
+    else:
+        one = _TYPE_NAMES[field.type]
+    return f"a list in which each item is {one}" if field.is_repeated else one
+
+
+def _span_messages(spans: Sequence[EncoderSpan]) -> list[dict[str, Any]]:
+    try:
+        return [EncoderSpan(*span)._asdict() for span in spans]
+    except TypeError:
+        raise _invalid("encoder_spans must be a list of EncoderSpan(start, length, data)") from None
+
+
+def _timeout_ms(timeout_s: object) -> float:
+    if timeout_s is None or timeout_s == math.inf:
+        return 0
+    if isinstance(timeout_s, int | float) and 0 < timeout_s <= 1e9:
+        return timeout_s * 1000
+    raise _invalid(f"timeout_s must be above 0 and at most 1e9, not {timeout_s!r}")
+
+
+def _current_trace_context() -> dict[str, str]:
+    # A program that has not imported OpenTelemetry has no current span, and may not have the API.
+    if "opentelemetry.trace" not in sys.modules:
+        return {}
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier
+
+
+def _invalid(message: str) -> BatonError:
+    return BatonError(grpc.StatusCode.INVALID_ARGUMENT, message)
