@@ -1,0 +1,131 @@
+"""A request, from its arrival to its end."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from scheduler_svc.core.reasons import Other, Reason, Record, Wait
+from scheduler_svc.core.states import State
+
+if TYPE_CHECKING:
+    from scheduler_svc.core.queue import Queue
+    from scheduler_svc.core.tenants import Flow
+    from scheduler_svc.core.worker import Attempt, Worker
+
+Key = tuple[float, ...]
+
+MAX_RECORDS = 256
+SUSPECT_AFTER_DEATHS = 2
+
+
+class Outcome(StrEnum):
+    FINISHED = auto()
+    CANCELLED = auto()
+    TIMED_OUT = auto()
+    TOO_LARGE = auto()  # it could never finish
+    OVERLOADED = auto()  # a queue limit
+    WEIGHTS_GONE = auto()  # no worker has the weights that began the answer
+    FAILED = auto()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    # Given by whoever submits it.
+    id: str
+    prompt_tokens: int
+    arrival_s: float
+    priority: int = 0
+    tenant: str = ""
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    ttft_slo_ms: float = 0.0
+    tpot_slo_ms: float = 0.0
+    encoder_spans: Sequence[range] = ()
+    hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
+    output: array[int] = field(default_factory=lambda: array("i"))  # not empty if it is resumed
+    weights: str = ""  # the fingerprint that its answer is tied to, once it has begun
+    payload: Any = None  # the submitter's own, to find its way back from a plan
+    tag: object = None  # the submitter's too. Other requests' records keep it, so keep it small.
+
+    # Kept by the core, for anyone to read.
+    state: State = State.QUEUED
+    history: list[Record] = field(default_factory=list)
+    wait: Wait | None = None
+    outcome: Outcome | None = None
+    detail: str = ""  # what went wrong
+    limit: int = 0  # the most tokens of prompt and answer together, or 0 until checked
+    started: bool = False
+    first_token_s: float | None = None
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+    # The core's own.
+    serial: int = 0
+    urgency: int = 0
+    key: Key = ()
+    flow: Flow = field(init=False)
+    queue: Queue | None = None
+    attempt: Attempt | None = None
+    source: Attempt | None = None  # where its KV comes from during a transfer
+    claim: Worker | None = None  # where room is being freed for it
+    overdue: bool = False
+    held: bool = False
+    waited_s: float = 0.0
+    pace_origin_s: float = 0.0  # token n, from 0, is due n * tpot_slo_ms after this
+    yielded_at_tokens: int = -1  # its output's length when it last yielded
+    transfer_failed: bool = False
+    deaths: int = 0
+    died_at_tokens: int = 0
+    _hashes: tuple[int, Sequence[int]] = (0, ())
+
+    def __repr__(self) -> str:
+        return f"<Request {self.id} {self.state}>"
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + len(self.output)
+
+    @property
+    def unfilled_tokens(self) -> int:
+        """Tokens for which no chunk has been ordered, some of which may turn out to be cached."""
+        return self.length - (self.attempt.ordered if self.attempt else 0)
+
+    @property
+    def standing(self) -> float:
+        """Its urgency as a victim: nobody may displace the overdue, and anybody a slow reader."""
+        return inf if self.held else -inf if self.overdue else self.urgency
+
+    @property
+    def suspect(self) -> bool:
+        # Every new prefill yields one token, so that one says nothing about decoding.
+        return self.deaths >= SUSPECT_AFTER_DEATHS and len(self.output) <= self.died_at_tokens + 1
+
+    def rank(self) -> tuple[object, ...]:
+        """Its place in the one order that holds over all phases and workers. Lower goes first."""
+        if self.overdue:
+            return (0, self.arrival_s, self.serial)
+        return (1, self.standing, self.flow.served, *self.rank_in_flow())
+
+    def rank_in_flow(self) -> tuple[bool, Key, float, int]:
+        """An answer that has begun goes before one that has not, whatever the policy."""
+        return (not self.output, self.key, self.arrival_s, self.serial)
+
+    def hashes(self, block_tokens: int) -> Sequence[int]:
+        """Hashed on first use, so that a long queue costs neither the time nor the memory."""
+        if self.hash_blocks and self._hashes[0] != block_tokens:
+            self._hashes = (block_tokens, self.hash_blocks(block_tokens))
+        return self._hashes[1]
+
+    def as_other(self) -> Other:
+        return Other(self.id, self.priority, self.tag)
+
+    def record(self, at_s: float, reason: Reason | None) -> None:
+        worker = self.attempt.worker.name if self.attempt else ""
+        if len(self.history) >= MAX_RECORDS:
+            del self.history[MAX_RECORDS // 2]  # how it began and how it ended say the most
+        self.history.append(Record(at_s, self.state, worker, reason))
