@@ -1,0 +1,1 @@
+"""The `baton` command, and the only place that wires the parts together."""

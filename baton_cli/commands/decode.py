@@ -1,0 +1,17 @@
+from dataclasses import dataclass
+
+from baton.settings import Settings, option
+from baton_cli.service import ProcessSettings, run_service
+from decode_worker import serve
+from worker_runtime.settings import WorkerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeSettings(Settings):
+    """What only a decode worker has."""
+
+    mixed: bool = option(False, "Prefill too, whether or not lending is on.")
+
+
+def run(worker: WorkerSettings, decode: DecodeSettings, process: ProcessSettings) -> None:
+    run_service(serve(worker, mixed=decode.mixed), process)

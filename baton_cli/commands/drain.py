@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+
+from baton.settings import Settings, option
+from baton_cli.connection import ConnectionSettings, connect
+from baton_cli.terminal import one_line
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrainSettings(Settings):
+    """How long `drain` waits."""
+
+    wait_s: float | None = option(
+        None, "Stop waiting after this long. The drain goes on.", minimum=0.001, maximum=1e9
+    )
+
+
+def run(
+    worker: Annotated[str, typer.Argument(help="A name that `baton status` lists.")],
+    connection: ConnectionSettings,
+    settings: DrainSettings,
+) -> None:
+    with connect(connection) as client:
+        client.drain(worker, timeout_s=settings.wait_s)
+    print(f"{one_line(worker)} is drained")

@@ -1,0 +1,1 @@
+"""What `baton demo` does, and how it looks."""

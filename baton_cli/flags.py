@@ -1,0 +1,202 @@
+"""Gives a command its settings from flags, then the environment, then the YAML file.
+
+A command is a function. Each parameter whose type is a Settings class becomes that class's flags,
+and any other is left to Typer:
+
+    def run(worker: Annotated[str, typer.Argument()], connection: ConnectionSettings) -> None: ...
+
+`Annotated[WorkerSettings, Without("name")]` and `Only(...)` take a part of a class.
+"""
+
+import dataclasses
+import inspect
+import json
+import os
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from baton.config import ConfigFile, parse_text, without_none
+from baton.settings import Option, SettingError, Settings
+from baton_cli import commands
+
+_METAVARS = {int: "N", float: "X", Path: "PATH"}
+_CONFIG = typer.Option("--config", metavar="FILE", help="A YAML file of settings.")
+
+
+class Only:
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def keeps(self, name: str) -> bool:
+        return name in self.names
+
+
+class Without(Only):
+    def keeps(self, name: str) -> bool:
+        return name not in self.names
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """One setting. A field of type `tuple[T, ...]` is a flag that may be repeated."""
+
+    name: str
+    hint: Any
+    default: Any
+    option: Option
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"BATON_{self.name.upper()}"
+
+    @property
+    def repeats(self) -> bool:
+        return typing.get_origin(self.hint) is tuple
+
+    @property
+    def kind(self) -> Any:
+        return typing.get_args(self.hint)[0] if self.repeats else without_none(self.hint)
+
+    def parameter(self) -> inspect.Parameter:
+        """Typer gets the text as it is, so that all three sources are read by the same rules."""
+        help = self.option.help
+        if self.kind is bool:
+            negation = "--no-" + self.spelling[2:]
+            help += f"  [default: {'on' if self.default else 'off'}]"
+            option = typer.Option(f"{self.spelling}/{negation}", help=help, show_default=False)
+            return _keyword(self.name, Annotated[bool | None, option])
+        if self.default not in (None, "", ()):
+            help += f"  [default: {self.default}]"
+        metavar = "|".join(self.option.choices) or _METAVARS.get(self.kind, "TEXT")
+        option = typer.Option(self.spelling, metavar=metavar, help=help, show_default=False)
+        text: Any = list[str] if self.repeats else str
+        return _keyword(self.name, Annotated[text | None, option])
+
+    def from_command_line(self, given: Any) -> Any:
+        if self.repeats:
+            return tuple(parse_text(self.kind, text, self.spelling) for text in given)
+        return parse_text(self.kind, str(given), self.spelling)
+
+    def from_variable(self, text: str) -> Any:
+        if self.repeats:
+            return tuple(parse_text(self.kind, item, self.variable) for item in _items(text))
+        value = parse_text(self.kind, text, self.variable)
+        try:
+            self.option.check(self.name, value)
+        except SettingError as error:
+            raise SettingError(str(error).replace(self.spelling, self.variable, 1)) from None
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """The part of a Settings class that a command takes."""
+
+    settings: type[Settings]
+    part: Only = dataclasses.field(default_factory=Without)
+
+    def names(self) -> list[str]:
+        return [f.name for f in dataclasses.fields(self.settings) if self.part.keeps(f.name)]
+
+    def flags(self) -> list[Flag]:
+        hints = typing.get_type_hints(self.settings)
+        return [
+            Flag(field.name, hints[field.name], field.default, option)
+            for field, option in self.settings.options()
+            if self.part.keeps(field.name)
+        ]
+
+    def resolve(self, given: dict[str, Any], file: ConfigFile | None) -> Settings:
+        values = file.values(self.settings, self.names()) if file else {}
+        for flag in self.flags():
+            if given[flag.name] not in (None, [], ()):
+                values[flag.name] = flag.from_command_line(given[flag.name])
+            elif text := _variable(flag.variable):
+                values[flag.name] = flag.from_variable(text)
+        return self.settings(**values)
+
+
+def groups_of(run: Callable[..., None]) -> dict[str, Group]:
+    """A command's Settings parameters, by name."""
+    groups = {}
+    for name, parameter in inspect.signature(run).parameters.items():
+        hint = parameter.annotation
+        kind, *extras = typing.get_args(hint) if typing.get_origin(hint) is Annotated else [hint]
+        if isinstance(kind, type) and issubclass(kind, Settings):
+            groups[name] = Group(kind, *extras)
+    return groups
+
+
+def with_flags(run: Callable[..., None]) -> Callable[..., None]:
+    """The function for Typer to call. If `run` has a parameter `config`, it gets the file."""
+    groups = groups_of(run)
+    parameters = inspect.signature(run).parameters
+    plain = [p for name, p in parameters.items() if name not in groups and name != "config"]
+    # Two groups that declare the same name share the flag.
+    flags = {flag.name: flag for group in groups.values() for flag in group.flags()}
+
+    def command(**given: Any) -> None:
+        file = _open_config(given["config"] or _variable("BATON_CONFIG"), groups)
+        arguments = {parameter.name: given[parameter.name] for parameter in plain}
+        arguments |= {name: group.resolve(given, file) for name, group in groups.items()}
+        if "config" in parameters:
+            arguments["config"] = file.path if file else None
+        run(**arguments)
+
+    declared = [
+        *(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in plain),
+        *(flag.parameter() for flag in flags.values()),
+        _keyword("config", Annotated[str | None, _CONFIG]),
+    ]
+    command.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in declared}
+    return command
+
+
+def as_variables(settings: Settings) -> Iterator[tuple[str, str]]:
+    """The environment from which a command would read these settings."""
+    for flag in Group(type(settings)).flags():
+        if (value := getattr(settings, flag.name)) is not None:
+            yield flag.variable, json.dumps(list(map(str, value))) if flag.repeats else str(value)
+
+
+def _open_config(path: str | None, groups: dict[str, Group]) -> ConfigFile | None:
+    if not path:
+        return None
+    file = ConfigFile(Path(path).expanduser())
+    known = {name for group in groups.values() for name in group.names()}
+    # One file may serve all commands. The others are imported only if it does.
+    for command in commands.SUMMARIES:
+        if file.keys() <= known:
+            break
+        known.update(n for g in groups_of(commands.load(command)).values() for n in g.names())
+    file.refuse_unknown(known)
+    return file
+
+
+def _variable(name: str) -> str | None:
+    text = os.environ.get(name)
+    # For a Service named baton, Kubernetes sets BATON_PORT=tcp://ADDRESS in every pod.
+    return None if name.endswith("_PORT") and text and text.startswith("tcp://") else text
+
+
+def _items(text: str) -> list[str]:
+    """A variable holds a JSON list, or one item."""
+    try:
+        items = json.loads(text)
+    except ValueError:
+        return [text]
+    return [str(item) for item in items] if isinstance(items, list) else [text]
+
+
+def _keyword(name: str, annotation: Any) -> inspect.Parameter:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=None, annotation=annotation)

@@ -1,0 +1,139 @@
+"""Starts a scheduler and its workers, keeps them running, and stops them."""
+
+import asyncio
+import contextlib
+import http.client
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from baton.channels import join_address
+from baton.errors import StartupError
+from baton_cli.local import machine
+from baton_cli.local.part import Part
+from baton_cli.local.plan import share_out
+from baton_cli.service import ProcessSettings
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.settings import ServerSettings
+from worker_runtime.settings import WorkerSettings
+
+_READY_POLL_S = 0.1
+_STOP_GRACE_S = 5.0
+_FIRST_BACKOFF_S = 0.25
+_MAX_BACKOFF_S = 30.0
+
+
+class LocalCluster:
+    """The parts run while its `async with` block does. `log` gets a part's name and a line."""
+
+    def __init__(
+        self,
+        server: ServerSettings,
+        core: CoreSettings,
+        worker: WorkerSettings,
+        process: ProcessSettings,
+        *,
+        prefill: int,
+        decode: int,
+        log: Callable[[str, str], None],
+        config: Path | None = None,
+    ) -> None:
+        server = replace(
+            server,
+            port=machine.reserve_port(server.host, server.port),
+            http_port=machine.reserve_port(server.host, server.http_port, "--http-port"),
+            expect_workers=prefill + decode,
+        )
+        host = machine.reachable(server.host)
+        self.address = join_address(host, server.port)
+        self.http_address = join_address(host, server.http_port)
+        process = replace(process, exit_with_stdin=True)
+        # Nested settings, such as the tenants, can come only from the file.
+        arguments = ["scheduler", f"--config={config}"] if config else ["scheduler"]
+        self._scheduler = Part("scheduler", arguments, [server, core, process])
+        workers = _workers(replace(worker, scheduler=self.address), process, prefill, decode)
+        self.parts = [self._scheduler, *workers]
+        self._log = log
+        self._ready = False
+        self._stopping = asyncio.Event()
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._keepers = [asyncio.create_task(self._keep(part)) for part in self.parts]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stopping.set()
+        try:
+            for part in self.parts:
+                part.send(signal.SIGTERM)
+            await asyncio.wait(self._keepers, timeout=_STOP_GRACE_S)
+        finally:  # also when a second Ctrl-C cancels the wait
+            for part in self.parts:
+                part.send(signal.SIGKILL)
+            await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    async def wait_ready(self) -> None:
+        """Returns once every worker has joined, and raises if any part ends before that."""
+        while not await asyncio.to_thread(_is_ready, self.http_address):
+            ended, _ = await asyncio.wait(self._keepers, timeout=_READY_POLL_S)
+            for keeper in ended:
+                keeper.result()
+        self._ready = True
+
+    async def _keep(self, part: Part) -> None:
+        backoff_s = _FIRST_BACKOFF_S
+        while not self._stopping.is_set():
+            started_s = time.monotonic()
+            status, why = await self._run(part)
+            if self._stopping.is_set():
+                return
+            if not self._ready:
+                raise StartupError(f"{part.name} failed to start: {why}")
+            if status == 0 and part is not self._scheduler:
+                self._log(part.name, "stopped after a drain, and stays stopped")
+                return
+            if time.monotonic() - started_s > _MAX_BACKOFF_S:
+                backoff_s = _FIRST_BACKOFF_S
+            self._log(part.name, f"restarting in {backoff_s:g} s: {why}")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), backoff_s)
+            backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+    async def _run(self, part: Part) -> tuple[int, str]:
+        try:
+            await part.start()
+        except OSError as error:
+            return 1, f"its process could not be made: {error.strerror}"
+        if self._stopping.is_set():  # the stop came while the process was being made
+            part.send(signal.SIGKILL)
+        status = await part.follow(self._log)
+        return status, part.why_it_ended(status)
+
+
+def _workers(
+    settings: WorkerSettings, process: ProcessSettings, prefill: int, decode: int
+) -> list[Part]:
+    roles = {f"decode-{index}": "decode" for index in range(decode)}
+    roles |= {f"prefill-{index}": "prefill" for index in range(prefill)}
+    gpus = 0 if settings.model == "toy" or settings.device == "cpu" else machine.count_gpus()
+    shares = share_out(settings, list(roles), gpus=gpus, cores=machine.count_cores())
+    mixed = [] if prefill else ["--mixed"]
+    return [
+        Part(name, [role, "--name", name, *mixed], [share, process])
+        for (name, role), share in zip(roles.items(), shares, strict=True)
+    ]
+
+
+def _is_ready(http_address: str) -> bool:
+    connection = http.client.HTTPConnection(http_address, timeout=1)  # unlike urllib, no proxy
+    try:
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()

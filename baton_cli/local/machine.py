@@ -1,0 +1,64 @@
+"""What this machine has, found without importing torch."""
+
+import contextlib
+import ctypes
+import errno
+import importlib.metadata
+import math
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from baton.channels import join_address
+from baton.errors import StartupError
+
+
+def count_gpus() -> int:
+    """Asks the CUDA driver, which applies CUDA_VISIBLE_DEVICES and MIG as it does for torch."""
+    try:
+        if importlib.metadata.version("torch").endswith("+cpu"):
+            return 0
+        driver = ctypes.CDLL("libcuda.so.1")
+    except (importlib.metadata.PackageNotFoundError, OSError):
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def count_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def reserve_port(host: str, port: int, flag: str = "--port") -> int:
+    """Checks that a child can listen on the port, and for port 0 picks one.
+
+    Workers must know the port before the scheduler runs, and a restart must keep it. A picked port
+    is left in TIME_WAIT, so the kernel gives it to nobody who does not ask for it by number.
+    """
+    try:
+        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server((host, port), family=family) as listener:
+            picked: int = listener.getsockname()[1]
+            if not port:
+                with socket.create_connection((reachable(host), picked)):
+                    listener.accept()[0].close()
+            return picked
+    except (OSError, UnicodeError) as error:
+        taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        cause = f"it is in use; choose another with {flag}" if taken else str(error)
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def reachable(host: str) -> str:
+    """The address at which to call a server of this machine that is bound to `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

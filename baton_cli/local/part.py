@@ -1,0 +1,72 @@
+"""One child process of a local cluster."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+
+from baton.settings import Settings
+from baton_cli.flags import as_variables
+from baton_cli.terminal import ERROR_PREFIX, one_line
+
+_MAX_LINE_BYTES = 2**16
+
+
+class Part:
+    """Runs `baton ARGUMENTS`. Settings go by environment, so that `ps` shows no secret."""
+
+    def __init__(self, name: str, arguments: Sequence[str], settings: Iterable[Settings]) -> None:
+        self.name = name
+        self.status = "starting"  # the last thing that it said
+        self._arguments = arguments
+        self._environment = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
+        self._environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        for group in settings:
+            self._environment.update(as_variables(group))
+        self._process: asyncio.subprocess.Process | None = None
+        self._error = ""
+
+    async def start(self) -> None:
+        self.status, self._error = "starting", ""
+        self._process = await asyncio.create_subprocess_exec(
+            # -P: the child imports what this process does, not what lies in the current folder.
+            *(sys.executable, "-P", "-u", "-m", "baton_cli", *self._arguments),
+            env=self._environment,
+            stdin=asyncio.subprocess.PIPE,  # closes if this process dies, even by SIGKILL
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            process_group=0,  # so that Ctrl-C reaches only this process, which stops the parts
+        )
+
+    async def follow(self, log: Callable[[str, str], None]) -> int:
+        """Passes on each line of output, and returns the exit status."""
+        assert self._process and self._process.stdout
+        rest = b""
+        while data := await self._process.stdout.read(_MAX_LINE_BYTES):
+            *pieces, rest = re.split(rb"(\r\n|\r|\n)", rest[-_MAX_LINE_BYTES:] + data)
+            for text, ending in zip(pieces[::2], pieces[1::2], strict=True):
+                line = text.decode(errors="replace").rstrip()
+                if line.startswith(ERROR_PREFIX):
+                    self._error = line.removeprefix(ERROR_PREFIX)
+                elif line:
+                    self.status = one_line(line)
+                    if ending != b"\r":  # a progress bar, about to be drawn again
+                        log(self.name, line)
+        return await self._process.wait()
+
+    def why_it_ended(self, status: int) -> str:
+        if self._error:
+            return self._error
+        if status == -signal.SIGKILL:
+            return "it was killed by SIGKILL, as happens when memory runs out"
+        if status < 0:
+            return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"it exited with status {status} after: {self.status}"
+
+    def send(self, number: signal.Signals) -> None:
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, number)
