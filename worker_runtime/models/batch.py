@@ -1,0 +1,82 @@
+"""Turns slices into the flat arrays that a forward pass reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker_runtime.backend import Slice
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A *row* is one new token. A *slot* is a token's place in the pool."""
+
+    block_tokens: int
+    tables: Ints  # the slices' block tables, end to end
+    # For each row:
+    token_ids: Ints
+    positions: Ints
+    slots: Ints
+    table_starts: Ints
+    # For each slice:
+    first_rows: Ints
+    counts: Ints
+    # For each slice that samples:
+    sampled_rows: Ints
+
+    @classmethod
+    def of(cls, slices: Sequence[Slice], block_tokens: int) -> "Batch":
+        counts = np.array([len(s.token_ids) for s in slices])
+        starts = np.array([s.start for s in slices])
+        blocks = -(-(starts + counts) // block_tokens)
+        used = (s.blocks[:n] for s, n in zip(slices, blocks.tolist(), strict=True))
+        # With a count, this raises if a table is too short, where a kernel would read past it.
+        tables = np.fromiter(chain.from_iterable(used), np.int64, blocks.sum())
+        owners, offsets = spread(counts)
+        positions = starts[owners] + offsets
+        table_starts = (blocks.cumsum() - blocks)[owners]
+        ends = counts.cumsum()
+        return cls(
+            block_tokens=block_tokens,
+            tables=tables,
+            token_ids=np.fromiter(chain.from_iterable(s.token_ids for s in slices), np.int64),
+            positions=positions,
+            slots=find_slots(tables, table_starts, positions, block_tokens),
+            table_starts=table_starts,
+            first_rows=ends - counts,
+            counts=counts,
+            sampled_rows=ends[[s.sampling is not None for s in slices]] - 1,
+        )
+
+
+def find_slots(tables: Ints, table_starts: Ints, positions: Ints, block_tokens: int) -> Ints:
+    blocks = tables[table_starts + positions // block_tokens]
+    return blocks * block_tokens + positions % block_tokens
+
+
+def spread(counts: Ints) -> tuple[Ints, Ints]:
+    """Each item's owner, and its index there: [2, 1] gives [0, 0, 1] and [0, 1, 0]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def passes(slices: Sequence[Slice], limit_tokens: int) -> Iterator[list[Slice]]:
+    """Cuts a step into forward passes, so that even an unchunked prompt needs bounded memory."""
+    current: list[Slice] = []
+    room = limit_tokens
+    for piece in slices:
+        while len(piece.token_ids) > room:
+            if room:
+                current.append(piece._replace(token_ids=piece.token_ids[:room], sampling=None))
+                piece = piece._replace(token_ids=piece.token_ids[room:], start=piece.start + room)
+            yield current
+            current, room = [], limit_tokens
+        current.append(piece)
+        room -= len(piece.token_ids)
+    if current:
+        yield current

@@ -1,0 +1,135 @@
+"""Runs a forward pass with torch's own operations. The Triton kernels are tested against it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker_runtime.models import rope, sampler
+from worker_runtime.models.batch import Batch, Ints, find_slots
+from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.cpu_ops import CpuOps
+from worker_runtime.models.transformer import Transformer
+
+# Products are at full speed by this many rows. It also bounds a mask, of rows times context.
+PASS_TOKENS = 512
+
+_GROUP_KV_TOKENS = 8192  # bounds the copy of keys and values that a group attends to
+_GROUP_PADDING_TOKENS = 256  # attending to this many costs about as much as one more call
+
+
+class CpuPlatform:
+    device = torch.device("cpu")
+    ops = CpuOps()
+
+    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
+        return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
+
+    def runner(self, model: Transformer, cache: Tensor) -> "CpuRunner":
+        return CpuRunner(model, cache)
+
+
+class CpuRunner:
+    pass_tokens = PASS_TOKENS
+    pick = staticmethod(sampler.pick)
+
+    def __init__(self, model: Transformer, cache: Tensor) -> None:
+        self._model = model
+        self._cache = cache.flatten(1, 2).unbind()
+
+    def forward(self, batch: Batch) -> Tensor:
+        attention = GatheredAttention(self._model, self._cache, batch)
+        token_ids, rows = torch.from_numpy(batch.token_ids), torch.from_numpy(batch.sampled_rows)
+        return self._model.forward(token_ids, attention, rows)
+
+    def wait(self) -> None:
+        """Nothing is ever in flight on a CPU."""
+
+
+class Group(NamedTuple):
+    """Slices with equally many new tokens and similar lengths, which attend in one call."""
+
+    rows: Tensor  # [slices * count]
+    slots: Tensor  # [slices * length]
+    mask: Tensor  # [slices, 1, count, length], added to the scores
+
+
+class GatheredAttention:
+    """Copies each group's keys and values out of the pool, and attends to the copy."""
+
+    def __init__(self, model: Transformer, cache: tuple[Tensor, ...], batch: Batch) -> None:
+        self._config = model.config
+        self._cache = cache
+        self._slots = torch.from_numpy(batch.slots)
+        dtype = cache[0].dtype
+        cos, sin = rope.rotation(model.frequencies, torch.from_numpy(batch.positions))
+        self._cos = torch.cat([cos, cos], dim=1)[:, None].to(dtype)
+        self._sin = torch.cat([-sin, sin], dim=1)[:, None].to(dtype)
+        self._groups = [_group(batch, members, dtype) for members in group_slices(batch)]
+
+    def __call__(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
+        config, cache = self._config, self._cache[layer]
+        heads = qkv.view(len(qkv), -1, config.head_dim)
+        qk = heads[:, : config.heads + config.kv_heads]
+        if qk_norm is not None:
+            torch.mul(F.rms_norm(qk, [config.head_dim], eps=config.norm_eps), qk_norm, out=qk)
+        swapped = qk.roll(config.head_dim // 2, dims=2)
+        qk.mul_(self._cos).addcmul_(swapped, self._sin)
+        cache.index_copy_(0, self._slots, heads[:, config.heads :].unflatten(1, (2, -1)))
+        queries = heads[:, : config.heads]
+        if len(self._groups) == 1:
+            return _attend(queries, cache, self._groups[0])
+        out = qkv.new_empty(len(qkv), config.heads * config.head_dim)
+        for group in self._groups:
+            out.index_copy_(0, group.rows, _attend(queries[group.rows], cache, group))
+        return out
+
+
+def group_slices(batch: Batch) -> Iterator[Ints]:
+    """The indices of each group's slices, in ascending order."""
+    lengths = batch.positions[batch.first_rows] + batch.counts
+    members: list[int] = []
+    padding = 0
+    for index in np.lexsort((-lengths, batch.counts)).tolist():
+        if members:
+            longest = members[0]
+            padding += lengths[longest] - lengths[index]
+            if (
+                batch.counts[index] != batch.counts[longest]
+                or padding > _GROUP_PADDING_TOKENS
+                or (len(members) + 1) * lengths[longest] > _GROUP_KV_TOKENS
+            ):
+                yield np.sort(members)
+                members, padding = [], 0
+        members.append(index)
+    yield np.sort(members)
+
+
+def _group(batch: Batch, members: Ints, dtype: torch.dtype) -> Group:
+    rows = batch.first_rows[members, None] + np.arange(batch.counts[members[0]])
+    positions = batch.positions[rows]
+    context = np.arange(positions.max() + 1)
+    # Padding repeats the sequence's own last token. An unused slot may hold NaN, which no mask
+    # would hide.
+    written = np.minimum(context, positions[:, -1:])
+    slots = find_slots(batch.tables, batch.table_starts[rows[:, :1]], written, batch.block_tokens)
+    hidden = torch.from_numpy(context > positions[:, None, :, None])
+    mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+    return Group(torch.from_numpy(rows.ravel()), torch.from_numpy(slots.ravel()), mask)
+
+
+def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
+    slices, _, count, length = group.mask.shape
+    kv_heads, head_dim = cache.shape[2:]
+    kv = cache.index_select(0, group.slots).view(slices, length, 2, kv_heads, head_dim)
+    keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
+    if count == 1:
+        # The heads that share a KV head pass for its queries, so that it is read once.
+        queries = queries.view(slices, kv_heads, -1, head_dim)
+        return F.scaled_dot_product_attention(queries, keys, values, group.mask).reshape(slices, -1)
+    queries = queries.unflatten(0, (slices, count)).transpose(1, 2)
+    out = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
+    return out.transpose(1, 2).reshape(slices * count, -1)

@@ -1,0 +1,116 @@
+"""Puts a backend together from the settings, with the cheap checks first."""
+
+import re
+from collections.abc import Callable
+
+import torch
+import xxhash
+
+from baton.v1 import worker_pb2
+from worker_runtime.backend import LoadError, ModelCard, Sampling, Slice
+from worker_runtime.models import memory
+from worker_runtime.models.checkpoint import Checkpoint, first_line
+from worker_runtime.models.config import BUILT_IN, ModelConfig, parse_config
+from worker_runtime.models.cpu_runner import CpuPlatform
+from worker_runtime.models.kv_pool import PagedKvPool
+from worker_runtime.models.text import eos_token_ids, read_tokenizer
+from worker_runtime.models.torch_backend import Platform, TorchBackend
+from worker_runtime.models.transformer import Transformer
+from worker_runtime.models.weights import RandomWeights, StoredWeights, Weights
+from worker_runtime.settings import ModelSettings
+
+
+def load_backend(settings: ModelSettings, progress: Callable[[str], None]) -> TorchBackend:
+    device = choose_device(settings.device)
+    if settings.threads is not None:
+        torch.set_num_threads(settings.threads)
+    try:
+        return assemble(settings, _platform(settings, device), progress)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise LoadError(
+            f"{device} ran out of memory while loading {settings.model}: "
+            "lower --kv-tokens, --memory-share or --batch-tokens, or free the device"
+        ) from error
+    except (OSError, torch.AcceleratorError) as error:
+        raise LoadError(f"cannot load {settings.model} on {device}: {first_line(error)}") from error
+
+
+def assemble(
+    settings: ModelSettings, platform: Platform, progress: Callable[[str], None]
+) -> TorchBackend:
+    device = platform.device
+    dtype = choose_dtype(settings.dtype, device)
+    free_bytes = memory.free_bytes(device)  # first of all, before sibling workers take any
+    checkpoint = _find(settings, progress)
+    raw = checkpoint.config() if checkpoint else BUILT_IN[settings.model]
+    config = parse_config(raw)
+    working_bytes = platform.working_bytes(config, dtype)
+    blocks = memory.plan_blocks(settings, config, device, dtype, free_bytes, working_bytes)
+    eos = eos_token_ids(checkpoint.json("generation_config.json") if checkpoint else {}, raw)
+    tokenizer = read_tokenizer(checkpoint) if checkpoint else worker_pb2.Tokenizer()
+
+    weights: Weights
+    if checkpoint and not settings.random_weights:
+        weights = StoredWeights(checkpoint.weight_files(), device, dtype)
+    else:
+        weights = RandomWeights(device, dtype)
+    progress(f"loading weights on {device} in {_name(dtype)}")
+    model = Transformer(config, weights, platform.ops)
+    fingerprint = _fingerprint(config, weights, dtype)
+    card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, eos, tokenizer)
+
+    progress(f"allocating {blocks * settings.block_tokens} tokens of KV")
+    pool = PagedKvPool(config, blocks, settings.block_tokens, device, dtype)
+    progress("warming up")
+    backend = TorchBackend(card, pool, model, platform.runner(model, pool.cache))
+    backend.step([Slice([0], 0, [0], Sampling())])
+    return backend
+
+
+def choose_device(name: str) -> torch.device:
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,9}))?", name)
+    if not match:
+        raise LoadError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "auto" and not gpus:
+        return torch.device("cpu")
+    index = int(match[1] or 0)
+    if index >= gpus:
+        raise LoadError(
+            f"--device {name} is not there: torch {torch.__version__} sees {gpus} CUDA devices; "
+            "check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
+
+
+def _platform(settings: ModelSettings, device: torch.device) -> Platform:
+    return CpuPlatform()
+
+
+def _find(settings: ModelSettings, progress: Callable[[str], None]) -> Checkpoint | None:
+    """The model's files. A built-in shape has none."""
+    if settings.model not in BUILT_IN:
+        return Checkpoint(settings.model, progress)
+    if not settings.random_weights:
+        raise LoadError(
+            f"{settings.model} is a built-in shape with no weights: pass --random-weights, "
+            f"or write ./{settings.model} for a folder of that name"
+        )
+    return None
+
+
+def _fingerprint(config: ModelConfig, weights: Weights, dtype: torch.dtype) -> str:
+    """Covers the config too, since equal weights give other KV under another RoPE."""
+    return f"{xxhash.xxh3_64_hexdigest(f'{config} {weights.digest()}'.encode())}-{_name(dtype)}"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

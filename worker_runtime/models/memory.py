@@ -1,0 +1,107 @@
+"""How much memory there is, and how many KV blocks to take from it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from worker_runtime.backend import LoadError
+from worker_runtime.models.config import ModelConfig
+from worker_runtime.settings import ModelSettings
+
+_GPU_FRACTION = 0.94  # the rest is for fragmentation, and for libraries that allocate on their own
+_CPU_FRACTION = 0.5  # a CPU's memory is the whole machine's
+_CPU_KV_BYTES = 4 << 30  # more than a CPU can attend to at a useful speed
+
+# Under the cgroup mount: the controller's folder, its limit, its use, and the key of that part of
+# the use which is only cache. Version 2, then version 1.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *cgroup_room_bytes(Path("/"))])
+
+
+def cgroup_room_bytes(root: Path) -> Iterator[int]:
+    """The room under each memory limit on this process's cgroup and on those above it."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        limit, used, cache_key = _CGROUP_FILES[controller]
+        path = Path(group.lstrip("/"))
+        for level in (path, *path.parents):
+            folder = root / "sys/fs/cgroup" / controller / level
+            with suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                yield room + int(stats.get(cache_key, 0))
+
+
+def weight_bytes(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> int:
+    # A CPU keeps a packed copy of a tied embedding for the head.
+    tables = 1 if config.tied_embeddings and device.type == "cuda" else 2
+    table = config.vocab_size * config.hidden_size
+    return (config.layers * config.layer_parameters + tables * table) * dtype.itemsize
+
+
+def plan_blocks(
+    settings: ModelSettings,
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    free: int,
+    working_bytes: int,
+) -> int:
+    """The pool's size, given the memory that was `free` before any weights were loaded.
+
+    Workers that start together all see that same figure, so their shares add up.
+    """
+    block_bytes = config.kv_elements_per_token * dtype.itemsize * settings.block_tokens
+    model_bytes = weight_bytes(config, device, dtype) + working_bytes
+    if model_bytes + block_bytes > free:
+        raise LoadError(
+            f"the model needs {_gib(model_bytes + block_bytes)} and {device} has {_gib(free)} "
+            "free: use a smaller model, --dtype or --batch-tokens"
+        )
+    if settings.kv_tokens is not None:
+        return _exact_blocks(settings.kv_tokens, settings, block_bytes, free - model_bytes)
+    share = free * settings.memory_share
+    if device.type == "cuda":
+        room = share * _GPU_FRACTION - model_bytes
+    else:
+        room = min((share - model_bytes) * _CPU_FRACTION, _CPU_KV_BYTES)
+    if room < block_bytes:
+        raise LoadError(
+            f"the model needs {_gib(model_bytes)} of this worker's {_gib(share)} on {device}, "
+            "which leaves no room for KV: raise --memory-share, run fewer workers there, "
+            "or set --kv-tokens"
+        )
+    usable = settings.max_sequences * -(-config.context_tokens // settings.block_tokens)
+    return min(int(room // block_bytes), usable)
+
+
+def _exact_blocks(kv_tokens: int, settings: ModelSettings, block_bytes: int, room: int) -> int:
+    blocks = kv_tokens // settings.block_tokens
+    if not blocks:
+        raise LoadError(
+            f"--kv-tokens must be at least --block-tokens, {settings.block_tokens}, not {kv_tokens}"
+        )
+    if blocks * block_bytes > room:
+        raise LoadError(
+            f"--kv-tokens {kv_tokens} needs {_gib(blocks * block_bytes)} and {_gib(room)} is free "
+            f"beside the model: use at most {room // block_bytes * settings.block_tokens}"
+        )
+    return blocks
+
+
+def _gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"
