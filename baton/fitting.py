@@ -50,10 +50,11 @@ def _terms(table: _Floats, small: NDArray[np.bool_]) -> _Floats:
 
 def _fit_with_knee(table: _Floats, knee: float) -> _Floats:
     terms = _terms(table, table[:, 0] + table[:, 2] <= knee)
-    weights = np.ones(len(terms))
+    # A time that is far too short makes its row huge, so rows are also scaled down by that much.
+    weights = np.minimum(1, table[:, 4] / np.median(table[:, 4]))
     for _ in range(_REWEIGHTINGS):
         costs = _non_negative_least_squares(terms * weights[:, None], weights)
-        weights = 1 / np.hypot(1, _errors(terms, costs) / _NOISE)
+        weights = 1 / np.hypot(1, _errors(terms, costs) / _NOISE) / np.maximum(1, terms @ costs)
     return costs
 
 
@@ -70,16 +71,16 @@ def _loss(table: _Floats, costs: _Floats) -> float:
 
 
 def _non_negative_least_squares(matrix: _Floats, target: _Floats) -> _Floats:
-    """Lawson and Hanson's active set method. Of columns that say the same, the first is used."""
+    """Lawson and Hanson's active set method. Where several fits are exact, early columns win."""
     norms = np.maximum(np.linalg.norm(matrix, axis=0), 1e-100)
     matrix = matrix / norms
     solution = np.zeros(len(norms))
-    for _ in range(3 * len(norms)):
+    for _ in range(6 * len(norms)):
         gains = np.where(solution > 0, 0, matrix.T @ (target - matrix @ solution)).round(9)
         if gains.max() <= 0:
             break
         active = solution > 0
-        active[gains.argmax()] = True
+        active[(gains > 0).argmax()] = True
         while active.any():
             trial = np.zeros(len(norms))
             trial[active] = np.linalg.lstsq(matrix[:, active], target, rcond=None)[0]
@@ -90,4 +91,5 @@ def _non_negative_least_squares(matrix: _Floats, target: _Floats) -> _Floats:
             shares = solution[negative] / (solution[negative] - trial[negative])
             solution = np.maximum(solution + shares.min() * (trial - solution), 0)
             active[negative[shares.argmin()]] = False
-    return solution / norms
+    solution /= norms
+    return solution

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from baton.errors import StartupError
 from baton.v1 import worker_pb2
@@ -111,3 +111,11 @@ class Backend(Protocol):
         Decodes come first in `slices`. A token depends on the sequence, the sampling and the
         position, never on the rest of the batch. Running a step again does no harm.
         """
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """What a backend also provides if its model takes encoder spans."""
+
+    def encode(self, data: bytes) -> Any:
+        """The `features` of one span."""

@@ -1,0 +1,65 @@
+"""Joins the network loop to the engine on the model's thread."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+from baton.v1 import common_pb2
+from baton.v1 import worker_pb2 as pb
+from baton.worker.engine import Engine
+from baton.worker.epoch import Epoch
+from baton.worker.step import run_step
+from baton.worker.thread import ModelThread
+
+PROTOCOL_VERSION = 1
+
+Send = Callable[[pb.Report], None]
+
+
+class Driver:
+    def __init__(
+        self, engine: Engine, thread: ModelThread, name: str, role: "common_pb2.Role.ValueType"
+    ) -> None:
+        self.tokenizer = engine.tokenizer
+        self._engine = engine
+        self._thread = thread
+        self._loop = asyncio.get_running_loop()
+        self._identity = pb.Hello(
+            protocol_version=PROTOCOL_VERSION, name=name, role=role, instance=secrets.token_hex(8)
+        )
+        if self.tokenizer is not None:
+            serialized = self.tokenizer.SerializeToString(deterministic=True)
+            self._identity.model.tokenizer_digest = hashlib.sha256(serialized).hexdigest()
+        self._epoch: Epoch | None = None
+
+    async def begin_epoch(self, send: Send) -> pb.Hello:
+        """Returns once every sequence has been dropped. Only later reports go to `send`."""
+        return await self._thread.call(partial(self._begin_epoch, send))
+
+    def deliver(self, orders: pb.Orders) -> None:
+        self._thread.post(partial(self._apply, orders))
+
+    def _begin_epoch(self, send: Send) -> pb.Hello:
+        if self._epoch is not None:
+            self._epoch.close()
+        hello = pb.Hello()
+        hello.CopyFrom(self._engine.describe())
+        hello.MergeFrom(self._identity)
+        self._epoch = Epoch(self._engine, hello, self._thread, self._loop)
+        self._thread.keep_stepping(partial(self._step, self._epoch, send))
+        return hello
+
+    def _apply(self, orders: pb.Orders) -> None:
+        assert self._epoch is not None, "orders follow a Hello"
+        self._epoch.apply(orders)
+
+    @staticmethod
+    def _step(epoch: Epoch, send: Send) -> bool:
+        if updates := epoch.take_updates():
+            send(pb.Report(updates=updates))
+        report = run_step(epoch)
+        if report is not None:
+            send(report)
+        return report is not None

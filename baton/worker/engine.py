@@ -1,0 +1,94 @@
+"""What an engine implements to become a worker."""
+# ruff: noqa: B027  (the empty methods are optional ones)
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baton.v1 import worker_pb2
+from baton.worker.sequence import Sequence
+
+# Runs a function on the model's thread between two steps, unless its pull has ended by then. The
+# future is done in either case. Functions run in order, and one that raises ends the pull.
+Commit = Callable[[Callable[[], object]], "asyncio.Future[None]"]
+
+
+class SequenceError(Exception):
+    """One sequence cannot go on. The message reaches the scheduler, so it must not quote tokens.
+
+    Of any other exception only the type is passed on.
+    """
+
+
+class Work(NamedTuple):
+    """The tokens of one sequence to compute in a step: a chunk of its prompt, or one to decode."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool  # it reaches the sequence's end, so the step owes it a token
+    encode: tuple[int, ...] = ()  # indexes of the encoder spans to encode first
+
+
+class Engine(ABC):
+    """A model and its memory. Only `describe` and `step` are required.
+
+    Methods run one at a time on the model's thread, but for the `async` ones, which run on the
+    network loop. An exception in a method that is given a sequence fails that sequence only.
+    """
+
+    #: Sent when the scheduler asks. None: the model takes and returns token ids only.
+    tokenizer: worker_pb2.Tokenizer | None = None
+
+    @abstractmethod
+    def describe(self) -> worker_pb2.Hello:
+        """The model, budgets, abilities, costs and cache. Called before each attach.
+
+        The SDK adds the protocol version, name, role, instance and tokenizer digest.
+        """
+
+    @abstractmethod
+    def step(self, work: list[Work]) -> list[int]:
+        """Computes the work, decodes first, and returns a token for each item that `samples`.
+
+        If it raises, it is called again with each half of the work, so it must be safe to repeat.
+        """
+
+    def place(self, sequence: Sequence) -> None:
+        """Takes on a sequence. It computes nothing yet."""
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees all that a placed sequence holds, on the device and the host."""
+
+    def held_tokens(self, sequence: Sequence) -> int:
+        """How many leading tokens have KV by now, counting what a prefix cache supplies."""
+        return sequence.computed
+
+    def swap_out(self, sequence: Sequence) -> int:
+        """Moves the KV to the host, and returns the tokens copied. Goes with `host_blocks`."""
+        raise SequenceError("this worker cannot swap")
+
+    def swap_in(self, sequence: Sequence) -> int:
+        """Moves the KV back, and returns the tokens copied."""
+        raise SequenceError("this worker cannot swap")
+
+    async def pull(self, sequence: Sequence, order: worker_pb2.Pull, commit: Commit) -> int:
+        """Fetches the KV from `sequence.computed` to `order.end`, and returns the tokens copied.
+
+        It writes to the sequence's memory only through `commit`, and is cancelled if the sequence
+        ends first. Goes with `abilities.transfer`.
+        """
+        raise SequenceError("this worker cannot pull KV")
+
+    def check_device(self) -> None:
+        """Called after an error. Raises if the device is unusable, which ends the worker."""
+
+    async def start(self) -> None:
+        """Starts what the engine runs on the network loop, before the first attach."""
+
+    async def stop(self) -> None:
+        """Stops it again, as the worker ends."""
+
+    def close(self) -> None:
+        """Frees the model, last of all. Skipped if the worker ends in the middle of a long step."""

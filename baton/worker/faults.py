@@ -1,0 +1,26 @@
+"""Tells an error that costs one sequence from one that costs the worker."""
+
+import logging
+import traceback
+
+from baton.errors import StartupError
+from baton.worker.engine import Engine, SequenceError
+
+log = logging.getLogger(__name__)
+
+
+def explain(error: Exception) -> str:
+    """The cause to report. An unknown exception's text is left out: it could quote a prompt."""
+    if isinstance(error, SequenceError):
+        return str(error)
+    name = type(error).__name__
+    log.warning("the engine raised %s\n%s", name, "".join(traceback.format_tb(error.__traceback__)))
+    return f"the engine raised {name}"
+
+
+def require_device(engine: Engine) -> None:
+    try:
+        engine.check_device()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise StartupError(f"the device no longer works ({cause}); restart the worker") from error

@@ -1,0 +1,136 @@
+"""The worker's stream to the scheduler: attaching, heartbeats, draining and attaching again."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+
+import grpc
+
+from baton.channels import open_channel
+from baton.errors import StartupError
+from baton.v1 import worker_pb2 as pb
+from baton.v1.worker_pb2_grpc import WorkerServiceStub
+from baton.worker.driver import Driver
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_S = 0.05
+_MAX_BACKOFF_S = 1.0
+
+_REFUSALS = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+)
+
+
+class Link:
+    def __init__(self, scheduler: str, driver: Driver) -> None:
+        self._scheduler = scheduler
+        self._driver = driver
+        self._stream: _Stream | None = None
+        self._leaving = False
+
+    def leave(self) -> bool:
+        """Asks to be drained. False: the worker is not attached, so it has nothing to hand over."""
+        if self._stream is None or not self._stream.welcomed:
+            return False
+        self._leaving = True
+        self._stream.outbox.put_nowait(pb.AttachRequest(leaving=pb.Leaving()))
+        return True
+
+    async def run(self) -> None:
+        """Stays attached until drained. Raises StartupError if the scheduler turns it away."""
+        backoff_s, last_cause = 0.0, ""
+        while True:
+            self._stream = stream = _Stream(self._scheduler, self._driver)
+            hello = await self._driver.begin_epoch(stream.send)
+            await asyncio.sleep(backoff_s * random.uniform(0.5, 1))
+            started = time.monotonic()
+            cause = await stream.run(hello)
+            if cause is None or self._leaving:
+                log.info("drained" if cause is None else "lost the scheduler while draining")
+                return
+            if stream.welcomed:
+                log.warning("lost the scheduler at %s (%s)", self._scheduler, cause)
+            elif cause != last_cause:
+                log.info("waiting for the scheduler at %s (%s)", self._scheduler, cause)
+            # A stream that is cut at once counts as a failure, or a fault would repeat at speed.
+            if stream.welcomed and time.monotonic() - started > _MAX_BACKOFF_S:
+                backoff_s = 0.0
+            backoff_s, last_cause = min(2 * backoff_s or _FIRST_BACKOFF_S, _MAX_BACKOFF_S), cause
+
+
+class _Stream:
+    """One call of Attach. It has its own outbox, so no report can stray into another epoch."""
+
+    def __init__(self, scheduler: str, driver: Driver) -> None:
+        self.welcomed = False
+        # No limit is needed: steps stop when their grants and batches run out.
+        self.outbox: asyncio.Queue[pb.AttachRequest] = asyncio.Queue()
+        self._scheduler = scheduler
+        self._driver = driver
+        self._heartbeat_s: float | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def send(self, report: pb.Report) -> None:
+        """Called on the model's thread."""
+        with contextlib.suppress(RuntimeError):  # the loop closed while the last step ran
+            self._loop.call_soon_threadsafe(self.outbox.put_nowait, pb.AttachRequest(report=report))
+
+    async def run(self, hello: pb.Hello) -> str | None:
+        """Returns why the stream was lost, or None when the worker has been drained."""
+        self.outbox.put_nowait(pb.AttachRequest(hello=hello))
+        async with open_channel(self._scheduler) as channel:
+            call = WorkerServiceStub(channel).Attach()
+            writer = asyncio.create_task(self._write(call))
+            try:
+                async for response in call:
+                    if response.HasField("drained"):
+                        return None
+                    self._handle(response, hello)
+            except grpc.aio.AioRpcError as error:
+                return self._judge(error.code(), error.details() or "")
+            finally:
+                writer.cancel()
+        return "it closed the stream"
+
+    def _handle(self, response: pb.AttachResponse, hello: pb.Hello) -> None:
+        match response.WhichOneof("message"):
+            case "orders":
+                self._driver.deliver(response.orders)
+            case "tokenizer_wanted":
+                tokenizer = self._driver.tokenizer or pb.Tokenizer()
+                self.outbox.put_nowait(pb.AttachRequest(tokenizer=tokenizer))
+            case "welcome":
+                self.welcomed = True
+                # Half the interval leaves room for a late timer.
+                self._heartbeat_s = max((response.welcome.heartbeat_ms or 1000) / 2000, 0.001)
+                self.outbox.put_nowait(pb.AttachRequest(report=pb.Report()))  # starts the timer
+                log.info("%s joined the scheduler at %s", hello.name, self._scheduler)
+
+    async def _write(
+        self, call: "grpc.aio.StreamStreamCall[pb.AttachRequest, pb.AttachResponse]"
+    ) -> None:
+        # The reader sees the same end of the stream, and deals with it.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                await call.write(await self._next_message())
+
+    async def _next_message(self) -> pb.AttachRequest:
+        try:
+            async with asyncio.timeout(self._heartbeat_s):
+                return await self.outbox.get()
+        except TimeoutError:
+            return pb.AttachRequest(report=pb.Report())
+
+    def _judge(self, code: grpc.StatusCode, details: str) -> str:
+        cause = f"{code.name}: {''.join(c if c.isprintable() else ' ' for c in details[:500])}"
+        if code == grpc.StatusCode.ALREADY_EXISTS:
+            raise StartupError(f"a newer worker took this one's name; give each its own ({cause})")
+        if code in _REFUSALS and not self.welcomed:
+            raise StartupError(f"the scheduler at {self._scheduler} refused this worker: {cause}")
+        return cause

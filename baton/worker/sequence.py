@@ -1,0 +1,37 @@
+"""One attempt at a request, as a worker holds it."""
+
+from baton.v1 import worker_pb2
+
+
+class Sequence:
+    """The SDK keeps it up to date. An engine only reads it."""
+
+    __slots__ = (
+        "attempt",
+        "computed",
+        "grant",
+        "max_length",
+        "place",
+        "prefilled",
+        "stop_token_ids",
+        "swapped",
+        "token_ids",
+    )
+
+    def __init__(self, place: worker_pb2.Place, context_tokens: int) -> None:
+        self.place = place
+        self.attempt = place.attempt
+        self.token_ids = list(place.token_ids)  # the prompt, then the answer so far
+        self.computed = 0  # tokens that have KV, from the start and with no gap
+        self.grant = 0  # it may decode while `computed` is below this
+        self.prefilled = False  # it has sampled from its last chunk, or was pulled
+        self.swapped = False
+        self.stop_token_ids = frozenset(place.sampling.stop_token_ids)
+        max_tokens = place.sampling.max_tokens or context_tokens
+        self.max_length = min(place.prompt_tokens + max_tokens, context_tokens)
+
+    def append(self, token_id: int) -> bool:
+        """Adds a sampled token, and says whether it ends the answer."""
+        self.token_ids.append(token_id)
+        self.prefilled = True
+        return token_id in self.stop_token_ids or len(self.token_ids) >= self.max_length

@@ -1,0 +1,127 @@
+"""Who holds which KV block, and the prefix cache. It never touches the blocks' memory."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.worker import SequenceError
+
+
+@dataclass(slots=True)
+class _Shared:
+    """A block that is known by its content."""
+
+    digest: int
+    block: int
+    holders: int = 0
+    filled: int = 0  # leading tokens that have been written
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """One sequence's blocks: first the shared ones, then its own."""
+
+    shared: list[_Shared]
+    blocks: list[int]
+    tokens: int = 0  # leading tokens that are known to have KV
+
+
+class BlockManager:
+    """Each block is free, held by tables, or cached: shared, fully written and held by none."""
+
+    def __init__(self, blocks: int, block_tokens: int) -> None:
+        self.block_tokens = block_tokens
+        self._total = blocks
+        self._free = list(reversed(range(blocks)))
+        self._shared: dict[int, _Shared] = {}
+        self._cached: OrderedDict[int, _Shared] = OrderedDict()  # next to be evicted first
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def cached_hashes(self) -> list[int]:
+        return list(self._cached)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def open(self, hashes: Sequence[int]) -> BlockTable:
+        """A table that shares the block of each hash, whether or not it is written yet."""
+        self._require(sum(h not in self._shared or h in self._cached for h in hashes))
+        for digest in hashes:  # first, or a miss could evict a later hit
+            self._cached.pop(digest, None)
+        for digest in hashes:
+            if digest not in self._shared:
+                self._shared[digest] = _Shared(digest, self._take())
+            self._shared[digest].holders += 1
+        shared = [self._shared[digest] for digest in hashes]
+        return BlockTable(shared, [entry.block for entry in shared])
+
+    def close(self, table: BlockTable) -> None:
+        self._free += table.blocks[len(table.shared) :]
+        # Backwards, so that tails are evicted first: a block is of no use without those before it.
+        for entry in reversed(table.shared):
+            entry.holders -= 1
+            if entry.holders:
+                continue
+            if entry.filled == self.block_tokens:
+                self._cached[entry.digest] = entry
+            else:
+                del self._shared[entry.digest]
+                self._free.append(entry.block)
+
+    def grow(self, table: BlockTable, tokens: int) -> None:
+        """Makes sure that the table has blocks for `tokens`."""
+        if tokens > len(table.blocks) * self.block_tokens:
+            missing = self.blocks_for(tokens) - len(table.blocks)
+            self._require(missing)
+            table.blocks += [self._take() for _ in range(missing)]
+
+    def mark_written(self, table: BlockTable, tokens: int) -> None:
+        """Records that the table's first `tokens` have KV. Call it only after the write."""
+        size = self.block_tokens
+        if table.tokens < len(table.shared) * size:
+            first = table.tokens // size
+            for index, entry in enumerate(table.shared[first : self.blocks_for(tokens)], first):
+                entry.filled = max(entry.filled, min(size, tokens - index * size))
+        if tokens > table.tokens:
+            table.tokens = tokens
+
+    def catch_up(self, table: BlockTable) -> int:
+        """Counts in the shared blocks that others have written, and returns `table.tokens`."""
+        size = self.block_tokens
+        index = table.tokens // size
+        while index < len(table.shared) and table.shared[index].filled == size:
+            index += 1
+        table.tokens = max(table.tokens, index * size)
+        return table.tokens
+
+    def landing_blocks(self, table: BlockTable, start: int, end: int) -> list[int | None]:
+        """Where a copy of the tokens from `start` to `end` goes, block by block.
+
+        None marks a block that already has as much. A copy is of whole blocks, so its unwritten
+        tail would wipe out what another sequence has put in a shared one.
+        """
+        self.grow(table, end)
+        size = self.block_tokens
+        landing: list[int | None] = []
+        for index in range(start // size, self.blocks_for(end)):
+            is_shared = index < len(table.shared)
+            has = table.shared[index].filled if is_shared else table.tokens - index * size
+            landing.append(table.blocks[index] if has < min(size, end - index * size) else None)
+        return landing
+
+    def _require(self, blocks: int) -> None:
+        if blocks > self.available:
+            raise SequenceError(
+                f"out of KV: it needs {blocks} more blocks, and {self.available} of "
+                f"{self._total} are free"
+            )
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        digest, entry = self._cached.popitem(last=False)
+        del self._shared[digest]
+        return entry.block

@@ -1,0 +1,42 @@
+"""Runs one of Baton's own workers, in any role."""
+
+import logging
+
+from baton import worker
+from baton.channels import MAX_MESSAGE_BYTES
+from baton.v1 import common_pb2
+from worker_runtime.backend import LoadError
+from worker_runtime.engine import PagedEngine
+from worker_runtime.loading import load_backend
+from worker_runtime.settings import WorkerSettings
+from worker_runtime.transfer.server import KvServer
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> None:
+    server = KvServer(settings.kv_host, settings.kv_port, settings.kv_advertise)
+    try:
+        await worker.serve(
+            lambda: _load(settings, server),
+            settings.scheduler,
+            role=role,
+            name=settings.name,
+            drain_timeout_s=settings.drain_timeout_s,
+        )
+    finally:
+        await server.stop()
+
+
+def _load(settings: WorkerSettings, server: KvServer) -> PagedEngine:
+    backend, costs = load_backend(settings)
+    pool = backend.kv
+    if pool.block_bytes >= MAX_MESSAGE_BYTES and settings.kv_transport != "local":
+        raise LoadError(
+            f"a KV block takes {pool.block_bytes >> 20} MiB, and must be under "
+            f"{MAX_MESSAGE_BYTES >> 20} to be sent; lower --block-tokens"
+        )
+    log.info(
+        "loaded %s, with KV for %d tokens", settings.model, pool.blocks * settings.block_tokens
+    )
+    return PagedEngine(backend, costs, settings, server)

@@ -1,0 +1,1 @@
+"""Moves KV from worker to worker."""

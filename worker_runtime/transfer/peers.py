@@ -1,0 +1,123 @@
+"""Channels to other workers and mappings of their pools, kept from one pull to the next."""
+
+import asyncio
+import contextlib
+import json
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import grpc
+
+from baton.channels import open_channel
+from baton.v1.kv_pb2_grpc import KvServiceStub
+from baton.worker import SequenceError
+from worker_runtime.backend import KvPool, PeerPool
+
+MAX_PEERS = 64
+
+
+class CannotMap(SequenceError):
+    """The source's pool is out of this process's reach."""
+
+
+class Peer:
+    """Another worker. Its mapping is only ever used on `copier`, which has one thread."""
+
+    def __init__(self, address: str, pool: KvPool, copier: Executor) -> None:
+        self.channel = open_channel(address)
+        self.stub = KvServiceStub(self.channel)
+        self.mappable = True
+        self.users = 0
+        self.idle = asyncio.Event()
+        self._pool = pool
+        self._copier = copier
+        self._mapping: PeerPool | None = None
+        self._mapped = ""
+
+    async def gather(self, shared_pool: str, blocks: Sequence[int]) -> Any:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._copier, self._gather, shared_pool, blocks)
+
+    async def lost(self) -> None:
+        """Returns when the connection has failed or ended."""
+        state = self.channel.get_state()
+        while state != grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            await self.channel.wait_for_state_change(state)
+            if state == grpc.ChannelConnectivity.READY:
+                return
+            state = self.channel.get_state()
+
+    async def close(self) -> None:
+        self._copier.submit(self._unmap)
+        await self.channel.close()
+
+    def _gather(self, shared_pool: str, blocks: Sequence[int]) -> Any:
+        if self._mapping is None or shared_pool != self._mapped:  # new, or it has restarted
+            self._unmap()
+            try:
+                self._mapping = self._pool.attach(json.loads(shared_pool))
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise CannotMap(
+                    "the source's memory cannot be mapped; use --kv-transport auto or grpc"
+                ) from error
+            self._mapped = shared_pool
+        return self._mapping.gather(blocks)
+
+    def _unmap(self) -> None:
+        mapping, self._mapping = self._mapping, None
+        if mapping is not None:
+            mapping.close()
+
+
+class Peers:
+    """Forgets a peer as soon as its connection ends: a mapping would pin a dead worker's memory."""
+
+    def __init__(self, pool: KvPool, copier: Executor) -> None:
+        self._pool = pool
+        self._copier = copier
+        self._known: OrderedDict[str, tuple[Peer, asyncio.Task[None]]] = OrderedDict()
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    @contextlib.contextmanager
+    def use(self, address: str) -> Iterator[Peer]:
+        if address not in self._known:
+            self._add(address)
+        self._known.move_to_end(address)
+        peer, _ = self._known[address]
+        peer.users += 1
+        peer.idle.clear()
+        try:
+            yield peer
+        finally:
+            peer.users -= 1
+            if not peer.users:
+                peer.idle.set()
+
+    async def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    def _add(self, address: str) -> None:
+        if len(self._known) >= MAX_PEERS:
+            _, (_, watch) = self._known.popitem(last=False)
+            watch.cancel()
+        peer = Peer(address, self._pool, self._copier)
+        watch = asyncio.create_task(peer.lost())
+        self._known[address] = (peer, watch)
+        keeper = asyncio.create_task(self._keep(address, peer, watch))
+        self._keepers.add(keeper)
+        keeper.add_done_callback(self._keepers.discard)
+
+    async def _keep(self, address: str, peer: Peer, watch: asyncio.Task[None]) -> None:
+        """Closes the peer once it is lost or evicted, and its last pull has ended."""
+        try:
+            await asyncio.wait([watch])
+            if self._known.get(address) == (peer, watch):
+                del self._known[address]
+            await peer.idle.wait()
+        finally:
+            watch.cancel()
+            await peer.close()

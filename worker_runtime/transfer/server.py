@@ -1,0 +1,39 @@
+"""The port on which a worker serves its KV."""
+
+import socket
+
+import grpc
+
+from baton.channels import SERVER_OPTIONS, join_address
+from baton.errors import StartupError
+from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
+from worker_runtime.transfer.service import KvService
+
+
+class KvServer:
+    """Binds when it is made, so that a taken port shows before a long load."""
+
+    def __init__(self, host: str, port: int, advertise: str | None) -> None:
+        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        address = join_address(host, port)
+        try:
+            port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(
+                f"cannot serve KV on {address!r}; check --kv-host, or choose another --kv-port"
+            ) from None
+        self.address = advertised_address(host, port, advertise)
+
+    async def start(self, service: KvService) -> None:
+        add_KvServiceServicer_to_server(service, self._server)
+        await self._server.start()
+
+    async def stop(self) -> None:
+        await self._server.stop(None)
+
+
+def advertised_address(host: str, port: int, advertise: str | None) -> str:
+    if not advertise:
+        return join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
+    has_port = advertise.count(":") == 1 or "]:" in advertise
+    return advertise if has_port else join_address(advertise.strip("[]"), port)

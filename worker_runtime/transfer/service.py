@@ -1,0 +1,92 @@
+"""The source's side of a transfer."""
+
+import asyncio
+import hmac
+import json
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+
+from baton.v1 import kv_pb2
+from baton.v1.kv_pb2_grpc import KvServiceServicer
+from worker_runtime.memory import KvMemory, Resident, pieces
+
+_PIECE_BYTES = 4 * 2**20
+
+# One text for every cause, so that a caller without the secret learns nothing.
+_NOT_HELD = "this worker does not hold that KV, or the secret is wrong"
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class KvService(KvServiceServicer):
+    """It takes no lock and never holds up a step: it reads first and checks afterwards."""
+
+    def __init__(self, memory: KvMemory, weights: str) -> None:
+        self._memory = memory
+        self._weights = weights
+        shared = memory.pool.share()
+        self._shared_pool = json.dumps(dict(shared)) if shared else ""
+        self._readers = ThreadPoolExecutor(2, "kv-read")
+
+    async def Read(
+        self, request: kv_pb2.ReadRequest, context: _Context
+    ) -> AsyncIterator[kv_pb2.ReadResponse]:
+        wanted = request.range
+        resident = await self._find(wanted, context)
+        loop = asyncio.get_running_loop()
+        for start, end in pieces(wanted.start, wanted.end, self._memory.piece_tokens(_PIECE_BYTES)):
+            blocks = self._memory.blocks_between(resident.table, start, end)
+            data = await loop.run_in_executor(self._readers, self._read, blocks)
+            if self._memory.residents.get(wanted.attempt) is not resident:
+                await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
+            yield kv_pb2.ReadResponse(data=data)
+
+    async def Locate(
+        self, request: kv_pb2.LocateRequest, context: _Context
+    ) -> kv_pb2.LocateResponse:
+        wanted = request.range
+        resident = await self._find(wanted, context)
+        blocks = self._memory.blocks_between(resident.table, wanted.start, wanted.end)
+        return kv_pb2.LocateResponse(
+            pool=self._shared_pool, blocks=blocks, version=resident.version
+        )
+
+    async def Confirm(
+        self, request: kv_pb2.ConfirmRequest, context: _Context
+    ) -> kv_pb2.ConfirmResponse:
+        resident = await self._find(request.range, context)
+        if resident.version != request.version:
+            await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
+        return kv_pb2.ConfirmResponse()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._readers.shutdown, cancel_futures=True)
+
+    def _read(self, blocks: list[int]) -> bytes:
+        pool = self._memory.pool
+        return pool.to_bytes(pool.gather(blocks))
+
+    async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Resident:
+        resident = self._memory.residents.get(wanted.attempt)
+        if resident is None or not hmac.compare_digest(resident.secret, wanted.secret):
+            await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
+        block_bytes, block_tokens = self._memory.pool.block_bytes, self._memory.manager.block_tokens
+        if (wanted.weights, wanted.block_bytes) != (self._weights, block_bytes):
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"this worker has the weights {self._weights} and blocks of {block_bytes} bytes",
+            )
+        if wanted.start % block_tokens or wanted.start > wanted.end:
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT,
+                f"start must be a multiple of {block_tokens}, and at most end",
+            )
+        if wanted.end > resident.table.tokens:
+            await context.abort(
+                grpc.StatusCode.OUT_OF_RANGE,
+                f"end is {wanted.end}, and {resident.table.tokens} tokens are computed",
+            )
+        return resident
