@@ -31,7 +31,9 @@ class Blocks:
         self.cache = cache
         self.blocks = cache.shape[1]
         self.block_bytes = cache.nbytes // self.blocks
-        self._stream = torch.Stream(cache.device) if cache.is_cuda else None
+        self._stream = None
+        if cache.is_cuda:
+            self._stream = torch.cuda.Stream(cache.device)  # type: ignore[no-untyped-call]
         self._piece_blocks = max(1, _PIECE_BYTES // self.block_bytes)
         # A copy's cost is by the element, so take the widest that divides a block's layer.
         words = cache.flatten(2)
@@ -104,8 +106,8 @@ class Blocks:
             yield
             return
         # The current device belongs to the thread, and transfer threads have not chosen one.
-        torch.cuda.set_device(self.cache.device)
-        with self._stream:
+        torch.cuda.set_device(self._stream.device)
+        with torch.cuda.stream(self._stream):
             yield
         self._stream.synchronize()
 

@@ -92,7 +92,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def _platform(settings: ModelSettings, device: torch.device) -> Platform:
-    return CpuPlatform()
+    if device.type == "cpu":
+        return CpuPlatform()
+    try:
+        from worker_runtime.models.gpu_runner import GpuPlatform
+    except ImportError as error:
+        raise LoadError(f"a GPU needs Triton ({error}): install it, or use --device cpu") from error
+    return GpuPlatform(settings, device)
 
 
 def _find(settings: ModelSettings, progress: Callable[[str], None]) -> Checkpoint | None:

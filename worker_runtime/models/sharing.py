@@ -21,7 +21,8 @@ class Region(Protocol):
     def open(self, handle: Mapping[str, Any]) -> Tensor:
         """Maps a peer's region for as long as the tensor lives."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """The memory goes back with the last tensor that views it."""
 
 
 class HostRegion:
@@ -50,6 +51,7 @@ class HostRegion:
             return torch.frombuffer(mapping, dtype=torch.uint8)
 
     def close(self) -> None:
+        self.data = self.data.new_empty(0)
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
@@ -69,12 +71,13 @@ class CudaRegion:
             except RuntimeError:  # some drivers and allocator settings have no IPC
                 return None
             _, memory, size_bytes, offset_bytes, counter, counter_offset, _, _ = shared
+            # torch counts one reader for each handle, in a file to which that reader writes. Ours
+            # has any number of readers and lasts as long as the worker, so we leave that out.
+            torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
             self._handle = {
                 "memory": memory.hex(),
                 "size_bytes": size_bytes,
                 "offset_bytes": offset_bytes,
-                "counter": counter.hex(),
-                "counter_offset": counter_offset,
             }
         return self._handle
 
@@ -86,12 +89,12 @@ class CudaRegion:
             bytes.fromhex(handle["memory"]),
             handle["size_bytes"],
             handle["offset_bytes"],
-            bytes.fromhex(handle["counter"]),
-            handle["counter_offset"],
+            b"/baton-no-counter",
+            0,
             b"",
             False,
         )
         return self.data.new_empty(0).set_(storage)
 
     def close(self) -> None:
-        """The memory goes back with the last tensor that views it."""
+        self.data = self.data.new_empty(0)

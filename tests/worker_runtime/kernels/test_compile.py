@@ -1,0 +1,58 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from worker_runtime.models.config import BUILT_IN
+
+pytest.importorskip("triton")
+
+KERNELS = [
+    "_add_norm",
+    "_best_of_tile",
+    "_decode_part",
+    "_merge_parts",
+    "_prefill_tile",
+    "_rotate_and_store",
+    "_swiglu",
+]
+SHARED_BYTES = {90: 227 << 10, 89: 99 << 10}  # the most that one program may have
+LLAMA = BUILT_IN["llama3-8b"]
+
+
+def compile_kernels(root, capability, dtype, config):
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    out = subprocess.check_output([*command, json.dumps(config)], cwd=root, env=env)
+    report = json.loads(out)
+    assert report["late"] == [], "warm-up left these to compile while serving"
+    assert sorted(kernel["name"] for kernel in report["kernels"]) == KERNELS
+    assert max(kernel["shared_bytes"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
+    return {kernel["name"]: kernel["instructions"] for kernel in report["kernels"]}
+
+
+def test_warm_up_compiles_every_kernel_once_for_hopper(pytestconfig):
+    instructions = compile_kernels(pytestconfig.rootpath, 90, "bfloat16", LLAMA)
+    assert {"wgmma", "cp.async"} <= set(instructions["_prefill_tile"])
+    assert {"mma.sync", "cp.async"} <= set(instructions["_decode_part"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "heads", "kv_heads", "head_dim"),
+    [
+        (90, "bfloat16", 9, 3, 64),
+        (90, "bfloat16", 14, 2, 80),
+        (90, "float16", 2, 2, 6),
+        (90, "float32", 32, 8, 128),
+        (89, "bfloat16", 32, 8, 128),
+        (89, "bfloat16", 8, 1, 256),
+        (89, "float32", 32, 8, 128),
+    ],
+)
+def test_other_shapes_compile_and_fit(pytestconfig, capability, dtype, heads, kv_heads, head_dim):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    config = {**LLAMA, **shape, "model_type": "qwen3", "hidden_size": 576}
+    compile_kernels(pytestconfig.rootpath, capability, dtype, config)

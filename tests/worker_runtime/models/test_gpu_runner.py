@@ -1,0 +1,51 @@
+"""The whole GPU path but for CUDA itself, against transformers and the CPU path."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables
+from tests.support.checkpoints import random_prompt, reference_answer, reference_logits
+from tests.support.kernels import load_with_kernels
+from worker_runtime.backend import Sampling, Slice
+from worker_runtime.models import gpu_runner
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param("llama", marks=pytest.mark.slow), "qwen2", "qwen3"]
+)
+def test_greedy_tokens_equal_transformers(checkpoints, family):
+    backend, platform = load_with_kernels(checkpoints[family], block_tokens=3)
+    prompts = [random_prompt(length) for length in (2, 5, 19)]
+    answers = generate(backend, prompts, 3, chunk_tokens=11)
+    assert answers == [reference_answer(checkpoints[family], prompt, 3) for prompt in prompts]
+    assert platform.replayed_rows[-2:] == [4, 1]  # three decodes, then the last alone
+
+
+def test_a_padded_replay_writes_only_its_own_slots(checkpoints):
+    backend, platform = load_with_kernels(checkpoints["qwen3"])
+    backend.kv.cache.fill_(torch.nan)
+    backend.step([Slice([block], 0, [block], GREEDY) for block in (3, 5, 9)])
+    assert platform.replayed_rows[-1] == 4
+    written = ~backend.kv.cache.isnan().transpose(0, 2).flatten(2).all(dim=2)
+    assert written.nonzero().tolist() == [[0, 3], [0, 5], [0, 9]]
+
+
+def test_float16_logits_are_near_the_reference(checkpoints):
+    backend, _ = load_with_kernels(checkpoints["qwen3"], dtype="float16")
+    prompt, [table] = random_prompt(9), shuffled_tables(backend, [9])
+    chunk = logits(backend, [Slice(prompt[:8], 0, table, GREEDY)])
+    decode = logits(backend, [Slice(prompt[8:], 8, table, GREEDY)])
+    expected = reference_logits(checkpoints["qwen3"], prompt)[-2:]
+    torch.testing.assert_close(torch.cat([chunk, decode]), expected, atol=0.03, rtol=0)
+
+
+def test_sampled_tokens_equal_the_cpus_when_no_graph_fits(checkpoints, monkeypatch):
+    monkeypatch.setattr(gpu_runner, "_GRAPH_PLAN_INTS", 44)
+    backend, platform = load_with_kernels(checkpoints["qwen3"], max_sequences=2, block_tokens=1)
+    prompts, samplings = [random_prompt(6), random_prompt(8)], [Sampling(2, 30, 0.9, 7)] * 2
+    platform.replayed_rows.clear()
+    expected = generate(load(checkpoints["qwen3"]), prompts, 2, samplings=samplings)
+    assert generate(backend, prompts, 2, samplings=samplings) == expected
+    assert platform.replayed_rows == []
