@@ -1,5 +1,6 @@
 """The model of a step's time that workers, the scheduler and the simulator share."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,3 +46,30 @@ class StepCosts:
             + self.context_token_ms * context_tokens
             + self.pair_ms * chunk_pairs
         )
+
+    def largest_chunk(self, shape: StepShape, start: int, limit_ms: float) -> float:
+        """The most tokens from `start` that a step can add and still end within `limit_ms`."""
+        tokens = shape.decodes + shape.chunk_tokens
+        spare_ms = limit_ms - (
+            self.decode_ms * shape.decodes
+            + self.context_token_ms * shape.context_tokens
+            + self.pair_ms * shape.chunk_pairs
+        )
+        roofs = ((self.memory_ms, self.memory_token_ms), (self.compute_ms, self.compute_token_ms))
+        return min(
+            _largest_root(
+                self.pair_ms / 2,
+                token_ms + self.pair_ms * start,
+                spare_ms - fixed_ms - token_ms * tokens,
+            )
+            for fixed_ms, token_ms in roofs
+        )
+
+
+def _largest_root(a: float, b: float, c: float) -> float:
+    """The largest x >= 0 with a x² + b x <= c, where a and b are not negative."""
+    if c < 0:
+        return 0.0
+    if c == math.inf or a == b == 0:
+        return math.inf
+    return c and 2 * c / (b + math.sqrt(b * b + 4 * a * c))

@@ -1,0 +1,169 @@
+"""Accepts requests, and refuses those that can never finish or for which the queue is too long."""
+
+from math import inf
+
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.reasons import Cause, Wait
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.settings import Targets
+from scheduler_svc.core.states import State
+from scheduler_svc.core.tenants import Backlog, Tenant
+
+# After a restart workers join one by one. A request that came before them, and is too large for
+# the first, waits this long for a larger one.
+JOIN_GRACE_S = 3.0
+
+_NO_TARGETS = Targets()
+
+
+def submit(books: Books, request: Request) -> None:
+    settings = books.settings
+    targets = settings.priorities.get(request.priority, _NO_TARGETS)
+    request.ttft_slo_ms = request.ttft_slo_ms or targets.ttft_slo_ms
+    request.tpot_slo_ms = request.tpot_slo_ms or targets.tpot_slo_ms
+    if not settings.prefix_cache:
+        request.hash_blocks = None
+
+    # A resumed answer fitted a worker once, which may not have rejoined yet.
+    if not request.output and sizes_known(books) and (why := _too_large(books, request)):
+        _refuse(books, request, Outcome.TOO_LARGE, why)
+    elif why := _make_way(books, request):
+        _refuse(books, request, Outcome.OVERLOADED, why)
+    else:
+        books.accept(request)
+        _check(books, request)
+
+
+def worker_joined(books: Books, first: bool) -> None:
+    """`first` says that with this worker the limits became known."""
+    for request in list(books.shelf):
+        with books.reordering(request):
+            del books.shelf[request]
+        _check(books, request)
+    if first and sizes_known(books):
+        for request in list(books.requests):
+            _check(books, request)
+
+
+def shelve(books: Books, request: Request) -> None:
+    patience_s = books.settings.max_wait_s if request.limit else JOIN_GRACE_S
+    with books.reordering(request):
+        books.lane.discard(request)
+        books.shelf[request] = books.now_s + patience_s
+    books.note_wait(request, Wait(Cause.NO_WORKER))
+
+
+def expire_shelf(books: Books) -> None:
+    for request in [request for request, at_s in books.shelf.items() if at_s <= books.now_s]:
+        if not request.limit:
+            books.end(request, Outcome.TOO_LARGE, _too_large(books, request))
+        elif request.weights and books.fleet.ready and not books.fleet.has_weights(request.weights):
+            why = f"no worker has the weights that began this answer ({request.weights})"
+            books.end(request, Outcome.WEIGHTS_GONE, f"{why}: send it again from the start")
+        elif request.weights:
+            books.shelf[request] = books.now_s + max(books.settings.max_wait_s, JOIN_GRACE_S)
+        else:
+            books.shelf[request] = inf  # a worker that could serve it was here, and may return
+
+
+def sizes_known(books: Books) -> bool:
+    return bool(books.fleet.longest_prompt and books.fleet.longest_sequence)
+
+
+def _check(books: Books, request: Request) -> None:
+    """Fixes how long it may grow, once there are workers to measure it against."""
+    if request.limit or not sizes_known(books):
+        return
+    longest = min(most for most, _ in _sequence_limits(books, request))
+    if request.max_tokens is None and request.output and request.length == longest:
+        request.limit = longest
+        books.end(request, Outcome.FINISHED)  # it was resumed after its last token
+    elif _too_large(books, request):
+        shelve(books, request)
+    else:
+        wanted = request.max_tokens
+        request.limit = longest if wanted is None else request.prompt_tokens + wanted
+        if request.length >= request.limit:
+            books.end(request, Outcome.FINISHED)
+
+
+def _sequence_limits(books: Books, request: Request) -> list[tuple[int, str]]:
+    fleet = books.fleet
+    limits = [
+        (fleet.context_tokens, "the model's context"),
+        (fleet.longest_sequence, "the KV cache of the largest worker (--kv-tokens)"),
+    ]
+    if quota := books.settings.tenant(request.tenant).kv_quota_tokens:
+        limits.append((quota, "the tenant's kv_quota_tokens"))
+    return limits
+
+
+def _too_large(books: Books, request: Request) -> str:
+    prompt, fleet = request.prompt_tokens, books.fleet
+    answer = request.max_tokens or len(request.output) + 1
+    for most, name in _sequence_limits(books, request):
+        if prompt + answer > most:
+            asked = f"max_tokens ({answer})" if request.max_tokens else "an answer"
+            return (
+                f"the prompt ({prompt} tokens) plus {asked} exceeds {name}, which is {most} "
+                "tokens: shorten the prompt or lower max_tokens"
+            )
+    if prompt > fleet.longest_prompt:
+        return (
+            f"the prompt ({prompt} tokens) exceeds the KV cache of the largest prefill worker "
+            f"(--kv-tokens), which is {fleet.longest_prompt} tokens"
+        )
+    span = max(map(len, request.encoder_spans), default=0)
+    if span > fleet.encoder_tokens:
+        return (
+            f"encoder_spans has a span of {span} tokens, and the largest encoder budget "
+            f"(--encoder-tokens) is {fleet.encoder_tokens}"
+        )
+    return ""
+
+
+def _make_way(books: Books, request: Request) -> str:
+    """Refuses less urgent requests that have not started, if that makes room. Else says why not."""
+    settings = books.settings
+    tenant = books.tenants.find(request.tenant)
+    scopes: list[tuple[Tenant | None, Backlog, int, int, str]] = [
+        (
+            tenant,
+            tenant.backlog if tenant else Backlog(),
+            settings.max_tenant_waiting_requests,
+            settings.max_tenant_waiting_tokens,
+            "--max-tenant-waiting",
+        ),
+        (
+            None,
+            books.tenants.backlog,
+            settings.max_waiting_requests,
+            settings.max_waiting_tokens,
+            "--max-waiting",
+        ),
+    ]
+    urgency = settings.urgency(request.priority)
+    refused: dict[Request, str] = {}
+    for owner, backlog, most_requests, most_tokens, flag in scopes:
+        requests = backlog.requests + 1 - len(refused)
+        tokens = backlog.tokens + request.prompt_tokens - sum(r.prompt_tokens for r in refused)
+        others = books.queue.last_unstarted(urgency, owner) if backlog.requests else iter(())
+        while requests > most_requests or tokens > most_tokens:
+            why = f"{flag}-tokens is {most_tokens}"
+            if requests > most_requests:
+                why = f"{flag}-requests is {most_requests}"
+            other = next((other for other in others if other not in refused), None)
+            if other is None or request.prompt_tokens > most_tokens:
+                return f"the queue is full: {why}"
+            refused[other] = f"the queue is full, and a more urgent request took its place: {why}"
+            requests -= 1
+            tokens -= other.prompt_tokens
+    for other, why in refused.items():
+        books.end(other, Outcome.OVERLOADED, why)
+    return ""
+
+
+def _refuse(books: Books, request: Request, outcome: Outcome, why: str) -> None:
+    request.state = State.ENDED
+    request.record(books.now_s, None)
+    books.announce_end(request, outcome, why)

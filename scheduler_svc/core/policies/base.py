@@ -1,0 +1,81 @@
+"""What a policy is, and what it may look at."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import inf
+
+from scheduler_svc.core.messages import Role
+from scheduler_svc.core.pace import pace_of
+from scheduler_svc.core.request import Key, Request
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.worker import Worker
+
+
+class Outlook:
+    """The cluster as a policy sees it. With no workers, every figure is zero."""
+
+    def __init__(self, now_s: float, workers: Sequence[Worker], settings: CoreSettings) -> None:
+        self.now_s = now_s
+        self._settings = settings
+        self._workers = [w for w in workers if settings.lending or w.role is not Role.DECODE]
+
+    def block_hashes(self, request: Request) -> Sequence[int]:
+        """Two prompts share a prefix as far as these agree."""
+        return self._workers[0].hashes_of(request) if self._workers else ()
+
+    def cached_tokens(self, request: Request) -> int:
+        """The longest prefix of its prompt that some worker is believed to have."""
+        if request.hash_blocks is None:
+            return 0
+        return max(
+            (w.kv.cached(w.hashes_of(request)) * w.spec.block_tokens for w in self._workers),
+            default=0,
+        )
+
+    def prefill_ms(self, request: Request) -> float:
+        """The time that the rest of its prompt would take on a worker with nothing else to do."""
+        if not self._workers:
+            return 0.0
+        if attempt := request.attempt:
+            return attempt.worker.timing.prefill_ms(attempt.ordered, request.length)
+        return self._workers[0].timing.prefill_ms(self.cached_tokens(request), request.length)
+
+    def prefill_shares(self) -> list[float]:
+        """For each worker that prefills, the share of its time that its decodes leave over."""
+        shares = []
+        for worker in self._workers:
+            pace = pace_of(worker, self.now_s, self._settings)
+            if pace.sustained_ms == inf:
+                shares.append(1.0)
+            else:
+                tokens = worker.timing.largest_chunk(pace.shape, 0, pace.sustained_ms)
+                step_ms = worker.timing.step_ms(pace.shape.with_chunk(0, tokens))
+                shares.append(worker.timing.prefill_ms(0, tokens) / step_ms)
+        return shares
+
+    def start_delay_ms(self) -> float:
+        """The mean wait before a batch ordered now would start."""
+        waits_s = [max(0.0, worker.free_at_s - self.now_s) for worker in self._workers]
+        return 1e3 * sum(waits_s) / max(1, len(waits_s))
+
+
+class Policy(ABC):
+    """Gives each request a key. Lower keys go first, and equal ones in order of arrival."""
+
+    name: str = ""
+    needs_cache = False
+
+    @abstractmethod
+    def key(self, request: Request, outlook: Outlook) -> Key:
+        """Called once, when the request arrives."""
+
+    def review(self, requests: Sequence[Request], outlook: Outlook) -> Sequence[Key]:
+        """New keys for the prompts being prefilled and those at the front of the queue.
+
+        Override it if keys go stale. It is called often, with a bounded number of requests.
+        """
+        return [request.key for request in requests]
+
+    @property
+    def reviews(self) -> bool:
+        return type(self).review is not Policy.review

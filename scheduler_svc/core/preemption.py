@@ -1,0 +1,139 @@
+"""Makes a victim yield in the cheapest way that it can survive."""
+
+from baton.costs import StepShape
+from scheduler_svc.core import admission, placement
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.messages import Pause, SwapOut, UpdateKind
+from scheduler_svc.core.reasons import Cause, Mode, Preempted, Reason, Wait
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.states import State
+from scheduler_svc.core.worker import Attempt
+
+
+def preempt(
+    books: Books, victim: Attempt, winner: Request, short_blocks: int, *, for_growth: bool = False
+) -> None:
+    """With `short_blocks` the victim's blocks are wanted, and otherwise only its slot."""
+    request = victim.request
+    request.preemptions += 1
+    request.yielded_at_tokens = len(request.output)
+    books.preemptions += 1
+    books.abandon_claim(request)
+    if request.state is State.TRANSFERRING:
+        reason = Preempted(Mode.PAUSE, winner.as_other(), short_blocks, {Mode.PAUSE: 0}, for_growth)
+        books.return_to_source(request, reason)
+        return
+
+    destination = _destination(books, victim)
+    costs_ms = _costs_ms(books, victim, short_blocks > 0, destination)
+    forced = books.settings.preemption_mode
+    mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
+    reason = Preempted(mode, winner.as_other(), short_blocks, costs_ms, for_growth)
+    if mode is Mode.PAUSE:
+        pause(books, victim, reason)
+    elif mode is Mode.SWAP:
+        _swap_out(books, victim, reason)
+    elif mode is Mode.MOVE and destination:
+        _move(books, victim, destination, reason)
+    else:
+        _drop(books, victim, reason)
+
+
+def pause(books: Books, attempt: Attempt, reason: Reason) -> None:
+    """Stops a running attempt. On a worker that cannot pause, it is dropped."""
+    if not attempt.worker.spec.can_pause:
+        _drop(books, attempt, reason)
+        return
+    attempt.awaits = UpdateKind.PAUSED
+    attempt.worker.recount(attempt)
+    books.order(attempt.worker, Pause(attempt.id))
+    books.set_state(attempt.request, State.YIELDING, reason)
+
+
+def set_held(books: Books, request: Request, held: bool) -> None:
+    if held:
+        books.abandon_claim(request)
+    with books.reordering(request):
+        request.held = held
+        if held:
+            books.lane.discard(request)
+    books.changed = True
+    pause_if_held(books, request)
+
+
+def pause_if_held(books: Books, request: Request) -> None:
+    if request.held and request.attempt and request.state in (State.PREFILLING, State.DECODING):
+        pause(books, request.attempt, Wait(Cause.READER))
+
+
+def _costs_ms(
+    books: Books, victim: Attempt, for_blocks: bool, destination: placement.Option | None
+) -> dict[Mode, float]:
+    """The time that each possible mode would add, all told."""
+    worker, timing = victim.worker, victim.worker.timing
+    tokens = victim.request.length if victim.filled else victim.ordered
+    costs_ms: dict[Mode, float] = {}
+    if not for_blocks and worker.spec.can_pause:
+        costs_ms[Mode.PAUSE] = 0.0
+    fits_on_host = worker.host_used + victim.blocks <= worker.spec.host_blocks
+    if victim.filled and fits_on_host and books.fleet.may_stay(victim):
+        costs_ms[Mode.SWAP] = 2 * timing.host.ms(tokens)
+    if destination:
+        costs_ms[Mode.MOVE] = destination.worker.timing.link.ms(tokens)
+    shared = worker.kv.shared(victim.hashes) * worker.spec.block_tokens
+    costs_ms[Mode.RECOMPUTE] = max(
+        timing.prefill_ms(min(shared, tokens), tokens), timing.step_ms(StepShape(chunk_tokens=1))
+    )
+    return costs_ms
+
+
+def _destination(books: Books, victim: Attempt) -> placement.Option | None:
+    """Another worker that has room for it now, and nobody more deserving waiting for that."""
+    request = victim.request
+    allowed = books.settings.preemption_mode in ("auto", "move") and victim.worker.spec.can_pause
+    if not (allowed and victim.filled) or request.held or request.transfer_failed:
+        return None
+    options = []
+    nothing_kept = admission.Kept()
+    for worker in books.fleet.destinations(victim):
+        option = placement.need_on(books, request, worker, decodes=True)
+        waiter = books.fleet.parked[worker].first()
+        if not (
+            worker.starving
+            or (waiter and waiter.rank() < request.rank())
+            or admission.barred(worker, request, nothing_kept)
+            or admission.lack_now(worker, option.need, nothing_kept)
+            or admission.lack_later(books, worker, request, option.need)
+        ):
+            options.append(placement.weigh(books, request, option))
+    return placement.cheapest(placement.shortlist(options)) if options else None
+
+
+def _swap_out(books: Books, attempt: Attempt, reason: Reason) -> None:
+    books.set_host_blocks(attempt, attempt.blocks)
+    attempt.awaits = UpdateKind.SWAPPED_OUT
+    attempt.leaving = True
+    attempt.decodes = True
+    attempt.worker.recount(attempt)
+    books.order(attempt.worker, SwapOut(attempt.id))
+    books.set_state(attempt.request, State.YIELDING, reason)
+
+
+def _move(books: Books, attempt: Attempt, destination: placement.Option, reason: Reason) -> None:
+    """The room is claimed now. The transfer starts once the attempt stands still."""
+    books.claim(attempt.request, destination.worker, destination.need)
+    attempt.leaving = True
+    if attempt.has_slot:
+        pause(books, attempt, reason)
+    else:
+        attempt.worker.recount(attempt)
+        attempt.request.record(books.now_s, reason)
+        books.changed = True
+
+
+def _drop(books: Books, attempt: Attempt, reason: Reason) -> None:
+    if attempt.has_slot:  # tokens may still be on their way, and it may even finish
+        books.release(attempt)
+        books.set_state(attempt.request, State.YIELDING, reason)
+    else:
+        books.requeue(attempt.request, reason)

@@ -1,0 +1,236 @@
+"""Checks a worker's report against what it was ordered, and enters it in the books."""
+
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.messages import BatchDone, ProtocolViolation, Report, Update, UpdateKind
+from scheduler_svc.core.preemption import pause_if_held
+from scheduler_svc.core.reasons import Note
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.starting import watch_grant
+from scheduler_svc.core.states import State
+from scheduler_svc.core.worker import Attempt, PendingBatch, Worker
+
+_ENDINGS = (UpdateKind.RELEASED, UpdateKind.FINISHED, UpdateKind.FAILED)
+
+
+def apply(books: Books, worker: Worker, report: Report) -> None:
+    _check_counts(worker, report)
+    batch = worker.batches.popleft() if report.batch is not None else None
+    completed = _take_tokens(books, worker, report, batch)
+    try:
+        if batch is not None and report.batch is not None:
+            _finish_batch(books, batch, report)
+        for update in report.updates:
+            _apply_update(books, worker, update, report)
+    finally:
+        for request in completed:  # normally its worker has said so by now
+            if request.state is not State.ENDED:
+                books.end(request, Outcome.FINISHED)
+    if report.step is not None or batch is not None:
+        _note_step(books, worker, report)
+
+
+def _check_counts(worker: Worker, report: Report) -> None:
+    """All that can be checked before anything is believed."""
+    if len(report.attempts) != len(report.token_ids):
+        counts = f"{len(report.attempts)} attempts and {len(report.token_ids)} token_ids"
+        raise ProtocolViolation(f"a report has {counts}")
+    stepped = set(report.attempts)
+    if len(stepped) != len(report.attempts):
+        raise ProtocolViolation("a report has two tokens for one attempt")
+    if not worker.attempts.keys() >= stepped:
+        raise _unknown(min(stepped - worker.attempts.keys()))
+    if report.batch is None:
+        return
+    if not worker.batches:
+        raise ProtocolViolation("a report has a batch, and none was ordered")
+    chunks = [chunk for _, chunk in worker.batches[0].chunks]
+    if not len(chunks) == len(report.batch.computed) == len(report.batch.fresh):
+        raise ProtocolViolation(f"a batch of {len(chunks)} chunks is reported with another count")
+    if any(fresh > c.end - c.start for c, fresh in zip(chunks, report.batch.fresh, strict=True)):
+        raise ProtocolViolation("a chunk is reported with more fresh tokens than it has")
+
+
+def _unknown(attempt_id: int) -> ProtocolViolation:
+    return ProtocolViolation(f"attempt {attempt_id} was never placed here, or has already ended")
+
+
+def _take_tokens(
+    books: Books, worker: Worker, report: Report, batch: PendingBatch | None
+) -> list[Request]:
+    """Returns the requests that reached their limit. This loop runs once for every token."""
+    attempts, advanced = worker.attempts, books.plan.advanced
+    watched: list[tuple[Attempt, int]] = []
+    for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
+        attempt = attempts[attempt_id]
+        request = attempt.request
+        if len(request.output) < attempt.watch_at:
+            request.output.append(token)
+            flow = request.flow
+            flow.served += flow.token_cost
+            advanced.append(request)
+        elif request.attempt is attempt or not attempt.released:
+            watched.append((attempt, token))
+
+    for attempt, _ in watched:
+        _check_token(attempt, batch)
+    for attempt, token in watched:
+        request = attempt.request
+        request.output.append(token)
+        request.flow.served += request.flow.token_cost
+        advanced.append(request)
+        if attempt in worker.decoding:
+            worker.renewing[attempt] = None
+    return [a.request for a, _ in watched if a.request.length >= a.request.limit]
+
+
+def _check_token(attempt: Attempt, batch: PendingBatch | None) -> None:
+    length = attempt.request.length
+    if attempt.filled:
+        if attempt.has_slot and attempt.current and length <= attempt.granted:
+            return
+        raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
+    if not (batch and any(a is attempt and chunk.end == length for a, chunk in batch.chunks)):
+        raise ProtocolViolation(f"attempt {attempt.id} has a token before its last chunk")
+
+
+def _finish_batch(books: Books, batch: PendingBatch, report: Report) -> None:
+    assert isinstance(report.batch, BatchDone)
+    books.changed = True
+    for (attempt, chunk), computed, fresh in zip(batch.chunks, *report.batch, strict=True):
+        worker, request = attempt.worker, attempt.request
+        attempt.chunks_in_flight -= 1
+        attempt.fresh += fresh
+        if attempt.current and chunk.end < request.length and attempt.id in report.attempts:
+            if not attempt.filled:
+                _prefilled(books, attempt)
+            continue
+        if not attempt.current or attempt.released:
+            # Whether it ran is unknown if the sequence is gone, and a wrong "no" costs nothing.
+            computed = max(computed, chunk.start)
+        if computed < chunk.end:
+            block_tokens = worker.spec.block_tokens
+            lost = attempt.hashes[computed // block_tokens : chunk.end // block_tokens]
+            worker.kv.mark_missing(lost)
+        if attempt.current and not attempt.filled:
+            attempt.computed = min(computed, chunk.end)
+            # A last chunk that gave no token has to be run again, like one that was skipped.
+            if chunk.end == request.length:
+                attempt.computed = min(computed, chunk.end - 1)
+            attempt.missed |= attempt.computed < chunk.end
+            _rewind_if_missed(attempt)
+            books.time_wait(request)
+
+
+def _rewind_if_missed(attempt: Attempt) -> None:
+    if attempt.missed and not attempt.chunks_in_flight:
+        attempt.missed = False
+        attempt.ordered = attempt.computed
+        attempt.encoded = 0
+
+
+def _prefilled(books: Books, attempt: Attempt) -> None:
+    """Its last chunk has given a token."""
+    worker, request = attempt.worker, attempt.request
+    attempt.filled = True
+    if request.first_token_s is None:
+        request.first_token_s = books.now_s
+        request.pace_origin_s = books.now_s - request.tpot_slo_ms / 1e3 * (len(request.output) - 1)
+        request.cached_tokens = min(
+            request.prompt_tokens, max(0, request.length - 1 - attempt.fresh)
+        )
+        request.weights = worker.spec.weights
+    worker.recount(attempt)
+    if request.state is not State.PREFILLING or request.length == request.limit:
+        return
+    if attempt.decodes:
+        watch_grant(books.settings, attempt)
+        worker.renewing[attempt] = None
+        books.set_state(request, State.DECODING)
+    else:
+        books.vacate(attempt, blocks=False)
+        books.set_state(request, State.PREFILLED)
+
+
+def _apply_update(books: Books, worker: Worker, update: Update, report: Report) -> None:
+    attempt = worker.attempts.get(update.attempt)
+    if attempt is None:
+        raise _unknown(update.attempt)
+    if update.kind in _ENDINGS:
+        _attempt_ended(books, attempt, update, report)
+        return
+    if attempt.released:
+        return  # it crossed the order to release
+    answers = UpdateKind.PULLED if update.kind is UpdateKind.PULL_FAILED else update.kind
+    if answers is not attempt.awaits:
+        raise ProtocolViolation(f"attempt {attempt.id} is reported {update.kind}, unasked")
+    attempt.awaits = None
+    books.changed = True
+    if update.kind is UpdateKind.PULL_FAILED:
+        attempt.request.transfer_failed = True
+        books.requeue(attempt.request, Note(f"its transfer failed: {update.error}"))
+    elif update.kind in (UpdateKind.PAUSED, UpdateKind.SWAPPED_OUT):
+        _stopped(books, attempt, update)
+    else:
+        _arrived(books, attempt, update)
+
+
+def _attempt_ended(books: Books, attempt: Attempt, update: Update, report: Report) -> None:
+    worker, request = attempt.worker, attempt.request
+    if update.kind is UpdateKind.FINISHED and attempt.id not in report.attempts:
+        raise ProtocolViolation(f"attempt {attempt.id} is reported finished with no last token")
+    ordered = attempt.released
+    books.close(attempt)
+    if not attempt.current and request.source is not attempt:
+        return
+    if update.kind is UpdateKind.FINISHED or request.length == request.limit:
+        books.end(request, Outcome.FINISHED)
+    elif update.kind is UpdateKind.FAILED:
+        books.end(request, Outcome.FAILED, f"{worker.name} could not run it: {update.error}")
+    else:
+        books.requeue(request, None if ordered else Note(f"{worker.name} evicted it"))
+
+
+def _stopped(books: Books, attempt: Attempt, update: Update) -> None:
+    request = attempt.request
+    swapped = update.kind is UpdateKind.SWAPPED_OUT
+    attempt.granted = attempt.watch_at = 0
+    if swapped:
+        attempt.leaving = False
+        attempt.worker.timing.host.observe(update.copied_tokens, update.duration_ms)
+    elif not attempt.filled:
+        attempt.missed = True
+        _rewind_if_missed(attempt)
+    books.vacate(attempt, blocks=swapped)
+    books.set_state(request, State.SWAPPED if swapped else State.PAUSED)
+
+
+def _arrived(books: Books, attempt: Attempt, update: Update) -> None:
+    worker, request = attempt.worker, attempt.request
+    rate = worker.timing.link if request.source else worker.timing.host
+    rate.observe(update.copied_tokens, update.duration_ms)
+    if request.source:
+        books.release(request.source)
+        request.source = None
+        del books.transfers[request]
+    books.set_host_blocks(attempt, 0)
+    worker.kv.mark_written(attempt.hashes)
+    books.set_state(request, State.DECODING)
+    pause_if_held(books, request)
+
+
+def _note_step(books: Books, worker: Worker, report: Report) -> None:
+    """Learns from the step, and works out when a batch ordered now would start."""
+    books.stepped[worker] = None
+    worker.owes_since_s = None
+    worker.pace = None
+    step = report.step
+    if step is not None:
+        worker.steps.append(step)
+        worker.timing.observe(step)
+        if step.shape.decodes and not worker.starving:
+            worker.reserve.went_well()
+    ahead_ms = [batch.predicted_ms for batch in worker.batches]
+    if not ahead_ms and worker.decoding and step is not None:  # it has begun a step without us
+        ahead_ms = [worker.timing.step_ms(step.shape._replace(chunk_tokens=0, chunk_pairs=0.0))]
+    worker.steps_ahead = len(ahead_ms)
+    worker.free_at_s = books.now_s + sum(ahead_ms) / 1e3

@@ -1,0 +1,98 @@
+"""The orders that start or resume a request on a worker that has room for it."""
+
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.messages import Grants, Place, Pull, SwapIn, UpdateKind
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.states import State
+from scheduler_svc.core.worker import Attempt, Worker
+
+_SLOW_TRANSFER = 10  # times its prediction, before the timeout even begins
+
+
+def next_grant(settings: CoreSettings, request: Request) -> int:
+    """A sequence's last token is never fed back, so it needs no KV."""
+    return min(request.length + settings.grant_tokens, request.limit) - 1
+
+
+def blocks_to_start(settings: CoreSettings, request: Request, worker: Worker, decodes: bool) -> int:
+    """Its tokens and its first grant, less what it or others already hold there."""
+    blocks = worker.blocks_for(next_grant(settings, request) if decodes else request.length)
+    attempt = request.attempt
+    if attempt and attempt.worker is worker and attempt.blocks:
+        return max(0, blocks - attempt.blocks)
+    return blocks - worker.kv.pinned(worker.hashes_of(request))
+
+
+def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None:
+    books.drop_claim(request)
+    books.tenants.start(request)
+    request.flow.tenant.charge(request, True)
+    parked = request.attempt
+    if parked and parked.worker is worker:
+        attempt, state = parked, _resume(books, parked)
+        attempt.decodes = decodes
+    else:
+        attempt = _place(books, request, worker, decodes)
+        state = _pull(books, attempt, parked) if parked else State.PREFILLING
+    position = next_grant(books.settings, request) if decodes else request.length
+    books.occupy(attempt, position)
+    worker.recount(attempt)
+    if decodes:
+        grant(books, attempt, position)
+    books.set_state(request, state)
+
+
+def grant(books: Books, attempt: Attempt, position: int) -> None:
+    """The blocks must already be the attempt's."""
+    worker, request = attempt.worker, attempt.request
+    if attempt.granted < request.length:
+        worker.pace = None
+    attempt.granted = position
+    worker.reserve.update(attempt, True)
+    if attempt.filled:
+        watch_grant(books.settings, attempt)
+    orders = books.plan.orders.get(worker)
+    if orders and isinstance(last := orders[-1], Grants):
+        last.attempts.append(attempt.id)
+        last.positions.append(position)
+    else:
+        books.order(worker, Grants([attempt.id], [position]))
+
+
+def watch_grant(settings: CoreSettings, attempt: Attempt) -> None:
+    """A grant is renewed when half of it is left. Until then its tokens are only relayed."""
+    request = attempt.request
+    early = settings.grant_tokens // 2 if attempt.granted < request.limit - 1 else 0
+    attempt.watch_at = attempt.granted - early - request.prompt_tokens
+
+
+def _place(books: Books, request: Request, worker: Worker, decodes: bool) -> Attempt:
+    attempt = Attempt(next(books.attempt_ids), request, worker, worker.hashes_of(request), decodes)
+    request.attempt = worker.attempts[attempt.id] = attempt
+    if request.suspect:
+        worker.suspects[attempt] = None
+    books.order(worker, Place(attempt.id, request, len(request.output), attempt.hashes))
+    return attempt
+
+
+def _resume(books: Books, attempt: Attempt) -> State:
+    if attempt.host_blocks:
+        attempt.awaits = UpdateKind.SWAPPED_IN
+        books.order(attempt.worker, SwapIn(attempt.id))
+        return State.RESTORING
+    return State.DECODING if attempt.filled else State.PREFILLING
+
+
+def _pull(books: Books, attempt: Attempt, source: Attempt) -> State:
+    worker, request = attempt.worker, attempt.request
+    request.source = source
+    source.leaving = True
+    source.worker.recount(source)
+    attempt.filled = True
+    attempt.awaits = UpdateKind.PULLED
+    expected_s = worker.timing.link.ms(request.length) / 1e3
+    patience_s = _SLOW_TRANSFER * expected_s + books.settings.transfer_timeout_s
+    books.transfers[request] = books.now_s + patience_s
+    books.order(worker, Pull(attempt.id, source.worker, source.id, request.length - 1))
+    return State.TRANSFERRING

@@ -1,0 +1,142 @@
+"""Tenants: their fair shares within a priority, their KV quotas, and what they have waiting."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.settings import CoreSettings, TenantSettings
+
+
+@dataclass(slots=True)
+class Backlog:
+    """Requests that have not started, which is what the queue limits count."""
+
+    requests: int = 0
+    tokens: int = 0
+
+    def add(self, request: Request, sign: int) -> None:
+        self.requests += sign
+        self.tokens += sign * request.prompt_tokens
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    name: str
+    settings: TenantSettings
+    flows: dict[int, Flow] = field(default_factory=dict)  # by urgency
+    backlog: Backlog = field(default_factory=Backlog)
+    charges: dict[Request, int] = field(default_factory=dict)  # against the quota
+    kv_tokens: int = 0
+
+    def has_quota_for(self, request: Request) -> bool:
+        quota = self.settings.kv_quota_tokens
+        if quota is None or request in self.charges:
+            return True
+        # A lone request always fits, in case the quota was lowered after it was accepted.
+        return not self.charges or self.kv_tokens + request.limit <= quota
+
+    def charge(self, request: Request, holding: bool) -> None:
+        """The longest that it may grow to is charged up front, so growth never breaks a quota."""
+        self.kv_tokens -= self.charges.pop(request, 0)
+        if holding:
+            self.charges[request] = request.limit
+            self.kv_tokens += request.limit
+
+
+@dataclass(slots=True, eq=False)
+class Flow:
+    """One tenant's requests at one priority. The flow with the least `served` goes first."""
+
+    tenant: Tenant
+    urgency: int
+    serial: int
+    token_cost: float
+    served: float = 0.0  # tokens computed for it, over its weight
+    requests: int = 0
+    unstarted: int = 0
+
+
+class Tenants:
+    """Keeps a tenant, and a flow, only while it has live requests."""
+
+    def __init__(self, settings: CoreSettings) -> None:
+        self.backlog = Backlog()
+        self._settings = settings
+        self._tenants: dict[str, Tenant] = {}
+        self._serials = count()
+        self._last_started: dict[int, Flow] = {}  # by urgency
+        self._flows_at: dict[int, int] = {}
+
+    def find(self, name: str) -> Tenant | None:
+        return self._tenants.get(name)
+
+    def reconfigure(self, settings: CoreSettings) -> None:
+        self._settings = settings
+        for tenant in self._tenants.values():
+            tenant.settings = settings.tenant(tenant.name)
+            for flow in tenant.flows.values():
+                flow.token_cost = 1 / tenant.settings.weight
+
+    def enter(self, request: Request) -> None:
+        request.urgency = self._settings.urgency(request.priority)
+        flow = request.flow = self._flow_of(request)
+        flow.requests += 1
+        if not request.started:
+            if not flow.unstarted and (last := self._last_started.get(flow.urgency)):
+                flow.served = max(flow.served, last.served)  # being idle banks no credit
+            self._count_unstarted(request, 1)
+
+    def start(self, request: Request) -> None:
+        if not request.started:
+            request.started = True
+            self._count_unstarted(request, -1)
+            self._last_started[request.urgency] = request.flow
+
+    def exit(self, request: Request) -> None:
+        if not request.started:
+            self._count_unstarted(request, -1)
+        request.flow.tenant.charge(request, False)
+        self._leave(request.flow)
+
+    def change_priority(self, request: Request, priority: int) -> None:
+        holding = request in request.flow.tenant.charges
+        self.exit(request)
+        request.priority = priority
+        self.enter(request)
+        request.flow.tenant.charge(request, holding)
+
+    def _flow_of(self, request: Request) -> Flow:
+        name, urgency = request.tenant, request.urgency
+        if name not in self._tenants:
+            self._tenants[name] = Tenant(name, self._settings.tenant(name))
+        tenant = self._tenants[name]
+        if urgency not in tenant.flows:
+            last = self._last_started.get(urgency)
+            tenant.flows[urgency] = Flow(
+                tenant,
+                urgency,
+                next(self._serials),
+                token_cost=1 / tenant.settings.weight,
+                served=last.served if last else 0.0,
+            )
+            self._flows_at[urgency] = self._flows_at.get(urgency, 0) + 1
+        return tenant.flows[urgency]
+
+    def _leave(self, flow: Flow) -> None:
+        flow.requests -= 1
+        if flow.requests:
+            return
+        del flow.tenant.flows[flow.urgency]
+        if not flow.tenant.flows:
+            del self._tenants[flow.tenant.name]
+        self._flows_at[flow.urgency] -= 1
+        if not self._flows_at[flow.urgency]:
+            del self._flows_at[flow.urgency]
+            self._last_started.pop(flow.urgency, None)
+
+    def _count_unstarted(self, request: Request, sign: int) -> None:
+        request.flow.unstarted += sign
+        request.flow.tenant.backlog.add(request, sign)
+        self.backlog.add(request, sign)

@@ -1,0 +1,59 @@
+"""Predicts how long things take on one worker, from that worker's own measurements."""
+
+from baton.costs import StepCosts, StepShape
+from scheduler_svc.core.messages import Step, WorkerSpec
+
+_SMOOTHING = 0.1
+_OUTLIER = 3.0  # one hiccup moves an estimate no more than a step this many times off would
+_UNKNOWN_COSTS = StepCosts(memory_ms=10.0)
+
+# Guesses that hold until the first copy has been timed.
+_LINK_BYTES_PER_MS = 5e6
+_HOST_BYTES_PER_MS = 20e6
+
+
+class CopyRate:
+    def __init__(self, guess_ms_per_token: float) -> None:
+        self._ms, self._tokens = guess_ms_per_token, 1.0
+
+    def observe(self, tokens: int, duration_ms: float) -> None:
+        if tokens:
+            self._ms += _SMOOTHING * (duration_ms - self._ms)
+            self._tokens += _SMOOTHING * (tokens - self._tokens)
+
+    def ms(self, tokens: int) -> float:
+        return tokens * self._ms / self._tokens
+
+
+class Timing:
+    """The worker's stated costs, scaled by how its steps with and without chunks really ran."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        stated = spec.costs.step_ms(StepShape(chunk_tokens=1)) > 0
+        self._costs = spec.costs if stated else _UNKNOWN_COSTS
+        self._batch_tokens = spec.batch_tokens
+        self._scale = [1.0, 1.0]  # indexed by whether the step has chunks
+        self.link = CopyRate(spec.kv_bytes_per_token / _LINK_BYTES_PER_MS)
+        self.host = CopyRate(spec.kv_bytes_per_token / _HOST_BYTES_PER_MS)
+
+    def observe(self, step: Step) -> None:
+        predicted_ms = self.step_ms(step.shape)
+        if predicted_ms > 0:
+            error = min(max(step.duration_ms / predicted_ms, 1 / _OUTLIER), _OUTLIER)
+            chunked = step.shape.chunk_tokens > 0
+            scale = self._scale[chunked] * (1 + _SMOOTHING * (error - 1))
+            self._scale[chunked] = min(max(scale, 1e-6), 1e6)
+
+    def step_ms(self, shape: StepShape) -> float:
+        return self._costs.step_ms(shape) * self._scale[shape.chunk_tokens > 0]
+
+    def largest_chunk(self, shape: StepShape, start: int, limit_ms: float) -> int:
+        """Never more than is left of the token budget."""
+        fits = self._costs.largest_chunk(shape, start, limit_ms / self._scale[True])
+        return int(min(fits, self._batch_tokens - shape.chunk_tokens))
+
+    def prefill_ms(self, start: int, end: int) -> float:
+        """A token range's share of the full batches that would compute it."""
+        tokens = self._batch_tokens
+        full = StepShape(chunk_tokens=tokens, chunk_pairs=tokens * (start + end) / 2)
+        return self.step_ms(full) * (end - start) / tokens

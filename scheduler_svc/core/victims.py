@@ -1,0 +1,109 @@
+"""Picks the least that must yield for a request to fit."""
+
+from typing import NamedTuple
+
+from scheduler_svc.core.admission import Kept, victim_bar
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.ledger import Freeing
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.states import State
+from scheduler_svc.core.worker import Attempt, Claim, Worker
+
+
+class Eviction(NamedTuple):
+    """Both lists are empty when what is already on its way back is enough."""
+
+    for_blocks: list[Attempt]
+    for_slot: list[Attempt]
+    short_blocks: int
+
+    def harm(self) -> tuple[float, int]:
+        """Lower is better: less urgent victims, then fewer tokens disturbed."""
+        victims = [attempt.request for attempt in self.for_blocks + self.for_slot]
+        most_urgent = min((victim.standing for victim in victims), default=float("inf"))
+        return (-most_urgent, sum(victim.length for victim in victims))
+
+
+def choose(
+    books: Books, worker: Worker, request: Request, need: Claim, kept: Kept
+) -> Eviction | None:
+    """None if all possible victims together would not be enough."""
+    freeing = worker.returning_blocks(worker.hashes_of(request))
+    # Room that is kept for others is no use to it, but it need not free any for them either.
+    spare = worker.free_blocks + freeing.blocks
+    short_blocks = need.blocks - spare + min(kept.blocks, max(0, spare))
+    if not need.blocks:
+        short_blocks = 0
+    has_slot = worker.free_slots + worker.returning_slots() > kept.slots
+    if short_blocks <= 0 and has_slot:
+        return Eviction([], [], 0)
+
+    candidates = _candidates(books, worker, request)
+    for_blocks = _free_blocks(candidates, freeing, short_blocks)
+    if for_blocks is None:
+        return None
+    if has_slot or any(attempt.has_slot for attempt in for_blocks):
+        return Eviction(for_blocks, [], short_blocks)
+    runner = next((attempt for attempt in candidates if attempt.has_slot), None)
+    if runner is None:
+        return None
+    if short_blocks > 0:  # the runner's blocks may make the others needless
+        freeing = worker.returning_blocks(worker.hashes_of(request))
+        if _free_blocks([runner], freeing, short_blocks):
+            return Eviction([runner], [], short_blocks)
+    return Eviction(for_blocks, [runner], max(0, short_blocks))
+
+
+def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]:
+    """Least urgent first, and among equals the one that loses least."""
+    bar = victim_bar(books, request)
+    # On a worker where nothing runs, no room will ever come free by itself. There the order
+    # decides among those that wait, whatever the threshold.
+    stuck = not (worker.runners or worker.stopping or worker.claims)
+    if not stuck and max(worker.holders, default=bar) <= bar:
+        return []
+    rank = request.rank()
+    candidates = [
+        attempt
+        for attempt in worker.attempts.values()
+        if attempt.blocks
+        and not attempt.stopping
+        and attempt.request is not request
+        and attempt.request.state is not State.RESTORING
+        and (attempt.request.standing > bar or (stuck and _waits_later(books, attempt, rank)))
+    ]
+    candidates.sort(key=lambda a: (-a.request.standing, _tokens_at_stake(a), -a.request.serial))
+    return candidates
+
+
+def _waits_later(books: Books, attempt: Attempt, rank: tuple[object, ...]) -> bool:
+    """One that waits only to be handed off is left alone: it will go without being pushed."""
+    stays = not attempt.filled or books.fleet.may_stay(attempt)
+    return stays and not attempt.request.claim and attempt.request.rank() > rank
+
+
+def _tokens_at_stake(attempt: Attempt) -> int:
+    return attempt.request.length if attempt.filled else attempt.ordered
+
+
+def _free_blocks(candidates: list[Attempt], freeing: Freeing, short: int) -> list[Attempt] | None:
+    if short <= 0:
+        return []
+    if sum(attempt.blocks for attempt in candidates) < short:
+        return None
+    enough = freeing.blocks + short
+    picked: list[Attempt] = []
+    for attempt in candidates:
+        picked.append(attempt)
+        freeing.add(attempt.hashes, attempt.blocks)
+        if freeing.blocks >= enough:
+            break
+    else:
+        return None
+    for attempt in picked[-2::-1]:  # spare those that later picks made needless, most urgent first
+        freeing.remove(attempt.hashes, attempt.blocks)
+        if freeing.blocks >= enough:
+            picked.remove(attempt)
+        else:
+            freeing.add(attempt.hashes, attempt.blocks)
+    return picked
