@@ -1,10 +1,10 @@
 """Turns settings into a backend and the costs of its steps."""
 
-import importlib
 import logging
 
 from baton.costs import StepCosts
 from baton.profile import load_profile
+from worker_runtime import models
 from worker_runtime.backend import Backend, LoadError
 from worker_runtime.calibration import calibrate
 from worker_runtime.settings import WorkerSettings
@@ -14,23 +14,13 @@ log = logging.getLogger(__name__)
 
 _TOY_KV_TOKENS = 262_144
 _MAX_TOY_KV_TOKENS = 2**27
-_WORKER_EXTRA = ("torch", "safetensors", "huggingface_hub")
 
 
 def load_backend(settings: WorkerSettings) -> tuple[Backend, StepCosts]:
     if settings.model == "toy":
         return _load_toy(settings)
     log.info("loading %s", settings.model)
-    try:
-        models = importlib.import_module("worker_runtime.models")
-        backend: Backend = models.load(settings, lambda text: log.info("%s", text))
-    except ModuleNotFoundError as error:
-        if error.name not in _WORKER_EXTRA:
-            raise
-        raise LoadError(
-            f"a real model needs {error.name}: install the worker extra with "
-            "pip install 'baton-scheduler[worker]', or use --model toy"
-        ) from None
+    backend = models.load(settings, lambda text: log.info("%s", text))  # this imports torch
     log.info("timing a few steps")
     return backend, calibrate(backend, settings)
 
