@@ -1,7 +1,7 @@
 """The core's one entrance. Tell it what happened, then ask it for a plan."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import count, islice
 
 from scheduler_svc.core import grants, health, intake, preemption, reports
 from scheduler_svc.core.batching import order_batches
@@ -158,8 +158,8 @@ class Scheduler:
         """The first live requests in scheduling order."""
         books = self.books
         placed = (a.request for w in books.fleet for a in w.attempts.values() if a.current)
-        aside = (books.lane.members, books.shelf, *(w.claims for w in books.fleet))
-        found = {*placed, *islice(books.queue, most), *chain.from_iterable(aside)}
+        claiming = (request for worker in books.fleet for request in worker.claims)
+        found = {*placed, *claiming, *books.lane.members, *books.shelf, *islice(books.queue, most)}
         return sorted(found, key=Request.rank)[:most]
 
     def why_waiting(self, request: Request) -> Wait | None:

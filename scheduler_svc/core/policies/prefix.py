@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from math import inf
-from os.path import commonprefix
 
 from scheduler_svc.core.policies.base import Outlook, Policy
 from scheduler_svc.core.request import Key, Request
@@ -48,7 +48,8 @@ def _walk(prompts: list[_Prompt], depth: int) -> Iterator[Request]:
     if len(prompts) == 1:
         yield prompts[0][1]
         return
-    depth += len(commonprefix([hashes[depth:] for hashes, _ in prompts]))  # type: ignore[type-var]
+    levels = zip(*(hashes[depth:] for hashes, _ in prompts), strict=False)
+    depth += sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, levels))
     branches: defaultdict[object, list[_Prompt]] = defaultdict(list)
     for hashes, request in prompts:
         branches[hashes[depth] if depth < len(hashes) else request].append((hashes, request))

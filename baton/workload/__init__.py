@@ -1,0 +1,1 @@
+"""Traces of requests, and what became of them in a simulated or a live run."""

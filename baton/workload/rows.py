@@ -1,0 +1,61 @@
+"""What goes into a run, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+HASH_BLOCK_TOKENS = 512
+
+
+class TraceRow(NamedTuple):
+    """One request of a trace. Each of `hash_ids` stands for HASH_BLOCK_TOKENS of its prompt."""
+
+    arrival_s: float
+    input_length: int
+    output_length: int  # where the answer really ends, which the scheduler is not told
+    hash_ids: Sequence[int] = ()
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    priority: int = 0
+    tenant: str = ""
+    ttft_slo_ms: float = 0.0
+    tpot_slo_ms: float = 0.0
+
+
+@dataclass(slots=True)
+class RequestRecord:
+    """What its client saw. `index` is its place among the rows that the run was given."""
+
+    index: int
+    arrival_s: float
+    outcome: str = ""
+    detail: str = ""  # what went wrong, unless the outcome is "finished"
+    first_token_s: float | None = None
+    finish_s: float | None = None
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+
+class StepMark(NamedTuple):
+    start_s: float
+    end_s: float
+    decodes: int
+    chunk_tokens: int
+    kv_share: float  # of the worker's blocks, in use
+
+
+class PreemptionMark(NamedTuple):
+    at_s: float
+    worker: str
+    mode: str
+    victim: str
+    winner: str
+
+
+@dataclass(slots=True)
+class Run:
+    records: list[RequestRecord]
+    gaps_ms: Sequence[float] = ()  # between consecutive tokens of every answer
+    steps: dict[str, list[StepMark]] = field(default_factory=dict)  # by worker
+    preemptions: list[PreemptionMark] = field(default_factory=list)

@@ -1,0 +1,19 @@
+"""What can be set on a simulated cluster."""
+
+from dataclasses import dataclass
+
+from baton.settings import Settings, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings(Settings):
+    profile: str = option("h100-llama3-8b", "A built-in profile, or a file from `baton profile`.")
+    prefill: int = option(2, "Prefill workers.", minimum=0, maximum=4096)
+    decode: int = option(2, "Decode workers.", minimum=0, maximum=4096)
+    kv_tokens: int = option(400_000, "Tokens of KV on each worker.", minimum=1)
+    block_tokens: int = option(16, "Tokens in a KV block.", minimum=1, maximum=4096)
+    max_sequences: int = option(256, "Sequences that may run at once on each.", minimum=1)
+    batch_tokens: int = option(2048, "Prompt tokens in one step.", minimum=1)
+    batches_in_flight: int = option(2, "Batches ordered and not yet reported.", minimum=1)
+    chunking: bool = option(True, "Compute long prompts in chunks.")
+    check: bool = option(False, "Check the invariants after every event. Much slower.")
