@@ -49,7 +49,7 @@ class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._root = self._fields(self._compose(), "the file")
+            self._root = self._fields(self._compose(self._read()), "the file")
         except RecursionError:
             raise SettingError(f"{path}: it is nested too deeply, or includes itself") from None
 
@@ -69,16 +69,22 @@ class ConfigFile:
         """The group as the file alone sets it. Keys of other groups are ignored."""
         return group(**self.values(group))
 
-    def _compose(self) -> yaml.Node | None:
+    def _read(self) -> bytes:
         try:
             with self.path.open("rb") as file:
                 data = file.read(_MAX_FILE_BYTES + 1)
-            if len(data) > _MAX_FILE_BYTES:
-                raise SettingError(f"{self.path}: it is over {_MAX_FILE_BYTES // 2**20} MiB")
-            # Given bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
-            nodes = [n for n in yaml.compose_all(data, yaml.SafeLoader) if not _is_null(n)]
         except OSError as error:
             raise SettingError(f"cannot read {self.path}: {error.strerror}") from None
+        if len(data) > _MAX_FILE_BYTES:
+            raise SettingError(f"{self.path}: it is over {_MAX_FILE_BYTES // 2**20} MiB")
+        return data
+
+    def _compose(self, data: bytes) -> yaml.Node | None:
+        try:
+            # Given bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
+            nodes = [n for n in yaml.compose_all(data, yaml.SafeLoader) if not _is_null(n)]
+        except (ValueError, OverflowError):
+            raise SettingError(f"{self.path}: a \\U escape names no character") from None
         except yaml.MarkedYAMLError as error:
             # Not str(error), which quotes the line, and the line may hold a key.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -105,7 +111,8 @@ class ConfigFile:
         if _is_null(node):
             raise self._error(node, f"{name} has no value; give one, or remove the line")
         if not isinstance(node, yaml.ScalarNode):
-            raise self._error(node, f"{name} must be one value, not a {node.id}")  # type: ignore[attr-defined]
+            found = "list" if isinstance(node, yaml.SequenceNode) else "mapping"
+            raise self._error(node, f"{name} must be one value, not a {found}")
         try:
             return parse_text(kind, node.value, name)
         except SettingError as error:

@@ -1,226 +1,76 @@
-"""A scheduler that does only what a test tells it, over real gRPC, and builders for its orders."""
+"""A gRPC server whose side of GenerateMany is played by the test."""
 
 import asyncio
-import contextlib
-import itertools
-import json
-import sys
-from collections import defaultdict
 
 import grpc
-import xxhash
 
 from baton.channels import SERVER_OPTIONS
-from baton.v1 import common_pb2
-from baton.v1 import worker_pb2 as pb
-from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
-
-BLOCK_TOKENS = 16
-SECRET = b"the attempt's secret"
-PATIENCE_S = 60
-
-_WORKER_MAIN = """
-import asyncio, json, logging, sys
-import decode_worker
-from worker_runtime.settings import WorkerSettings
-logging.basicConfig(level=logging.INFO)
-asyncio.run(decode_worker.serve(WorkerSettings(**json.loads(sys.argv[1])), mixed=True))
-assert "torch" not in sys.modules
-"""
+from baton.v1 import scheduler_pb2 as pb
+from baton.v1 import scheduler_pb2_grpc
+from baton_cli.local.machine import reserve_port
 
 
-def block_hashes(prompt):
-    ends = range(BLOCK_TOKENS, len(prompt), BLOCK_TOKENS)
-    return [xxhash.xxh64_intdigest(repr(list(prompt[:end])).encode()) for end in ends]
-
-
-def place(attempt, prompt, max_tokens=8, *, answer=(), spans=(), traceparent="", **sampling):
-    return pb.Order(
-        place=pb.Place(
-            attempt=attempt,
-            token_ids=[*prompt, *answer],
-            prompt_tokens=len(prompt),
-            sampling=common_pb2.Sampling(max_tokens=max_tokens, **sampling),
-            block_hashes=[] if spans else block_hashes(prompt),
-            encoder_spans=[common_pb2.EncoderSpan(start=s, length=n, data=d) for s, n, d in spans],
-            kv_secret=SECRET,
-            traceparent=traceparent,
-        )
-    )
-
-
-def batch(*chunks):
-    """Each chunk is (attempt, start, end), then the indexes of any spans to encode."""
-    chunks = [pb.Chunk(attempt=a, start=s, end=e, encode=encode) for a, s, e, *encode in chunks]
-    return pb.Order(batch=pb.Batch(chunks=chunks))
-
-
-def grant(attempt, position=1_000_000):
-    return pb.Order(grants=pb.Grants(attempts=[attempt], positions=[position]))
-
-
-def pull(attempt, address, source_attempt, end, secret=SECRET):
-    order = pb.Pull(
-        attempt=attempt,
-        source_address=address,
-        source_attempt=source_attempt,
-        source_secret=secret,
-        end=end,
-    )
-    return pb.Order(pull=order)
-
-
-def whole(attempt, prompt, max_tokens=8, **more):
-    """The orders that run a request from start to end."""
-    placed = place(attempt, prompt, max_tokens, **more)
-    return placed, batch((attempt, 0, len(prompt))), grant(attempt)
-
-
-def kind_name(update):
-    return pb.UpdateKind.Name(update.kind).removeprefix("UPDATE_KIND_")
-
-
-class Attached:
-    """One worker's stream, and all that has been reported on it."""
-
-    def __init__(self, hello):
-        self.hello = hello
-        self.tokenizer = None
-        self.leaving = False
-        self.heartbeats = 0
-        self.reports = []
-        self.batches = []
-        self.tokens = defaultdict(list)
-        self.updates = defaultdict(list)
-        self.outbox = asyncio.Queue()
-        self._changed = asyncio.Event()
-
-    def order(self, *orders):
-        self.outbox.put_nowait(pb.AttachResponse(orders=pb.Orders(orders=orders)))
-
-    def drained(self):
-        self.outbox.put_nowait(pb.AttachResponse(drained=pb.Drained()))
-
-    def cut(self, code=grpc.StatusCode.UNAVAILABLE):
-        self.outbox.put_nowait(code)
-
-    async def until(self, condition):
-        async with asyncio.timeout(PATIENCE_S):
-            while not condition():
-                self._changed.clear()
-                await self._changed.wait()
-
-    async def next_update(self, attempt, expected):
-        await self.until(lambda: self.updates[attempt])
-        update = self.updates[attempt].pop(0)
-        assert kind_name(update) == expected, update
-        return update
-
-    async def answer(self, attempt):
-        await self.next_update(attempt, "FINISHED")
-        return self.tokens[attempt]
-
-    async def run_batch(self, *chunks):
-        """Orders a batch when no other is in flight, and returns its (computed, fresh)."""
-        before = len(self.batches)
-        self.order(batch(*chunks))
-        await self.until(lambda: len(self.batches) > before)
-        return list(self.batches[before].computed), list(self.batches[before].fresh)
-
-    async def settle(self):
-        """Returns when the orders so far have been applied and one more step has had its turn."""
-        await self.run_batch()
-
-    def note(self, request):
-        report = request.report
-        if request.HasField("leaving"):
-            self.leaving = True
-        elif not report.ListFields():
-            self.heartbeats += 1
-        else:
-            self.reports.append(report)
-            if report.HasField("batch"):
-                self.batches.append(report.batch)
-            for attempt, token_id in zip(report.attempts, report.token_ids, strict=True):
-                self.tokens[attempt].append(token_id)
-            for update in report.updates:
-                self.updates[update.attempt].append(update)
-        self._changed.set()
-
-
-class ScriptedScheduler:
-    """Use it with `async with`. It ends the workers that it started."""
-
+class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
     def __init__(self):
-        self.refusals = []  # status codes to answer the next Hellos with
-        self.want_tokenizer = False
-        self._epochs = itertools.count(1)
-        self._joined = defaultdict(asyncio.Queue)
-        self._tasks = []
-        self._processes = []
+        self.address = f"127.0.0.1:{reserve_port('127.0.0.1', 0)}"
+        self.starts, self.credits, self.cancels = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
+        self.calls = 0
+        self.metadata = {}
 
-    async def __aenter__(self):
+    async def start(self):
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
-        add_WorkerServiceServicer_to_server(self, self._server)
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        scheduler_pb2_grpc.add_SchedulerServiceServicer_to_server(self, self._server)
+        self._server.add_insecure_port(self.address)
         await self._server.start()
-        return self
 
-    async def __aexit__(self, *_):
-        for process in self._processes:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-            await process.wait()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+    async def stop(self):
         await self._server.stop(None)
 
-    def run(self, serving):
-        """Runs a worker's coroutine in this process."""
-        self._tasks.append(asyncio.create_task(serving))
-        return self._tasks[-1]
+    async def accept(self):
+        start = await self.starts.get()
+        self.send(accepted=[pb.Accepted(handle=start.handle, trace_id="ab" * 16)])
+        return start
 
-    async def spawn(self, name, **settings):
-        """Starts a toy worker as a process of its own."""
-        settings = {"model": "toy", "scheduler": self.address, "name": name, **settings}
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, "-c", _WORKER_MAIN, json.dumps(settings), stderr=asyncio.subprocess.PIPE
+    def send(self, **fields):
+        self._outbox.put_nowait(pb.GenerateManyResponse(**fields))
+
+    def emit(self, start, token_ids, text, **more):
+        counts = [len(token_ids)]
+        self.send(
+            handles=[start.handle], token_counts=counts, token_ids=token_ids, texts=[text], **more
         )
-        self._processes.append(process)
-        return process
 
-    async def toy(self, name="toy", **settings):
-        """Starts a toy worker in this process, and returns its stream."""
-        import decode_worker
-        from worker_runtime.settings import WorkerSettings
+    def end(self, start, code=grpc.StatusCode.OK, **fields):
+        self.send(ended=[pb.Ended(handle=start.handle, code=code.value[0], **fields)])
 
-        settings = {"model": "toy", "toy_step_ms": 0, "name": name, **settings}
-        self.run(decode_worker.serve(WorkerSettings(scheduler=self.address, **settings)))
-        return await self.joined(name)
+    def abort(self, code, message):
+        self._outbox.put_nowait((code, message))
 
-    async def joined(self, name):
-        return await asyncio.wait_for(self._joined[name].get(), PATIENCE_S)
-
-    async def Attach(self, requests, context):
-        worker = Attached((await context.read()).hello)
-        if self.refusals:
-            await context.abort(self.refusals.pop(0), "as the test asked")
-        if self.want_tokenizer:
-            await context.write(pb.AttachResponse(tokenizer_wanted=pb.TokenizerWanted()))
-            worker.tokenizer = (await context.read()).tokenizer
-        welcome = pb.Welcome(epoch=next(self._epochs), heartbeat_ms=20)
-        await context.write(pb.AttachResponse(welcome=welcome))
-        reader = asyncio.create_task(self._read(worker, context))
+    async def GenerateMany(self, commands, context):
+        self.calls += 1
+        self.metadata = dict(context.invocation_metadata())
+        outbox = self._outbox = asyncio.Queue()
+        reader = asyncio.create_task(self._read(commands))
         try:
-            while isinstance(message := await worker.outbox.get(), pb.AttachResponse):
-                await context.write(message)
-            await context.abort(message, "as the test asked")
+            while not isinstance(item := await outbox.get(), tuple):
+                await context.write(item)
+            await context.abort(*item)
         finally:
             reader.cancel()
 
-    async def _read(self, worker, context):
-        while (request := await context.read()) is not grpc.aio.EOF:
-            if not worker.heartbeats:  # the first one shows that Welcome has arrived
-                self._joined[worker.hello.name].put_nowait(worker)
-            worker.note(request)
+    async def SetPriority(self, request, context):
+        return pb.SetPriorityResponse()
+
+    async def Cancel(self, request, context):
+        hint = (("retry-after-ms", "250"),)
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "busy", hint)
+
+    async def GetCluster(self, request, context):
+        ready = pb.ModelState(name="ready", aliases=["alias"], ready=True)
+        return pb.GetClusterResponse(models=[ready, pb.ModelState(name="loading")])
+
+    async def _read(self, commands):
+        async for message in commands:
+            for name in ("starts", "credits", "cancels"):
+                for item in getattr(message, name):
+                    getattr(self, name).put_nowait(item)

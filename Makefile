@@ -1,0 +1,50 @@
+# Needs only Python 3.11 or newer, pip and make.
+PYTHON ?= python3
+# Each test process starts clusters of its own, so more than a few only get in each other's way.
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+BIN := .venv/bin
+LOCK := requirements.lock
+INSTALLED := .venv/.installed
+
+.PHONY: setup run test test-slow lint stubs docs lock
+
+setup: $(INSTALLED)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# The lock is used as constraints, so a CPU build of torch brings no CUDA libraries with it.
+$(INSTALLED): $(LOCK) pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --constraint $(LOCK) --editable '.[worker,dev]'
+	touch $@
+
+run: setup
+	$(BIN)/baton demo $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest $(PYTEST_ARGS) -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: setup
+	$(BIN)/python scripts/generate_stubs.py
+
+docs: setup
+	$(BIN)/python scripts/generate_settings_reference.py
+
+# Keeps the versions that still fit. `make lock ARGS=--upgrade` moves all but torch.
+lock:
+	$(PYTHON) -m venv build/lock
+	build/lock/bin/python -m pip install --quiet uv
+	echo 'torch==2.13.0' | build/lock/bin/uv pip compile pyproject.toml --constraint - \
+		--extra worker --extra dev --universal --python-version 3.11 --no-annotate --quiet \
+		--custom-compile-command 'make lock' --output-file $(LOCK) $(ARGS)

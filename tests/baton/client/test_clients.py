@@ -1,0 +1,218 @@
+"""Both clients, over real gRPC, against a scheduler that the test plays."""
+
+import asyncio
+import inspect
+
+import pytest
+from grpc import StatusCode
+
+from baton.channels import MAX_MESSAGE_BYTES
+from baton.client import AsyncClient, BatonError, Client, Piece, Usage
+from baton.v1 import scheduler_pb2 as pb
+from tests.support.scripted_scheduler import ScriptedScheduler
+
+pytestmark = pytest.mark.timeout(30)
+
+
+async def call(method, *args, **kwargs):
+    if inspect.iscoroutinefunction(method):
+        return await method(*args, **kwargs)
+    return await asyncio.to_thread(method, *args, **kwargs)
+
+
+async def failure(method, *args, **kwargs):
+    with pytest.raises(BatonError) as caught:
+        await call(method, *args, **kwargs)
+    return caught.value
+
+
+@pytest.fixture
+async def scheduler():
+    scheduler = ScriptedScheduler()
+    await scheduler.start()
+    yield scheduler
+    await scheduler.stop()
+
+
+@pytest.fixture(params=[AsyncClient, Client])
+async def connect(request, scheduler):
+    clients = []
+
+    def connect(**options):
+        clients.append(request.param(scheduler.address, **options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        await call(client.close)
+
+
+async def test_requests_share_one_call_and_each_gets_its_own_part_of_a_message(connect, scheduler):
+    client = connect(api_key="k1")
+    one, two = client.generate("a", seed=5, request_id="one"), client.generate([1, 2])
+    first, second = await scheduler.accept(), await scheduler.accept()
+    scheduler.send(
+        handles=[second.handle, first.handle],
+        token_counts=[1, 2],
+        token_ids=[7, 8, 9],
+        texts=["x", "yz"],
+    )
+    assert await call(one.read) == Piece([8, 9], "yz")
+    scheduler.emit(first, [], "!")
+    usage = pb.Usage(prompt_tokens=1, output_tokens=2, cached_tokens=3, preemptions=4)
+    scheduler.end(first, finish_reason=pb.FINISH_REASON_LENGTH, usage=usage)
+    answer = await call(one.result)
+
+    assert (answer.token_ids, answer.text, answer.finish_reason) == ([8, 9], "yz!", "length")
+    assert (answer.request_id, answer.seed, answer.trace_id) == ("one", 5, "ab" * 16)
+    assert answer.usage == Usage(1, 2, 3, 4)
+    assert await call(one.read) is None
+    assert await call(two.read) == Piece([7], "x")
+    assert (scheduler.calls, scheduler.metadata["authorization"]) == (1, "Bearer k1")
+
+
+async def test_credit_returns_as_the_reader_reads_and_not_as_tokens_arrive(connect, scheduler):
+    client = connect(credit_tokens=8)
+    stream = client.generate("a")
+    start = await scheduler.accept()
+    scheduler.emit(start, [1] * 8, "")
+    for _ in range(2):  # two round trips, behind those tokens
+        marker = client.generate("b")
+        await scheduler.accept()
+        await call(marker.accepted)
+    assert start.credit_tokens == 8
+    assert scheduler.credits.empty()
+    await call(stream.read)
+    assert await scheduler.credits.get() == pb.Credit(handle=start.handle, tokens=8)
+
+
+@pytest.mark.parametrize("way", ["cancel", "with", "break", "drop"])
+async def test_a_reader_that_leaves_cancels_its_request(connect, scheduler, way):
+    client = connect()
+    stream = client.generate("a")
+    start = await scheduler.accept()
+    scheduler.emit(start, [1], "x")
+    if way == "cancel":
+        stream.cancel()
+    elif way == "drop":
+        del stream
+    elif isinstance(client, Client):
+        await call(stream.__exit__ if way == "with" else lambda s=stream: next(iter(s)))
+    elif way == "with":
+        async with stream:
+            pass
+    else:
+        async for _ in stream:
+            break
+    assert await scheduler.cancels.get() == start.handle
+    if way != "drop":
+        assert (await failure(stream.result)).code is StatusCode.CANCELLED
+
+
+async def test_a_refusal_carries_its_code_message_hint_and_trace(connect, scheduler):
+    client = connect()
+    stream = client.generate("a")
+    start = await scheduler.starts.get()
+    code = StatusCode.RESOURCE_EXHAUSTED
+    scheduler.end(start, code, message="full", retry_after_ms=1500, trace_id="cd")
+    error = await failure(stream.accepted)
+    assert (error.code, error.message, error.retry_after_s) == (code, "full", 1.5)
+    assert stream.trace_id == "cd"
+    unary = await failure(client.cancel, "id")
+    assert (unary.code, unary.message, unary.retry_after_s) == (code, "busy", 0.25)
+
+
+@pytest.mark.parametrize("loss", ["request", "call", "server"])
+async def test_an_answer_resumes_from_what_was_received(connect, scheduler, loss):
+    client = connect()
+    stream = client.generate("a", timeout_s=20, priority=5)
+    first = await scheduler.accept()
+    scheduler.emit(first, [1, 2], "é", began=[pb.Began(handle=first.handle, weights="w1")])
+    await call(stream.read)
+    await call(client.set_priority, stream.request_id, 2)
+    if loss == "request":
+        scheduler.end(first, StatusCode.UNAVAILABLE)
+    elif loss == "call":
+        scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    else:
+        await scheduler.stop()
+        await scheduler.start()
+    second = await scheduler.accept()
+    scheduler.emit(second, [3], "!")
+    scheduler.end(second)
+
+    answer = await call(stream.result)
+    assert (answer.token_ids, answer.text) == ([1, 2, 3], "é!")
+    assert second.request.resume == pb.Resume(token_ids=[1, 2], text_bytes=2, weights="w1")
+    assert second.request.request_id == first.request.request_id == stream.request_id
+    assert second.request.sampling.seed == first.request.sampling.seed == stream.seed
+    assert second.request.priority == 2
+    assert 0 < second.timeout_ms < first.timeout_ms <= 20_000
+
+
+async def test_a_request_lost_before_it_was_accepted_replaces_itself(connect, scheduler):
+    stream = connect(connect_timeout_s=20).generate("a")
+    first = await scheduler.starts.get()
+    scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    second = await scheduler.starts.get()
+    assert (first.request.HasField("resume"), second.request.HasField("resume")) == (False, True)
+    assert second.request.request_id == first.request.request_id == stream.request_id
+
+
+async def test_other_errors_of_a_call_end_its_requests_but_not_the_client(connect, scheduler):
+    client = connect()
+    stream = client.generate("a")
+    await scheduler.accept()
+    scheduler.abort(StatusCode.UNAUTHENTICATED, "who?")
+    assert str(await failure(stream.result)) == "UNAUTHENTICATED: who?"
+    stream = client.generate("b")
+    assert (await scheduler.accept()).request.prompt == "b"
+
+
+async def test_a_scheduler_that_was_never_there_is_named(connect, scheduler):
+    await scheduler.stop()
+    client = connect(connect_timeout_s=0.1, resume_timeout_s=600)
+    for error in (await failure(client.generate("a").result), await failure(client.cluster)):
+        assert error.code is StatusCode.UNAVAILABLE
+        assert f"no scheduler answers at {scheduler.address}" in error.message
+
+
+async def test_resuming_is_given_up_after_the_set_time(connect, scheduler):
+    stream = connect(connect_timeout_s=600, resume_timeout_s=0.1).generate("a")
+    await scheduler.accept()
+    await call(stream.accepted)
+    await scheduler.stop()
+    assert (await failure(stream.result)).code is StatusCode.UNAVAILABLE
+
+
+async def test_a_deadline_holds_when_the_scheduler_is_silent(connect, scheduler):
+    stream = connect().generate("a", timeout_s=0.01)
+    assert (await failure(stream.result)).code is StatusCode.DEADLINE_EXCEEDED
+
+
+async def test_a_request_too_large_to_send_fails_alone(connect, scheduler):
+    client = connect()
+    large, small = client.generate("x" * MAX_MESSAGE_BYTES), client.generate("small")
+    error = await failure(large.result)
+    assert error.code is StatusCode.RESOURCE_EXHAUSTED
+    assert "the limit is 67,108,848" in error.message
+    assert (await scheduler.accept()).request.request_id == small.request_id
+
+
+async def test_closing_ends_open_streams_and_refuses_new_ones(connect, scheduler):
+    client = connect()
+    stream = client.generate("a")
+    await scheduler.accept()
+    await call(client.close)
+    assert (await failure(stream.result)).message == "the client was closed"
+    assert (await failure(client.cluster)).message == "the client is closed"
+    with pytest.raises(BatonError, match="the client is closed"):
+        client.generate("b")
+
+
+async def test_waiting_for_a_model_ends_when_it_is_ready_or_says_why_not(connect):
+    client = connect()
+    await call(client.wait_ready)
+    await call(client.wait_ready, "alias")
+    error = await failure(client.wait_ready, "loading", timeout_s=0.1)
+    assert error.message == "not ready after 0.1 s: the workers of 'loading' have not joined"
