@@ -1,0 +1,116 @@
+"""Chat templates, rendered as Hugging Face defines them. A template is untrusted code."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+MAX_RENDER_CPU_S = 10.0
+MAX_RENDERED_CHARS = 64 * 2**20
+
+_MAX_POWER_BITS = 4096
+_DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
+
+
+class ChatError(ValueError):
+    """A conversation cannot be rendered. The message may quote it, so keep it out of logs."""
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
+        self._source = source
+        self._variables = dict(variables)
+
+    @cached_property
+    def _template(self) -> Template:
+        # Compiled on first use, so that a model with a broken template still serves plain prompts.
+        return _Sandbox().from_string(self._source)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt that asks for the assistant's next turn. Raises ChatError."""
+        variables = {
+            **self._variables,
+            "messages": [message._asdict() for message in messages],
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            _DEADLINE: time.thread_time() + MAX_RENDER_CPU_S,
+        }
+        pieces, chars = [], 0
+        try:
+            for piece in self._template.generate(variables):
+                chars += len(piece)
+                _check_size(chars)
+                pieces.append(piece)
+        except Exception as error:  # a template can raise anything that Python can
+            raise ChatError(str(error) or type(error).__name__) from None
+        return "".join(pieces)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox guards Python's internals. This adds bounds on the usual ways to run away."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        self.filters["tojson"] = _to_json
+        self.globals.update(raise_exception=_raise, strftime_now=_format_now)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if time.thread_time() > context[_DEADLINE]:
+            raise ChatError(f"it ran for more than {MAX_RENDER_CPU_S:g} s")
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "*":
+            for repeated, times in ((left, right), (right, left)):
+                if isinstance(repeated, Sequence) and isinstance(times, int):
+                    _check_size(len(repeated) * times)
+        elif isinstance(left, int) and left.bit_length() * right > _MAX_POWER_BITS:
+            raise ChatError(f"it makes a number of more than {_MAX_POWER_BITS} bits")
+        return super().call_binop(context, operator, left, right)
+
+
+def _check_size(chars: int) -> None:
+    if chars > MAX_RENDERED_CHARS:
+        raise ChatError(f"it makes more than {MAX_RENDERED_CHARS:,} characters")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML, which no model was trained on."""
+    allowed = {name: options[name] for name in ("separators", "sort_keys") if name in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **allowed)
+
+
+def _raise(message: object) -> NoReturn:
+    raise ChatError(message)
+
+
+def _format_now(pattern: str) -> str:
+    return time.strftime(pattern)

@@ -1,0 +1,111 @@
+"""Incremental detokenizing: the pieces of an answer add up to its whole decoding."""
+
+from codecs import utf_8_decode
+from collections.abc import Iterable
+from typing import Protocol
+
+from tokenizers import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+
+# No character takes this many tokens, so a longer run that does not decode is simply invalid.
+_MAX_PENDING_TOKENS = 32
+
+
+class Decoder(Protocol):
+    """Decodes one answer. Special and unknown tokens give no text."""
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes."""
+
+    def flush(self) -> str:
+        """What is left when the answer ends in the middle of a character."""
+
+
+class ByteTable:
+    """The bytes of each token, for tokenizers in which they do not depend on its neighbours."""
+
+    def __init__(self, pieces: Iterable[tuple[int, bytes]]) -> None:
+        self.texts: dict[int, str] = {}  # most tokens are whole characters
+        self.fragments: dict[int, bytes] = {}
+        for token_id, piece in pieces:
+            try:
+                self.texts[token_id] = piece.decode()
+            except UnicodeDecodeError:
+                self.fragments[token_id] = piece
+
+
+class ByteDecoder:
+    __slots__ = ("_fragments", "_pending", "_texts")
+
+    def __init__(self, table: ByteTable) -> None:
+        self._texts = table.texts
+        self._fragments = table.fragments
+        self._pending = b""
+
+    def push(self, token_id: int) -> str:
+        text = self._texts.get(token_id)
+        if text is not None and not self._pending:
+            return text
+        data = self._pending + (text.encode() if text else self._fragments.get(token_id, b""))
+        text, used = utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text
+
+    def flush(self) -> str:
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")
+
+
+class WindowDecoder:
+    """For any tokenizer: decodes new tokens after the last ones, which settles leading spaces.
+
+    It departs from whole decoding in one case. SentencePiece's byte fallback voids a whole run of
+    byte tokens if any of it is invalid, and here the characters that came before have been sent.
+    """
+
+    __slots__ = ("_context", "_context_text", "_pending", "_silent", "_tokenizer")
+
+    def __init__(self, tokenizer: Tokenizer, special_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._silent = special_ids
+        self._context: list[int] = []
+        self._context_text = ""
+        self._pending: list[int] = []
+
+    def push(self, token_id: int) -> str:
+        if token_id in self._silent or self._tokenizer.id_to_token(token_id) is None:
+            return ""
+        self._pending.append(token_id)
+        window: str = self._tokenizer.decode(self._context + self._pending)
+        if window.endswith(_REPLACEMENT) and len(self._pending) < _MAX_PENDING_TOKENS:
+            return ""
+        return self._advance(window)
+
+    def flush(self) -> str:
+        if not self._pending:
+            return ""
+        return self._advance(self._tokenizer.decode(self._context + self._pending))
+
+    def _advance(self, window: str) -> str:
+        before = self._context_text
+        self._context, self._pending = self._pending, []
+        self._context_text = self._tokenizer.decode(self._context)
+        return window[len(before) :] if window.startswith(before) else self._context_text
+
+
+def byte_level_table(tokenizer: Tokenizer, special_ids: frozenset[int]) -> ByteTable:
+    """Undoes the spelling of bytes as visible characters that byte-level vocabularies use."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    byte_of = {chr(byte): byte for byte in visible}
+    byte_of |= {chr(256 + index): byte for index, byte in enumerate(hidden)}
+
+    def piece(token: str) -> bytes:
+        try:
+            return bytes([byte_of[char] for char in token])
+        except KeyError:  # an added token, which is spelled as it reads
+            return token.encode()
+
+    token_ids = set(tokenizer.get_vocab().values()) - special_ids
+    return ByteTable((i, piece(tokenizer.id_to_token(i) or "")) for i in token_ids)
