@@ -1,0 +1,14 @@
+"""Connects the core to gRPC, clocks and OpenTelemetry."""
+
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.settings import ServerSettings
+
+__all__ = ["ServerSettings", "serve"]
+
+
+async def serve(settings: ServerSettings, core: CoreSettings) -> None:
+    """Runs a scheduler as this process's main job, until SIGTERM or SIGINT."""
+    # Every command imports the settings beside this file, and should not pay for the rest.
+    from scheduler_svc.server.app import run_process
+
+    await run_process(settings, core)

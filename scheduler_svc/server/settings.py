@@ -32,7 +32,7 @@ class ServerSettings(Settings):
         3.0, "A worker that is silent for this long is disconnected.", minimum=0.05
     )
     rejoin_wait_s: float = option(
-        30.0, "How long a request for an unknown model waits just after a start.", minimum=0
+        10.0, "How long a resumed or early request waits for its model to be known.", minimum=0
     )
     record_trace: str | None = option(
         None, "File to append each request's lengths and timing to, for `baton simulate`."

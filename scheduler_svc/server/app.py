@@ -1,0 +1,167 @@
+"""Puts the server's parts together, starts them and stops them."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+
+import grpc
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from baton.channels import SERVER_OPTIONS, join_address
+from baton.errors import StartupError
+from baton.settings import SettingError
+from baton.tracing import Tracing
+from baton.v1 import scheduler_pb2, worker_pb2
+from scheduler_svc.core.policies import load_policy
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server import probes, rpc
+from scheduler_svc.server.client_service import SchedulerService
+from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.fleet import Fleet
+from scheduler_svc.server.recorder import Recorder
+from scheduler_svc.server.settings import ServerSettings
+from scheduler_svc.server.worker_service import WorkerService
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 2.0  # for calls to send their last messages
+_FLUSH_S = 3.0  # for spans and recorded lines
+_HEALTH_REFRESH_S = 0.25
+
+# A burst of new calls waits for the loop. By default gRPC would cancel those past 1,000.
+_BURST_OPTIONS = (
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+)
+
+
+class Ports(NamedTuple):
+    grpc: int
+    http: int
+
+
+async def run_process(settings: ServerSettings, core: CoreSettings) -> None:
+    stop, crashes = asyncio.Event(), []
+
+    def crash(error: Exception) -> None:
+        log.error("the scheduler failed", exc_info=error)
+        crashes.append(error)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(settings, core, crash):
+        _tune_interpreter()
+        await stop.wait()
+        log.info("stopping; clients will resume their requests elsewhere")
+    if crashes:
+        raise StartupError(f"the scheduler stopped on an internal error: {crashes[0]!r}")
+
+
+@asynccontextmanager
+async def running(
+    settings: ServerSettings, core: CoreSettings, crash: Callable[[Exception], None]
+) -> AsyncIterator[Ports]:
+    """Serves inside the block. After `crash` has been called, leave it. Raises StartupError."""
+    try:
+        load_policy(core)  # now, and not when the first worker names a model
+    except SettingError as error:
+        raise StartupError(str(error)) from None
+    async with AsyncExitStack() as stack:
+        tracing = Tracing("baton-scheduler")
+        stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
+        recorder = Recorder(settings.record_trace) if settings.record_trace else None
+        if recorder:
+            stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
+        desk = Desk(settings, core, tracing, recorder, crash)
+        fleet = Fleet(settings, desk)
+        http_port = await stack.enter_async_context(_http(settings, fleet))
+        grpc_port = await stack.enter_async_context(_grpc(settings, desk, fleet))
+        addresses = (join_address(settings.host, port) for port in (grpc_port, http_port))
+        log.info("listening for gRPC on %s and for HTTP on %s", *addresses)
+        yield Ports(grpc_port, http_port)
+
+
+@asynccontextmanager
+async def _http(settings: ServerSettings, fleet: Fleet) -> AsyncIterator[int]:
+    listener = _listen(settings.host, settings.http_port, "--http-port")
+    runner = web.AppRunner(probes.http_app(fleet), access_log=None, shutdown_timeout=_GRACE_S)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield listener.getsockname()[1]
+    finally:
+        await runner.cleanup()
+
+
+@asynccontextmanager
+async def _grpc(settings: ServerSettings, desk: Desk, fleet: Fleet) -> AsyncIterator[int]:
+    server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
+    clients, checks = SchedulerService(desk, fleet), probes.Health(fleet)
+    rpc.register(server, scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"], clients)
+    rpc.register(
+        server, worker_pb2.DESCRIPTOR.services_by_name["WorkerService"], WorkerService(fleet)
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = (probes.CLIENT_SERVICE, probes.WORKER_SERVICE, health.SERVICE_NAME)
+    reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
+    port = _add_port(server, settings)
+    await checks.refresh()
+    await server.start()
+    tasks = [asyncio.create_task(fleet.watch()), asyncio.create_task(_keep_fresh(checks))]
+    try:
+        yield port
+    finally:
+        for task in tasks:
+            task.cancel()
+        await checks.enter_graceful_shutdown()
+        for part in (desk, clients, fleet):
+            part.stop()
+        await server.stop(_GRACE_S)
+
+
+async def _keep_fresh(checks: probes.Health) -> None:
+    while True:
+        await asyncio.sleep(_HEALTH_REFRESH_S)
+        await checks.refresh()
+
+
+def _add_port(server: grpc.aio.Server, settings: ServerSettings) -> int:
+    # gRPC does not say why it cannot bind, so ask the system first.
+    _listen(settings.host, settings.port, "--port").close()
+    address = join_address(settings.host, settings.port)
+    try:
+        return server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"cannot listen on {address}; choose another --port") from None
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, ValueError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number).lower() if number > 0 else "the host is unknown"
+        address = join_address(host, port)
+        raise StartupError(
+            f"cannot listen on {address}: {cause}; change {flag} or --host"
+        ) from None
+
+
+def _tune_interpreter() -> None:
+    # Requests leave no cycles, so collections find little and should be rare and short.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
+    # The loop gives up the GIL at every system call. This is how long a thread may then keep it.
+    sys.setswitchinterval(0.0005)

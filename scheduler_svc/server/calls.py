@@ -1,0 +1,87 @@
+"""One Generate or GenerateMany call: its commands, and what becomes of its requests when it ends."""
+
+import asyncio
+from collections.abc import Iterator
+from math import inf
+from time import monotonic
+
+from baton.v1 import scheduler_pb2
+from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.errors import CANCELLED, TIMED_OUT, Context, Refusal, invalid
+from scheduler_svc.server.outbox import Outbox
+from scheduler_svc.server.rpc import read
+
+_SLICE_S = 0.001  # of a big message, before everything else on the loop gets a turn
+_GONE = CANCELLED._replace(message="the client went away")
+
+
+class Call:
+    def __init__(self, method: str, desk: Desk, context: Context) -> None:
+        self.outbox = Outbox(method)
+        self._desk = desk
+        self._context = context
+        metadata = {key: value for key, value in context.invocation_metadata() or ()}
+        self._trace = (str(metadata.get("traceparent", "")), str(metadata.get("tracestate", "")))
+        # gRPC enforces the deadline, but reports it as a cancel. The client's own comes a little
+        # before ours, by the time on the wire and the rounding of the header.
+        timeout_s = context.time_remaining()
+        self._late_s = inf if timeout_s is None else monotonic() + timeout_s * 0.99 - 0.05
+
+    def start(self, start: scheduler_pb2.Start) -> None:
+        """Raises Refusal if the whole call must end."""
+        if start.handle in self.outbox.jobs:
+            raise invalid(f"handle {start.handle} is live; give each request its own")
+        self._desk.start(self.outbox, start, self._trace)
+
+    async def obey(self) -> None:
+        """Applies the client's commands until it has sent its last."""
+        kind = scheduler_pb2.GenerateManyRequest
+        try:
+            while (commands := await read(self._context, kind)) is not None:
+                pause_at_s = monotonic() + _SLICE_S
+                for _ in self._apply(commands):
+                    if monotonic() >= pause_at_s:
+                        await asyncio.sleep(0)
+                        await self.outbox.room()
+                        pause_at_s = monotonic() + _SLICE_S
+                del commands  # it may be large, and the next may be long in coming
+                await self.outbox.room()
+        except Refusal as refused:
+            self.outbox.close(refused.ending)
+        else:
+            self.outbox.no_more_commands()
+
+    async def abandon(self) -> None:
+        """Ends whatever is still open."""
+        ending = self.outbox.ending or (TIMED_OUT if monotonic() >= self._late_s else _GONE)
+        pause_at_s = monotonic() + _SLICE_S
+        # The newest first, or the core would start waiting requests in the room of the oldest.
+        while self.outbox.jobs:
+            self._desk.end(self.outbox.jobs.popitem()[1], ending)
+            if monotonic() >= pause_at_s:
+                await asyncio.sleep(0)
+                pause_at_s = monotonic() + _SLICE_S
+        self.outbox.clear()
+
+    def _apply(self, commands: scheduler_pb2.GenerateManyRequest) -> Iterator[None]:
+        """Yields after each command."""
+        for start in commands.starts:
+            self.start(start)
+            yield
+        for credit in commands.credits:
+            if job := self.outbox.jobs.get(credit.handle):
+                self.outbox.add_credit(job, credit.tokens)
+            yield
+        for handle in commands.cancels:
+            self._cancel(handle)
+            yield
+
+    def _cancel(self, handle: int) -> None:
+        job = self.outbox.jobs.get(handle)
+        if job is None:
+            return
+        self._desk.end(job, CANCELLED)
+        if job.ending and job.ending.finish_reason and len(job.texts) > job.credit:
+            # It is complete, but its client does not know, and will send no more credit.
+            job.ending = CANCELLED
+            self.outbox.touch(job)

@@ -1,0 +1,133 @@
+"""SchedulerService: what clients and operators call."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+from grpc import StatusCode
+
+from baton.v1 import common_pb2
+from baton.v1 import scheduler_pb2 as pb
+from scheduler_svc.server.calls import Call
+from scheduler_svc.server.cluster import describe
+from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.errors import CANCELLED, STOPPING, Context, Ending, Refusal
+from scheduler_svc.server.fleet import Fleet
+from scheduler_svc.server.rpc import write
+
+log = logging.getLogger(__name__)
+
+_CODES = {code.value[0]: code for code in StatusCode}
+
+
+class SchedulerService:
+    def __init__(self, desk: Desk, fleet: Fleet) -> None:
+        self._desk = desk
+        self._fleet = fleet
+        self._calls: set[Call] = set()
+        self._cleanups: set[asyncio.Task[None]] = set()
+
+    def stop(self) -> None:
+        for call in self._calls:
+            call.outbox.close(STOPPING)
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        call = self._open("Generate", context)
+        try:
+            call.start(pb.Start(request=request))
+            call.outbox.no_more_commands()
+            while (message := await call.outbox.next_message()) is not None:
+                for response in _unpack(message):
+                    if not await write(context, response):
+                        return
+                for ended in message.ended:
+                    status = Ending(_CODES[ended.code], ended.message)
+                    status._replace(retry_after_ms=ended.retry_after_ms).set_on(context)
+                    return
+            STOPPING.set_on(context)
+        finally:
+            self._close(call)
+
+    async def GenerateMany(self, _: AsyncIterator[bytes], context: Context) -> None:
+        call = self._open("GenerateMany", context)
+        reader = asyncio.create_task(_obey(call))
+        try:
+            while (message := await call.outbox.next_message()) is not None:
+                if not await write(context, message):
+                    return
+            if call.outbox.ending:
+                call.outbox.ending.set_on(context)
+        finally:
+            reader.cancel()
+            self._close(call)
+
+    async def Cancel(self, request: pb.CancelRequest, _: Context) -> pb.CancelResponse:
+        self._desk.end(self._desk.find(request.tenant, request.request_id), CANCELLED)
+        return pb.CancelResponse()
+
+    async def SetPriority(
+        self, request: pb.SetPriorityRequest, _: Context
+    ) -> pb.SetPriorityResponse:
+        job = self._desk.find(request.tenant, request.request_id)
+        self._desk.set_priority(job, request.priority)
+        return pb.SetPriorityResponse()
+
+    async def GetCluster(self, request: pb.GetClusterRequest, _: Context) -> pb.GetClusterResponse:
+        return describe(self._desk, request.max_requests)
+
+    async def ListSteps(self, request: pb.ListStepsRequest, _: Context) -> pb.ListStepsResponse:
+        return pb.ListStepsResponse(
+            steps=[
+                common_pb2.StepSample(duration_ms=step.duration_ms, **step.shape._asdict())
+                for step in self._fleet.find(request.worker).worker.steps
+            ]
+        )
+
+    async def DrainWorker(
+        self, request: pb.DrainWorkerRequest, _: Context
+    ) -> pb.DrainWorkerResponse:
+        link = self._fleet.find(request.worker)
+        self._fleet.drain(link)
+        await link.empty.wait()
+        if self._desk.stopping:
+            raise Refusal(STOPPING)
+        return pb.DrainWorkerResponse()
+
+    def _open(self, method: str, context: Context) -> Call:
+        if self._desk.stopping:
+            raise Refusal(STOPPING)
+        call = Call(method, self._desk, context)
+        self._calls.add(call)
+        return call
+
+    def _close(self, call: Call) -> None:
+        self._calls.discard(call)
+        if call.outbox.jobs:
+            # In a task of its own, because gRPC may cancel the handler's at any moment.
+            cleanup = asyncio.create_task(call.abandon())
+            self._cleanups.add(cleanup)
+            cleanup.add_done_callback(self._cleanups.discard)
+
+
+async def _obey(call: Call) -> None:
+    try:
+        await call.obey()
+    except Exception:
+        log.exception("could not apply a call's commands")
+        call.outbox.close(Ending(StatusCode.INTERNAL, "the scheduler could not apply a command"))
+
+
+def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
+    """The news of a call's only request, as Generate gives it."""
+    responses = [
+        pb.GenerateResponse(request_id=first.request_id, trace_id=first.trace_id, seed=first.seed)
+        for first in message.accepted
+    ]
+    response = pb.GenerateResponse(token_ids=message.token_ids, text="".join(message.texts))
+    for began in message.began:
+        response.weights = began.weights
+    for ended in message.ended:
+        if ended.finish_reason:
+            response.finish_reason = ended.finish_reason
+            response.usage.CopyFrom(ended.usage)
+    return [*responses, response] if message.handles or response.finish_reason else responses

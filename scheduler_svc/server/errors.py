@@ -1,0 +1,60 @@
+"""How a request or a call ends."""
+
+from typing import Any, NamedTuple
+
+import grpc
+from grpc import StatusCode
+
+from baton.v1 import scheduler_pb2
+from scheduler_svc.server.limits import MAX_ERROR_CHARS
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Ending(NamedTuple):
+    code: StatusCode
+    message: str = ""
+    finish_reason: scheduler_pb2.FinishReason.ValueType = scheduler_pb2.FINISH_REASON_UNSPECIFIED
+    retry_after_ms: float = 0.0
+    quotes_prompt: bool = False  # so the message is for the client only
+
+    def set_on(self, context: Context) -> None:
+        """Makes this the status with which the call ends once its handler returns."""
+        context.set_code(self.code)
+        context.set_details(printable(self.message))
+        if self.retry_after_ms:
+            context.set_trailing_metadata((("retry-after-ms", f"{self.retry_after_ms:.0f}"),))
+
+
+STOP = Ending(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_STOP)
+LENGTH = Ending(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_LENGTH)
+CANCELLED = Ending(StatusCode.CANCELLED, "the request was cancelled")
+TIMED_OUT = Ending(StatusCode.DEADLINE_EXCEEDED, "the request's deadline passed")
+STOPPING = Ending(StatusCode.UNAVAILABLE, "the scheduler is stopping; resume on another")
+
+RETRY_AFTER_MS = 1000.0
+
+
+class Refusal(Exception):
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.code.name)
+        self.ending = ending
+
+
+def refusal(code: StatusCode, message: str) -> Refusal:
+    return Refusal(Ending(code, message))
+
+
+def invalid(message: str) -> Refusal:
+    return refusal(StatusCode.INVALID_ARGUMENT, message)
+
+
+def overloaded(message: str) -> Ending:
+    return Ending(StatusCode.RESOURCE_EXHAUSTED, message, retry_after_ms=RETRY_AFTER_MS)
+
+
+def printable(text: str) -> str:
+    """Someone else's words as one short line, safe in a status, a log or a span."""
+    if len(text) > MAX_ERROR_CHARS:
+        text = text[: MAX_ERROR_CHARS - 3] + "..."
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

@@ -1,0 +1,105 @@
+"""Checks what a worker says about itself."""
+
+import re
+from dataclasses import fields
+
+from grpc import StatusCode
+
+from baton.costs import StepCosts
+from baton.text import Codec, TokenizerError, tokenizer_digest
+from baton.v1 import common_pb2, worker_pb2
+from scheduler_svc.core.messages import Role, WorkerSpec
+from scheduler_svc.server import checks, limits
+from scheduler_svc.server.errors import invalid, refusal
+
+PROTOCOL_VERSION = 1
+
+ROLES = {
+    common_pb2.ROLE_PREFILL: Role.PREFILL,
+    common_pb2.ROLE_DECODE: Role.DECODE,
+    common_pb2.ROLE_MIXED: Role.MIXED,
+}
+
+_INT32_MAX = 2**31 - 1
+
+
+def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
+    """Raises Refusal."""
+    _check_identity(hello)
+    _check_model(hello.model)
+    _check_budgets(hello)
+    model, budgets, abilities = hello.model, hello.budgets, hello.abilities
+    return WorkerSpec(
+        name=hello.name,
+        role=ROLES[hello.role],
+        weights=model.weights,
+        context_tokens=model.context_tokens,
+        block_tokens=model.block_tokens,
+        kv_bytes_per_token=model.kv_bytes_per_token,
+        kv_blocks=budgets.kv_blocks,
+        max_sequences=budgets.max_sequences,
+        batch_tokens=budgets.batch_tokens,
+        costs=_costs(hello.step_costs),
+        batches_in_flight=budgets.batches_in_flight or 2,
+        host_blocks=budgets.host_blocks,
+        encoder_tokens=budgets.encoder_tokens,
+        can_chunk=abilities.chunk,
+        can_transfer=abilities.transfer,
+        can_pause=abilities.pause,
+        can_cache=abilities.prefix_cache,
+    )
+
+
+def load_codec(message: worker_pb2.Tokenizer, digest: str) -> Codec:
+    """Slow, so not for the loop. Raises Refusal."""
+    if (found := tokenizer_digest(message)) != digest:
+        raise invalid(f"model.tokenizer_digest is {digest}, and the Tokenizer's is {found}")
+    try:
+        return Codec(message)
+    except TokenizerError as error:
+        raise invalid(f"tokenizer_json cannot be loaded: {error}") from None
+
+
+def _check_identity(hello: worker_pb2.Hello) -> None:
+    if hello.protocol_version != PROTOCOL_VERSION:
+        raise refusal(
+            StatusCode.FAILED_PRECONDITION,
+            f"protocol_version is {hello.protocol_version}, "
+            f"and this scheduler speaks {PROTOCOL_VERSION}; upgrade the older side",
+        )
+    checks.name("name", hello.name, required=True)
+    checks.name("instance", hello.instance)
+    if hello.role not in ROLES:
+        raise invalid(f"role must be ROLE_PREFILL, ROLE_DECODE or ROLE_MIXED, not {hello.role}")
+    address = checks.name("kv_address", hello.kv_address)
+    port = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", address)
+    if hello.abilities.transfer and not (port and 0 < int(port[1]) < 65536):
+        raise invalid(f"kv_address must be HOST:PORT for abilities.transfer, not {address!r}")
+
+
+def _check_model(model: worker_pb2.ModelInfo) -> None:
+    checks.name("model.name", model.name, required=True)
+    checks.name("model.weights", model.weights, required=True)
+    checks.number("model.context_tokens", model.context_tokens, 2, _INT32_MAX)
+    checks.number("model.vocab_size", model.vocab_size, 1, limits.MAX_VOCAB_SIZE)
+    checks.number("model.block_tokens", model.block_tokens, 1, limits.MAX_BLOCK_TOKENS)
+    eos = checks.token_array("model.eos_token_ids", model.eos_token_ids, limits.MAX_STOP_TOKENS)
+    checks.in_vocabulary("model.eos_token_ids", eos, model.vocab_size)
+    if not re.fullmatch(r"([0-9a-f]{64})?", model.tokenizer_digest):
+        raise invalid("model.tokenizer_digest must be empty, or a SHA-256 in lower-case hex")
+
+
+def _check_budgets(hello: worker_pb2.Hello) -> None:
+    budgets = hello.budgets
+    for name in ("kv_blocks", "max_sequences", "batch_tokens"):
+        checks.number(f"budgets.{name}", getattr(budgets, name), 1, _INT32_MAX)
+    most = limits.MAX_BATCHES_IN_FLIGHT
+    checks.number("budgets.batches_in_flight", budgets.batches_in_flight, 0, most)
+    checks.count("cached_blocks", len(hello.cached_blocks), budgets.kv_blocks, "blocks")
+
+
+def _costs(costs: worker_pb2.StepCosts) -> StepCosts:
+    values = {field.name: getattr(costs, field.name) for field in fields(StepCosts)}
+    for name, value in values.items():
+        checks.number(f"step_costs.{name}", value, 0, limits.MAX_DURATION_MS)
+    return StepCosts(**values)

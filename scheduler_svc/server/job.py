@@ -1,0 +1,63 @@
+"""The server's side of one request. It is plain data: no task, no message and no span."""
+
+from __future__ import annotations
+
+from asyncio import TimerHandle
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING
+
+from baton.tracing import TraceIds
+from baton.v1 import scheduler_pb2
+from scheduler_svc.core.request import Request
+from scheduler_svc.server.errors import Ending
+from scheduler_svc.server.validation import Ask, Prompt
+from scheduler_svc.server.vocabulary import Voice
+
+if TYPE_CHECKING:
+    from scheduler_svc.server.lobby import Lobby
+    from scheduler_svc.server.model import Model
+    from scheduler_svc.server.outbox import Outbox
+
+UNLIMITED = 2**62
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Job:
+    handle: int
+    outbox: Outbox
+    trace: TraceIds
+    arrival_s: float
+    ask: Ask
+    prompt: Prompt = ""  # token ids by the time it reaches the core, and dropped at its end
+
+    # Where it is.
+    lobby: Lobby | None = None
+    model: Model | None = None
+    request: Request | None = None
+    ending: Ending | None = None
+    deadline_s: float = inf
+    timer: TimerHandle | None = None
+
+    # Its answer.
+    voice: Voice | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0  # the core may have more, from after a stop string
+    texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
+    loose_text: str = ""  # goes before those, and belongs to tokens that the client has
+
+    # What its client has been told.
+    credit: int = UNLIMITED
+    accepted: bool = False
+    announced: bool = False
+    began: bool = False
+    held: bool = False
+
+    def usage(self) -> scheduler_pb2.Usage:
+        request = self.request
+        return scheduler_pb2.Usage(
+            prompt_tokens=self.prompt_tokens,
+            output_tokens=self.output_tokens,
+            cached_tokens=request.cached_tokens if request else 0,
+            preemptions=request.preemptions if request else 0,
+        )

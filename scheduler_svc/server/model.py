@@ -1,0 +1,242 @@
+"""Drives one model's core: events go in as they happen, and one plan a loop turn comes out."""
+
+import asyncio
+import logging
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from time import monotonic
+
+from grpc import StatusCode
+
+from baton.hashing import block_hashes
+from scheduler_svc.core.messages import Plan
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.states import State
+from scheduler_svc.server.errors import LENGTH, STOP, Ending, overloaded
+from scheduler_svc.server.job import Job
+from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS
+from scheduler_svc.server.lobby import Lobby
+from scheduler_svc.server.tokenizing import Result, Tokenizing
+from scheduler_svc.server.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# A timer this late means that the process was frozen, and reports may be waiting to be read.
+_FROZEN_AFTER_S = 0.5
+_THAW_S = 0.1
+
+_CODES = {
+    Outcome.CANCELLED: StatusCode.CANCELLED,
+    Outcome.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED,
+    Outcome.TOO_LARGE: StatusCode.INVALID_ARGUMENT,
+    Outcome.WEIGHTS_GONE: StatusCode.ABORTED,
+    Outcome.FAILED: StatusCode.INTERNAL,
+}
+_OUTCOMES = {StatusCode.OK: Outcome.FINISHED, StatusCode.DEADLINE_EXCEEDED: Outcome.TIMED_OUT}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the models of one server have in common."""
+
+    settings: CoreSettings
+    attempt_ids: Iterator[int]
+    end: Callable[[Job, Ending], None]
+    crash: Callable[[Exception], None]
+
+
+class Model:
+    def __init__(self, name: str, aliases: tuple[str, ...], shared: Shared) -> None:
+        self.name = name
+        self.aliases = aliases
+        self.core = Scheduler(shared.settings, shared.attempt_ids)
+        self.lobby = Lobby(shared.settings)
+        self.tokenizing: Tokenizing | None = None  # once a worker has supplied the vocabulary
+        self.joining = asyncio.Lock()
+        self._shared = shared
+        self._policy_name = shared.settings.policy
+        self._loop = asyncio.get_running_loop()
+        self._plan_due = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at_s = inf
+
+    @property
+    def vocabulary(self) -> Vocabulary | None:
+        return self.tokenizing.vocabulary if self.tokenizing else None
+
+    def learn(self, vocabulary: Vocabulary) -> None:
+        if self.tokenizing is not None:
+            self.tokenizing.vocabulary = vocabulary
+            return
+        self.tokenizing = Tokenizing(vocabulary, self._prepared)
+        for job in self.lobby:
+            self.tokenizing.add(job, self._shared.settings.urgency(job.ask.priority))
+
+    # Requests
+
+    def admit(self, job: Job) -> None:
+        """Raises Refusal."""
+        job.model = self
+        resume = job.ask.resume
+        if isinstance(job.prompt, array) and not (resume and resume.token_ids):
+            if vocabulary := self.vocabulary:
+                vocabulary.check(job.ask, job.prompt)
+            self._submit(job, job.prompt)
+            return
+        self.lobby.add(job)
+        if self.tokenizing is None:
+            accept(job)
+        else:
+            self.tokenizing.add(job, self._shared.settings.urgency(job.ask.priority))
+
+    def withdraw(self, request: Request, ending: Ending) -> None:
+        outcome = _OUTCOMES.get(ending.code, Outcome.CANCELLED)
+        self.core.end(request, outcome, monotonic(), ending.message)
+        self.plan_soon()
+
+    def set_held(self, job: Job, held: bool) -> None:
+        assert job.request is not None
+        job.held = held
+        self.core.set_held(job.request, held, monotonic())
+        self.plan_soon()
+
+    def _prepared(self, job: Job, result: Result) -> None:
+        self.lobby.remove(job)
+        if isinstance(result, Ending):
+            self._shared.end(job, result)
+            return
+        job.prompt, job.voice, job.loose_text = result.token_ids, result.voice, result.unsent_text
+        if result.ending is None:
+            self._submit(job, result.token_ids)
+        else:
+            job.prompt_tokens = len(result.token_ids)
+            accept(job)
+            self._shared.end(job, result.ending)
+
+    def _submit(self, job: Job, token_ids: "array[int]") -> None:
+        ask = job.ask
+        salt = self._shared.settings.cache_salt(ask.tenant)
+        job.prompt_tokens = len(token_ids)
+        job.request = request = Request(
+            id=ask.request_id,
+            prompt_tokens=len(token_ids),
+            arrival_s=job.arrival_s,
+            priority=ask.priority,
+            tenant=ask.tenant,
+            max_tokens=ask.max_tokens,
+            ignore_eos=ask.ignore_eos and not ask.stop and not ask.stop_token_ids,
+            ttft_slo_ms=ask.ttft_slo_ms,
+            tpot_slo_ms=ask.tpot_slo_ms,
+            encoder_spans=tuple(range(at, at + length) for at, length, _ in ask.encoder_spans),
+            hash_blocks=partial(_hash_blocks, token_ids, salt, ask.encoder_spans),
+            payload=job,
+            tag=job.trace if job.trace.sampled else None,
+        )
+        if ask.resume:
+            request.output, request.weights = ask.resume.token_ids, ask.resume.weights
+        self.core.submit(request, monotonic())
+        if request.state is not State.ENDED:
+            accept(job)
+        self.plan_soon()
+
+    # Plans
+
+    def plan_soon(self) -> None:
+        if not self._plan_due:
+            self._plan_due = True
+            self._loop.call_soon(self._plan)
+
+    def _plan(self) -> None:
+        now_s = monotonic()
+        if now_s > self._timer_at_s + _FROZEN_AFTER_S:
+            self._set_timer(inf)
+            self._loop.call_later(_THAW_S, self._plan)
+            return
+        self._plan_due = False
+        try:
+            self._carry_out(self.core.plan(now_s))
+        except Exception as error:  # the books can no longer be trusted
+            self._shared.crash(error)
+
+    def _carry_out(self, plan: Plan) -> None:
+        for worker, orders in plan.orders.items():
+            worker.payload.send_orders(orders)
+        self._relay(plan.advanced)
+        for request in plan.ended:
+            job: Job = request.payload
+            request.payload = request.hash_blocks = None  # leaves no cycle for the collector
+            if job.ending is None:
+                self._shared.end(job, _ending(request))
+        for worker in plan.drained:
+            worker.payload.report_drained()
+        # A timer that is too early costs one idle plan, which is less than moving it every time.
+        if plan.wake_at_s is not None and plan.wake_at_s < self._timer_at_s:
+            self._set_timer(plan.wake_at_s)
+        if self.core.policy_name != self._policy_name:
+            self._note_policy()
+
+    def _relay(self, advanced: list[Request]) -> None:
+        for request in advanced:
+            job: Job = request.payload
+            voice = job.voice
+            assert voice is not None  # since its first Place
+            if job.ending is not None:
+                continue
+            job.texts.append(voice.say(request.output[job.output_tokens]))
+            job.output_tokens += 1
+            job.outbox.touch(job)
+            if voice.stopped:
+                self._shared.end(job, STOP)
+            elif len(job.texts) >= HOLD_AHEAD_TOKENS and not job.held:
+                self.set_held(job, True)
+
+    def _set_timer(self, at_s: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at_s = None, at_s
+        if at_s < inf:
+            self._timer = self._loop.call_later(timer_delay_s(at_s), self._on_timer)
+
+    def _on_timer(self) -> None:
+        if monotonic() <= self._timer_at_s + _FROZEN_AFTER_S:
+            self._timer, self._timer_at_s = None, inf
+        self.plan_soon()
+
+    def _note_policy(self) -> None:
+        self._policy_name, wanted = self.core.policy_name, self._shared.settings.policy
+        if self._policy_name != wanted:
+            log.warning(
+                "model %s uses the policy %s, because %s needs a prefix cache and there is none",
+                *(self.name, self._policy_name, wanted),
+            )
+
+
+def accept(job: Job) -> None:
+    if not job.accepted:
+        job.accepted = True
+        job.outbox.touch(job)
+
+
+def timer_delay_s(at_s: float) -> float:
+    """uvloop rounds to milliseconds, and a timer that fired early would spin."""
+    return max(at_s - monotonic(), 0.0) + 0.001
+
+
+def _hash_blocks(
+    token_ids: "array[int]", salt: str, spans: tuple[tuple[int, int, bytes], ...], block_tokens: int
+) -> "array[int]":
+    return block_hashes(token_ids, block_tokens, salt, spans)
+
+
+def _ending(request: Request) -> Ending:
+    assert request.outcome is not None
+    if request.outcome is Outcome.FINISHED:
+        return LENGTH  # a stop has already ended the job, when its token was relayed
+    if request.outcome is Outcome.OVERLOADED:
+        return overloaded(request.detail)
+    return Ending(_CODES[request.outcome], request.detail)

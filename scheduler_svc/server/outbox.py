@@ -1,0 +1,137 @@
+"""What one call has yet to tell its client, packed into as few messages as its reading allows."""
+
+import asyncio
+from itertools import islice
+
+from baton.v1.scheduler_pb2 import GenerateManyResponse
+from scheduler_svc.server.errors import Ending, printable
+from scheduler_svc.server.job import UNLIMITED, Job
+from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_ERRORS
+
+# These keep a message small, and the time to pack it short.
+_MESSAGE_JOBS = 1024
+_MESSAGE_TOKENS = 32_768
+
+
+class Outbox:
+    def __init__(self, method: str) -> None:
+        self.method = method
+        self.jobs: dict[int, Job] = {}  # by handle, until the client has been told of the end
+        self.ending: Ending | None = None  # of the whole call
+        self._changed: dict[Job, None] = {}
+        self._more_to_come = True
+        self._wake = asyncio.Event()
+        self._packed = asyncio.Event()
+
+    def touch(self, job: Job) -> None:
+        """Notes that the job has news."""
+        if not self._changed:
+            self._wake.set()
+        self._changed[job] = None
+
+    def add_credit(self, job: Job, tokens: int) -> None:
+        job.credit += tokens
+        if job.texts:
+            self.touch(job)
+
+    def no_more_commands(self) -> None:
+        """No credit can come now, so none is needed."""
+        self._more_to_come = False
+        for job in self.jobs.values():
+            self.add_credit(job, UNLIMITED)
+        self._wake.set()
+
+    def close(self, ending: Ending) -> None:
+        """Ends the call, after the news that can be sent."""
+        self.ending = self.ending or ending
+        self._wake.set()
+
+    def clear(self) -> None:
+        self.jobs.clear()
+        self._changed.clear()
+
+    async def room(self) -> None:
+        """Holds back a client that sends and does not read, so that its refusals cannot pile up."""
+        while len(self._changed) > MAX_UNREAD_ERRORS:
+            self._packed.clear()
+            await self._packed.wait()
+
+    async def next_message(self) -> GenerateManyResponse | None:
+        """Waits for news. None: the call is over."""
+        while True:
+            while self._changed:
+                message = self._pack()
+                if message.handles or message.accepted or message.ended:
+                    return message
+            if self.ending or not (self.jobs or self._more_to_come):
+                return None
+            self._wake.clear()
+            await self._wake.wait()
+
+    def _pack(self) -> GenerateManyResponse:
+        message = GenerateManyResponse()
+        handles: list[int] = []
+        counts: list[int] = []
+        token_ids: list[int] = []
+        texts: list[str] = []
+        changed, room = self._changed, _MESSAGE_TOKENS
+        for job in list(islice(changed, _MESSAGE_JOBS)):
+            del changed[job]
+            unsent = job.texts
+            count = len(unsent) if len(unsent) <= job.credit else job.credit
+            if not job.began:
+                _open(job, message, count)
+            if count or job.loose_text:
+                if job.request is not None:
+                    start = job.output_tokens - len(unsent)
+                    token_ids += job.request.output[start : start + count]
+                handles.append(job.handle)
+                counts.append(count)
+                texts.append(job.loose_text + "".join(unsent[:count]))
+                room -= count + len(job.loose_text)
+                job.credit -= count
+                job.loose_text = ""
+                del unsent[:count]
+            if job.ending is not None:
+                self._end(job, job.ending, message)
+            elif job.held and job.model and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
+                job.model.set_held(job, False)
+            if room <= 0:
+                break
+        if not changed:
+            changed.clear()  # or the next pass walks over the holes of a burst
+        message.MergeFrom(
+            GenerateManyResponse(
+                handles=handles, token_counts=counts, token_ids=token_ids, texts=texts
+            )
+        )
+        self._packed.set()
+        return message
+
+    def _end(self, job: Job, ending: Ending, message: GenerateManyResponse) -> None:
+        if job.texts and ending.finish_reason:
+            return  # a result waits for the credit to send all of it, and an error does not
+        del self.jobs[job.handle]
+        message.ended.add(
+            handle=job.handle,
+            code=ending.code.value[0],
+            message=printable(ending.message),
+            finish_reason=ending.finish_reason,
+            usage=job.usage(),
+            retry_after_ms=ending.retry_after_ms,
+            trace_id=job.trace.trace_hex,
+        )
+
+
+def _open(job: Job, message: GenerateManyResponse, count: int) -> None:
+    if job.accepted and not job.announced:
+        job.announced = True
+        message.accepted.add(
+            handle=job.handle,
+            request_id=job.ask.request_id,
+            trace_id=job.trace.trace_hex,
+            seed=job.ask.seed,
+        )
+    if count and job.request is not None:
+        job.began = True
+        message.began.add(handle=job.handle, weights=job.request.weights)

@@ -1,0 +1,162 @@
+"""Turns a GenerateRequest into checked plain data, as far as that needs no model."""
+
+import random
+import secrets
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from baton.text import Message
+from baton.v1 import common_pb2, scheduler_pb2
+from scheduler_svc.server import access, checks, limits
+from scheduler_svc.server.errors import invalid
+
+Prompt: TypeAlias = "array[int] | str | tuple[Message, ...]"
+
+_INT32_MAX = 2**31 - 1
+_SEED_BITS = 53  # survives a trip through JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    token_ids: "array[int]"
+    text_bytes: int
+    weights: str
+
+
+@dataclass(slots=True)
+class Ask:
+    """What a client asked for, less its prompt. See scheduler.proto."""
+
+    request_id: str
+    model: str
+    tenant: str
+    priority: int
+    ttft_slo_ms: float = 0.0
+    tpot_slo_ms: float = 0.0
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
+    resume: Resume | None = None
+    is_chat: bool = False
+
+
+def parse(request: scheduler_pb2.GenerateRequest) -> tuple[Ask, Prompt]:
+    """Raises Refusal. The result does not refer to the message."""
+    ask = Ask(
+        checks.name("request_id", request.request_id) or f"req-{secrets.token_hex(12)}",
+        checks.name("model", request.model),
+        *access.standing(request.tenant, request.priority),
+        request.ttft_slo_ms,
+        request.tpot_slo_ms,
+    )
+    checks.number("ttft_slo_ms", ask.ttft_slo_ms, 0, limits.MAX_DURATION_MS)
+    checks.number("tpot_slo_ms", ask.tpot_slo_ms, 0, limits.MAX_DURATION_MS)
+    _read_sampling(request.sampling, ask)
+    _read_stops(request.sampling, ask)
+    prompt = _prompt(request)
+    ask.is_chat = isinstance(prompt, tuple)
+    if request.encoder_spans:
+        ask.encoder_spans = _spans(request.encoder_spans, len(request.prompt_token_ids))
+    if request.HasField("resume"):
+        ask.resume = _resume(request.resume, ask.max_tokens)
+    return ask, prompt
+
+
+def salvage(request: scheduler_pb2.GenerateRequest) -> Ask:
+    """What the trace of a malformed request can safely say about it."""
+    names = (request.request_id, request.model, request.tenant)
+    request_id, model, tenant = (name if checks.is_name(name) else "" for name in names)
+    return Ask(request_id, model, tenant, request.priority)
+
+
+def prompt_bytes(prompt: Prompt) -> int:
+    """Roughly the memory that it takes, at four bytes a token either way."""
+    if isinstance(prompt, tuple):
+        return sum(len(message.role) + len(message.content) for message in prompt)
+    return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
+
+
+def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
+    text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
+    if (given := bool(text) + bool(token_ids) + bool(messages)) != 1:
+        raise invalid(
+            "exactly one of prompt, prompt_token_ids and messages must be set and not empty, "
+            f"and {given} are"
+        )
+    if token_ids:
+        return checks.token_array("prompt_token_ids", token_ids, limits.MAX_PROMPT_TOKENS)
+    if text:
+        checks.count("prompt", len(text), limits.MAX_PROMPT_CHARS, "characters")
+        return text
+    checks.count("messages", len(messages), limits.MAX_MESSAGES, "entries")
+    chat = tuple(
+        Message(checks.name("messages.role", message.role, required=True), message.content)
+        for message in messages
+    )
+    checks.count("messages", prompt_bytes(chat), limits.MAX_PROMPT_CHARS, "characters")
+    return chat
+
+
+def _read_sampling(sampling: common_pb2.Sampling, ask: Ask) -> None:
+    if sampling.HasField("max_tokens"):
+        ask.max_tokens = sampling.max_tokens
+        checks.number("sampling.max_tokens", ask.max_tokens, 1, _INT32_MAX)
+    if sampling.HasField("top_p"):
+        ask.top_p = sampling.top_p
+        if not 0 < ask.top_p <= 1:
+            raise invalid(f"sampling.top_p must be above 0 and at most 1, not {ask.top_p}")
+    ask.temperature, ask.top_k = sampling.temperature, sampling.top_k
+    checks.number("sampling.temperature", ask.temperature, 0, limits.MAX_TEMPERATURE)
+    checks.number("sampling.top_k", ask.top_k, 0, _INT32_MAX)
+    ask.seed = sampling.seed if sampling.HasField("seed") else random.getrandbits(_SEED_BITS)
+
+
+def _read_stops(sampling: common_pb2.Sampling, ask: Ask) -> None:
+    ask.ignore_eos = sampling.ignore_eos
+    if token_ids := sampling.stop_token_ids:
+        field = "sampling.stop_token_ids"
+        ask.stop_token_ids = tuple(checks.token_array(field, token_ids, limits.MAX_STOP_TOKENS))
+    checks.count("sampling.stop", len(sampling.stop), limits.MAX_STOP_STRINGS, "strings")
+    ask.stop = tuple(sampling.stop)
+    for index, stop in enumerate(ask.stop):
+        if not stop:
+            raise invalid(f"sampling.stop[{index}] must not be empty")
+        checks.count(f"sampling.stop[{index}]", len(stop), limits.MAX_STOP_CHARS, "characters")
+
+
+def _spans(
+    spans: Sequence[common_pb2.EncoderSpan], prompt_tokens: int
+) -> tuple[tuple[int, int, bytes], ...]:
+    if not prompt_tokens:
+        raise invalid("encoder_spans need prompt_token_ids, because they count tokens")
+    checks.count("encoder_spans", len(spans), limits.MAX_ENCODER_SPANS, "entries")
+    plain = tuple((span.start, span.length, span.data) for span in spans)
+    free_from = 0
+    for index, (start, length, _) in enumerate(plain):
+        checks.number(f"encoder_spans[{index}].start", start, free_from, prompt_tokens - 1)
+        checks.number(f"encoder_spans[{index}].length", length, 1, prompt_tokens - start)
+        free_from = start + length
+    data_bytes = sum(len(data) for _, _, data in plain)
+    checks.count("encoder_spans", data_bytes, limits.MAX_ENCODER_BYTES, "bytes of data")
+    return plain
+
+
+def _resume(resume: scheduler_pb2.Resume, max_tokens: int | None) -> Resume:
+    token_ids = checks.token_array("resume.token_ids", resume.token_ids, limits.MAX_RESUME_TOKENS)
+    if max_tokens is not None and len(token_ids) > max_tokens:
+        raise invalid(
+            f"resume.token_ids has {len(token_ids):,} tokens, "
+            f"and sampling.max_tokens is {max_tokens:,}"
+        )
+    if resume.text_bytes < 0 or (resume.text_bytes and not token_ids):
+        raise invalid(f"resume.text_bytes is {resume.text_bytes}, which its tokens do not make")
+    weights = checks.name("resume.weights", resume.weights)
+    return Resume(token_ids, resume.text_bytes, weights if token_ids else "")

@@ -1,0 +1,144 @@
+"""The checks and the text work that need to know the model."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
+from scheduler_svc.server import checks, limits
+from scheduler_svc.server.errors import LENGTH, STOP, Ending, Refusal, invalid
+from scheduler_svc.server.validation import Ask, Prompt, Resume
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """What a worker says about its model's tokens."""
+
+    size: int
+    context_tokens: int
+    eos_token_ids: frozenset[int]
+    digest: str
+    codec: Codec | None  # None: the model takes and returns token ids only
+
+    def same_tokens(self, other: "Vocabulary") -> bool:
+        """Whether an id means the same in both. New weights often bring a new chat template."""
+        mine, theirs = (v.codec and v.codec.fingerprint for v in (self, other))
+        return self.size == other.size and mine == theirs
+
+    def stop_ids(self, ask: Ask) -> frozenset[int]:
+        own = frozenset() if ask.ignore_eos else self.eos_token_ids
+        return own.union(ask.stop_token_ids) if ask.stop_token_ids else own
+
+    def check(self, ask: Ask, token_ids: "array[int]") -> None:
+        checks.in_vocabulary("prompt_token_ids", token_ids, self.size)
+        checks.in_vocabulary("sampling.stop_token_ids", ask.stop_token_ids, self.size)
+        if ask.stop and self.codec is None:
+            raise invalid("sampling.stop needs a tokenizer, and the model has none")
+
+
+class _NoText:
+    def push(self, token_id: int) -> str:
+        return ""
+
+    def flush(self) -> str:
+        return ""
+
+
+class Voice:
+    """Turns one answer's tokens into its text, and notices when they end it."""
+
+    __slots__ = ("_decoder", "_filter", "stop_ids", "stopped")
+
+    def __init__(self, vocabulary: Vocabulary, ask: Ask) -> None:
+        self._decoder: Decoder = vocabulary.codec.decoder() if vocabulary.codec else _NoText()
+        self._filter = StopFilter(ask.stop) if ask.stop else None
+        self.stop_ids = vocabulary.stop_ids(ask)
+        self.stopped = False
+
+    def say(self, token_id: int) -> str:
+        if token_id in self.stop_ids:
+            self.stopped = True
+            return ""
+        if self._filter is None:
+            return self._decoder.push(token_id)
+        text = self._filter.push(self._decoder.push(token_id))
+        self.stopped = self._filter.matched
+        return text
+
+    def flush(self) -> str:
+        """The text that was held back, now that the answer is complete."""
+        text = self._decoder.flush()
+        return self._filter.push(text) + self._filter.flush() if self._filter else text
+
+
+class Prepared(NamedTuple):
+    token_ids: "array[int]"
+    voice: Voice | None = None  # of a resumed answer, where it left off
+    unsent_text: str = ""  # of the tokens that its client already has
+    ending: Ending | None = None  # if those tokens were all of it
+
+
+def prepare(vocabulary: Vocabulary, ask: Ask, prompt: Prompt) -> Prepared:
+    """Tokenizes a prompt and replays a resumed answer. Slow, so not for the loop."""
+    token_ids = _tokenize(vocabulary, prompt)
+    vocabulary.check(ask, token_ids)
+    if ask.resume is None or not ask.resume.token_ids:
+        return Prepared(token_ids)
+    return _replay(vocabulary, ask, token_ids, ask.resume)
+
+
+def _tokenize(vocabulary: Vocabulary, prompt: Prompt) -> "array[int]":
+    if isinstance(prompt, array):
+        return prompt
+    field = "prompt" if isinstance(prompt, str) else "messages"
+    codec, most = vocabulary.codec, min(vocabulary.context_tokens, limits.MAX_PROMPT_TOKENS)
+    if codec is None:
+        raise invalid(f"{field} needs a tokenizer, and the model has none; send prompt_token_ids")
+    try:
+        if isinstance(prompt, str):
+            token_ids = codec.encode(prompt, most)
+        else:
+            token_ids = codec.encode_chat(prompt, most)
+    except TooManyTokens:
+        raise invalid(f"{field} has more tokens than the model's context of {most}") from None
+    except ChatError as error:
+        raise _quoting(f"messages cannot be rendered by the chat template: {error}") from None
+    except TokenizerError as error:
+        raise _quoting(f"{field} cannot be tokenized: {error}") from None
+    if not token_ids:
+        raise invalid(f"{field} makes no tokens, and at least 1 is needed")
+    checks.count(field, len(token_ids), limits.MAX_PROMPT_TOKENS, "tokens")
+    checks.in_vocabulary(field, token_ids, vocabulary.size)
+    return token_ids
+
+
+def _quoting(message: str) -> Refusal:
+    return Refusal(invalid(message).ending._replace(quotes_prompt=True))
+
+
+def _replay(vocabulary: Vocabulary, ask: Ask, prompt: "array[int]", resume: Resume) -> Prepared:
+    received = resume.token_ids
+    checks.in_vocabulary("resume.token_ids", received, vocabulary.size)
+    length = len(prompt) + len(received)
+    checks.count("resume with its prompt", length, vocabulary.context_tokens, "tokens")
+    voice, pieces = Voice(vocabulary, ask), []
+    for index, token_id in enumerate(received):
+        if voice.stopped:
+            raise invalid(f"resume.token_ids goes on after the answer stopped, at {index} tokens")
+        pieces.append(voice.say(token_id))
+    full = len(received) == ask.max_tokens or length == vocabulary.context_tokens
+    ending = STOP if voice.stopped else LENGTH if full else None
+    text = "".join(pieces) + (voice.flush() if ending else "")
+    return Prepared(prompt, voice, _after(text, resume.text_bytes), ending)
+
+
+def _after(text: str, received_bytes: int) -> str:
+    data = text.encode()
+    checks.number("resume.text_bytes", received_bytes, 0, len(data))
+    try:
+        rest = data[received_bytes:].decode()
+    except UnicodeDecodeError:
+        raise invalid(f"resume.text_bytes is {received_bytes}, inside a character") from None
+    field = "the text after resume.text_bytes"
+    checks.count(field, len(rest), limits.MAX_UNSENT_TEXT_CHARS, "characters")
+    return rest
