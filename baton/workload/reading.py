@@ -1,0 +1,131 @@
+"""Reads a trace: Mooncake's JSONL or Azure's CSV, as people really save them."""
+
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.settings import Settings, option
+from baton.workload.fields import Cell, Entry, TraceError, squeeze
+from baton.workload.formats import find_entries
+from baton.workload.lines import open_lines
+from baton.workload.numbers import infer_mark, read_number, read_whole
+from baton.workload.rows import TraceRow
+from baton.workload.times import UNITS_PER_S, arrivals_s
+
+__all__ = ["ReadingSettings", "TraceError", "read_trace"]
+
+_INT32 = 2**31 - 1
+_COUNTS = ("input_length", "output_length", "max_tokens")
+_FRACTIONS = ("timestamp", "ttft_slo_ms", "tpot_slo_ms")
+_ABSENT = ("null", "none", "na", "n/a", "nan", "-")  # what exports put in an empty cell
+_BOOLEANS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_BOOLEANS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingSettings(Settings):
+    """Which rows of a trace to read, and what its ambiguous values mean."""
+
+    skip: int = option(0, "Leave out this many of the first requests.", minimum=0, maximum=2**48)
+    limit: int | None = option(None, "Take at most this many requests.", minimum=1, maximum=2**48)
+    time_unit: str = option(
+        "auto", "The unit of timestamps that are numbers.", choices=("auto", *UNITS_PER_S)
+    )
+    date_order: str = option(
+        "auto", "How to read 01/02/2024.", choices=("auto", "day-first", "month-first")
+    )
+    decimal_mark: str = option("auto", "How to read 1,234.", choices=("auto", "point", "comma"))
+
+
+def read_trace(path: str | Path, settings: ReadingSettings | None = None) -> list[TraceRow]:
+    """The requests in the file's order, with times from the earliest. Raises TraceError."""
+    settings = settings or ReadingSettings()
+    try:
+        with open_lines(Path(path)) as lines:
+            found, separator = find_entries(lines)
+            skipped = sum(1 for _ in itertools.islice(found, settings.skip))
+            entries = list(itertools.islice(found, settings.limit))
+        if not entries:
+            cause = f"--skip is {settings.skip:,}, and it has only {skipped:,} requests"
+            raise TraceError(cause if skipped else "it has no requests")
+        return _rows(entries, separator, settings)
+    except TraceError as error:
+        raise TraceError(f"trace {str(path)!r}: {error}") from None
+
+
+def _rows(entries: list[Entry], separator: str, settings: ReadingSettings) -> list[TraceRow]:
+    mark = {"point": ".", "comma": ","}.get(settings.decimal_mark) or infer_mark(
+        counts=(entry[field] for entry in entries for field in _COUNTS if field in entry),
+        others=(entry[field] for entry in entries for field in _FRACTIONS if field in entry),
+        separator=separator,
+    )
+    names = [squeeze(entries[0][field].name) for field in ("timestamp", "input_length")]
+    usual_unit = "ms" if names == ["timestamp", "inputlength"] else None
+    times = [entry["timestamp"] for entry in entries]
+    arrivals = arrivals_s(times, mark, settings.time_unit, usual_unit, settings.date_order)
+    return [_row(entry, at_s, mark) for entry, at_s in zip(entries, arrivals, strict=True)]
+
+
+def _row(entry: Entry, arrival_s: float, mark: str | None) -> TraceRow:
+    def given(field: str) -> Cell | None:
+        cell = entry.get(field)
+        absent = cell and isinstance(cell.value, str) and cell.value.lower() in _ABSENT
+        return None if absent else cell
+
+    def count(cell: Cell) -> int:
+        return read_whole(cell, mark, 1, _INT32)
+
+    max_tokens, priority = given("max_tokens"), given("priority")
+    return TraceRow(
+        arrival_s=arrival_s,
+        input_length=count(entry["input_length"]),
+        output_length=count(entry["output_length"]),
+        hash_ids=_hash_ids(given("hash_ids")),
+        max_tokens=count(max_tokens) if max_tokens else None,
+        ignore_eos=_boolean(given("ignore_eos")),
+        priority=read_whole(priority, mark, -_INT32 - 1, _INT32) if priority else 0,
+        tenant=_name(entry.get("tenant")),
+        ttft_slo_ms=_target_ms(given("ttft_slo_ms"), mark),
+        tpot_slo_ms=_target_ms(given("tpot_slo_ms"), mark),
+    )
+
+
+def _hash_ids(cell: Cell | None) -> tuple[int, ...]:
+    if cell is None:
+        return ()
+    ids = cell.value
+    if isinstance(ids, str):
+        ids = re.findall(r"[^\s,;|\[\]()]+", ids)
+    if not isinstance(ids, list):
+        raise cell.error("but must be a list of whole numbers")
+    return tuple(
+        item
+        if type(item) is int and 0 <= item < 2**64
+        else read_whole(Cell(cell.line, f"one of {cell.name}", item), ".", -(2**63), 2**64 - 1)
+        for item in ids
+    )
+
+
+def _boolean(cell: Cell | None) -> bool:
+    if cell is None:
+        return False
+    if (value := _BOOLEANS.get(str(cell.value).lower())) is None:
+        raise cell.error("but must be true or false")
+    return value
+
+
+def _name(cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    if not isinstance(cell.value, str | int | float):
+        raise cell.error("but must be text")
+    return str(cell.value).encode(errors="replace").decode()  # JSON allows lone surrogates
+
+
+def _target_ms(cell: Cell | None, mark: str | None) -> float:
+    if cell is None:
+        return 0.0
+    if (value := read_number(cell, mark)) < 0:
+        raise cell.error("but must be at least 0, which means no target")
+    return float(value)

@@ -1,0 +1,199 @@
+"""The figures of a run. A class is the requests of one priority, or of one priority and tenant."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from baton.workload.rows import RequestRecord, Run, TraceRow
+
+FINISHED = "finished"
+TOO_LARGE = "too_large"
+
+_ROUNDING_MS = 1e-6
+
+Pair = tuple[TraceRow, RequestRecord]
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    name: str
+    priority: int
+    tenant: str | None  # None: the class has every tenant's requests
+    requests: int
+    finished: int
+    met: int
+    attainment: float | None  # the share that met its targets. None: there are no targets
+    ttft_slo_ms: float | None  # 0: no target. None: it differs between requests
+    tpot_slo_ms: float | None
+    ttft_ms: Percentiles | None
+    tpot_ms: Percentiles | None
+    total_ms: Percentiles | None
+    preemptions: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: str
+    requests: int
+    first_index: int
+    first_detail: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    requests: int
+    finished: int
+    attainment: float | None  # of the worst class
+    rate_per_s: float | None  # of arrivals. None: they all came at once
+    all_done_s: float
+    input_tokens: int  # of the requests that got a token
+    output_tokens: int
+    cached_tokens: int
+    preemptions: int
+    requests_per_s: float
+    output_tokens_per_s: float
+    ttft_ms: Percentiles | None
+    tpot_ms: Percentiles | None
+    total_ms: Percentiles | None
+    gap_ms: Percentiles | None
+    classes: list[ClassSummary]
+    failures: list[Failure]
+
+    def sustains(self, attainment: float) -> bool:
+        """Whether every class reached `attainment` and every request that can fit finished."""
+        lost = any(failure.outcome != TOO_LARGE for failure in self.failures)
+        return not lost and (self.attainment is None or self.attainment >= attainment - 1e-12)
+
+
+def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Summary:
+    """Targets are the rows' own. See `shaping.with_defaults` for those of a priority."""
+    records = run.records
+    classes = [_class(*item) for item in group_by_class(rows, records, by_tenant).items()]
+    start_s = min((record.arrival_s for record in records), default=0.0)
+    all_done_s = max((record.finish_s or start_s for record in records), default=0.0) - start_s
+    finished = sum(group.finished for group in classes)
+    output_tokens = sum(record.output_tokens for record in records)
+    return Summary(
+        requests=len(records),
+        finished=finished,
+        attainment=min((c.attainment for c in classes if c.attainment is not None), default=None),
+        rate_per_s=arrival_rate([record.arrival_s for record in records]),
+        all_done_s=all_done_s,
+        input_tokens=sum(
+            row.input_length for row, r in zip(rows, records, strict=True) if r.output_tokens
+        ),
+        output_tokens=output_tokens,
+        cached_tokens=sum(record.cached_tokens for record in records),
+        preemptions=sum(record.preemptions for record in records),
+        requests_per_s=finished / all_done_s if all_done_s else 0.0,
+        output_tokens_per_s=output_tokens / all_done_s if all_done_s else 0.0,
+        ttft_ms=percentiles(known(map(ttft_ms, records))),
+        tpot_ms=percentiles(known(map(tpot_ms, records))),
+        total_ms=percentiles(known(map(total_ms, records))),
+        gap_ms=percentiles(run.gaps_ms),
+        classes=classes,
+        failures=_failures(records),
+    )
+
+
+def group_by_class(
+    rows: Sequence[TraceRow], records: Sequence[RequestRecord], by_tenant: bool
+) -> dict[tuple[int, str | None], list[Pair]]:
+    groups = defaultdict(list)
+    for row, record in zip(rows, records, strict=True):
+        groups[row.priority, row.tenant if by_tenant else None].append((row, record))
+    return {key: groups[key] for key in sorted(groups)}
+
+
+def arrival_rate(arrivals_s: Sequence[float]) -> float | None:
+    span_s = max(arrivals_s, default=0) - min(arrivals_s, default=0)
+    return len(arrivals_s) / span_s if span_s > 1e-9 else None
+
+
+def ttft_ms(record: RequestRecord) -> float | None:
+    if record.first_token_s is None:
+        return None
+    return (record.first_token_s - record.arrival_s) * 1000
+
+
+def tpot_ms(record: RequestRecord) -> float | None:
+    """The mean time of each token after the first."""
+    first_s, finish_s = record.first_token_s, record.finish_s
+    if record.outcome != FINISHED or first_s is None or finish_s is None:
+        return None
+    later = record.output_tokens - 1
+    return (finish_s - first_s) * 1000 / later if later > 0 else None
+
+
+def total_ms(record: RequestRecord) -> float | None:
+    if record.outcome != FINISHED or record.finish_s is None:
+        return None
+    return (record.finish_s - record.arrival_s) * 1000
+
+
+def meets_targets(row: TraceRow, record: RequestRecord) -> bool:
+    return record.outcome == FINISHED and all(
+        not target or (measured or 0) <= target + _ROUNDING_MS
+        for measured, target in (
+            (ttft_ms(record), row.ttft_slo_ms),
+            (tpot_ms(record), row.tpot_slo_ms),
+        )
+    )
+
+
+def has_targets(rows: Iterable[TraceRow]) -> bool:
+    return any(row.ttft_slo_ms or row.tpot_slo_ms for row in rows)
+
+
+def known(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None]
+
+
+def percentiles(values: Sequence[float]) -> Percentiles | None:
+    if not len(values):
+        return None
+    return Percentiles(*np.percentile(values, (50, 90, 99, 100)).tolist())
+
+
+def _class(key: tuple[int, str | None], pairs: list[Pair]) -> ClassSummary:
+    priority, tenant = key
+    rows, records = [row for row, _ in pairs], [record for _, record in pairs]
+    met = sum(meets_targets(*pair) for pair in pairs)
+    return ClassSummary(
+        name=f"priority {priority}" + (f", {tenant}" if tenant else ""),
+        priority=priority,
+        tenant=tenant,
+        requests=len(pairs),
+        finished=sum(record.outcome == FINISHED for record in records),
+        met=met,
+        attainment=met / len(pairs) if has_targets(rows) else None,
+        ttft_slo_ms=_shared({row.ttft_slo_ms for row in rows}),
+        tpot_slo_ms=_shared({row.tpot_slo_ms for row in rows}),
+        ttft_ms=percentiles(known(map(ttft_ms, records))),
+        tpot_ms=percentiles(known(map(tpot_ms, records))),
+        total_ms=percentiles(known(map(total_ms, records))),
+        preemptions=sum(record.preemptions for record in records),
+    )
+
+
+def _shared(values: set[float]) -> float | None:
+    return values.pop() if len(values) == 1 else None
+
+
+def _failures(records: Sequence[RequestRecord]) -> list[Failure]:
+    failed = [record for record in records if record.outcome != FINISHED]
+    first = {record.outcome: record for record in reversed(failed)}
+    return [
+        Failure(outcome, count, first[outcome].index, first[outcome].detail)
+        for outcome, count in Counter(record.outcome for record in failed).most_common()
+    ]
