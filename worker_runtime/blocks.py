@@ -1,5 +1,6 @@
 """Who holds which KV block, and the prefix cache. It never touches the blocks' memory."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ class BlockTable:
     """One sequence's blocks: first the shared ones, then its own."""
 
     shared: list[_Shared]
-    blocks: list[int]
+    blocks: "array[int]"  # which numpy reads without a pass over each item
     tokens: int = 0  # leading tokens that are known to have KV
 
 
@@ -56,7 +57,7 @@ class BlockManager:
                 self._shared[digest] = _Shared(digest, self._take())
             self._shared[digest].holders += 1
         shared = [self._shared[digest] for digest in hashes]
-        return BlockTable(shared, [entry.block for entry in shared])
+        return BlockTable(shared, array("q", [entry.block for entry in shared]))
 
     def close(self, table: BlockTable) -> None:
         self._free += table.blocks[len(table.shared) :]
@@ -76,7 +77,7 @@ class BlockManager:
         if tokens > len(table.blocks) * self.block_tokens:
             missing = self.blocks_for(tokens) - len(table.blocks)
             self._require(missing)
-            table.blocks += [self._take() for _ in range(missing)]
+            table.blocks.extend([self._take() for _ in range(missing)])
 
     def mark_written(self, table: BlockTable, tokens: int) -> None:
         """Records that the table's first `tokens` have KV. Call it only after the write."""

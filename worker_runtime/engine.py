@@ -85,34 +85,31 @@ class PagedEngine(Engine):
     def step(self, work: list[Work]) -> list[int]:
         manager, residents = self._memory.manager, self._memory.residents
         slices, tables = [], []
-        for sequence, start, end, samples, encode in work:
-            attempt = sequence.attempt
+        for item in work:
+            sequence, attempt = item.sequence, item.sequence.attempt
             table = residents[attempt].table
-            manager.grow(table, end)
-            sampling = self._sampling[attempt] if samples else None
-            encoded = self._encode(sequence, start, end, encode) if attempt in self._encoded else ()
-            slices.append(
-                Slice(sequence.token_ids[start:end], start, table.blocks, sampling, encoded)
-            )
+            manager.grow(table, item.end)
+            token_ids = sequence.token_ids[item.start : item.end]
+            sampling = self._sampling[attempt] if item.samples else None
+            encoded = self._encode(item) if attempt in self._encoded else ()
+            slices.append(Slice(token_ids, item.start, table.blocks, sampling, encoded))
             tables.append(table)
-        token_ids = self._backend.step(slices)
+        sampled = self._backend.step(slices)
         for table, item in zip(tables, work, strict=True):
             manager.mark_written(table, item.end)
-        return token_ids
+        return sampled
 
-    def _encode(
-        self, sequence: Sequence, start: int, end: int, ordered: tuple[int, ...]
-    ) -> list[Encoded]:
+    def _encode(self, item: Work) -> list[Encoded]:
         """Also encodes a span that was not ordered, as when an earlier chunk was skipped."""
         assert self._encoder is not None, "place refuses spans without an encoder"
-        ready = self._encoded[sequence.attempt]
-        for index, span in enumerate(sequence.place.encoder_spans):
+        ready = self._encoded[item.sequence.attempt]
+        for index, span in enumerate(item.sequence.place.encoder_spans):
             span_end = span.start + span.length
-            if span_end <= start:
+            if span_end <= item.start:
                 ready.pop(index, None)
-            elif index not in ready and (index in ordered or span.start < end):
+            elif index not in ready and (index in item.encode or span.start < item.end):
                 ready[index] = Encoded(span.start, span_end, self._encoder.encode(span.data))
-        return [encoded for encoded in ready.values() if encoded.start < end]
+        return [encoded for encoded in ready.values() if encoded.start < item.end]
 
     def swap_out(self, sequence: Sequence) -> int:
         return self._memory.swap_out(sequence.attempt)

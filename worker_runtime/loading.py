@@ -36,4 +36,4 @@ def _load_toy(settings: WorkerSettings) -> tuple[Backend, StepCosts]:
     if settings.profile:
         costs = load_profile(settings.profile).costs
     blocks = kv_tokens // settings.block_tokens
-    return ToyModel(blocks, settings.block_tokens, costs, settings.toy_weights), costs
+    return ToyModel(blocks, settings.block_tokens, settings.toy_weights), costs

@@ -50,7 +50,8 @@ class KvMemory:
         return max(1, piece_bytes // self.pool.block_bytes) * self.manager.block_tokens
 
     def blocks_between(self, table: BlockTable, start: int, end: int) -> list[int]:
-        return table.blocks[start // self.manager.block_tokens : self.manager.blocks_for(end)]
+        first, last = start // self.manager.block_tokens, self.manager.blocks_for(end)
+        return table.blocks[first:last].tolist()
 
     def place(self, sequence: Sequence) -> None:
         # The last token must be computed for its logits, so no cache may supply it.

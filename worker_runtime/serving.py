@@ -9,6 +9,7 @@ from worker_runtime.backend import LoadError
 from worker_runtime.engine import PagedEngine
 from worker_runtime.loading import load_backend
 from worker_runtime.settings import WorkerSettings
+from worker_runtime.toy.paced import PacedEngine
 from worker_runtime.transfer.server import KvServer
 
 log = logging.getLogger(__name__)
@@ -39,4 +40,5 @@ def _load(settings: WorkerSettings, server: KvServer) -> PagedEngine:
     log.info(
         "loaded %s, with KV for %d tokens", settings.model, pool.blocks * settings.block_tokens
     )
-    return PagedEngine(backend, costs, settings, server)
+    engine = PacedEngine if settings.model == "toy" else PagedEngine
+    return engine(backend, costs, settings, server)

@@ -6,10 +6,12 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
+from baton.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Engine
 from baton.worker.epoch import Epoch
+from baton.worker.spans import AttemptSpans
 from baton.worker.step import run_step
 from baton.worker.thread import ModelThread
 
@@ -20,10 +22,16 @@ Send = Callable[[pb.Report], None]
 
 class Driver:
     def __init__(
-        self, engine: Engine, thread: ModelThread, name: str, role: "common_pb2.Role.ValueType"
+        self,
+        engine: Engine,
+        thread: ModelThread,
+        name: str,
+        role: "common_pb2.Role.ValueType",
+        tracing: Tracing,
     ) -> None:
         self.tokenizer = engine.tokenizer
         self._engine = engine
+        self._spans = AttemptSpans(tracing, name)
         self._thread = thread
         self._loop = asyncio.get_running_loop()
         self._identity = pb.Hello(
@@ -47,7 +55,7 @@ class Driver:
         hello = pb.Hello()
         hello.CopyFrom(self._engine.describe())
         hello.MergeFrom(self._identity)
-        self._epoch = Epoch(self._engine, hello, self._thread, self._loop)
+        self._epoch = Epoch(self._engine, hello.model, self._spans, self._thread, self._loop)
         self._thread.keep_stepping(partial(self._step, self._epoch, send))
         return hello
 
@@ -60,6 +68,8 @@ class Driver:
         if updates := epoch.take_updates():
             send(pb.Report(updates=updates))
         report = run_step(epoch)
-        if report is not None:
+        if report is None:
+            epoch.engine.idle()
+        else:
             send(report)
         return report is not None

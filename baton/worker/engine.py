@@ -4,8 +4,9 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from baton.costs import StepShape
 from baton.v1 import worker_pb2
 from baton.worker.sequence import Sequence
 
@@ -21,7 +22,8 @@ class SequenceError(Exception):
     """
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """The tokens of one sequence to compute in a step: a chunk of its prompt, or one to decode."""
 
     sequence: Sequence
@@ -29,6 +31,16 @@ class Work(NamedTuple):
     end: int
     samples: bool  # it reaches the sequence's end, so the step owes it a token
     encode: tuple[int, ...] = ()  # indexes of the encoder spans to encode first
+
+
+def shape_of(work: list[Work]) -> StepShape:
+    """The sizes that a step's time depends on. Call it before the step's tokens are appended."""
+    contexts = [item.end for item in work if item.sequence.prefilled]
+    shape = StepShape(len(contexts), sum(contexts))
+    for item in work:
+        if not item.sequence.prefilled:
+            shape = shape.with_chunk(item.start, item.end)
+    return shape
 
 
 class Engine(ABC):
@@ -80,6 +92,9 @@ class Engine(ABC):
         ends first. Goes with `abilities.transfer`.
         """
         raise SequenceError("this worker cannot pull KV")
+
+    def idle(self) -> None:
+        """Called when there is nothing to step, before the thread waits for orders."""
 
     def check_device(self) -> None:
         """Called after an error. Raises if the device is unusable, which ends the worker."""

@@ -26,15 +26,20 @@ class Epoch:
     """Lives on the model's thread. Nothing in it outlasts the stream that it was made for."""
 
     def __init__(
-        self, engine: Engine, hello: pb.Hello, thread: ModelThread, loop: asyncio.AbstractEventLoop
+        self,
+        engine: Engine,
+        model: pb.ModelInfo,
+        spans: AttemptSpans,
+        thread: ModelThread,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.engine = engine
         self.sequences: dict[int, Sequence] = {}
         self.batches: deque[list[QueuedChunk]] = deque()
         self.pulls: dict[int, Pulling] = {}
         self._updates: list[pb.Update] = []
-        self._model = hello.model
-        self._spans = AttemptSpans(hello.name)
+        self._model = model
+        self._spans = spans
         self._thread = thread
         self._loop = loop
 

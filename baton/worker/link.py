@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
+_STATUS_DELAY_S = 0.05
 
 _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -87,13 +88,22 @@ class _Stream:
         async with open_channel(self._scheduler) as channel:
             call = WorkerServiceStub(channel).Attach()
             writer = asyncio.create_task(self._write(call))
+
+            def stop_writing(_: object) -> None:
+                writer.cancel()
+
+            # In grpc.aio a write that meets the stream's end sets the status to INTERNAL. If the
+            # real status came first, this keeps it. If not, the real one follows shortly.
+            call.add_done_callback(stop_writing)
             try:
                 async for response in call:
                     if response.HasField("drained"):
                         return None
                     self._handle(response, hello)
             except grpc.aio.AioRpcError as error:
-                return self._judge(error.code(), error.details() or "")
+                if error.code() == grpc.StatusCode.INTERNAL:
+                    await asyncio.sleep(_STATUS_DELAY_S)
+                return self._judge(await call.code(), await call.details() or "")
             finally:
                 writer.cancel()
         return "it closed the stream"

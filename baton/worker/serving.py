@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 
+from baton.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.worker.driver import Driver
 from baton.worker.engine import Engine
@@ -16,8 +17,8 @@ from baton.worker.thread import ModelThread
 
 log = logging.getLogger(__name__)
 
-# How long a worker that is ending waits for the step in progress.
-_LAST_STEP_S = 1.0
+# How long a worker that is ending waits for the step in progress, and again for its collector.
+_LAST_WAIT_S = 1.0
 
 
 async def serve(
@@ -45,6 +46,7 @@ class _Worker:
         self._drain_timeout_s = drain_timeout_s
         self._drain_timer: asyncio.TimerHandle | None = None
         self._stop = asyncio.Event()
+        self._tracing = Tracing("baton-worker")
         self._thread = ModelThread()
         self._engine: Engine | None = None
         self._link: Link | None = None
@@ -72,7 +74,9 @@ class _Worker:
         async def load_and_attach() -> None:
             self._engine = await self._thread.call(load)
             await self._engine.start()
-            self._link = Link(scheduler, Driver(self._engine, self._thread, name, role))
+            self._link = Link(
+                scheduler, Driver(self._engine, self._thread, name, role, self._tracing)
+            )
             await self._link.run()
 
         ends = (load_and_attach(), self._thread.join(), self._stop.wait())
@@ -86,6 +90,7 @@ class _Worker:
                 task.cancel()
             await asyncio.wait(tasks)
             await self._shut_down()
+            self._tracing.close(_LAST_WAIT_S)
 
     async def _shut_down(self) -> None:
         if self._engine is None:
@@ -95,7 +100,7 @@ class _Worker:
         self._thread.stop(self._engine.close)
         # If the thread has crashed, its error is already on the way to the caller.
         with contextlib.suppress(Exception):
-            await asyncio.wait_for(self._thread.join(), _LAST_STEP_S)
+            await asyncio.wait_for(self._thread.join(), _LAST_WAIT_S)
 
     def _drain(self) -> None:
         if self._drain_timer or not (self._link and self._link.leave()):

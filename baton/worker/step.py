@@ -2,10 +2,9 @@
 
 import time
 
-from baton.costs import StepShape
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from baton.worker.engine import SequenceError, Work
+from baton.worker.engine import SequenceError, Work, shape_of
 from baton.worker.epoch import Epoch, QueuedChunk
 from baton.worker.faults import explain, require_device
 
@@ -23,6 +22,7 @@ def run_step(epoch: Epoch) -> pb.Report | None:
         return None
     chunks = _plan_chunks(epoch, batch or [])
     done, token_ids = _compute(epoch, decodes + list(chunks.values()))
+    shape = shape_of(done)
 
     report = pb.Report(token_ids=token_ids)
     for item in done:
@@ -35,9 +35,10 @@ def run_step(epoch: Epoch) -> pb.Report | None:
         if sequence.append(token_id):
             epoch.end(sequence, pb.UPDATE_KIND_FINISHED)
     report.updates.extend(epoch.take_updates())
-    # A step that was retried says nothing about what steps cost.
+    # The time of a step in which a sequence failed says nothing about what steps cost.
     if done and len(done) == len(decodes) + len(chunks):
-        report.step.CopyFrom(_sample(decodes, list(chunks.values()), started))
+        duration_ms = (time.perf_counter() - started) * 1000
+        report.step.CopyFrom(common_pb2.StepSample(duration_ms=duration_ms, **shape._asdict()))
     return report
 
 
@@ -92,11 +93,3 @@ def _batch_done(epoch: Epoch, batch: list[QueuedChunk], chunks: dict[int, Work])
         done.computed.append(sequence.computed if sequence else 0)
         done.fresh.append(work.end - work.start if sequence and work else 0)
     return done
-
-
-def _sample(decodes: list[Work], chunks: list[Work], started: float) -> common_pb2.StepSample:
-    shape = StepShape(len(decodes), sum([item.end for item in decodes]))
-    for item in chunks:
-        shape = shape.with_chunk(item.start, item.end)
-    duration_ms = (time.perf_counter() - started) * 1000
-    return common_pb2.StepSample(duration_ms=duration_ms, **shape._asdict())

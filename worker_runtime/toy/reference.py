@@ -23,8 +23,8 @@ def mix(words: Words) -> Words:
     """SplitMix64's finalizer, for one number or an array of uint64."""
     words = ((words ^ (words >> 30)) * 0xBF58476D1CE4E5B9) & MASK
     words = ((words ^ (words >> 27)) * 0x94D049BB133111EB) & MASK
-    words ^= words >> 31
-    return words
+    mixed: Words = words ^ (words >> 31)
+    return mixed
 
 
 def weights_salt(weights: str) -> int:
@@ -35,8 +35,8 @@ def span_features(data: bytes) -> int:
     return xxhash.xxh64_intdigest(data)
 
 
-def sampling_salt(temperature: float, seed: int) -> int:
-    return (seed * RADIX + 1) & MASK if temperature > 0 else 0
+def seed_salt(seed: int) -> int:
+    return (seed * RADIX + 1) & MASK
 
 
 def reference_answer(
@@ -59,13 +59,14 @@ def reference_answer(
         inputs[start : start + length] = [span_features(data)] * length
     stops = {*stop_token_ids} if ignore_eos else {*stop_token_ids, EOS_TOKEN_ID}
     salt, prompt_tokens = weights_salt(weights), len(inputs)
+    randomness = seed_salt(seed) if temperature > 0 else 0
     kv, digest, power = 0, 0, 1
     for position in range(min(prompt_tokens + max_tokens, CONTEXT_TOKENS) - 1):
         kv = (kv + mix(((inputs[position] ^ salt) + position * RADIX) & MASK)) & MASK
         digest = (digest + kv * power) & MASK
         power = power * RADIX & MASK
         if position + 1 >= prompt_tokens:
-            inputs.append(mix(digest ^ sampling_salt(temperature, seed)) % VOCAB_SIZE)
+            inputs.append(mix(digest ^ randomness) % VOCAB_SIZE)
             if inputs[-1] in stops:
                 break
     return inputs[prompt_tokens:]

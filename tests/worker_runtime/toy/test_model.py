@@ -1,13 +1,11 @@
 import os
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.costs import StepCosts
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.toy import EOS_TOKEN_ID, ToyModel, model, reference_answer
+from worker_runtime.toy import EOS_TOKEN_ID, ToyModel, reference_answer
 from worker_runtime.toy.pool import ToyPool
 
 
@@ -19,7 +17,7 @@ from worker_runtime.toy.pool import ToyPool
     sampling=st.builds(Sampling, st.sampled_from([0, 0.7]), seed=st.integers(-(2**63), 2**63 - 1)),
 )
 def test_any_batch_chunk_and_block_size_give_the_reference(prompts, block_tokens, chunk, sampling):
-    toy = ToyModel(120, block_tokens, StepCosts())
+    toy = ToyModel(120, block_tokens)
     sequences, computed = [list(prompt) for prompt in prompts], [0] * len(prompts)
     while live := [i for i, tokens in enumerate(sequences) if len(tokens) < len(prompts[i]) + 4]:
         slices = []
@@ -38,7 +36,7 @@ def test_any_batch_chunk_and_block_size_give_the_reference(prompts, block_tokens
 
 
 def test_every_kv_entry_and_the_order_of_blocks_count():
-    toy = ToyModel(8, 4, StepCosts())
+    toy = ToyModel(8, 4)
 
     def next_tokens(blocks):
         return toy.step([Slice([7], 13, blocks, Sampling(1, seed=seed)) for seed in range(4)])
@@ -63,28 +61,13 @@ def test_weights_span_data_and_a_used_seed_each_change_the_answer():
     ]
     assert len({tuple(reference_answer("hello", 8, **more)) for more in changes}) == len(changes)
     assert reference_answer("hello", 8, seed=1) == reference_answer("hello", 8)
-    assert (
-        ToyModel(1, 4, StepCosts(), "v2").card.weights != ToyModel(1, 4, StepCosts()).card.weights
-    )
+    assert ToyModel(1, 4, "v2").card.weights != ToyModel(1, 4).card.weights
 
 
 def test_about_one_token_in_257_ends_an_answer():
     endless = reference_answer("hello", 25_700, ignore_eos=True)
     assert 70 < endless.count(EOS_TOKEN_ID) < 130
     assert reference_answer("hello", 25_700) == endless[: endless.index(EOS_TOKEN_ID) + 1]
-
-
-def test_steps_keep_their_pace_despite_late_timers_and_work_between_them(monkeypatch):
-    clock = SimpleNamespace(now_s=0.0, cpu_s=0.0)
-    clock.perf_counter, clock.thread_time = lambda: clock.now_s, lambda: clock.cpu_s
-    clock.sleep = lambda seconds: setattr(clock, "now_s", clock.now_s + seconds + 0.0002)
-    monkeypatch.setattr(model, "time", clock)
-    toy = ToyModel(1, 4, StepCosts(memory_ms=3))
-    for _ in range(100):
-        toy.step([Slice([1], 0, [0], Sampling())])
-        clock.cpu_s += 0.0005
-        clock.now_s += 0.0005 + 0.001  # a millisecond of waiting for orders is not made up for
-    assert clock.now_s == pytest.approx(100 * 0.004, rel=0.01)
 
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="only Linux can share the pool")

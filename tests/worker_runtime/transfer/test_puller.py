@@ -9,7 +9,6 @@ import grpc
 import pytest
 
 from baton.channels import SERVER_OPTIONS
-from baton.costs import StepCosts
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
@@ -31,7 +30,7 @@ class CuedSource:
     """Holds the KV of PROMPT. It hands over the end of a copy only when `go_on` is set."""
 
     def __init__(self):
-        toy = ToyModel(4, 16, StepCosts())
+        toy = ToyModel(4, 16)
         toy.step([Slice(PROMPT, 0, range(4), None)])
         self.pool = toy.kv
         self.shared_pool = json.dumps(self.pool.share())
