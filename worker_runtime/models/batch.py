@@ -55,8 +55,9 @@ class Batch:
 
 
 def find_slots(tables: Ints, table_starts: Ints, positions: Ints, block_tokens: int) -> Ints:
-    blocks = tables[table_starts + positions // block_tokens]
-    return blocks * block_tokens + positions % block_tokens
+    index, offsets = np.divmod(positions, block_tokens)
+    slots: Ints = tables[table_starts + index] * block_tokens + offsets
+    return slots
 
 
 def spread(counts: Ints) -> tuple[Ints, Ints]:

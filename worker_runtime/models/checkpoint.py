@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,8 +32,8 @@ class Checkpoint:
     def __init__(self, model: str, progress: Callable[[str], None]) -> None:
         self._model = model
         self._progress = progress
-        self._folder = Path(model).expanduser()
-        self._on_hub = not model or not self._folder.is_dir()
+        self._folder = Path(os.path.expanduser(model))
+        self._on_hub = not model or not os.path.isdir(self._folder)  # Path's would raise
         if self._on_hub:
             progress(f"looking up {model}")
             with _hub(model):

@@ -78,7 +78,7 @@ class GatheredAttention:
             torch.mul(F.rms_norm(qk, [config.head_dim], eps=config.norm_eps), qk_norm, out=qk)
         swapped = qk.roll(config.head_dim // 2, dims=2)
         qk.mul_(self._cos).addcmul_(swapped, self._sin)
-        cache.index_copy_(0, self._slots, heads[:, config.heads :].unflatten(1, (2, -1)))
+        cache.index_copy_(0, self._slots, heads[:, config.heads :].view(-1, *cache.shape[1:]))
         queries = heads[:, : config.heads]
         if len(self._groups) == 1:
             return _attend(queries, cache, self._groups[0])
@@ -130,6 +130,6 @@ def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
         # The heads that share a KV head pass for its queries, so that it is read once.
         queries = queries.view(slices, kv_heads, -1, head_dim)
         return F.scaled_dot_product_attention(queries, keys, values, group.mask).reshape(slices, -1)
-    queries = queries.unflatten(0, (slices, count)).transpose(1, 2)
+    queries = queries.view(slices, count, -1, head_dim).transpose(1, 2)
     out = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
     return out.transpose(1, 2).reshape(slices * count, -1)

@@ -1,6 +1,6 @@
 """Runs a forward pass with the Triton kernels, and replays decode steps from CUDA graphs.
 
-Nothing here names CUDA except `GpuPlatform`, so Triton's interpreter can run the rest on a CPU.
+`GpuRunner` is given its way to capture a graph, so Triton's interpreter can run it on a CPU.
 """
 
 import functools
@@ -68,10 +68,10 @@ class GpuPlatform:
             return GpuRunner(model, cache, self._settings, programs, capture)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # Triton's share no base class with a missing compiler's
+        except Exception as error:  # what Triton raises has no common base class
             raise LoadError(
                 f"cannot build the GPU kernels ({first_line(error)}): "
-                "Triton needs a C compiler and Python's headers"
+                "check that Triton has a C compiler and Python's headers, or use --device cpu"
             ) from error
 
 

@@ -41,17 +41,19 @@ class Blocks:
         self._by_block = words.view(torch.int64 if wide else torch.int32).transpose(0, 1)
 
     def gather(self, blocks: Sequence[int]) -> Tensor:
+        source = self._by_block  # our own reference, in case another thread closes the pool
         with self._copying():
-            index = self._index(blocks)
+            index = _index(source, blocks)
             parcel = self._new_parcel(len(blocks))
             for first in range(0, len(blocks), self._piece_blocks):
                 piece = slice(first, first + self._piece_blocks)
-                parcel[piece].copy_(self._by_block[index[piece]])
+                parcel[piece].copy_(source[index[piece]])
         return parcel
 
     def scatter(self, parcel: Tensor, blocks: Sequence[int | None]) -> None:
         if len(parcel) != len(blocks):
             raise ValueError(f"a parcel of {len(parcel)} blocks cannot fill {len(blocks)}")
+        pool = self._by_block
         with self._copying():
             for first in range(0, len(blocks), self._piece_blocks):
                 piece = slice(first, first + self._piece_blocks)
@@ -59,7 +61,7 @@ class Blocks:
                 targets = {i: block for i, block in enumerate(blocks[piece]) if block is not None}
                 if len(targets) < len(values):
                     values = values[list(targets)]
-                self._by_block[self._index(list(targets.values()))] = values
+                pool[_index(pool, list(targets.values()))] = values
 
     def to_host(self, parcel: Tensor) -> Tensor:
         if parcel.is_cpu:
@@ -81,14 +83,7 @@ class Blocks:
 
     def close(self) -> None:
         """Lets go of the memory. A copy that is under way keeps it mapped until it ends."""
-        self.blocks = 0
         self.cache = self._by_block = self._by_block.new_empty(0, *self._by_block.shape[1:])
-
-    def _index(self, blocks: Sequence[int]) -> Tensor:
-        # Checked here, because on a GPU a bad index would end the whole process.
-        if len(blocks) and not 0 <= min(blocks) <= max(blocks) < self.blocks:
-            raise IndexError(f"blocks {min(blocks)} to {max(blocks)} in a pool of {self.blocks}")
-        return torch.tensor(blocks, dtype=torch.int64, device=self.cache.device)
 
     def _new_parcel(self, count: int) -> Tensor:
         if count * self.block_bytes <= DEVICE_PARCEL_BYTES:
@@ -155,3 +150,10 @@ class PagedKvPool(Blocks):
     def close(self) -> None:
         super().close()
         self._region.close()
+
+
+def _index(pool: Tensor, blocks: Sequence[int]) -> Tensor:
+    # Checked here, because on a GPU a bad index would end the whole process.
+    if len(blocks) and not 0 <= min(blocks) <= max(blocks) < len(pool):
+        raise IndexError(f"blocks {min(blocks)} to {max(blocks)} in a pool of {len(pool)}")
+    return torch.tensor(blocks, dtype=torch.int64, device=pool.device)

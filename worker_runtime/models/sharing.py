@@ -84,7 +84,7 @@ class CudaRegion:
     def open(self, handle: Mapping[str, Any]) -> Tensor:
         # Mapped into our own device, whatever the peer calls its GPU. No event is waited for,
         # because a step has finished on the GPU before anyone is told of its KV.
-        storage = torch.UntypedStorage._new_shared_cuda(  # type: ignore[no-untyped-call]
+        storage = torch.UntypedStorage._new_shared_cuda(
             self.data.device.index,
             bytes.fromhex(handle["memory"]),
             handle["size_bytes"],

@@ -29,7 +29,7 @@ class StoredWeights:
         self._files: dict[str, Any] = {}
         for path in files:
             try:
-                file = safetensors.safe_open(path, framework="pt")
+                file: Any = safetensors.safe_open(path, framework="pt")
             except (safetensors.SafetensorError, OSError) as error:
                 raise LoadError(
                     f"{path} is not a whole safetensors file ({first_line(error)}): "

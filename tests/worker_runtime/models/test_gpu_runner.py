@@ -13,7 +13,12 @@ from worker_runtime.models import gpu_runner
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param("llama", marks=pytest.mark.slow), "qwen2", "qwen3"]
+    "family",
+    [
+        pytest.param("llama", marks=pytest.mark.slow),
+        pytest.param("qwen2", marks=pytest.mark.slow),
+        "qwen3",
+    ],
 )
 def test_greedy_tokens_equal_transformers(checkpoints, family):
     backend, platform = load_with_kernels(checkpoints[family], block_tokens=3)
@@ -41,6 +46,7 @@ def test_float16_logits_are_near_the_reference(checkpoints):
     torch.testing.assert_close(torch.cat([chunk, decode]), expected, atol=0.03, rtol=0)
 
 
+@pytest.mark.slow
 def test_sampled_tokens_equal_the_cpus_when_no_graph_fits(checkpoints, monkeypatch):
     monkeypatch.setattr(gpu_runner, "_GRAPH_PLAN_INTS", 44)
     backend, platform = load_with_kernels(checkpoints["qwen3"], max_sequences=2, block_tokens=1)
