@@ -99,6 +99,7 @@ def _order(books: Books, worker: Worker, draft: _Draft) -> None:
         request = attempt.request
         attempt.ordered = chunk.end
         attempt.chunks_in_flight += 1
+        books.just_run.add(attempt)
         if chunk.encode:
             attempt.encoded = chunk.encode[-1] + 1
         worker.kv.mark_written(

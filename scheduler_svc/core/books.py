@@ -4,14 +4,14 @@ Nothing here decides anything. The other modules do, and then call these moves, 
 queues, ledgers and histories in agreement.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from math import inf
 
 from scheduler_svc.core.fleet import Fleet
 from scheduler_svc.core.lane import Lane
-from scheduler_svc.core.messages import Order, Plan, Release, UpdateKind
+from scheduler_svc.core.messages import Grants, Order, Plan, Release, UpdateKind
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.queue import Queue
 from scheduler_svc.core.reasons import Cause, Reason, Wait
@@ -42,6 +42,8 @@ class Books:
         self.plan = Plan()
         self.changed = False  # something happened that may let a waiting request start
         self.stepped: dict[Worker, None] = {}
+        self.just_run: set[Attempt] = set()  # started or given a chunk in this plan
+        self.try_again = False
         self.reviewed_s = -inf
         self.checked_s = -inf
         self.waiting = 0
@@ -64,6 +66,21 @@ class Books:
 
     def order(self, worker: Worker, order: Order) -> None:
         self.plan.orders.setdefault(worker, []).append(order)
+
+    def order_out(self, attempt: Attempt, order: Order) -> None:
+        """Stops an attempt, and takes back any grant that has not been sent yet."""
+        for earlier in self.plan.orders.get(attempt.worker, ()):
+            if isinstance(earlier, Grants) and attempt.id in earlier.attempts:
+                index = earlier.attempts.index(attempt.id)
+                del earlier.attempts[index], earlier.positions[index]
+        self.order(attempt.worker, order)
+
+    def can_evict(self, victims: Iterable[Attempt]) -> bool:
+        """No plan both runs an attempt and evicts it. If it would, the next plan tries again."""
+        if self.just_run.isdisjoint(victims):
+            return True
+        self.try_again = True
+        return False
 
     # Requests
 
@@ -229,7 +246,7 @@ class Books:
             attempt.leaving = True
             attempt.watch_at = 0
             worker.recount(attempt)
-            self.order(worker, Release(attempt.id))
+            self.order_out(attempt, Release(attempt.id))
             self.changed = True
 
     def close(self, attempt: Attempt) -> None:

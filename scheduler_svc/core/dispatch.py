@@ -204,8 +204,11 @@ class _Pass:
         eviction, option = min(
             plans, key=lambda plan: (plan[0].harm()[0], plan[1].lent, plan[1].cost_ms)
         )
+        displaced = eviction.for_blocks + eviction.for_slot
+        if not books.can_evict(displaced):
+            return False
         books.claim(request, option.worker, option.need)
-        if displaced := eviction.for_blocks + eviction.for_slot:
+        if displaced:
             names = tuple(attempt.request.as_other() for attempt in displaced)
             request.wait = Wait(Cause.CLAIMED, option.worker.name)
             request.record(books.now_s, Displaced(names, eviction.short_blocks))

@@ -48,7 +48,7 @@ def _make_room(books: Books, needy: Attempt, blocks: int) -> None:
     while (short := blocks - worker.free_blocks - coming.blocks) > 0:
         holders = [a for a in worker.attempts.values() if a.blocks and not a.leaving]
         holders.sort(key=lambda attempt: attempt.request.rank())
-        if len(holders) < 2 or not _may_yield(holders[-1]):
+        if len(holders) < 2 or not _may_yield(holders[-1]) or not books.can_evict(holders[-1:]):
             return
         victim = holders[-1]
         equals = victim.request.standing <= needy.request.standing

@@ -1,5 +1,7 @@
 """Makes a victim yield in the cheapest way that it can survive."""
 
+from functools import partial
+
 from baton.costs import StepShape
 from scheduler_svc.core import admission, placement
 from scheduler_svc.core.books import Books
@@ -19,16 +21,22 @@ def preempt(
     request.yielded_at_tokens = len(request.output)
     books.preemptions += 1
     books.abandon_claim(request)
+    why = partial(
+        Preempted,
+        winner=winner.as_other(),
+        short_blocks=short_blocks,
+        for_growth=for_growth,
+        worker=victim.worker.name,
+    )
     if request.state is State.TRANSFERRING:
-        reason = Preempted(Mode.PAUSE, winner.as_other(), short_blocks, {Mode.PAUSE: 0}, for_growth)
-        books.return_to_source(request, reason)
+        books.return_to_source(request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
         return
 
     destination = _destination(books, victim)
     costs_ms = _costs_ms(books, victim, short_blocks > 0, destination)
     forced = books.settings.preemption_mode
     mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
-    reason = Preempted(mode, winner.as_other(), short_blocks, costs_ms, for_growth)
+    reason = why(mode, costs_ms=costs_ms)
     if mode is Mode.PAUSE:
         pause(books, victim, reason)
     elif mode is Mode.SWAP:
@@ -46,7 +54,7 @@ def pause(books: Books, attempt: Attempt, reason: Reason) -> None:
         return
     attempt.awaits = UpdateKind.PAUSED
     attempt.worker.recount(attempt)
-    books.order(attempt.worker, Pause(attempt.id))
+    books.order_out(attempt, Pause(attempt.id))
     books.set_state(attempt.request, State.YIELDING, reason)
 
 
@@ -115,7 +123,7 @@ def _swap_out(books: Books, attempt: Attempt, reason: Reason) -> None:
     attempt.leaving = True
     attempt.decodes = True
     attempt.worker.recount(attempt)
-    books.order(attempt.worker, SwapOut(attempt.id))
+    books.order_out(attempt, SwapOut(attempt.id))
     books.set_state(attempt.request, State.YIELDING, reason)
 
 

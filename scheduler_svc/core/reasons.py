@@ -76,6 +76,7 @@ class Preempted:
     short_blocks: int
     costs_ms: Mapping[Mode, float]  # of each mode that was possible
     for_growth: bool = False  # the winner was already running, and could not grow
+    worker: str = ""
 
     def __str__(self) -> str:
         lack = f"{self.short_blocks} blocks" if self.short_blocks else "a slot"

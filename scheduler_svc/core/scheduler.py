@@ -98,6 +98,8 @@ class Scheduler:
             if books.changed:
                 self._plan_all()
         books.stepped.clear()
+        books.just_run.clear()
+        books.changed, books.try_again = books.try_again, False
         plan, books.plan = books.plan, Plan()
         plan.wake_at_s = self._wake_at_s
         return plan

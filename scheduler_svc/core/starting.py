@@ -37,6 +37,7 @@ def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None
         state = _pull(books, attempt, parked) if parked else State.PREFILLING
     position = next_grant(books.settings, request) if decodes else request.length
     books.occupy(attempt, position)
+    books.just_run.add(attempt)
     worker.recount(attempt)
     if decodes:
         grant(books, attempt, position)

@@ -1,0 +1,1 @@
+"""Runs the real core on simulated time, with modelled workers, links and clients."""

@@ -1,0 +1,71 @@
+"""A modelled client: one row of a trace, and the answer that it should get."""
+
+from array import array
+from collections.abc import Sequence
+from functools import partial
+
+from xxhash import xxh3_64_intdigest
+
+from baton.workload.rows import HASH_BLOCK_TOKENS, RequestRecord, TraceRow
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.settings import CoreSettings
+
+
+def next_token(previous: int, seed: int) -> int:
+    """Each token follows from the one before, so one lost or doubled changes all the rest."""
+    return (previous * 48271 + seed) % 2147483647
+
+
+class Client:
+    def __init__(
+        self, index: int, row: TraceRow, name: str = "", encoder_spans: Sequence[range] = ()
+    ) -> None:
+        self.row = row
+        self.name = name or f"request-{index}"
+        self.encoder_spans = encoder_spans
+        self.record = RequestRecord(index, row.arrival_s)
+        self.request: Request | None = None  # as the present scheduler knows it
+        self.received = array("i")
+        self.last_token_s = 0.0
+        self.weights = ""
+        self.poison = False  # it crashes any worker that runs it
+
+    @property
+    def answer_tokens(self) -> int:
+        """Where the model ends the answer, unless the scheduler's limit comes first."""
+        row = self.row
+        return (row.max_tokens or row.output_length) if row.ignore_eos else row.output_length
+
+    def seed(self, weights: str) -> int:
+        return xxh3_64_intdigest(weights.encode(), self.record.index) % 2**30 + 1
+
+    def make_request(self, settings: CoreSettings, now_s: float) -> Request:
+        """After a scheduler's death, this resumes from what was received."""
+        row = self.row
+        salt = xxh3_64_intdigest(settings.cache_salt(row.tenant).encode())
+        self.request = Request(
+            self.name,
+            row.input_length,
+            now_s,
+            priority=row.priority,
+            tenant=row.tenant,
+            max_tokens=row.max_tokens,
+            ignore_eos=row.ignore_eos,
+            ttft_slo_ms=row.ttft_slo_ms,
+            tpot_slo_ms=row.tpot_slo_ms,
+            encoder_spans=self.encoder_spans,
+            hash_blocks=partial(_block_hashes, row, salt) if row.hash_ids else None,
+            output=array("i", self.received),
+            weights=self.weights,
+            payload=self,
+        )
+        return self.request
+
+
+def _block_hashes(row: TraceRow, salt: int, block_tokens: int) -> list[int]:
+    prefixes = [salt]
+    for hash_id in row.hash_ids:
+        prefixes.append(xxh3_64_intdigest(b"%d" % hash_id, prefixes[-1]))
+    known_tokens = min(row.input_length - 1, len(row.hash_ids) * HASH_BLOCK_TOKENS)
+    ends = range(block_tokens, known_tokens + 1, block_tokens)
+    return [prefixes[(end - 1) // HASH_BLOCK_TOKENS + 1] ^ end for end in ends]

@@ -1,0 +1,188 @@
+"""Connects the real core to modelled workers and clients, as the server does to real ones."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from math import inf
+
+from baton.profile import Profile
+from baton.workload.rows import PreemptionMark
+from scheduler_svc.core.messages import Order, Plan, Report, WorkerSpec
+from scheduler_svc.core.reasons import Preempted
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.worker import Worker
+from scheduler_svc.sim import invariants
+from scheduler_svc.sim.client import Client
+from scheduler_svc.sim.clock import Clock, Wire
+from scheduler_svc.sim.violation import require
+from scheduler_svc.sim.worker import ModelWorker
+
+
+@dataclass(eq=False)
+class Stream:
+    """One epoch of a worker."""
+
+    worker: ModelWorker
+    booked: Worker
+    down: Wire
+    up: Wire
+    open: bool = True
+
+
+class Cluster:
+    def __init__(self, settings: CoreSettings, profile: Profile, *, check: bool) -> None:
+        self.clock = Clock()
+        self.settings = settings
+        self.profile = profile
+        self._attempt_ids = count(1)
+        self.core = Scheduler(settings, self._attempt_ids)
+        self.workers: dict[str, ModelWorker] = {}
+        self.streams: dict[str, Stream] = {}
+        self.live: dict[Client, None] = {}
+        self.ended = 0
+        self.gaps_ms = array("f")
+        self.preemptions: list[PreemptionMark] = []
+        self.delay_s: Callable[[], float] = lambda: profile.message_ms / 1e3
+        self.on_plan: Callable[[Plan], None] = lambda plan: None
+        self._check = check
+        self._news = False
+        self._timer_s = inf
+
+    def run(self, until_s: float = inf, done: Callable[[], bool] = lambda: False) -> None:
+        """As in the server, all that happens at one instant leads to one plan."""
+        clock = self.clock
+        while True:
+            if self._news and clock.next_s > clock.now_s:
+                self._plan()
+            if not self._news and done():
+                return
+            if clock.next_s > until_s or clock.next_s == inf:
+                clock.now_s = clock.now_s if until_s == inf else until_s
+                return
+            clock.tick()
+
+    def tell(self, event: Callable[..., object], *arguments: object) -> None:
+        """Calls one of the core's event methods, with the time as its next argument."""
+        event(*arguments, self.clock.now_s)
+        self._news = True
+
+    # Workers
+
+    def start_worker(self, spec: WorkerSpec) -> ModelWorker:
+        worker = self.workers[spec.name] = ModelWorker(spec, self.profile, self.clock)
+        self.attach(worker)
+        return worker
+
+    def attach(self, worker: ModelWorker) -> None:
+        name = worker.spec.name
+        if old := self.streams.get(name):
+            self.cut(name)
+            self.tell(self.core.leave, old.booked)
+        booked = self.core.join(worker.spec, self.clock.now_s, list(worker.pool.cache))
+        wires = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
+        stream = self.streams[name] = booked.payload = Stream(worker, booked, *wires)
+        worker.send = lambda report: stream.up.send(partial(self._hear, stream, report))
+        self._news = True
+
+    def cut(self, name: str, noticed_after_s: float = 0.0) -> None:
+        """Breaks a worker's stream. The scheduler may go on ordering it for a while."""
+        stream = self.streams[name]
+        if stream.open:
+            stream.open = False
+            stream.worker.detach()
+            notice = partial(self.tell, self.core.leave, stream.booked)
+            self.clock.at(self.clock.now_s + noticed_after_s, notice, work=True)
+
+    def restart_scheduler(self) -> None:
+        """Every stream breaks, and every client resumes. The workers have to attach again."""
+        for name in self.streams:
+            self.cut(name)
+        self.streams.clear()
+        self.core = Scheduler(self.settings, self._attempt_ids)
+        for client in self.live:
+            self._bank(client)
+            self.submit(client)
+
+    def _hear(self, stream: Stream, report: Report) -> None:
+        if self.streams.get(stream.booked.name) is stream:
+            self.tell(self.core.report, stream.booked, report)
+
+    def _deliver(self, stream: Stream, orders: list[Order]) -> None:
+        if stream.open:
+            stream.worker.receive(orders)
+
+    # Clients
+
+    def submit(self, client: Client) -> None:
+        self.live[client] = None
+        self.tell(self.core.submit, client.make_request(self.settings, self.clock.now_s))
+
+    def cancel(self, client: Client) -> None:
+        self.tell(self.core.end, client.request, Outcome.CANCELLED)
+
+    def _plan(self) -> None:
+        now_s = self.clock.now_s
+        self._news = False
+        plan = self.core.plan(now_s)
+        for worker, orders in plan.orders.items():
+            worker.payload.down.send(partial(self._deliver, worker.payload, orders))
+        self._relay(plan.advanced, now_s + self.profile.message_ms / 1e3)
+        for request in plan.ended:
+            self._end(request)
+        if plan.wake_at_s is not None and plan.wake_at_s < self._timer_s:
+            self._timer_s = plan.wake_at_s
+            self.clock.at(plan.wake_at_s, partial(self._wake, plan.wake_at_s))
+        if self._check:
+            invariants.check(self.core.books, plan, quiet=self._is_quiet())
+        self.on_plan(plan)
+
+    def _wake(self, at_s: float) -> None:
+        if at_s == self._timer_s:
+            self._timer_s = inf
+            self._news = True
+
+    def _is_quiet(self) -> bool:
+        frozen = any(worker.frozen for worker in self.workers.values())
+        return not (self.clock.work_in_flight or frozen)
+
+    def _relay(self, advanced: list[Request], now_s: float) -> None:
+        add_gap = self.gaps_ms.append
+        for request in advanced:
+            client: Client = request.payload
+            received = client.received
+            if received:
+                add_gap((now_s - client.last_token_s) * 1e3)
+            else:
+                client.record.first_token_s = now_s
+                client.weights = request.weights
+            client.last_token_s = now_s
+            received.append(request.output[len(received)])
+
+    def _end(self, request: Request) -> None:
+        client: Client = request.payload
+        require(client in self.live, f"{client.name} ended twice")
+        del self.live[client]
+        self.ended += 1
+        self._bank(client)
+        record = client.record
+        record.outcome, record.detail = str(request.outcome), request.detail
+        record.finish_s = self.clock.now_s + self.profile.message_ms / 1e3
+        record.output_tokens = len(client.received)
+        if self._check:
+            invariants.check_answer(client, request)
+
+    def _bank(self, client: Client) -> None:
+        """Keeps what only the present scheduler knows of a request."""
+        request = client.request
+        assert request
+        client.record.cached_tokens = client.record.cached_tokens or request.cached_tokens
+        client.record.preemptions += request.preemptions
+        self.preemptions += [
+            PreemptionMark(at_s, reason.worker, reason.mode, client.name, reason.winner.id)
+            for at_s, _, _, reason in request.history
+            if isinstance(reason, Preempted)
+        ]

@@ -1,0 +1,107 @@
+"""What must hold after every event. The modelled workers check their own budgets besides."""
+
+from collections import Counter
+from math import inf
+
+from scheduler_svc.core.books import Books
+from scheduler_svc.core.messages import Batch, Grants, Pause, Place, Plan, Pull, Release, SwapOut
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.states import WAITING, State
+from scheduler_svc.core.worker import Health, Worker
+from scheduler_svc.sim.client import Client, next_token
+from scheduler_svc.sim.violation import Violation, require
+
+__all__ = ["Violation", "check", "check_answer"]
+
+
+def check(books: Books, plan: Plan, *, quiet: bool) -> None:
+    """`quiet` says that no message, step or copy is under way."""
+    for worker in books.fleet:
+        _check_budgets(worker)
+    _check_places(books)
+    _check_plan(plan)
+    if quiet:
+        _check_at_rest(books)
+
+
+def check_answer(client: Client, request: Request) -> None:
+    """The client got each token once and in order, as if its request had run alone."""
+    token, seed = 0, client.seed(client.weights)
+    for position, received in enumerate(client.received):
+        token = next_token(token, seed)
+        require(received == token, f"token {position} of {client.name} is wrong")
+    require(client.received == request.output, f"{client.name} did not get all its tokens")
+    if request.outcome is Outcome.FINISHED:
+        due = min(client.answer_tokens, request.limit - request.prompt_tokens)
+        got = len(client.received)
+        require(got == due, f"{client.name} finished with {got} of {due} tokens")
+
+
+def _check_budgets(worker: Worker) -> None:
+    spec, attempts = worker.spec, worker.attempts.values()
+    holders: Counter[int] = Counter()
+    private = 0
+    for attempt in attempts:
+        if attempt.blocks:
+            holders.update(attempt.hashes)
+            private += attempt.blocks - len(attempt.hashes)
+    for what, booked, real, budget in (
+        ("blocks", worker.kv.used, private + len(holders), spec.kv_blocks),
+        ("slots", worker.slots_used, sum(a.has_slot for a in attempts), spec.max_sequences),
+        ("host blocks", worker.host_used, sum(a.host_blocks for a in attempts), spec.host_blocks),
+    ):
+        require(booked == real, f"{worker.name} has {booked} {what} booked and {real} held")
+        require(real <= budget, f"{worker.name} has {real} of {budget} {what}")
+    require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
+
+
+def _check_places(books: Books) -> None:
+    for worker in books.fleet:
+        for attempt in worker.attempts.values():
+            request = attempt.request
+            known = attempt.current or request.source is attempt or attempt.released
+            require(known, f"{request.id} has a forgotten attempt on {worker.name}")
+            runs = attempt.has_slot and not attempt.released
+            require(attempt.current or not runs, f"{request.id} runs in two places")
+    waiting = 0
+    for request in books.requests:
+        attempt = request.attempt
+        placed = attempt is not None and attempt.worker in books.fleet
+        require(placed != (request.state is State.QUEUED), f"{request!r} is in the wrong place")
+        if request.state in WAITING:
+            waiting += 1
+            aside = request.claim or request.overdue or request.held or request in books.shelf
+            require(bool(aside) != (request.queue is not None), f"{request!r} is filed wrongly")
+    require(waiting == books.waiting, f"{waiting} requests wait, and {books.waiting} are counted")
+
+
+def _check_plan(plan: Plan) -> None:
+    run: set[int] = set()
+    evicted: set[int] = set()
+    for orders in plan.orders.values():
+        for order in orders:
+            match order:
+                case Place(attempt) | Pull(attempt):
+                    run.add(attempt)
+                case Batch(chunks):
+                    run.update(chunk.attempt for chunk in chunks)
+                case Grants(attempts):
+                    run.update(attempts)
+                case Pause(attempt) | SwapOut(attempt) | Release(attempt):
+                    evicted.add(attempt)
+    require(not run & evicted, f"one plan both runs and evicts attempts {run & evicted}")
+
+
+def _check_at_rest(books: Books) -> None:
+    """With nothing under way, only a timer or an absent worker or reader excuses a request."""
+    if not books.requests:
+        for worker in books.fleet:
+            require(not worker.kv.used, f"the cluster is idle and {worker.name} holds blocks")
+    stalled = any(worker.health is Health.STALLED for worker in books.fleet)
+    if stalled or not books.fleet.ready or min(books.transfers.values(), default=inf) < inf:
+        return
+    for request in books.requests:
+        tenant = request.flow.tenant
+        own_quota = not tenant.has_quota_for(request) and any(r.held for r in tenant.charges)
+        excused = request.held or request in books.shelf or own_quota
+        require(excused, f"{request!r} could run, and nothing is under way: {request.wait}")

@@ -1,0 +1,52 @@
+"""A modelled worker's KV blocks. It shares no code with the ledger that it is a check on."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from scheduler_svc.sim.violation import require
+
+
+class Pool:
+    def __init__(self, blocks: int) -> None:
+        self._blocks = blocks
+        self._private = 0
+        self._holders: Counter[int] = Counter()
+        self._written: set[int] = set()
+        self.cache: dict[int, None] = {}  # written and unheld, least recently used first
+
+    @property
+    def used(self) -> int:
+        return self._private + len(self._holders)
+
+    def hold(self, hashes: Sequence[int], private: int) -> None:
+        if hashes:
+            self._holders.update(hashes)
+            for digest in self.cache.keys() & hashes:
+                del self.cache[digest]
+        self._private += private
+        require(self.used <= self._blocks, f"ordered to hold {self.used} of {self._blocks} blocks")
+        if (excess := self.used + len(self.cache) - self._blocks) > 0:
+            self.evict(excess)
+
+    def let_go(self, hashes: Sequence[int], private: int) -> None:
+        self._private -= private
+        for digest in reversed(hashes):
+            self._holders[digest] -= 1
+            if not self._holders[digest]:
+                del self._holders[digest]
+                if digest in self._written:
+                    self.cache[digest] = None
+
+    def evict(self, blocks: int) -> None:
+        for digest, _ in list(zip(self.cache, range(blocks), strict=False)):
+            del self.cache[digest]
+            self._written.remove(digest)
+
+    def write(self, hashes: Sequence[int]) -> None:
+        self._written.update(hashes)
+
+    def written_from(self, hashes: Sequence[int], block: int) -> int:
+        """The first block from `block` on that is not written."""
+        while block < len(hashes) and hashes[block] in self._written:
+            block += 1
+        return block
