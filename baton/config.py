@@ -88,7 +88,11 @@ class ConfigFile:
         except yaml.MarkedYAMLError as error:
             # Not str(error), which quotes the line, and the line may hold a key.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise SettingError(f"{self.path}:{line}: not valid YAML: {error.problem}") from None
+            problem = f"not valid YAML: {error.problem}"
+            if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+                other = data.count(b"\n", 0, at) + 1
+                problem += f" (line {other} has a no-break space, which is no space to YAML)"
+            raise SettingError(f"{self.path}:{line}: {problem}") from None
         except yaml.YAMLError:
             raise SettingError(f"{self.path}: it is not plain text; save it as UTF-8") from None
         if len(nodes) > 1:

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -14,6 +15,8 @@ from baton_cli.terminal import ERROR_PREFIX, one_line
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an answer may not fit the locale's encoding
     try:
         status = _app(arguments)(arguments, prog_name="baton", standalone_mode=False)
     except typer.TyperException as error:

@@ -77,9 +77,7 @@ def _print_pieces(stream: Stream) -> Answer:
     on_terminal, started = sys.stdout.isatty(), False
     try:
         for piece in stream:
-            text = printable(piece.text) if on_terminal else piece.text
-            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="replace"))
-            sys.stdout.flush()
+            print(printable(piece.text) if on_terminal else piece.text, end="", flush=True)
             started = True
     finally:
         if started:

@@ -113,6 +113,10 @@ def test_a_file_of_comments_sets_nothing(tmp_path):
         ("targets: {0: {}}", ":1: targets.0 needs the key ttft_ms"),
         ("port=1", ":1: the file must be a mapping"),
         ("tenants:\n\ta: 1", ":2: not valid YAML"),
+        (
+            "name:\xa0a\nport: 1",
+            ":2: not valid YAML: mapping values are not allowed here (line 1 has a no-break space",
+        ),
         ("port: 1\n---\nport: 2", ":3: a second YAML document"),
         ("&a {<<: *a}", ": it is nested too deeply, or includes itself"),
         ("name: café".encode("cp1252"), ": it is not plain text; save it as UTF-8"),
