@@ -19,6 +19,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -90,7 +91,7 @@ class Tracing:
         trace_id = parent.trace_id or _random_id(128)
         sampled = (
             self._sender is not None
-            and self._sampler.should_sample(context, trace_id, name).decision.is_sampled()
+            and self._sampler.should_sample(context, trace_id, name).decision is Decision.RECORD_AND_SAMPLE
         )
         state_kept = parent.trace_state if sampled and parent.trace_state else None
         return TraceIds(trace_id, _random_id(64), parent.span_id, sampled, state_kept)

@@ -1,4 +1,4 @@
-"""One Generate or GenerateMany call: its commands, and what becomes of its requests when it ends."""
+"""One Generate or GenerateMany call: its commands, and its requests once it ends."""
 
 import asyncio
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Call:
         self.outbox = Outbox(method)
         self._desk = desk
         self._context = context
-        metadata = {key: value for key, value in context.invocation_metadata() or ()}
+        metadata = dict(context.invocation_metadata() or ())
         self._trace = (str(metadata.get("traceparent", "")), str(metadata.get("tracestate", "")))
         # gRPC enforces the deadline, but reports it as a cancel. The client's own comes a little
         # before ours, by the time on the wire and the rounding of the header.

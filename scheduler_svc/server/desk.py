@@ -141,7 +141,7 @@ class Desk:
         # After a restart, clients may be back before the workers that will name their model.
         may_be_early = not self.models or (name and job.ask.resume is not None)
         if may_be_early and not self.models.knows(name):
-            self.strays.add(job)
+            self.strays.add(job, "no worker of its model has joined")
             accept(job)
         else:
             self.models.find(name).admit(job)

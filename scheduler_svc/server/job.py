@@ -34,6 +34,7 @@ class Job:
     # Where it is.
     lobby: Lobby | None = None
     model: Model | None = None
+    lobby_wait: str = ""  # why it was last put in a lobby
     request: Request | None = None
     ending: Ending | None = None
     deadline_s: float = inf

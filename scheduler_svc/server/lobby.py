@@ -34,7 +34,7 @@ class Lobby:
     def __iter__(self) -> Iterator[Job]:
         return iter(self._weights)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, why: str) -> None:
         """Raises Refusal."""
         tenant, tokens = job.ask.tenant, weight_tokens(job)
         for setting, total in (
@@ -46,7 +46,7 @@ class Lobby:
             if total > (limit := getattr(self._settings, setting)):
                 flag = "--" + setting.replace("_", "-")
                 raise Refusal(overloaded(f"the queue is at its {flag} of {limit}; retry later"))
-        job.lobby = self
+        job.lobby, job.lobby_wait = self, why
         self._weights[job] = tokens
         self._tokens += tokens
         self._tenant_requests[tenant] += 1

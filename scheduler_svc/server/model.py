@@ -88,10 +88,11 @@ class Model:
                 vocabulary.check(job.ask, job.prompt)
             self._submit(job, job.prompt)
             return
-        self.lobby.add(job)
         if self.tokenizing is None:
+            self.lobby.add(job, "no worker of its model has joined")
             accept(job)
         else:
+            self.lobby.add(job, job.lobby_wait or "it is being tokenized")
             self.tokenizing.add(job, self._shared.settings.urgency(job.ask.priority))
 
     def withdraw(self, request: Request, ending: Ending) -> None:
@@ -176,7 +177,7 @@ class Model:
             worker.payload.report_drained()
         # A timer that is too early costs one idle plan, which is less than moving it every time.
         if plan.wake_at_s is not None and plan.wake_at_s < self._timer_at_s:
-            self._set_timer(plan.wake_at_s)
+            self._set_timer(max(plan.wake_at_s, monotonic()))
         if self.core.policy_name != self._policy_name:
             self._note_policy()
 

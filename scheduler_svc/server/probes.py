@@ -26,7 +26,7 @@ def http_app(fleet: Fleet) -> web.Application:
     return app
 
 
-class Health(health.aio.HealthServicer):  # type: ignore[name-defined,misc]
+class Health(health.aio.HealthServicer):
     """The client service follows /readyz. Workers must reach a scheduler that is not ready."""
 
     def __init__(self, fleet: Fleet) -> None:

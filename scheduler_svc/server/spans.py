@@ -37,7 +37,7 @@ class Story(NamedTuple):
     attributes: Attributes
     error: str | None
     history: Sequence[Record]
-    last_wait: str
+    last_wait: str  # if it ended while it waited
 
 
 @dataclass
@@ -50,9 +50,7 @@ class _Phase:
 def why_waiting(job: Job) -> str:
     """In words, or empty if it does not wait."""
     if job.lobby is not None:
-        if job.model is None:
-            return "no worker has named its model yet"
-        return "it is being tokenized" if job.model.vocabulary else "no worker has joined yet"
+        return job.lobby_wait
     wait = job.model.core.why_waiting(job.request) if job.model and job.request else None
     return str(wait or "")
 
@@ -62,7 +60,9 @@ def story(job: Job, ending: Ending, last_wait: str) -> Story:
     if not ending.finish_reason:
         error = "the prompt was refused" if ending.quotes_prompt else printable(ending.message)
     attributes = _asked(job) | _answered(job, ending)
-    history = job.request.history if job.request else ()
+    history = job.request.history if job.request else []
+    if job.lobby_wait:
+        history = [Record(job.arrival_s, State.QUEUED, "", Note(job.lobby_wait)), *history]
     return Story(job.trace, job.arrival_s, monotonic(), attributes, error, history, last_wait)
 
 
@@ -91,7 +91,7 @@ def build(story: Story) -> Iterator[Span]:
 def _asked(job: Job) -> _Values:
     ask = job.ask
     optional: dict[str, str | float | None] = {
-        "gen_ai.request.model": ask.model or (job.model and job.model.name),
+        "gen_ai.request.model": ask.model or (job.model.name if job.model else ""),
         "gen_ai.request.max_tokens": ask.max_tokens,
         "gen_ai.request.top_k": ask.top_k,
         "baton.tenant": ask.tenant,
@@ -162,8 +162,8 @@ def _describe(phase: _Phase, last_wait: str) -> _Values:
     if phase.name in _WORK.values():
         return values
     reasons = [record.reason for record in phase.records]
-    said = [str(reason) for reason in reasons if isinstance(reason, Wait | Note)]
-    values["baton.wait.reason"] = printable(last_wait or (said or ["its turn"])[-1])
+    said = next((str(reason) for reason in reversed(reasons) if reason), "none: it had room")
+    values["baton.wait.reason"] = printable(last_wait or said)
     if reasons and isinstance(reasons[0], Preempted):
         values |= _preemption(reasons[0])
     return values
