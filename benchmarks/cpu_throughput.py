@@ -1,0 +1,110 @@
+"""Output tokens a second on the CPU: a real `baton up` against transformers' batched `generate`.
+
+Both get the same prompts, cores and number type, and their repeats alternate, so that a change in
+the machine's load falls on both. Flags that this script does not know go to `baton up`.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import transformers
+
+from baton.client import Client
+
+Prompts = list[list[int]]
+
+
+@contextlib.contextmanager
+def cluster(flags: list[str]) -> Iterator[Client]:
+    command = [sys.executable, "-m", "baton_cli", "up", "--port=0", "--http-port=0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
+        try:
+            assert up.stdout
+            if not (ready := re.search(r"gRPC on (\S+),", up.stdout.readline())):
+                sys.exit("the cluster did not start")
+            with Client(ready[1], credit_tokens=0) as client:
+                yield client
+        finally:
+            up.terminate()
+
+
+def through_baton(client: Client, output_tokens: int) -> Callable[[Prompts], Prompts]:
+    def answer(prompts: Prompts) -> Prompts:
+        streams = [client.generate(p, max_tokens=output_tokens, ignore_eos=True) for p in prompts]
+        return [stream.result().token_ids for stream in streams]
+
+    return answer
+
+
+def through_transformers(name: str, output_tokens: int) -> Callable[[Prompts], Prompts]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model.generation_config.eos_token_id = None
+
+    def answer(prompts: Prompts) -> Prompts:
+        ids = torch.tensor(prompts)
+        with torch.inference_mode():
+            out = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=output_tokens,
+                do_sample=False,
+            )
+        return out[:, ids.shape[1] :].tolist()
+
+    return answer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=8)
+    parser.add_argument("--input-tokens", type=int, default=64)
+    parser.add_argument("--output-tokens", type=int, default=64)
+    parser.add_argument("--repeats", type=int, default=5)
+    args, up_flags = parser.parse_known_args()
+    flags = [f"--model={args.model}", "--device=cpu", "--dtype=float32", "--log-level=warning"]
+
+    rng = random.Random(0)
+    with cluster(flags + up_flags) as client:
+        sides = {
+            "baton": through_baton(client, args.output_tokens),
+            "transformers": through_transformers(args.model, args.output_tokens),
+        }
+        vocab_size = client.cluster().models[0].vocab_size
+        rates: dict[str, list[float]] = {name: [] for name in sides}
+        equal = 0
+        for repeat in range(args.repeats + 1):  # the first warms both up
+            # New prompts each time, so that the prefix cache gives Baton nothing.
+            prompts = [
+                rng.choices(range(vocab_size), k=args.input_tokens) for _ in range(args.requests)
+            ]
+            answers = {}
+            for name in sorted(sides, reverse=repeat % 2 == 1):
+                started_s = time.perf_counter()
+                answers[name] = sides[name](prompts)
+                rates[name].append(sum(map(len, answers[name])) / (time.perf_counter() - started_s))
+            equal += sum(ours == theirs for ours, theirs in zip(*answers.values(), strict=True))
+
+    print(
+        f"{args.model}, float32, {args.requests} requests of {args.input_tokens} tokens in and "
+        f"{args.output_tokens} out, {os.cpu_count()} CPUs"
+    )
+    for name, (_, *timed) in rates.items():
+        spread = f"{min(timed):.1f} to {max(timed):.1f}"
+        print(f"{name:<13}{statistics.median(timed):7.1f} tokens a second ({spread})")
+    ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)][1:]
+    print(f"{'ratio':<13}{statistics.median(ratios):7.2f} (median of {len(ratios)} pairs)")
+    print(f"{equal} of {args.requests * (args.repeats + 1)} answers were the same on both sides")
+
+
+if __name__ == "__main__":
+    main()

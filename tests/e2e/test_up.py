@@ -1,0 +1,149 @@
+import contextlib
+import http.client
+import re
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from baton.client import Client
+from tests.support.cluster import BATON, read_tokens, run_baton, wait_until
+from worker_runtime.toy import reference_answer
+
+FREE_PORTS = ("--port=0", "--http-port=0")
+
+
+class Up:
+    def __init__(self, folder, *flags):
+        self._log_path = folder / "up.log"
+        with self._log_path.open("w") as log:
+            command = [*BATON, "up", "--model=toy", *FREE_PORTS, *flags]
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+
+    def wait_ready(self):
+        line = self.process.stdout.readline()
+        match = re.fullmatch(r"Baton is ready: gRPC on (\S+), HTTP on (\S+)\n", line)
+        assert match, self.log()
+        self.address, self.http_address = match.groups()
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def parts(self):
+        """The running children, by name."""
+        parts = {}
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error, ValueError):
+                words = child.cmdline()
+                name = "scheduler" if "scheduler" in words else words[words.index("--name") + 1]
+                parts[name] = child
+        return parts
+
+
+@pytest.fixture
+def up(tmp_path):
+    started = []
+
+    def up(*flags):
+        started.append(Up(tmp_path, *flags))
+        return started[-1]
+
+    yield up
+    for one in started:
+        one.process.kill()
+        one.process.communicate()
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
+    config = tmp_path / "baton.yaml"
+    config.write_text("decode: 2\nkv-tokens: 8192\npolicy: sjf\nmodels: {toy: {aliases: [t]}}")
+    cluster = up(f"--config={config}", "--kv-tokens=4096", "--toy-step-ms=10")
+    cluster.wait_ready()
+    with contextlib.closing(http.client.HTTPConnection(cluster.http_address)) as connection:
+        connection.request("GET", "/readyz")
+        assert connection.getresponse().status == 200
+
+    with Client(cluster.address) as client:
+
+        def workers():
+            return {w.name: w for model in client.cluster().models for w in model.workers}
+
+        assert client.cluster().models[0].policy == "sjf"
+        assert {name: w.kv_blocks for name, w in workers().items()} == dict.fromkeys(
+            ["decode-0", "decode-1", "prefill-0"], 4096 // 16
+        )
+
+        client.drain("decode-1")
+        wait_until(lambda: "stays stopped" in cluster.log())
+        stream = client.generate("go on", model="t", max_tokens=300, ignore_eos=True)
+        for name in ("decode-0", "scheduler"):
+            read_tokens(stream, 3)
+            dead = cluster.parts()[name]
+            dead.kill()
+            wait_until(lambda name=name, dead=dead: cluster.parts().get(name, dead) != dead)
+        assert stream.result().token_ids == reference_answer("go on", 300, ignore_eos=True)
+        wait_until(lambda: set(workers()) == {"decode-0", "prefill-0"})
+    assert "decode-0  | restarting in 0.25 s: it was killed by SIGKILL" in cluster.log()
+    assert "decode-1" not in cluster.parts()
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_process_is_left_after_a_signal(up, name):
+    cluster = up("--prefill=0")
+    cluster.wait_ready()
+    parts = list(cluster.parts().values())
+    assert len(parts) == 2
+    with Client(cluster.address) as client, client.generate("x", ignore_eos=True) as stream:
+        stream.read()
+        cluster.process.send_signal(signal.Signals[name])
+        status = cluster.process.wait(30)
+        if name == "SIGKILL":
+            wait_until(lambda: all(map(is_gone, parts)), timeout_s=20)
+        else:
+            assert (status, all(map(is_gone, parts))) == (0, True)
+    assert "Traceback" not in cluster.log()
+
+
+@pytest.mark.slow
+def test_a_frozen_part_is_killed_when_the_stop_comes_during_loading(up):
+    cluster = up()
+    wait_until(lambda: len(cluster.parts()) == 3)
+    parts = cluster.parts()
+    parts["decode-0"].suspend()
+    cluster.process.terminate()
+    assert cluster.process.wait(30) == 0
+    assert all(map(is_gone, parts.values()))
+
+
+@pytest.mark.parametrize(
+    ("flag", "start", "cause"),
+    [
+        ("--policy=nope", "scheduler failed to start: ", "nope"),
+        ("--profile=missing.json", "(prefill|decode)-0 failed to start: ", "missing.json"),
+    ],
+)
+def test_a_part_that_cannot_start_is_named_with_the_cause(up, flag, start, cause):
+    cluster = up(flag)
+    wait_until(lambda: len(cluster.parts()) == 3)
+    parts = cluster.parts().values()
+    assert cluster.process.wait(60) == 1
+    assert re.match(f"baton: error: {start}.*{cause}", cluster.log().splitlines()[-1])
+    assert (cluster.log().count("baton: error:"), "Traceback" in cluster.log()) == (1, False)
+    assert all(map(is_gone, parts))
+
+
+def test_a_port_in_use_is_refused_before_any_worker_could_join_its_owner():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = run_baton("up", "--model=toy", "--port=0", f"--http-port={port}")
+    message = f"cannot listen on 127.0.0.1:{port}: it is in use; choose another with --http-port"
+    assert (done.returncode, done.stderr) == (1, f"baton: error: {message}\n")
