@@ -185,8 +185,7 @@ class Model:
         for request in advanced:
             job: Job = request.payload
             voice = job.voice
-            assert voice is not None  # since its first Place
-            if job.ending is not None:
+            if voice is None:  # it has ended since the core took this token
                 continue
             job.texts.append(voice.say(request.output[job.output_tokens]))
             job.output_tokens += 1
