@@ -15,6 +15,13 @@ def _has_gpu():
     return torch.cuda.is_available()
 
 
+def pytest_configure():
+    # Triton reads this when it is first imported, which any test that uses transformers may cause.
+    # The driver is looked for first, to spare most machines the import of torch.
+    if not (any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))) and _has_gpu()):
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
         pytest.skip("needs a CUDA device")

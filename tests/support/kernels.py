@@ -2,7 +2,6 @@
 
 import os
 
-import pytest
 import torch
 
 from tests.support.backends import settings_for
@@ -10,9 +9,6 @@ from worker_runtime.models.gpu_runner import GpuRunner, TritonOps
 from worker_runtime.models.loader import assemble
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-if not INTERPRETED and not torch.cuda.is_available():
-    pytest.skip("torch cannot use this GPU: set TRITON_INTERPRET=1", allow_module_level=True)
-
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
 DTYPES = [torch.float32, torch.float16, *([] if INTERPRETED else [torch.bfloat16])]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}

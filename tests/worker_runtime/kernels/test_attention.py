@@ -13,7 +13,12 @@ from worker_runtime.models.gpu_plan import make_plan, pack, pad_plan, unpack
 
 SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_tokens"),
-    [(9, 3, 64, 16), (1, 1, 6, 1), (17, 1, 40, 7), (4, 2, 136, 100)],
+    [
+        (9, 3, 24, 16),
+        (1, 1, 6, 1),
+        (17, 1, 64, 7),
+        pytest.param(4, 2, 136, 100, marks=pytest.mark.slow),
+    ],
 )
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -28,6 +28,7 @@ def test_greedy_tokens_equal_transformers(checkpoints, family):
     assert platform.replayed_rows[-2:] == [4, 1]  # three decodes, then the last alone
 
 
+@pytest.mark.slow
 def test_a_padded_replay_writes_only_its_own_slots(checkpoints):
     backend, platform = load_with_kernels(checkpoints["qwen3"])
     backend.kv.cache.fill_(torch.nan)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -215,3 +216,12 @@ load("any")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "LoadError: a real model needs torch: install baton-scheduler[worker]" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_openmp_runtime_is_told_to_stop_spinning_soon(folder):
+    script = "import sys; from tests.support.backends import load; load(sys.argv[1])"
+    env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    env["OMP_DISPLAY_ENV"] = "verbose"
+    result = subprocess.run([sys.executable, "-c", script, folder], env=env, capture_output=True)
+    assert b"GOMP_SPINCOUNT = '10000'" in result.stderr
