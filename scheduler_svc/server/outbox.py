@@ -6,7 +6,7 @@ from itertools import islice
 from baton.v1.scheduler_pb2 import GenerateManyResponse
 from scheduler_svc.server.errors import Ending, printable
 from scheduler_svc.server.job import UNLIMITED, Job
-from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_ERRORS
+from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_NEWS
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_JOBS = 1024
@@ -52,7 +52,7 @@ class Outbox:
 
     async def room(self) -> None:
         """Holds back a client that sends and does not read, so that its refusals cannot pile up."""
-        while len(self._changed) > MAX_UNREAD_ERRORS:
+        while len(self._changed) > MAX_UNREAD_NEWS:
             self._packed.clear()
             await self._packed.wait()
 

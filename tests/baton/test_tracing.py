@@ -1,0 +1,90 @@
+"""The OTEL_* variables do what they say."""
+
+import time
+
+import pytest
+
+from baton.errors import StartupError
+from baton.tracing import Span, Tracing
+from tests.support.collector import Collector
+
+
+def tracing_with(monkeypatch, env, **more):
+    for name, value in (env | more).items():
+        monkeypatch.setenv(name, value)
+    return Tracing("test")
+
+
+def export_one(tracing):
+    ids, now_s = tracing.begin("root"), time.monotonic()
+    spans = [
+        Span("root", ids, now_s - 2, now_s, {}),
+        Span("child", ids.child(), now_s - 2, now_s, {}),
+    ]
+    tracing.export(lambda: spans)
+    return ids.trace_hex
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_spans_arrive_over_either_protocol_with_wall_times(monkeypatch, protocol):
+    with Collector(protocol) as collector:
+        tracing = tracing_with(monkeypatch, collector.env, OTEL_SERVICE_NAME="renamed")
+        before_ns = time.time_ns()
+        trace = collector.wait_for(export_one(tracing))
+        tracing.close(5)
+    assert (trace.names, trace.root.resource["service.name"]) == (["child"], "renamed")
+    assert trace.root.end_ns - trace.root.start_ns == pytest.approx(2e9)
+    assert trace.root.start_ns < before_ns + 60e9 and before_ns - 1e9 < trace.root.end_ns
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"OTEL_EXPORTER_OTLP_ENDPOINT": ""},
+        {"OTEL_SDK_DISABLED": "true"},
+        {"OTEL_TRACES_EXPORTER": "none"},
+        {"OTEL_TRACES_SAMPLER": "always_off"},
+    ],
+)
+def test_with_tracing_off_a_request_still_has_a_trace_id(monkeypatch, env):
+    with Collector() as collector:
+        tracing = tracing_with(monkeypatch, collector.env, **env)
+        ids = tracing.begin("root")
+        tracing.close(5)
+    assert (ids.sampled, ids.trace_id > 0) == (False, True)
+
+
+def test_a_ratio_samples_by_trace_id(monkeypatch):
+    sampler = {"OTEL_TRACES_SAMPLER": "traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}
+    with Collector() as collector:
+        tracing = tracing_with(monkeypatch, collector.env, **sampler)
+        low, high = (tracing.begin("root", f"00-{digit * 32}-{'1' * 16}-01") for digit in "1e")
+        tracing.close(5)
+    assert (low.sampled, high.sampled) == (True, False)
+
+
+def test_a_stuck_collector_costs_whole_traces_and_one_warning_and_cannot_block_a_stop(
+    monkeypatch, caplog
+):
+    with Collector() as collector:
+        collector.answering.clear()
+        tracing = tracing_with(monkeypatch, collector.env, OTEL_BSP_MAX_QUEUE_SIZE="3")
+        trace_ids = [export_one(tracing)]
+        assert collector.called.wait(30)
+        trace_ids += [export_one(tracing) for _ in range(10)]
+        tracing.close(0.01)
+        collector.answering.set()
+        tracing.close(30)
+    assert {name: len(spans) for name, spans in collector.spans.items()} == dict.fromkeys(
+        trace_ids[:4], 2
+    )
+    assert [message.split()[0] for message in caplog.messages] == ["dropping", "the"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"), ("OTEL_BSP_MAX_QUEUE_SIZE", "0")],
+)
+def test_a_variable_that_cannot_be_used_is_named(monkeypatch, name, value):
+    with Collector() as collector, pytest.raises(StartupError, match=name):
+        tracing_with(monkeypatch, collector.env, **{name: value})
