@@ -211,7 +211,7 @@ class AsyncClient:
             async for response in call:
                 self._session.receive(response, time.monotonic())
         except grpc.RpcError as error:
-            return calls.call_error(error, self.address)
+            return calls.stream_error(error, self.address)
         finally:
             writer.cancel()
             call.cancel()

@@ -44,6 +44,14 @@ def call_error(error: grpc.RpcError, address: str) -> BatonError:
     return BatonError(code, details, float(hints[0]) / 1000 if hints else None)
 
 
+def stream_error(error: grpc.RpcError, address: str) -> BatonError:
+    # grpc.aio reports a write to a broken connection as INTERNAL, and so it does a stream that a
+    # proxy has reset. A request's own INTERNAL comes in a message, and never here.
+    if error.code() is grpc.StatusCode.INTERNAL:
+        return unreachable(address, error.details() or "the stream broke")
+    return call_error(error, address)
+
+
 def unreachable(address: str, cause: str) -> BatonError:
     message = f"no scheduler answers at {address} ({cause}); check the address and that it runs"
     return BatonError(grpc.StatusCode.UNAVAILABLE, message)

@@ -223,7 +223,7 @@ class Client:
                 with self._lock:
                     self._session.receive(response, time.monotonic())
         except grpc.RpcError as error:
-            return calls.call_error(error, self.address)
+            return calls.stream_error(error, self.address)
         return calls.unreachable(self.address, "it ended the stream")
 
     def _commands(self, ended: threading.Event) -> Iterator[scheduler_pb2.GenerateManyRequest]:

@@ -122,7 +122,7 @@ async def test_a_refusal_carries_its_code_message_hint_and_trace(connect, schedu
     assert (unary.code, unary.message, unary.retry_after_s) == (code, "busy", 0.25)
 
 
-@pytest.mark.parametrize("loss", ["request", "call", "server"])
+@pytest.mark.parametrize("loss", ["request", "call", "reset", "server"])
 async def test_an_answer_resumes_from_what_was_received(connect, scheduler, loss):
     client = connect()
     stream = client.generate("a", timeout_s=20, priority=5)
@@ -134,6 +134,8 @@ async def test_an_answer_resumes_from_what_was_received(connect, scheduler, loss
         scheduler.end(first, StatusCode.UNAVAILABLE)
     elif loss == "call":
         scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    elif loss == "reset":
+        scheduler.abort(StatusCode.INTERNAL, "Received RST_STREAM with error code 2")
     else:
         await scheduler.stop()
         await scheduler.start()
