@@ -25,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(str(error), 2)
     except StartupError as error:
         _fail(str(error), 1)
+    except KeyboardInterrupt:  # while a command is being imported
+        status = 130
     sys.exit(status)
 
 

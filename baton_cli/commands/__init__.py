@@ -11,6 +11,9 @@ SUMMARIES = {
     "prefill": "Run a prefill worker.",
     "decode": "Run a decode worker.",
     "generate": "Send a prompt and stream the answer.",
+    "simulate": "Play a trace against a simulated cluster, with no GPU.",
+    "bench": "Send a trace, or requests of one size, to a live cluster.",
+    "profile": "Measure a live worker's step times, for the simulator.",
     "status": "Show the models, their workers and their requests.",
     "drain": "Move a worker's sequences away, so that it can be stopped.",
 }

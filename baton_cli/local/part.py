@@ -55,7 +55,9 @@ class Part:
                     self.status = one_line(line)
                     if ending != b"\r":  # a progress bar, about to be drawn again
                         log(self.name, line)
-        return await self._process.wait()
+        status = await self._process.wait()
+        self._process = None
+        return status
 
     def why_it_ended(self, status: int) -> str:
         if self._error:
@@ -67,6 +69,7 @@ class Part:
         return f"it exited with status {status} after: {self.status}"
 
     def send(self, number: signal.Signals) -> None:
-        if self._process and self._process.returncode is None:
+        """Signals its whole group, so that a compiler that it has started ends with it."""
+        if self._process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
