@@ -150,4 +150,4 @@ def decode_is_full(books: Books, request: Request) -> bool:
             continue
         slots -= sum(count for standing, count in takers.items() if standing <= bar)
         slots -= sum(not other.attempt and other.standing <= bar for other in worker.claims)
-    return slots <= 0
+    return bool(decoders) and slots <= 0

@@ -59,7 +59,7 @@ class _Draft:
         self._first_blocks.update(first_block)
         self.shape = self.shape.with_chunk(start, end)
         self.chunks.append((attempt, Chunk(attempt.id, start, end, encode)))
-        return self.shape.chunk_tokens < worker.spec.batch_tokens
+        return self.shape.chunk_tokens < worker.spec.batch_tokens and self._encoder_left >= 0
 
     def _reach(self, attempt: Attempt, start: int) -> int | None:
         """Where its chunk could end, or None if there is no room for one."""

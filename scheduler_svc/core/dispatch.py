@@ -128,7 +128,8 @@ class _Pass:
             self._over_quota.add(request.flow.tenant)
             books.note_wait(request, Wait(Cause.QUOTA))
             return True
-        if attempt is None and admission.decode_is_full(books, request):
+        hands_off = attempt is None and not any(workers.values())
+        if hands_off and admission.decode_is_full(books, request):
             books.note_wait(request, Wait(Cause.DECODE_SLOTS))
             return False
         options = [placement.need_on(books, request, *where) for where in workers.items()]

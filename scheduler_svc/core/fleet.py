@@ -54,8 +54,8 @@ class Fleet:
         worker.health = health
         self._refresh()
 
-    def has_weights(self, weights: str) -> bool:
-        return any(worker.spec.weights == weights for worker in self)
+    def only_other_weights_fit(self, request: Request) -> bool:
+        return bool(self.decoders(request, "")) and not self.decoders(request, request.weights)
 
     def decoders(self, request: Request, weights: str) -> list[Worker]:
         """The healthy workers that could write the whole of its answer."""
@@ -63,7 +63,7 @@ class Fleet:
             worker
             for worker in self.healthy
             if self._decodes(worker)
-            and request.limit <= worker.max_length
+            and request.least_length <= worker.max_length
             and weights in ("", worker.spec.weights)
         ]
 
@@ -109,7 +109,7 @@ class Fleet:
         """Whether it could decode to its end where it is."""
         home = attempt.worker
         allowed = attempt.decodes or self._decodes(home) or home.health is Health.DRAINING
-        return allowed and attempt.request.limit <= home.max_length
+        return allowed and attempt.request.least_length <= home.max_length
 
     def _draining_for(self, request: Request) -> list[Worker]:
         if self.decoders(request, request.weights):
@@ -119,7 +119,7 @@ class Fleet:
             for worker in self
             if worker.health is Health.DRAINING
             and not worker.drain_done
-            and request.limit <= worker.max_length
+            and request.least_length <= worker.max_length
         ]
 
     def _prefills(self, worker: Worker) -> bool:

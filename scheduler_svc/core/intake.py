@@ -57,7 +57,7 @@ def expire_shelf(books: Books) -> None:
     for request in [request for request, at_s in books.shelf.items() if at_s <= books.now_s]:
         if not request.limit:
             books.end(request, Outcome.TOO_LARGE, _too_large(books, request))
-        elif request.weights and books.fleet.ready and not books.fleet.has_weights(request.weights):
+        elif books.fleet.only_other_weights_fit(request):
             why = f"no worker has the weights that began this answer ({request.weights})"
             books.end(request, Outcome.WEIGHTS_GONE, f"{why}: send it again from the start")
         elif request.weights:

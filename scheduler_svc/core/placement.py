@@ -53,8 +53,7 @@ def cheapest(options: list[Option]) -> Option:
 def _weigh_prefill(books: Books, request: Request, option: Option, pace: Pace) -> None:
     """The cost is the time to its first token, plus the work that it adds for everyone else."""
     worker, timing = option.worker, option.worker.timing
-    hashes = worker.hashes_of(request)
-    start = max(worker.kv.cached(hashes), worker.kv.pinned(hashes)) * worker.spec.block_tokens
+    start = worker.reusable_tokens(request)
     rank = request.rank()
     placed = (*(attempt.request for attempt in worker.prefilling), *worker.claims)
     ahead = [other for other in placed if other.rank() < rank and _is_prompt(other)]
@@ -68,7 +67,7 @@ def _weigh_prefill(books: Books, request: Request, option: Option, pace: Pace) -
     option.cost_ms = wait_ms + own_ms * (slowdown + 1)
     option.lent = worker.role is Role.DECODE
 
-    queued_tokens = max(0, books.queue.tokens - request.length) / len(books.fleet.healthy)
+    queued_tokens = max(0, books.queue.tokens - request.length) / len(books.fleet.parked)
     queued_ms = timing.prefill_ms(0, 1) * queued_tokens
     option.behind = wait_ms + queued_ms * slowdown > books.settings.lend_after_ms
 

@@ -121,7 +121,7 @@ def _swap_out(books: Books, attempt: Attempt, reason: Reason) -> None:
     books.set_host_blocks(attempt, attempt.blocks)
     attempt.awaits = UpdateKind.SWAPPED_OUT
     attempt.leaving = True
-    attempt.decodes = True
+    attempt.decodes = True  # it can come back only here
     attempt.worker.recount(attempt)
     books.order_out(attempt, SwapOut(attempt.id))
     books.set_state(attempt.request, State.YIELDING, reason)

@@ -25,7 +25,7 @@ def apply(books: Books, worker: Worker, report: Report) -> None:
         for request in completed:  # normally its worker has said so by now
             if request.state is not State.ENDED:
                 books.end(request, Outcome.FINISHED)
-    if report.step is not None or batch is not None:
+    if report.attempts or report.step is not None or batch is not None:
         _note_step(books, worker, report)
 
 
@@ -125,7 +125,7 @@ def _rewind_if_missed(attempt: Attempt) -> None:
     if attempt.missed and not attempt.chunks_in_flight:
         attempt.missed = False
         attempt.ordered = attempt.computed
-        attempt.encoded = 0
+        attempt.encoded = attempt.reusable = 0
 
 
 def _prefilled(books: Books, attempt: Attempt) -> None:

@@ -21,6 +21,7 @@ Key = tuple[float, ...]
 
 MAX_RECORDS = 256
 SUSPECT_AFTER_DEATHS = 2
+OPEN_ANSWER_TOKENS = 4096
 
 
 class Outcome(StrEnum):
@@ -92,8 +93,20 @@ class Request:
 
     @property
     def unfilled_tokens(self) -> int:
-        """Tokens for which no chunk has been ordered, some of which may turn out to be cached."""
-        return self.length - (self.attempt.ordered if self.attempt else 0)
+        """Tokens that are expected to need a chunk that has not been ordered yet."""
+        attempt = self.attempt
+        return self.length - (max(attempt.ordered, attempt.reusable) if attempt else 0)
+
+    @property
+    def least_length(self) -> int:
+        """What a worker must be able to hold in order to decode it.
+
+        An answer with no `max_tokens` is as long as fits where it runs. It may run on a smaller
+        worker than the largest, provided that leaves it ample room.
+        """
+        if self.max_tokens is None:
+            return min(self.limit, self.length + OPEN_ANSWER_TOKENS)
+        return self.limit
 
     @property
     def standing(self) -> float:

@@ -17,11 +17,12 @@ _RAISE = 0.05
 
 
 class Reserve:
-    def __init__(self, clip_tokens: int) -> None:
+    def __init__(self, clip_tokens: int, block_tokens: int) -> None:
         self.ratio = FIRST_RATIO
         self.certain_tokens = 0  # of `ignore_eos` answers, which will use all that they may
         self._guessed_tokens = 0
         self._clip_tokens = clip_tokens
+        self._block_tokens = block_tokens
 
     @property
     def expected_tokens(self) -> float:
@@ -45,5 +46,7 @@ class Reserve:
         self.ratio = min(1.0, self.ratio + _RAISE)
 
     def _to_go(self, request: Request, granted: int) -> int:
-        tokens = request.limit - 1 - granted
+        """In whole blocks, since what is left of the last granted block is already held."""
+        size = self._block_tokens
+        tokens = ((request.limit - 2) // size - (granted - 1) // size) * size
         return tokens if request.ignore_eos else min(tokens, self._clip_tokens)

@@ -167,6 +167,8 @@ class Scheduler:
     def why_waiting(self, request: Request) -> Wait | None:
         if request.state not in WAITING:
             return None
+        if request.held:
+            return Wait(Cause.READER)
         if request.queue is not None and not self.ready:
             return Wait(Cause.NO_WORKER)
         first = request.queue.first() if request.queue is not None else None

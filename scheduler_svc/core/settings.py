@@ -50,7 +50,7 @@ class CoreSettings(Settings):
     prefix_cache: bool = option(True, "Reuse the KV of equal prompt prefixes.")
     share_cache: bool = option(False, "Let all tenants share cached prefixes.")
     grant_tokens: int = option(
-        32, "Tokens that a sequence may decode ahead of its reports. 1 is lock-step.", minimum=1
+        32, "Tokens that a sequence may decode ahead of its reports. 1 is lock-step.", minimum=1, maximum=4096
     )
     reserve_clip_tokens: int = option(
         4096, "Admission expects no answer to be longer than this.", minimum=0

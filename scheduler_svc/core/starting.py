@@ -27,6 +27,8 @@ def blocks_to_start(settings: CoreSettings, request: Request, worker: Worker, de
 def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None:
     books.drop_claim(request)
     books.tenants.start(request)
+    if decodes:
+        request.limit = min(request.limit, worker.max_length)
     request.flow.tenant.charge(request, True)
     parked = request.attempt
     if parked and parked.worker is worker:
@@ -70,6 +72,7 @@ def watch_grant(settings: CoreSettings, attempt: Attempt) -> None:
 
 def _place(books: Books, request: Request, worker: Worker, decodes: bool) -> Attempt:
     attempt = Attempt(next(books.attempt_ids), request, worker, worker.hashes_of(request), decodes)
+    attempt.reusable = worker.reusable_tokens(request)
     request.attempt = worker.attempts[attempt.id] = attempt
     if request.suspect:
         worker.suspects[attempt] = None

@@ -40,6 +40,7 @@ class Attempt:
     host_blocks: int = 0
     has_slot: bool = False
 
+    reusable: int = 0  # tokens that were cached, or another's to compute, when it was placed
     ordered: int = 0  # where its next chunk starts
     computed: int = 0  # tokens of KV that its chunks are known to have left
     fresh: int = 0  # tokens that were computed and not cached
@@ -94,7 +95,7 @@ class Worker:
         self.kv = KvLedger(spec.kv_blocks, cached)
         self.host_used = 0
         self.slots_used = 0
-        self.reserve = Reserve(clip_tokens)
+        self.reserve = Reserve(clip_tokens, spec.block_tokens)
         self.claims: dict[Request, Claim] = {}
         self.claimed_blocks = 0
 
@@ -148,6 +149,11 @@ class Worker:
 
     def hashes_of(self, request: Request) -> Sequence[int]:
         return request.hashes(self.spec.block_tokens) if self.spec.can_cache else ()
+
+    def reusable_tokens(self, request: Request) -> int:
+        """The prefix that is cached here, or that a request already here is going to compute."""
+        hashes = self.hashes_of(request)
+        return max(self.kv.cached(hashes), self.kv.pinned(hashes)) * self.spec.block_tokens
 
     def returning_slots(self) -> int:
         return sum(attempt.has_slot for attempt in self.stopping)

@@ -245,7 +245,7 @@ class ModelWorker:
         if sequence is None or sequence.host_blocks:
             return False
         require(sequence.client is client, "a request pulled another's KV")
-        require(sequence.computed == order.end, "a pull's range is not what its source has")
+        require(sequence.computed >= order.end, "a pull asks for more than its source has")
         return True
 
     # Blocks

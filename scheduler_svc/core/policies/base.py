@@ -37,7 +37,8 @@ class Outlook:
         if not self._workers:
             return 0.0
         if attempt := request.attempt:
-            return attempt.worker.timing.prefill_ms(attempt.ordered, request.length)
+            start = request.length - request.unfilled_tokens
+            return attempt.worker.timing.prefill_ms(start, request.length)
         return self._workers[0].timing.prefill_ms(self.cached_tokens(request), request.length)
 
     def prefill_shares(self) -> list[float]:

@@ -28,7 +28,7 @@ class ShortestPrompt(Policy):
     name = "sjf"
 
     def key(self, request: Request, outlook: Outlook) -> Key:
-        if request.attempt and request.attempt.ordered:
+        if request.attempt:
             return (request.unfilled_tokens,)
         return (request.length - outlook.cached_tokens(request),)
 

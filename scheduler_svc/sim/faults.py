@@ -1,0 +1,135 @@
+"""The faults that can be injected into a simulated cluster, and their repair."""
+
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from scheduler_svc.core.messages import Plan
+from scheduler_svc.sim.client import Client
+from scheduler_svc.sim.cluster import Cluster
+from scheduler_svc.sim.worker import ModelWorker
+
+
+class Faults:
+    """Each fault mends itself after a random while, except new weights, which stay."""
+
+    def __init__(self, sim: Cluster, random: Random) -> None:
+        self._sim = sim
+        self._random = random
+        self._down: set[str] = set()
+        self.cancelled: set[Client] = set()
+        self.rolled_out = False
+        self.active = True
+        sim.delay_s = self._delay_s
+        sim.on_plan = self._replace_drained
+        for worker in sim.workers.values():
+            self._rig(worker)
+
+    def crash(self, name: str) -> None:
+        self._take_down(name, partial(self._restart, name))
+
+    def lose_link(self, name: str) -> None:
+        self._take_down(name, partial(self._sim.attach, self._sim.workers[name]))
+
+    def freeze(self, name: str) -> None:
+        """It answers heartbeats and does nothing else."""
+        worker = self._sim.workers[name]
+        worker.frozen = True
+        self._later(partial(_thaw, worker), longest_s=3 * self._sim.settings.stall_timeout_s)
+
+    def forget_cache(self, name: str) -> None:
+        pool = self._sim.workers[name].pool
+        pool.evict(len(pool.cache))
+
+    def drain(self, name: str) -> None:
+        if stream := self._sim.streams.get(name):
+            self._sim.tell(self._sim.core.drain, stream.booked)
+
+    def roll_out(self) -> None:
+        """Every worker is drained, and from now on comes back with other weights."""
+        self.rolled_out = True
+        for name in self._sim.workers:
+            self._later(partial(self._retire, name))
+
+    def kill_scheduler(self) -> None:
+        self._sim.restart_scheduler()
+        for name in self._sim.workers:
+            self.lose_link(name)
+
+    def cancel(self, client: Client) -> None:
+        self.cancelled.add(client)
+        self._sim.cancel(client)
+
+    def stop_reading(self, client: Client) -> None:
+        self._set_held(client, True)
+        self._later(partial(self._set_held, client, False))
+
+    def change_priority(self, client: Client) -> None:
+        self._sim.tell(self._sim.core.set_priority, client.request, self._random.randint(-1, 20))
+
+    def strike(self) -> None:
+        """Injects one fault, of any kind."""
+        choose = self._random.choice
+        name = choose(list(self._sim.workers))
+        on_worker = (self.crash, self.lose_link, self.freeze, self.forget_cache, self.drain)
+        faults = [partial(fault, name) for fault in on_worker]
+        if self._sim.live:
+            client = choose(list(self._sim.live))
+            on_client = (self.cancel, self.stop_reading, self.change_priority)
+            faults += [partial(fault, client) for fault in on_client]
+        if self._random.random() < 0.1:
+            choose((self.kill_scheduler, self.kill_scheduler, self.roll_out))()
+        else:
+            choose(faults)()
+
+    def _rig(self, worker: ModelWorker) -> None:
+        worker.on_poison = partial(self.crash, worker.spec.name)
+        worker.transfer_fate = self._transfer_fate
+
+    def _transfer_fate(self) -> str:
+        if not self.active:
+            return "ok"
+        return self._random.choices(("ok", "fail", "hang"), weights=(18, 1, 1))[0]
+
+    def _delay_s(self) -> float:
+        slow = self.active and self._random.random() < 0.05
+        return self._random.uniform(0, 0.05 if slow else 0.001)
+
+    def _later(self, event: partial[None], longest_s: float = 0.3) -> None:
+        clock = self._sim.clock
+        clock.at(clock.now_s + self._random.uniform(0, longest_s), event)
+
+    def _take_down(self, name: str, bring_up: partial[None]) -> None:
+        """It may be back before the scheduler has noticed that it went."""
+        if name in self._down:
+            return
+        self._down.add(name)
+        if name in self._sim.streams:
+            self._sim.cut(name, noticed_after_s=self._random.choice((0, 0, 0.2)))
+        self._later(partial(self._bring_up, name, bring_up))
+
+    def _bring_up(self, name: str, bring_up: partial[None]) -> None:
+        self._down.remove(name)
+        bring_up()
+        if self.rolled_out:
+            self._retire(name)
+
+    def _retire(self, name: str) -> None:
+        if self._sim.workers[name].spec.weights != "new":
+            self.drain(name)
+
+    def _restart(self, name: str) -> None:
+        spec = self._sim.workers[name].spec
+        self._rig(self._sim.start_worker(replace(spec, weights="new") if self.rolled_out else spec))
+
+    def _replace_drained(self, plan: Plan) -> None:
+        for worker in plan.drained:
+            self.crash(worker.name)
+
+    def _set_held(self, client: Client, held: bool) -> None:
+        self._sim.tell(self._sim.core.set_held, client.request, held)
+
+
+def _thaw(worker: ModelWorker) -> None:
+    worker.frozen = False
+    worker.wake()

@@ -1,0 +1,173 @@
+"""Fault runs: one seed decides a small cluster, its settings, its load and what goes wrong.
+
+    python -m scheduler_svc.sim.fuzz FIRST_SEED [SEEDS]
+"""
+
+import argparse
+import sys
+import traceback
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from baton.profile import BUILT_IN
+from baton.workload.rows import TraceRow
+from scheduler_svc.core import policies
+from scheduler_svc.core.messages import Role, WorkerSpec
+from scheduler_svc.core.request import Outcome
+from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.sim.client import Client
+from scheduler_svc.sim.cluster import Cluster
+from scheduler_svc.sim.faults import Faults
+from scheduler_svc.sim.violation import require
+
+PROFILE = BUILT_IN["h100-llama3-8b"]
+_FAULTY_S = 1.5
+_SETTLE_S = 120.0
+_SMALLEST_KV_TOKENS = 192
+
+
+def run_seed(seed: int) -> list[Client]:
+    """Raises Violation, or whatever else a bug in the core raises."""
+    random = Random(seed)
+    sim = Cluster(random_settings(random), PROFILE, check=True)
+    for spec in random_workers(random):
+        sim.start_worker(spec)
+    faults = Faults(sim, random)
+    clients = [random_client(random, index) for index in range(random.randint(5, 30))]
+    for client in clients:
+        sim.clock.at(client.row.arrival_s, partial(sim.submit, client))
+    for _ in range(random.randint(0, 20)):
+        sim.clock.at(random.uniform(0, _FAULTY_S), faults.strike)
+    sim.run(until_s=_FAULTY_S)
+    settle(sim, faults, clients)
+    return clients
+
+
+def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
+    """The faults stop. Every request must then end, and for a reason that is its own."""
+    faults.active = False
+    sim.run(until_s=sim.clock.now_s + _SETTLE_S)
+    require(not sim.live, f"these never ended: {[client.request for client in sim.live]}")
+    for client in clients:
+        row, outcome = client.row, client.record.outcome
+        wanted = row.input_length + (row.max_tokens or len(client.received) + 1)
+        excuses: dict[str, bool] = {
+            Outcome.FINISHED: not client.poison,
+            Outcome.CANCELLED: client in faults.cancelled,
+            Outcome.TOO_LARGE: wanted > _SMALLEST_KV_TOKENS,
+            Outcome.OVERLOADED: len(clients) > sim.settings.max_waiting_requests,
+            Outcome.WEIGHTS_GONE: faults.rolled_out,
+            Outcome.FAILED: client.poison,
+        }
+        require(excuses[outcome], f"{client.name} ended as {outcome}: {client.record.detail}")
+    for stream in sim.streams.values():
+        require(not stream.worker.pool.used, f"{stream.booked.name} still holds blocks")
+
+
+def random_settings(random: Random) -> CoreSettings:
+    choose = random.choice
+    return CoreSettings(
+        policy=choose(list(policies.BUILT_IN)),
+        higher_priority_first=choose((False, False, True)),
+        preemption_threshold=choose((0, 0, 10)),
+        preemption_mode=choose(("auto", "auto", "pause", "swap", "move", "recompute")),
+        lending=choose((True, False)),
+        lend_after_ms=choose((0.0, 50.0)),
+        max_wait_s=choose((0.2, 1.0, 30.0)),
+        overdue_share=choose((0.05, 0.5)),
+        prefix_cache=choose((True, True, False)),
+        share_cache=choose((True, False)),
+        grant_tokens=choose((1, 4, 8, 32)),
+        reserve_clip_tokens=choose((0, 4096)),
+        max_prompt_share=choose((1.0, 0.3)),
+        max_partial_prompts=choose((1, 2)),
+        max_waiting_requests=choose((8, 1000, 1000, 1000)),
+        transfer_timeout_s=0.2,
+        stall_timeout_s=0.4,
+        tenants={"b": TenantSettings(weight=2, kv_quota_tokens=choose((None, 400)))},
+    )
+
+
+def random_workers(random: Random) -> list[WorkerSpec]:
+    choose = random.choice
+    base = WorkerSpec(
+        name="",
+        role=Role.MIXED,
+        weights="old",
+        context_tokens=1024,
+        block_tokens=(block_tokens := choose((4, 16, 48))),
+        kv_bytes_per_token=PROFILE.kv_bytes_per_token,
+        kv_blocks=0,
+        max_sequences=0,
+        batch_tokens=0,
+        costs=PROFILE.costs,
+        encoder_tokens=24,
+    )
+    roles = [Role.PREFILL, Role.DECODE, *random.choices(list(Role), k=random.randint(0, 2))]
+    return [
+        replace(
+            base,
+            name=f"{role}-{number}",
+            role=role,
+            kv_blocks=choose((_SMALLEST_KV_TOKENS, 288, 960)) // block_tokens,
+            max_sequences=choose((1, 2, 4, 16)),
+            batch_tokens=choose((10, 64, 512)),
+            batches_in_flight=choose((1, 2, 3)),
+            host_blocks=choose((0, 200, 2000)) // block_tokens,
+            can_chunk=random.random() < 0.9,
+            can_pause=random.random() < 0.9,
+            can_cache=random.random() < 0.9,
+            can_transfer=role is not Role.MIXED or choose((True, False)),
+        )
+        for number, role in enumerate(roles)
+    ]
+
+
+def random_client(random: Random, index: int) -> Client:
+    choose = random.choice
+    prompt, answer = random.randint(1, choose((20, 120, 200))), random.randint(1, choose((4, 70)))
+    ignore_eos, targets = random.random() < 0.3, random.random() < 0.4
+    row = TraceRow(
+        arrival_s=random.uniform(0, choose((0.1, 1.0))),
+        input_length=prompt,
+        output_length=answer,
+        hash_ids=choose(((), (1,), (1,), (2,))),
+        max_tokens=answer if ignore_eos else choose((None, answer, 80)),
+        ignore_eos=ignore_eos,
+        priority=choose((0, 5, 10, 20)),
+        tenant=choose("aab"),
+        ttft_slo_ms=choose((30.0, 500.0)) if targets else 0.0,
+        tpot_slo_ms=choose((5.0, 9.0, 40.0)) if targets else 0.0,
+    )
+    has_images = not row.hash_ids and random.random() < 0.5
+    spans = [range(start, start + 20) for start in range(3, prompt - 20, 30)] if has_images else []
+    client = Client(index, row, encoder_spans=spans)
+    client.poison = random.random() < 0.003
+    return client
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Runs the core under seeded faults.")
+    parser.add_argument("first_seed", type=int)
+    parser.add_argument("seeds", type=int, nargs="?", default=1)
+    arguments = parser.parse_args()
+    outcomes: Counter[str] = Counter()
+    for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
+        try:
+            outcomes.update(client.record.outcome for client in run_seed(seed))
+        except Exception:
+            traceback.print_exc()
+            print(f"Seed {seed} failed. Replay it: {replay_command(seed)}", file=sys.stderr)
+            return 1
+    print(f"{arguments.seeds} seeds, no violation. Requests: {dict(outcomes.most_common())}")
+    return 0
+
+
+def replay_command(seed: int) -> str:
+    return f"python -m scheduler_svc.sim.fuzz {seed}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
