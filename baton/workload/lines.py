@@ -54,8 +54,8 @@ def _encoding(start: bytes) -> str:
     for bom, encoding in _BOMS:
         if start.startswith(bom):
             return encoding
-    zeros = tuple(byte == 0 for byte in start)
-    return {(0, 1, 0, 1): "utf-16-le", (1, 0, 1, 0): "utf-16-be"}.get(zeros, "utf-8")
+    zeros = tuple(place for place, byte in enumerate(start) if byte == 0)
+    return "utf-16-le" if zeros == (1, 3) else "utf-16-be" if zeros == (0, 2) else "utf-8"
 
 
 def _numbered(text: io.TextIOWrapper) -> Lines:

@@ -8,7 +8,7 @@ from baton.workload.fields import Cell
 
 Number = int | float
 
-_MARKS = ".,"
+_MARKS = (".", ",")
 _OTHER_GROUPING = r"[ '\u00a0\u2009\u202f\u2019]"
 _SPELLINGS = {
     mark: re.compile(

@@ -1,0 +1,150 @@
+"""Plays a trace against a live cluster."""
+
+import asyncio
+import itertools
+import time
+from array import array
+from collections.abc import Callable, Sequence
+
+from grpc import StatusCode
+
+from baton.client import AsyncClient, AsyncStream, BatonError
+from baton.v1.scheduler_pb2 import GetClusterResponse, ModelState
+from baton.workload.prompts import Prompts
+from baton.workload.rows import RequestRecord, Run, TraceRow
+from baton.workload.summary import FINISHED, TOO_LARGE
+
+# For a key that may not describe the cluster: every model has these ids, and none a longer context.
+_LEAST_VOCAB_SIZE = 256
+_MOST_CONTEXT_TOKENS = 2**24
+# After one of these, no later request would fare better.
+_FATAL = (StatusCode.UNAVAILABLE, StatusCode.UNAUTHENTICATED)
+
+
+def pick_model(cluster: GetClusterResponse, name: str | None) -> ModelState:
+    """The named model, or the only one. Raises BatonError unless it is ready."""
+    served = [model for model in cluster.models if model.workers]
+    names = ", ".join(model.name for model in served)
+    models = [model for model in served if not name or name in (model.name, *model.aliases)]
+    if served and not models:
+        raise BatonError(StatusCode.NOT_FOUND, f"no worker serves {name!r}; there is {names}")
+    if len(models) > 1:
+        raise BatonError(StatusCode.INVALID_ARGUMENT, f"give --model, as one of {names}")
+    if not models or not models[0].ready:
+        why = "the cluster is not ready; wait for its workers, which `baton status` lists"
+        raise BatonError(StatusCode.FAILED_PRECONDITION, why)
+    return models[0]
+
+
+class Player:
+    """Sends each request at its time, whether or not earlier ones have ended.
+
+    With `concurrency`, a request also waits for a free place, and arrives when it gets one. Without
+    it, a request arrives when it is due, so a sender that lags cannot flatter the cluster.
+    """
+
+    def __init__(
+        self,
+        client: AsyncClient,
+        model: ModelState,
+        rows: Sequence[TraceRow],
+        *,
+        seed: int,
+        concurrency: int | None = None,
+        timeout_s: float | None = None,
+    ) -> None:
+        self._gaps_ms = array("f")
+        records = [RequestRecord(index, row.arrival_s) for index, row in enumerate(rows)]
+        self.run = Run(records, self._gaps_ms)
+        self.worst_lag_s = 0.0
+        self._client, self._model, self._rows = client, model, rows
+        self._prompts = Prompts(model.vocab_size or _LEAST_VOCAB_SIZE, seed)
+        self._places = asyncio.Semaphore(concurrency) if concurrency else None
+        self._timeout_s = timeout_s
+        self._began_s = time.perf_counter()
+        self._ended = 0
+
+    def now_s(self) -> float:
+        return time.perf_counter() - self._began_s
+
+    async def play(self, progress: Callable[[int], None] = lambda _: None) -> Run:
+        """Every record has an outcome afterwards, even if this is cancelled."""
+        why = "the run was interrupted"
+        self._began_s = time.perf_counter()
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for record in sorted(self.run.records, key=lambda record: record.arrival_s):
+                    await self._wait_for_turn(record)
+                    tasks.create_task(self._send(record, progress))
+        except* BatonError as errors:
+            why = f"the run was given up after {errors.exceptions[0]}"
+        finally:
+            for record in self.run.records:
+                if not record.outcome:
+                    record.outcome, record.detail = "cancelled", why
+        return self.run
+
+    async def _wait_for_turn(self, record: RequestRecord) -> None:
+        # Even with no time to wait, this lets the answers of earlier requests be read.
+        await asyncio.sleep(max(0.0, record.arrival_s - self.now_s()))
+        if self._places:
+            await self._places.acquire()
+            record.arrival_s = self.now_s()
+        record.arrival_s = min(record.arrival_s, self.now_s())  # a timer may fire a little early
+        self.worst_lag_s = max(self.worst_lag_s, self.now_s() - record.arrival_s)
+
+    async def _send(self, record: RequestRecord, progress: Callable[[int], None]) -> None:
+        row = self._rows[record.index]
+        answer_tokens = min(row.output_length, row.max_tokens or row.output_length)
+        context_tokens = self._model.context_tokens or _MOST_CONTEXT_TOKENS
+        try:
+            if row.input_length + answer_tokens > context_tokens:
+                record.outcome = TOO_LARGE
+                record.detail = (
+                    f"the prompt ({row.input_length} tokens) plus the answer ({answer_tokens}) "
+                    f"exceeds the model's context, which is {context_tokens} tokens"
+                )
+            else:
+                await self._read(self._start(record.index, row, answer_tokens), record)
+        except BatonError as error:
+            record.outcome, record.detail = error.code.name.lower(), error.message
+            if error.code in _FATAL:
+                raise
+        finally:
+            record.finish_s = self.now_s()
+            self._ended += 1
+            progress(self._ended)
+            if self._places:
+                self._places.release()
+
+    def _start(self, index: int, row: TraceRow, answer_tokens: int) -> AsyncStream:
+        return self._client.generate(
+            self._prompts.make(index, row),
+            model=self._model.name,
+            max_tokens=answer_tokens,
+            ignore_eos=True,
+            priority=row.priority or None,  # an API key may not allow 0, and then has a default
+            tenant=row.tenant,
+            ttft_slo_ms=row.ttft_slo_ms,
+            tpot_slo_ms=row.tpot_slo_ms,
+            timeout_s=self._timeout_s,
+        )
+
+    async def _read(self, stream: AsyncStream, record: RequestRecord) -> None:
+        gaps_ms, last_s = self._gaps_ms, 0.0
+        async with stream:
+            while piece := await stream.read():
+                if not (tokens := len(piece.token_ids)):
+                    continue
+                now_s = time.perf_counter()
+                if record.output_tokens:
+                    gaps_ms.append((now_s - last_s) * 1000)
+                else:
+                    record.first_token_s = now_s - self._began_s
+                if tokens > 1:
+                    gaps_ms.extend(itertools.repeat(0.0, tokens - 1))
+                record.output_tokens += tokens
+                last_s = now_s
+            usage = (await stream.result()).usage
+        record.outcome = FINISHED
+        record.cached_tokens, record.preemptions = usage.cached_tokens, usage.preemptions

@@ -1,0 +1,27 @@
+"""Makes up the token ids of a trace's prompts."""
+
+from hashlib import shake_128
+
+import numpy as np
+
+from baton.workload.rows import HASH_BLOCK_TOKENS, TraceRow
+
+
+class Prompts:
+    """Equal leading `hash_ids` give equal prefixes. Nothing else is shared, nor between seeds."""
+
+    def __init__(self, vocab_size: int, seed: int) -> None:
+        self._vocab_size = vocab_size
+        self._seed = b"%d" % seed
+
+    def make(self, index: int, row: TraceRow) -> list[int]:
+        left, pieces = row.input_length, []
+        prefix = shake_128(self._seed)
+        for hash_id in row.hash_ids[: -(-left // HASH_BLOCK_TOKENS)]:
+            prefix.update(b",%d" % hash_id)
+            tokens = min(left, HASH_BLOCK_TOKENS)
+            pieces.append(prefix.digest(4 * tokens))
+            left -= tokens
+        pieces.append(shake_128(b"%s;%d" % (self._seed, index)).digest(4 * left))
+        token_ids: list[int] = (np.frombuffer(b"".join(pieces), "<u4") % self._vocab_size).tolist()
+        return token_ids

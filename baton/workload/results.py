@@ -1,0 +1,69 @@
+"""All that a command has to show, and its forms for other programs."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from baton.workload.rows import Run, TraceRow
+from baton.workload.summary import Summary
+
+
+class Point(NamedTuple):
+    rate_per_s: float
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Contender:
+    """How one policy did. After a search, `summary` is of the run that the search settled on."""
+
+    policy: str
+    summary: Summary
+    prefill: int
+    decode: int
+    curve: Sequence[Point] = ()
+    goodput_per_s: float | None = None
+    gpus: int | None = None
+    finding: str = ""  # the search's result, as a sentence
+
+
+@dataclass(frozen=True)
+class Result:
+    simulated: bool
+    setup: dict[str, str]
+    rows: Sequence[TraceRow]
+    run: Run
+    summary: Summary
+    by_tenant: bool = False
+    required_attainment: float = 0.9
+    contenders: Sequence[Contender] = ()  # the first is the one that `run` belongs to
+    warnings: list[str] = field(default_factory=list)
+
+
+def as_json(result: Result) -> str:
+    document = {
+        "simulated": result.simulated,
+        "setup": result.setup,
+        **dataclasses.asdict(result.summary),
+        "warnings": result.warnings,
+    }
+    if result.contenders:
+        document["goodput_per_s"] = result.contenders[0].goodput_per_s
+        document["gpus"] = result.contenders[0].gpus
+        document["policies"] = [_contender(contender) for contender in result.contenders]
+    return json.dumps(document, indent=2)
+
+
+def record_lines(run: Run) -> Iterator[str]:
+    for record in run.records:
+        line = dataclasses.asdict(record)
+        if not record.detail:
+            del line["detail"]
+        yield json.dumps(line) + "\n"
+
+
+def _contender(contender: Contender) -> dict[str, Any]:
+    curve = [{"rate_per_s": rate, "attainment": s.attainment} for rate, s in contender.curve]
+    return dataclasses.asdict(dataclasses.replace(contender, curve=())) | {"curve": curve}

@@ -1,0 +1,124 @@
+import dataclasses
+import json
+import shlex
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from baton.client import AsyncClient
+from baton.profile import Profile, fit_costs, save_profile
+from baton.settings import SettingError, Settings, option
+from baton.v1.scheduler_pb2 import ModelState, WorkerState
+from baton.workload.live import pick_model
+from baton.workload.probing import Prober, message_ms, plan, typical_steps
+from baton.workload.tables import count
+from baton_cli.connection import ConnectionSettings
+from baton_cli.runs.live import with_client
+from baton_cli.runs.outputs import check_paths
+from baton_cli.runs.progress import note, progress
+from baton_cli.terminal import one_line
+
+_POOR_FIT = 0.15
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileSettings(Settings):
+    """What `profile` measures, and the facts that it cannot."""
+
+    output: Path = option(Path("baton-profile.json"), "The file to write.")
+    model: str | None = option(None, "The model's name. Not needed when there is only one.")
+    worker: str | None = option(None, "Fit only this worker's steps. By default, all the model's.")
+    budget_s: float = option(60.0, "Stop measuring after this long.", minimum=0.1, maximum=86_400)
+    link_gb_s: float = option(40.0, "Speed of KV in and out of a worker.", minimum=1e-6)
+    host_gib: float = option(64.0, "A worker's host memory for swapped-out KV.", minimum=0)
+    json: bool = option(False, "Print JSON.")
+
+
+@dataclass(frozen=True)
+class Fit:
+    profile: Profile
+    workers: list[str]
+    steps: int
+    shapes: int
+    mean_error: float
+    worst_error: float
+    kv_tokens: int
+    max_sequences: int
+    batch_tokens: int
+
+
+def run(connection: ConnectionSettings, settings: ProfileSettings, config: Path | None) -> None:
+    check_paths({"--output": settings.output}, {"--config": config})
+    fit = with_client(connection, lambda client: _measure(client, settings))
+    save_profile(fit.profile, settings.output.expanduser())
+    if fit.mean_error > _POOR_FIT:
+        note("The fit is poor. Profile an idle machine, and with --worker if the devices differ.")
+    if settings.json:
+        print(json.dumps(dataclasses.asdict(fit), indent=2))
+    else:
+        _print(fit, settings.output)
+
+
+async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
+    model = pick_model(await client.cluster(), settings.model)
+    workers = _workers(model, settings.worker)
+    delay_ms = await message_ms(client)
+    prober, ladders = Prober(client, model, workers), plan(model)
+    probes = sum(map(len, ladders))
+    with progress("Probes", probes) as advance:
+        await prober.climb(ladders, settings.budget_s, advance)
+    typical = typical_steps(prober.samples)
+    if not (any(s.decodes for s, _ in typical) and any(s.chunk_tokens for s, _ in typical)):
+        raise typer.TyperException(
+            "a profile needs both prefill and decode steps, and only one kind or none was seen; "
+            "raise --budget-s, or leave out --worker, or run that worker alone"
+        )
+    if prober.probes_run < probes:
+        note(f"{prober.probes_run} of {probes} probes fitted in --budget-s; the largest did not.")
+    costs = fit_costs(typical)
+    errors = [abs(costs.step_ms(shape) / ms - 1) for shape, ms in typical]
+    first = workers[0]
+    profile = Profile(
+        costs=costs,
+        kv_bytes_per_token=max(1, first.kv_bytes_per_token),
+        context_tokens=model.context_tokens,
+        link_gb_s=settings.link_gb_s,
+        host_gib=settings.host_gib,
+        message_ms=round(delay_ms, 3),
+    )
+    return Fit(
+        profile,
+        workers=[worker.name for worker in workers],
+        steps=len(prober.samples),
+        shapes=len(typical),
+        mean_error=statistics.fmean(errors),
+        worst_error=max(errors),
+        kv_tokens=first.kv_blocks * first.block_tokens,
+        max_sequences=first.max_sequences,
+        batch_tokens=first.batch_tokens,
+    )
+
+
+def _workers(model: ModelState, name: str | None) -> list[WorkerState]:
+    workers = [worker for worker in model.workers if name in (None, worker.name)]
+    if not workers:
+        names = ", ".join(worker.name for worker in model.workers)
+        raise SettingError(f"--worker must be one of {names}, not {name!r}")
+    return workers
+
+
+def _print(fit: Fit, path: Path) -> None:
+    profile, workers = fit.profile, one_line(", ".join(fit.workers))
+    print(f"Fitted {count(fit.steps, 'step')} of {count(fit.shapes, 'shape')} from {workers}.")
+    print(f"Error: mean {fit.mean_error:.1%}, worst {fit.worst_error:.1%}.\n")
+    for name, value in dataclasses.asdict(profile.costs).items():
+        print(f"  {name:<18}{value:.4g}")
+    print(f"  {'message_ms':<18}{profile.message_ms:g}")
+    print(f"\nNot measured: --link-gb-s {profile.link_gb_s:g}, --host-gib {profile.host_gib:g}.")
+    print(
+        f"Saved. Try: baton simulate --profile {one_line(shlex.quote(str(path)))} "
+        f"--kv-tokens {fit.kv_tokens} --max-sequences {fit.max_sequences} "
+        f"--batch-tokens {fit.batch_tokens}"
+    )

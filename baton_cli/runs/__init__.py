@@ -1,0 +1,1 @@
+"""What `simulate`, `bench` and `profile` share: their workloads, progress and output."""
