@@ -38,6 +38,7 @@ def test_a_padded_replay_writes_only_its_own_slots(checkpoints):
     assert written.nonzero().tolist() == [[0, 3], [0, 5], [0, 9]]
 
 
+@pytest.mark.slow
 def test_float16_logits_are_near_the_reference(checkpoints):
     backend, _ = load_with_kernels(checkpoints["qwen3"], dtype="float16")
     prompt, [table] = random_prompt(9), shuffled_tables(backend, [9])
