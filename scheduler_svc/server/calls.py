@@ -11,7 +11,7 @@ from scheduler_svc.server.errors import CANCELLED, TIMED_OUT, Context, Refusal, 
 from scheduler_svc.server.outbox import Outbox
 from scheduler_svc.server.rpc import read
 
-_SLICE_S = 0.001  # of a big message, before everything else on the loop gets a turn
+_SLICE_S = 0.003  # of a big message, before everything else on the loop gets a turn
 _GONE = CANCELLED._replace(message="the client went away")
 
 

@@ -187,7 +187,8 @@ class Model:
             voice = job.voice
             if voice is None:  # it has ended since the core took this token
                 continue
-            job.texts.append(voice.say(request.output[job.output_tokens]))
+            job.last_token_id = token_id = request.output[job.output_tokens]
+            job.texts.append(voice.say(token_id))
             job.output_tokens += 1
             job.outbox.touch(job)
             if voice.stopped:

@@ -1,6 +1,7 @@
 """What one call has yet to tell its client, packed into as few messages as its reading allows."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from baton.v1.scheduler_pb2 import GenerateManyResponse
@@ -10,7 +11,7 @@ from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_NEWS
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_JOBS = 1024
-_MESSAGE_TOKENS = 32_768
+_MESSAGE_UNITS = 2**18  # tokens and characters
 
 
 class Outbox:
@@ -74,39 +75,57 @@ class Outbox:
         counts: list[int] = []
         token_ids: list[int] = []
         texts: list[str] = []
-        changed, room = self._changed, _MESSAGE_TOKENS
-        for job in list(islice(changed, _MESSAGE_JOBS)):
-            del changed[job]
-            unsent = job.texts
-            count = len(unsent) if len(unsent) <= job.credit else job.credit
-            if not job.began:
-                _open(job, message, count)
-            if count or job.loose_text:
-                if job.request is not None:
-                    start = job.output_tokens - len(unsent)
-                    token_ids += job.request.output[start : start + count]
+        room = _MESSAGE_UNITS
+        for job in self._next_jobs():
+            # Nearly every job, nearly every time, has one more token and nothing else to say.
+            if len(job.texts) == 1 and job.credit and job.began and job.ending is None:
+                job.credit -= 1
                 handles.append(job.handle)
-                counts.append(count)
-                texts.append(job.loose_text + "".join(unsent[:count]))
-                room -= count + len(job.loose_text)
-                job.credit -= count
-                job.loose_text = ""
-                del unsent[:count]
-            if job.ending is not None:
-                self._end(job, job.ending, message)
-            elif job.held and job.model and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
-                job.model.set_held(job, False)
-            if room <= 0:
-                break
-        if not changed:
-            changed.clear()  # or the next pass walks over the holes of a burst
-        message.MergeFrom(
-            GenerateManyResponse(
-                handles=handles, token_counts=counts, token_ids=token_ids, texts=texts
-            )
-        )
+                counts.append(1)
+                token_ids.append(job.last_token_id)
+                texts.append(job.texts.pop())
+            elif room <= 0:
+                self._changed[job] = None
+            else:
+                new_ids, text = self._take_news(job, message)
+                if new_ids or text:
+                    room -= len(new_ids) + len(text)
+                    handles.append(job.handle)
+                    counts.append(len(new_ids))
+                    token_ids += new_ids
+                    texts.append(text)
+        message.handles.extend(handles)
+        message.token_counts.extend(counts)
+        message.token_ids.extend(token_ids)
+        message.texts.extend(texts)
         self._packed.set()
         return message
+
+    def _next_jobs(self) -> Iterable[Job]:
+        changed = self._changed
+        if len(changed) <= _MESSAGE_JOBS:
+            self._changed = {}
+            return changed
+        jobs = list(islice(changed, _MESSAGE_JOBS))
+        for job in jobs:
+            del changed[job]
+        return jobs
+
+    def _take_news(self, job: Job, message: GenerateManyResponse) -> tuple[Sequence[int], str]:
+        """Returns the output that its credit allows, and puts its other news in the message."""
+        unsent = job.texts
+        count, start = min(len(unsent), job.credit), job.output_tokens - len(unsent)
+        token_ids = job.request.output[start : start + count] if job.request else ()
+        text, job.loose_text = job.loose_text + "".join(unsent[:count]), ""
+        del unsent[:count]
+        job.credit -= count
+        if not job.began:
+            _open(job, message, count)
+        if job.ending is not None:
+            self._end(job, job.ending, message)
+        elif job.held and job.model and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
+            job.model.set_held(job, False)
+        return token_ids, text
 
     def _end(self, job: Job, ending: Ending, message: GenerateManyResponse) -> None:
         if job.texts and ending.finish_reason:

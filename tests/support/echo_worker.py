@@ -76,11 +76,13 @@ class EchoWorker:
         self.sequences: dict[int, _Sequence] = {}
         self.tokens_sampled = 0
         self.welcome = None
-        self.call = WorkerServiceStub(channel).Attach(self._speak())
+        self.call = WorkerServiceStub(channel).Attach()
         self._steps, self._batches = steps, deque()
         self._outbox = deque([pb.AttachRequest(hello=greeting)])
         self._wake = asyncio.Event()
         self._listener = asyncio.create_task(self._listen())
+        writer = asyncio.create_task(self._write())
+        self.call.add_done_callback(lambda _: writer.cancel())
 
     @property
     def places(self) -> list[pb.Place]:
@@ -116,8 +118,13 @@ class EchoWorker:
                     self._obey(order)
                 self._wake.set()
 
+    async def _write(self):
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            async for message in self._speak():
+                await self.call.write(message)
+
     async def _speak(self):
-        while not self._listener.done():
+        while True:
             if self._outbox:
                 yield self._outbox.popleft()
             elif self._steps and (report := self._step()):
