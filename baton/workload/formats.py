@@ -21,7 +21,7 @@ from baton.workload.lines import Lines
 
 _SEPARATORS = ",;\t| "
 _MAX_TITLE_LINES = 50
-_COMMENT = ("#", "//")
+_COMMENT = ("#", "//", "```")
 _JSON_START = re.compile(r'\s*(\{\s*("|\'|\}|$)|\[\s*(\{|\]|$))')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
@@ -73,14 +73,14 @@ def _csv_entries(
     lines: Lines, header_line: int, names: tuple[str, ...], separator: str
 ) -> Iterator[Entry]:
     texts = (text for _, text in lines)
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=False)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
     time_place = locate(names)["timestamp"]
     while True:
         line = header_line + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error:
-            raise TraceError(f"line {line}: a cell is too long, or a quote is not closed") from None
+            raise TraceError(f"line {line}: a quote is not closed or is misplaced") from None
         if cells is None:
             return
         if not "".join(cells).strip() or (

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ TOO_LARGE = "too_large"
 
 _ROUNDING_MS = 1e-6
 
+T = TypeVar("T")
 Pair = tuple[TraceRow, RequestRecord]
 
 
@@ -169,8 +171,9 @@ def _class(key: tuple[int, str | None], pairs: list[Pair]) -> ClassSummary:
     priority, tenant = key
     rows, records = [row for row, _ in pairs], [record for _, record in pairs]
     met = sum(meets_targets(*pair) for pair in pairs)
+    only_tenant = _shared({row.tenant for row in rows})
     return ClassSummary(
-        name=f"priority {priority}" + (f", {tenant}" if tenant else ""),
+        name=f"priority {priority}" + (f", {only_tenant}" if only_tenant else ""),
         priority=priority,
         tenant=tenant,
         requests=len(pairs),
@@ -186,7 +189,7 @@ def _class(key: tuple[int, str | None], pairs: list[Pair]) -> ClassSummary:
     )
 
 
-def _shared(values: set[float]) -> float | None:
+def _shared(values: set[T]) -> T | None:
     return values.pop() if len(values) == 1 else None
 
 

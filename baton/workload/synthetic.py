@@ -27,7 +27,7 @@ def _template(tenant: str, priority: int, tokens: tuple[int, int], ms: tuple[int
 _KINDS = (
     _Kind(0.65, _template("chat", 0, (900, 120), (500, 40)), shared_blocks=1),
     _Kind(0.15, _template("agents", 10, (4000, 60), (2000, 60)), shared_blocks=5),
-    _Kind(0.20, _template("batch", 20, (8000, 900), (60_000, 200)), 0, in_a_burst=True),
+    _Kind(0.20, _template("batch", 20, (10_000, 900), (60_000, 200)), 0, in_a_burst=True),
 )
 
 

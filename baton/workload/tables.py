@@ -49,7 +49,8 @@ def class_table(summary: Summary) -> Table:
 def totals(summary: Summary) -> dict[str, str]:
     cached = summary.cached_tokens / summary.input_tokens if summary.input_tokens else None
     return {
-        "Finished": f"{summary.finished:,} of {summary.requests:,}",
+        "Finished": f"{summary.finished:,}"
+        + (f" of {summary.requests:,}" if summary.failures else ""),
         "All done after": f"{figure(summary.all_done_s)} s",
         "Requests a second": figure(summary.requests_per_s),
         "Output tokens a second": figure(summary.output_tokens_per_s),

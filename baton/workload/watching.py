@@ -9,7 +9,7 @@ from baton.v1.scheduler_pb2 import ModelState, RequestState
 from baton.workload.rows import PreemptionMark, Run, StepMark
 
 _FIRST_PERIOD_S = 0.05
-_SAMPLES_TO_DOUBLE = 100  # so that a long run is watched less closely
+_PERIOD_SHARE = 1 / 400  # of the time so far, so that a long run is watched less closely
 _LISTED_REQUESTS = 1000
 
 
@@ -18,7 +18,7 @@ async def watch(client: AsyncClient, name: str, run: Run, now_s: Callable[[], fl
     before: dict[str, RequestState] = {}
     while True:
         start_s = now_s()
-        await asyncio.sleep(max(_FIRST_PERIOD_S, start_s / _SAMPLES_TO_DOUBLE / 4))
+        await asyncio.sleep(max(_FIRST_PERIOD_S, start_s * _PERIOD_SHARE))
         with contextlib.suppress(BatonError):
             for model in (await client.cluster(_LISTED_REQUESTS)).models:
                 if model.name == name:

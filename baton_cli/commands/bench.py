@@ -21,7 +21,7 @@ from baton.workload.tables import count, figure
 from baton.workload.watching import watch
 from baton_cli.connection import ConnectionSettings
 from baton_cli.flags import Only
-from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, shaped
+from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, renumber, shaped
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
 from baton_cli.runs.progress import progress
@@ -61,6 +61,7 @@ def run(
     model, player = with_client(
         connection, lambda client: _play(client, rows, seed, bench, bool(output.report))
     )
+    renumber(player.run, reading.skip)
     limit = f", {bench.concurrency:,} at a time" if bench.concurrency else ""
     result = Result(
         simulated=False,

@@ -70,7 +70,9 @@ def run(
             "give --ttft-slo-ms or --tpot-slo-ms, or `priorities` in --config"
         )
     verbose = bool(searching or output.report or search.compare)
-    study = Study(rows, cluster, core, costs, search.attainment, output.by_tenant, verbose)
+    study = Study(
+        rows, cluster, core, costs, search.attainment, output.by_tenant, reading.skip, verbose
+    )
     curve_runs = search.curve_runs if output.report else 0
     trial, first = _answer(study, search, curve_runs)
     others = [_answer(replace(study, core=other), search, curve_runs)[1] for other in cores[1:]]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from baton.settings import Settings, option
 from baton.workload.reading import ReadingSettings, read_trace
-from baton.workload.rows import TraceRow
+from baton.workload.rows import Run, TraceRow
 from baton.workload.shaping import ShapingSettings, shape
 from baton.workload.summary import arrival_rate
 from baton.workload.tables import count, figure
@@ -44,3 +44,9 @@ def describe(source: str, rows: Sequence[TraceRow]) -> str:
 
 def load_trace(path: Path, requests: int | None, reading: ReadingSettings) -> list[TraceRow]:
     return read_trace(path.expanduser(), replace(reading, limit=reading.limit or requests))
+
+
+def renumber(run: Run, skipped: int) -> None:
+    """Makes each record's index its row's place in the file."""
+    for record in run.records:
+        record.index += skipped

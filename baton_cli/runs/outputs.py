@@ -1,7 +1,9 @@
 """Where a run's result goes: the terminal, and the files that were asked for."""
 
+import io
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +53,7 @@ def check_paths(outputs: Paths, inputs: Paths) -> None:
 
 
 def publish(result: Result, settings: OutputSettings) -> None:
-    """The figures go out even if a file cannot be written, and the other way round."""
+    """The figures go out even if a file cannot be written."""
     try:
         if settings.records:
             _write(settings.records, record_lines(result.run))
@@ -94,6 +96,8 @@ def _write(path: Path, pieces: Iterable[str]) -> None:
 
 
 def _print(result: Result) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a tenant's name may not fit the locale
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # so that a row stays one line
@@ -102,10 +106,14 @@ def _print(result: Result) -> None:
         console.print(Text(one_line(line), style), soft_wrap=True)
 
     say("Simulated run" if result.simulated else "Live run", "bold")
-    console.print(_pairs(result.setup), "", _table(tables.class_table(result.summary)), "")
-    console.print(_pairs(tables.totals(result.summary)))
+    console.print(_pairs(result.setup))
+    contents = [tables.class_table(result.summary)]
     if len(result.contenders) > 1:
-        console.print("", _table(tables.policy_table(result)))
+        contents.append(tables.policy_table(result))
+    for content in contents:
+        for part in _parts(content, console.width):
+            console.print("", _table(part))
+    console.print("", _pairs(tables.totals(result.summary)))
     for lines, style in ((tables.findings(result), "bold"), (tables.problems(result), "yellow")):
         if lines:
             console.print()
@@ -120,6 +128,20 @@ def _pairs(pairs: Mapping[str, str]) -> Table:
     for name, value in pairs.items():
         grid.add_row(name, Text(one_line(value)))
     return grid
+
+
+def _parts(content: tables.Table, width: int) -> Iterator[tables.Table]:
+    """Cuts a table that is too wide into several, each of which repeats its first column."""
+    columns = list(zip(content.headers, *content.rows, strict=True))
+    widths = [2 + max(len(line) for c in column for line in c.split("\n")) for column in columns]
+    parts = [[0, 1]]
+    for place in range(2, len(columns)):
+        if sum(widths[kept] for kept in (*parts[-1], place)) > width:
+            parts.append([0])
+        parts[-1].append(place)
+    for places in parts:
+        headers, *rows = ([row[p] for p in places] for row in (content.headers, *content.rows))
+        yield tables.Table(headers, rows)
 
 
 def _table(content: tables.Table) -> Table:

@@ -10,6 +10,7 @@ from baton.workload.rows import TraceRow
 from baton.workload.shaping import at_rate
 from baton.workload.summary import arrival_rate, has_targets, summarize
 from baton.workload.tables import count, figure, percent
+from baton_cli.runs.inputs import renumber
 from baton_cli.runs.progress import note, progress
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.run import simulate
@@ -29,6 +30,7 @@ class Study:
     costs: StepCosts
     attainment: float
     by_tenant: bool
+    skipped: int  # rows of the file before these
     verbose: bool  # whether to say how each run went
 
     def once(self) -> Answer:
@@ -87,7 +89,7 @@ class Study:
             return []
         search = self._rate_search(trial.prefill, trial.decode)
         if has_targets(self.rows):
-            search.run(runs)
+            search.sketch(runs)
             points = search.curve
         else:
             rates = [search.guess_per_s * 1.5 * (step + 1) / runs for step in range(runs)]
@@ -109,6 +111,7 @@ class Study:
         cluster = replace(self.cluster, prefill=prefill, decode=decode)
         with progress(label, len(rows)) as advance:
             run = simulate(rows, cluster, self.core, advance)
+        renumber(run, self.skipped)
         summary = summarize(rows, run, self.by_tenant)
         if self.verbose:
             met = summary.attainment

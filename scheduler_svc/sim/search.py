@@ -3,6 +3,7 @@
 Both searches take it that more load, or fewer GPUs, never helps.
 """
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from baton.workload.summary import Summary
 _RANGE = 64.0
 _FIRST_STEP = 1.4
 _PRECISION = 1.02
+_ROUGH_PRECISION = 1.25
 
 
 @dataclass(frozen=True)
@@ -52,23 +54,36 @@ class RateSearch:
     failed_per_s: float = math.inf
     best: Trial | None = None  # at `passed_per_s` or, while none has passed, at `failed_per_s`
 
-    def run(self, most_runs: float = math.inf) -> None:
-        while len(self.curve) < most_runs and (rate := self._next_rate()):
-            trial = self.measure(rate)
-            self.curve.append(Point(rate, trial.summary))
-            if trial.summary.sustains(self.attainment):
-                self.passed_per_s, self.best = rate, trial
-            else:
-                self.failed_per_s = rate
-                self.best = self.best if self.passed_per_s else trial
-        self.curve.sort(key=lambda point: point.rate_per_s)
+    def run(self) -> None:
+        while rate := self._next_rate(_PRECISION):
+            self._try(rate)
 
-    def _next_rate(self) -> float | None:
+    def sketch(self, runs: int) -> None:
+        """Finds that rate roughly, and spends the other runs on both sides of it."""
+        while len(self.curve) < runs:
+            rate = self._next_rate(_ROUGH_PRECISION)
+            if rate is None:
+                lowest, highest = self.curve[0].rate_per_s, self.curve[-1].rate_per_s
+                rate = highest * _FIRST_STEP if len(self.curve) % 2 else lowest / _FIRST_STEP
+            self._try(rate)
+
+    def _try(self, rate: float) -> None:
+        trial = self.measure(rate)
+        bisect.insort(self.curve, Point(rate, trial.summary), key=lambda point: point.rate_per_s)
+        if not self.passed_per_s < rate < self.failed_per_s:
+            return
+        if trial.summary.sustains(self.attainment):
+            self.passed_per_s, self.best = rate, trial
+        else:
+            self.failed_per_s = rate
+            self.best = self.best if self.passed_per_s else trial
+
+    def _next_rate(self, precision: float) -> float | None:
         low, high = self.passed_per_s, self.failed_per_s
         if not self.curve:
             return self.guess_per_s
         if low and high < math.inf:
-            return math.sqrt(low * high) if high / low > _PRECISION else None
+            return math.sqrt(low * high) if high / low > precision else None
         step = _FIRST_STEP ** len(self.curve)
         if low:
             most = self.guess_per_s * _RANGE
