@@ -1,6 +1,7 @@
 """The entry point."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -15,6 +16,7 @@ from baton_cli.terminal import ERROR_PREFIX, one_line
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that closes
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an answer may not fit the locale's encoding
     try:
