@@ -13,9 +13,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from baton.client import AsyncClient
 from baton.costs import StepCosts
 from baton.profile import Profile, load_profile, save_profile
+from baton.workload.counting import CountingClient
 from baton.workload.live import Player, pick_model
 from baton.workload.reading import ReadingSettings, read_trace
 from baton.workload.rows import Run, TraceRow
@@ -89,7 +89,7 @@ async def run_live(rows: Sequence[TraceRow], size: ClusterSettings) -> Run:
     )
     async with cluster:
         await cluster.wait_ready()
-        async with AsyncClient(cluster.address, credit_tokens=0) as client:
+        async with CountingClient(cluster.address) as client:
             model = pick_model(await client.cluster(), None)
             # The first transfer opens connections, which the simulator does not model.
             await Player(client, model, uniform_workload(4, 64, 8), seed=0).play()

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 
 from grpc import StatusCode
 
-from baton.client import AsyncClient, AsyncStream, BatonError
+from baton.client import BatonError
 from baton.v1.scheduler_pb2 import GetClusterResponse, ModelState
+from baton.workload.counting import CountingClient
 from baton.workload.prompts import Prompts
 from baton.workload.rows import RequestRecord, Run, TraceRow
 from baton.workload.summary import FINISHED, TOO_LARGE
@@ -17,6 +18,7 @@ from baton.workload.summary import FINISHED, TOO_LARGE
 # For a key that may not describe the cluster: every model has these ids, and none a longer context.
 _LEAST_VOCAB_SIZE = 256
 _MOST_CONTEXT_TOKENS = 2**24
+_BURST = 16  # requests that are sent together before answers are read again
 # After one of these, no later request would fare better.
 _FATAL = (StatusCode.UNAVAILABLE, StatusCode.UNAUTHENTICATED)
 
@@ -45,7 +47,7 @@ class Player:
 
     def __init__(
         self,
-        client: AsyncClient,
+        client: CountingClient,
         model: ModelState,
         rows: Sequence[TraceRow],
         *,
@@ -85,8 +87,9 @@ class Player:
         return self.run
 
     async def _wait_for_turn(self, record: RequestRecord) -> None:
-        # Even with no time to wait, this lets the answers of earlier requests be read.
-        await asyncio.sleep(max(0.0, record.arrival_s - self.now_s()))
+        wait_s = record.arrival_s - self.now_s()
+        if wait_s > 0 or record.index % _BURST == 0:
+            await asyncio.sleep(max(0.0, wait_s))
         if self._places:
             await self._places.acquire()
             record.arrival_s = self.now_s()
@@ -105,7 +108,7 @@ class Player:
                     f"exceeds the model's context, which is {context_tokens} tokens"
                 )
             else:
-                await self._read(self._start(record.index, row, answer_tokens), record)
+                await self._request(row, answer_tokens, record)
         except BatonError as error:
             record.outcome, record.detail = error.code.name.lower(), error.message
             if error.code in _FATAL:
@@ -117,9 +120,10 @@ class Player:
             if self._places:
                 self._places.release()
 
-    def _start(self, index: int, row: TraceRow, answer_tokens: int) -> AsyncStream:
-        return self._client.generate(
-            self._prompts.make(index, row),
+    async def _request(self, row: TraceRow, answer_tokens: int, record: RequestRecord) -> None:
+        answer = await self._client.count(
+            self._prompts.make(record.index, row),
+            self._stopwatch(record),
             model=self._model.name,
             max_tokens=answer_tokens,
             ignore_eos=True,
@@ -129,22 +133,24 @@ class Player:
             tpot_slo_ms=row.tpot_slo_ms,
             timeout_s=self._timeout_s,
         )
-
-    async def _read(self, stream: AsyncStream, record: RequestRecord) -> None:
-        gaps_ms, last_s = self._gaps_ms, 0.0
-        async with stream:
-            while piece := await stream.read():
-                if not (tokens := len(piece.token_ids)):
-                    continue
-                now_s = time.perf_counter()
-                if record.output_tokens:
-                    gaps_ms.append((now_s - last_s) * 1000)
-                else:
-                    record.first_token_s = now_s - self._began_s
-                if tokens > 1:
-                    gaps_ms.extend(itertools.repeat(0.0, tokens - 1))
-                record.output_tokens += tokens
-                last_s = now_s
-            usage = (await stream.result()).usage
         record.outcome = FINISHED
-        record.cached_tokens, record.preemptions = usage.cached_tokens, usage.preemptions
+        record.cached_tokens = answer.usage.cached_tokens
+        record.preemptions = answer.usage.preemptions
+
+    def _stopwatch(self, record: RequestRecord) -> Callable[[int], None]:
+        gaps_ms, last_s = self._gaps_ms, 0.0
+
+        def on_news(length: int) -> None:
+            nonlocal last_s
+            if not (new_tokens := length - record.output_tokens):
+                return
+            now_s = time.perf_counter()
+            if record.output_tokens:
+                gaps_ms.append((now_s - last_s) * 1000)
+            else:
+                record.first_token_s = now_s - self._began_s
+            if new_tokens > 1:
+                gaps_ms.extend(itertools.repeat(0.0, new_tokens - 1))
+            record.output_tokens, last_s = length, now_s
+
+        return on_news

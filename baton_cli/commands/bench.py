@@ -10,6 +10,7 @@ from grpc import StatusCode
 from baton.client import AsyncClient, BatonError
 from baton.settings import Settings, option
 from baton.v1.scheduler_pb2 import ModelState
+from baton.workload.counting import CountingClient
 from baton.workload.live import Player, pick_model
 from baton.workload.reading import ReadingSettings
 from baton.workload.results import Result
@@ -92,7 +93,7 @@ def _workload(
 
 
 async def _play(
-    client: AsyncClient, rows: list[TraceRow], seed: int, bench: BenchSettings, timelines: bool
+    client: CountingClient, rows: list[TraceRow], seed: int, bench: BenchSettings, timelines: bool
 ) -> tuple[ModelState, Player]:
     model = await _find_model(client, bench.model)
     player = Player(

@@ -6,25 +6,18 @@ from typing import TypeVar
 import typer
 import uvloop
 
-from baton.client import AsyncClient, BatonError
+from baton.client import BatonError
+from baton.workload.counting import CountingClient
 from baton_cli.connection import ConnectionSettings
 
 T = TypeVar("T")
 
-_RESUME_TIMEOUT_S = 10.0
 
-
-def with_client(connection: ConnectionSettings, use: Callable[[AsyncClient], Awaitable[T]]) -> T:
+def with_client(connection: ConnectionSettings, use: Callable[[CountingClient], Awaitable[T]]) -> T:
     """The client's errors end the command with one line."""
 
     async def main() -> T:
-        # Answers are read as they come, so read credit would only add messages.
-        async with AsyncClient(
-            connection.scheduler,
-            api_key=connection.api_key,
-            credit_tokens=0,
-            resume_timeout_s=_RESUME_TIMEOUT_S,
-        ) as client:
+        async with CountingClient(connection.scheduler, api_key=connection.api_key) as client:
             return await use(client)
 
     try:

@@ -90,6 +90,12 @@ def test_failures_are_counted_and_named(cluster, tmp_path):
     assert "--kv-tokens" in done.err and "the model's context" in done.err
 
 
+def test_a_request_that_takes_too_long_is_ended(cluster):
+    done = bench(cluster, "--requests", 1, "--output-tokens", 1500, "--timeout-s", 0.1)
+    assert done.status == 1 and "1 request ended as deadline_exceeded" in done.out
+    cluster.wait_idle()
+
+
 def test_a_wrong_name_is_refused_with_the_right_ones(cluster, tmp_path):
     assert "no worker serves 'gpt'; there is toy" in bench(cluster, "--model", "gpt").err
     flags = ["--scheduler", cluster.address, "--output", tmp_path / "out", "--worker", "gpu"]

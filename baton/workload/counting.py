@@ -1,0 +1,47 @@
+"""A client for a reader that wants to know when tokens come, and not what they are."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Unpack
+
+from baton.client import Answer, AsyncClient, RequestOptions
+from baton.client.exchange import Exchange
+from baton.client.request import Prompt, build_start
+from baton.client.session import DEADLINE_GRACE_S
+
+
+class CountingClient(AsyncClient):
+    """It calls back, because waking a task for each token costs more than receiving it."""
+
+    def __init__(
+        self, address: str, *, api_key: str | None = None, resume_timeout_s: float = 10.0
+    ) -> None:
+        # Nothing is ever unread, so there is no use for read credit.
+        super().__init__(
+            address, api_key=api_key, credit_tokens=0, resume_timeout_s=resume_timeout_s
+        )
+
+    async def count(
+        self, prompt: Prompt, on_news: Callable[[int], None], **options: Unpack[RequestOptions]
+    ) -> Answer:
+        """Runs a request to its end. `on_news` gets the answer's length, which may be unchanged."""
+        ended = asyncio.Event()
+
+        def wake() -> None:
+            on_news(len(exchange.token_ids))
+            if exchange.outcome is not None:
+                ended.set()
+
+        exchange = Exchange(build_start(prompt, options), time.monotonic(), wake)
+        self._session.submit(exchange)
+        timeout_s = options.get("timeout_s")
+        try:
+            async with asyncio.timeout(timeout_s and timeout_s + DEADLINE_GRACE_S):
+                await ended.wait()
+        except TimeoutError:
+            self._session.expire(exchange)
+        finally:
+            self._session.cancel(exchange)
+            exchange.wake = lambda: None  # or the cycle keeps the prompt until a collection
+        return exchange.result()
