@@ -1,5 +1,6 @@
 """Requests that wait: for a worker, a model, a tokenizer or room. And how they leave."""
 
+import asyncio
 import threading
 
 import grpc
@@ -72,6 +73,21 @@ async def test_a_waiting_request_leaves_when_it_times_out_or_is_cancelled(where,
         assert many.answers[cancelled].code is StatusCode.CANCELLED
     assert late.code is error.value.code() is StatusCode.DEADLINE_EXCEEDED
     assert state.requests[-1].request_id == "head"
+
+
+@pytest.mark.parametrize("silent_s", [5, pytest.param(125, marks=pytest.mark.slow)])
+async def test_a_silent_stream_stays_up_however_eagerly_its_client_pings(silent_s):
+    async with serving() as rig:
+        channel = grpc.aio.insecure_channel(
+            f"127.0.0.1:{rig.port}",
+            [("grpc.keepalive_time_ms", 1100), ("grpc.http2.max_pings_without_data", 0)],
+        )
+        async with channel:
+            many = Many(SchedulerServiceStub(channel))
+            handle = await many.open(ask("ab", max_tokens=3))
+            await asyncio.sleep(silent_s)  # the silence is what is tested
+            await rig.worker()
+            assert (await many.result(handle)).text == "aba"
 
 
 async def test_the_queue_timeout_spares_a_request_that_has_started():
