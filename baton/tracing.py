@@ -91,7 +91,8 @@ class Tracing:
         trace_id = parent.trace_id or _random_id(128)
         sampled = (
             self._sender is not None
-            and self._sampler.should_sample(context, trace_id, name).decision is Decision.RECORD_AND_SAMPLE
+            and self._sampler.should_sample(context, trace_id, name).decision
+            is Decision.RECORD_AND_SAMPLE
         )
         state_kept = parent.trace_state if sampled and parent.trace_state else None
         return TraceIds(trace_id, _random_id(64), parent.span_id, sampled, state_kept)
