@@ -19,6 +19,7 @@ from scheduler_svc.sim.settings import ClusterSettings
 
 Answer = tuple[Trial, Contender]
 
+_FLATTERING = 2.0
 _USUAL_LOAD = 0.8  # of full batches, where targets often begin to be missed
 
 
@@ -55,6 +56,11 @@ class Study:
             )
         else:
             finding = f"Goodput is {figure(passed)} requests a second, the most at which {goal}."
+            if passed > _FLATTERING * (served := search.best.summary.requests_per_s):
+                finding += (
+                    f" But only {figure(served)} a second finished, so much of the work was done "
+                    "after the last arrival. A longer trace may give a lower figure."
+                )
         return search.best, replace(
             self._contender(search.best),
             curve=search.curve,

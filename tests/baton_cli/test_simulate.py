@@ -84,6 +84,11 @@ def test_goodput_is_where_a_priority_begins_to_miss_its_targets(steady, tmp_path
     assert run("--rate", goodput)["attainment"] >= 0.9 > run("--rate", goodput * 1.05)["attainment"]
 
 
+def test_a_goodput_that_only_a_short_trace_allows_is_called_out(steady):
+    out = baton("simulate", "--trace", steady, "--ttft-slo-ms", 300, "--goodput").out
+    assert "much of the work was done after the last arrival" in out
+
+
 def test_the_fewest_gpus_keep_up_with_the_prompts(steady):
     flags = ["--rate", 2.6 / PROMPT_S, "--ttft-slo-ms", 70, "--no-lending", "--fewest-gpus"]
     found = baton("simulate", "--trace", steady, *flags)

@@ -42,7 +42,8 @@ def _sections(result: Result) -> Iterator[str]:
     if len(result.contenders) > 1:
         caption = "The same requests under each policy. The other tables are of the first."
         yield _section("Policies", caption, _table(tables.policy_table(result)))
-    yield _rate_section(result)
+    if any(contender.curve for contender in result.contenders):
+        yield _rate_section(result)
     caption = "The share of requests at or below each latency. Dashed lines are the targets."
     if len(result.summary.classes) > len(COLOURS):
         caption += f" These are the {len(COLOURS)} largest classes."
@@ -57,16 +58,10 @@ def _sections(result: Result) -> Iterator[str]:
 
 
 def _rate_section(result: Result) -> str:
-    title = "Attainment against rate"
-    if not any(contender.curve for contender in result.contenders):
-        caption = (
-            "A curve takes simulated runs at other rates (--curve-runs), and this was one run."
-        )
-        return _section(title, caption, "")
     caption = "Each dot is a simulated run of the same requests. The upright line is this run."
     if result.summary.attainment is None:
         caption += " There are no targets to attain: give --ttft-slo-ms or --tpot-slo-ms."
-    return _section(title, caption, rate_charts(result))
+    return _section("Attainment against rate", caption, rate_charts(result))
 
 
 def _section(title: str, caption: str, body: str) -> str:
