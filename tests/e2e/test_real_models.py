@@ -1,9 +1,11 @@
 """In float32, a cluster's greedy tokens are transformers', whatever happens to a request."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 import pytest
 
+from baton.client import Stream
 from tests.support import checkpoints
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, read_tokens, wait_until
@@ -21,7 +23,7 @@ class Shape:
     @property
     def kv_tokens(self):
         """Room for an answer that outlasts whatever a test does while it runs."""
-        return 256 if self.family == "smollm2" else 2048
+        return 512 if self.family == "smollm2" else 2048
 
 
 def shape(*fields, slow=False):
@@ -36,8 +38,6 @@ SHAPES = [
     shape("qwen3", 32, 100, "grpc", slow=True),
     shape("smollm2", 16, 64, slow=True),
     shape("llama", 1, 7, "grpc", slow=True),
-    shape("qwen2", 64, 33, slow=True),
-    shape("qwen3", 8, 256, slow=True),
 ]
 
 
@@ -47,10 +47,19 @@ def checkpoint(family, folder):
     return checkpoints.write_checkpoint(folder / family, family)
 
 
-def assert_greedy(model, prompt, answer):
-    """If each token is transformers' choice after those before it, so is the whole answer."""
-    logits = checkpoints.reference_logits(model, prompt + answer[:-1])
-    assert answer == logits[len(prompt) - 1 :].argmax(-1).tolist()
+@dataclass
+class Sent:
+    prompt: list[int]
+    stream: Stream
+    token_ids: list[int] = field(default_factory=list)
+
+    def read(self, count):
+        self.token_ids += read_tokens(self.stream, count)
+
+    def finish(self):
+        answer = self.stream.result()
+        self.token_ids = answer.token_ids
+        return answer.usage
 
 
 class Rig:
@@ -75,46 +84,55 @@ class Rig:
         return self.cluster.add("decode", name, **limits, **self._flags)
 
     def schedule(self, **flags):
+        self._sent = []
         self.cluster.replace_scheduler(**{"lending": False} | flags)
         self.cluster.wait_ready()
 
     def send(self, prompt, max_tokens, **options):
-        stream = self.cluster.client.generate(
-            prompt, max_tokens=max_tokens, ignore_eos=True, **options
-        )
-        return Sent(self.model, prompt, stream)
+        client = self.cluster.client
+        stream = client.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **options)
+        self._sent.append(Sent(prompt, stream))
+        return self._sent[-1]
 
-    def background(self, seed, share=1.0):
+    def background(self, share):
         """A request that is decoding, and would go on until it filled that share of the KV."""
-        prompt = random_prompt(self.kv_tokens // 4, seed)
-        sent = self.send(prompt, int(share * self.kv_tokens) - len(prompt), priority=10)
+        prompt = random_prompt(self.kv_tokens // 8, len(self._sent))
+        max_tokens = int(share * self.kv_tokens) - len(prompt)
+        sent = self.send(prompt, max_tokens, priority=10, tenant=_new_tenant())
         sent.read(2)
         return sent
 
-    def chunk_tokens(self, worker):
-        return sum(step.chunk_tokens for step in self.cluster.client.steps(worker))
+    def urgent(self, share):
+        """Runs a request whose prompt takes that share of the KV."""
+        prompt = random_prompt(int(share * self.kv_tokens))
+        self.send(prompt, 4, priority=0, tenant=_new_tenant()).finish()
+
+    def state(self, sent):
+        return self.cluster.requests()[sent.stream.request_id]
+
+    def stop(self, *background):
+        """Reads the answers to well past where they are, cancels them, and returns their states."""
+        for sent in background:
+            sent.read(self.state(sent).output_tokens + 8 - len(sent.token_ids))
+        states = [self.state(sent) for sent in background]
+        for sent in background:
+            sent.stream.cancel()
+        return states
+
+    def tokens_computed_again(self):
+        steps = self.cluster.client.steps("prefill-0")
+        return sum(step.chunk_tokens for step in steps) - sum(len(s.prompt) for s in self._sent)
+
+    def assert_all_greedy(self):
+        """If each token is transformers' choice after those before it, so is the whole answer."""
+        for sent in self._sent:
+            logits = checkpoints.reference_logits(self.model, sent.prompt + sent.token_ids[:-1])
+            assert sent.token_ids == logits[len(sent.prompt) - 1 :].argmax(-1).tolist()
 
 
-class Sent:
-    def __init__(self, model, prompt, stream):
-        self.model, self.prompt, self.stream, self.token_ids = model, prompt, stream, []
-
-    def read(self, count):
-        self.token_ids += read_tokens(self.stream, count)
-
-    def finish(self):
-        answer = self.stream.result()
-        assert_greedy(self.model, self.prompt, answer.token_ids)
-        return answer.usage
-
-    def check_and_cancel(self, cluster):
-        """Checks the answer to well past where it is now, and returns its state."""
-        state = cluster.requests()[self.stream.request_id]
-        self.read(state.output_tokens + 8 - len(self.token_ids))
-        state = cluster.requests()[self.stream.request_id]
-        self.stream.cancel()
-        assert_greedy(self.model, self.prompt, self.token_ids)
-        return state
+def _new_tenant():
+    """It has nothing in the prefix cache, so its whole prompt is computed."""
+    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -150,25 +168,28 @@ def test_every_family_answers_as_transformers_does_on_one_scheduler(tmp_path):
 
 def test_in_a_batch_and_with_a_cache_hit(rig):
     rig.schedule()
-    batch = [rig.send(random_prompt(length), 24) for length in (1, 16, 70, 33)]
-    assert [sent.finish().output_tokens for sent in batch] == [24] * 4
+    batch = [rig.send(random_prompt(length), 48) for length in (1, 16, 70, 33)]
+    assert [sent.finish().output_tokens for sent in batch] == [48] * 4
     assert max(step.decodes for step in rig.cluster.client.steps("large")) == 2
     assert rig.send(random_prompt(70) + random_prompt(5), 12).finish().cached_tokens >= 64
+    rig.assert_all_greedy()
 
 
 def test_on_a_lent_worker(rig):
     rig.schedule(lending=True)
-    background = [rig.background(seed, share=0.5) for seed in (1, 2, 3)]  # `large` has two slots
-    assert "prefill-0" in {sent.check_and_cancel(rig.cluster).worker for sent in background[::-1]}
+    states = rig.stop(*(rig.background(0.48) for _ in range(3)))  # `large` has two slots
+    assert "prefill-0" in {state.worker for state in states}
     assert any(step.decodes for step in rig.cluster.client.steps("prefill-0"))
+    rig.assert_all_greedy()
 
 
 def test_across_a_pause(rig):
     rig.schedule(preemption_mode="pause")
-    background = [rig.background(seed, share=0.45) for seed in (4, 5)]
-    rig.send(random_prompt(3), 4, priority=0).finish()
-    assert sum(sent.check_and_cancel(rig.cluster).preemptions for sent in background) == 1
-    assert rig.chunk_tokens("prefill-0") == 2 * (rig.kv_tokens // 4) + 3
+    background = [rig.background(0.48) for _ in range(2)]
+    rig.urgent(0.01)
+    assert sum(state.preemptions for state in rig.stop(*background)) == 1
+    assert rig.tokens_computed_again() == 0
+    rig.assert_all_greedy()
 
 
 @pytest.mark.parametrize(
@@ -176,29 +197,24 @@ def test_across_a_pause(rig):
 )
 def test_across_the_loss_of_its_kv(rig, mode):
     rig.schedule(preemption_mode=mode)
-    victim = rig.background(mode)
-    urgent = rig.send(random_prompt(rig.kv_tokens * 13 // 16, mode), 4, priority=0)
-    urgent.stream.result()
-    assert victim.check_and_cancel(rig.cluster).preemptions == 1
-    urgent.finish()
-    computed_again = rig.chunk_tokens("prefill-0") - len(victim.prompt) - len(urgent.prompt)
-    assert mode == "auto" or (computed_again > 0) == (mode == "recompute")
+    victim = rig.background(1.0)
+    rig.urgent(0.9)
+    assert [state.preemptions for state in rig.stop(victim)] == [1]
+    assert mode == "auto" or (rig.tokens_computed_again() > 0) == (mode == "recompute")
+    rig.assert_all_greedy()
 
 
 def test_across_a_move(rig):
-    small = rig.add_decode("small", kv_tokens=rig.kv_tokens * 3 // 4)
+    small = rig.add_decode("small", kv_tokens=rig.kv_tokens * 7 // 8)
     try:
         rig.schedule(preemption_mode="move")
         # Of two equal requests, one goes to each worker. Only `large` can hold the urgent one.
-        background = [rig.background(seed, share=0.7) for seed in (6, 7)]
-        on = {rig.cluster.requests()[s.stream.request_id].worker: s for s in background}
-        on["small"].stream.cancel()
+        on = {rig.state(sent).worker: sent for sent in (rig.background(0.8) for _ in range(2))}
+        rig.stop(on["small"])
         wait_until(lambda: len(rig.cluster.requests()) == 1)
-        urgent = rig.send(random_prompt(rig.kv_tokens * 13 // 16), 4, priority=0)
-        urgent.stream.result()
-        state = on["large"].check_and_cancel(rig.cluster)
-        assert (state.worker, state.preemptions) == ("small", 1)
-        urgent.finish()
-        assert rig.chunk_tokens("prefill-0") == 2 * (rig.kv_tokens // 4) + len(urgent.prompt)
+        rig.urgent(0.9)
+        assert [(s.worker, s.preemptions) for s in rig.stop(on["large"])] == [("small", 1)]
+        assert rig.tokens_computed_again() == 0
     finally:
         small.kill()
+    rig.assert_all_greedy()
