@@ -55,14 +55,12 @@ class StepCosts:
             + self.context_token_ms * shape.context_tokens
             + self.pair_ms * shape.chunk_pairs
         )
-        roofs = ((self.memory_ms, self.memory_token_ms), (self.compute_ms, self.compute_token_ms))
+        curve, slope = self.pair_ms / 2, self.pair_ms * start
+        memory_ms = spare_ms - self.memory_ms - self.memory_token_ms * tokens
+        compute_ms = spare_ms - self.compute_ms - self.compute_token_ms * tokens
         return min(
-            _largest_root(
-                self.pair_ms / 2,
-                token_ms + self.pair_ms * start,
-                spare_ms - fixed_ms - token_ms * tokens,
-            )
-            for fixed_ms, token_ms in roofs
+            _largest_root(curve, slope + self.memory_token_ms, memory_ms),
+            _largest_root(curve, slope + self.compute_token_ms, compute_ms),
         )
 
 

@@ -11,6 +11,7 @@ from math import inf
 
 from scheduler_svc.core.fleet import Fleet
 from scheduler_svc.core.lane import Lane
+from scheduler_svc.core.lengths import AnswerLengths
 from scheduler_svc.core.messages import Grants, Order, Plan, Release, UpdateKind
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.queue import Queue
@@ -32,6 +33,7 @@ class Books:
         self.fleet = Fleet(settings)
         self.tenants = Tenants(settings)
         self.lane = Lane(settings)
+        self.answers = AnswerLengths()
         self.requests: dict[Request, None] = {}
         self.queue = Queue()
         # Requests that none of the present workers can serve, set aside so that they block
@@ -44,7 +46,8 @@ class Books:
         self.stepped: dict[Worker, None] = {}
         self.just_run: set[Attempt] = set()  # started or given a chunk in this plan
         self.try_again = False
-        self.reviewed_s = -inf
+        self.prompts_press = False  # see easing.py
+        self.next_review_s = -inf
         self.checked_s = -inf
         self.waiting = 0
         self.preemptions = 0
@@ -120,6 +123,8 @@ class Books:
         self.lane.discard(request)
         self.tenants.exit(request)
         del self.requests[request]
+        if outcome is Outcome.FINISHED:
+            self.answers.observe(len(request.output))
         self.announce_end(request, outcome, detail)
 
     def announce_end(self, request: Request, outcome: Outcome, detail: str) -> None:

@@ -17,10 +17,11 @@ from scheduler_svc.core.states import WAITING, State
 from scheduler_svc.core.tenants import Tenant
 from scheduler_svc.core.worker import Worker
 
-# A policy may reorder this many requests at the front, this often. Both keep the cost of a
-# decision the same however long the queue is.
-REVIEW_WINDOW = 96
+# A policy may reorder this many requests at the front. The more it is shown, the longer until it
+# is asked again, so the cost of a decision stays the same however long the queue is.
+REVIEW_WINDOW = 1024
 _REVIEW_EVERY_S = 0.01
+_REVIEW_S_A_REQUEST = 0.0004
 
 
 def dispatch(books: Books) -> None:
@@ -70,14 +71,14 @@ def _admit_to_lane(books: Books) -> None:
 
 
 def _review(books: Books) -> None:
-    if books.now_s < books.reviewed_s + _REVIEW_EVERY_S or not books.policy.reviews:
+    if books.now_s < books.next_review_s or not books.policy.reviews:
         return
     prompts = [attempt.request for worker in books.fleet for attempt in worker.prefilling]
     prompts = [request for request in prompts if request.unfilled_tokens and not request.output]
     prompts += [request for request in books.queue.front(REVIEW_WINDOW) if not request.output]
     if len(prompts) < 2:
         return
-    books.reviewed_s = books.now_s
+    books.next_review_s = books.now_s + max(_REVIEW_EVERY_S, _REVIEW_S_A_REQUEST * len(prompts))
     for request, key in zip(prompts, books.policy.review(prompts, books.outlook()), strict=True):
         if key != request.key:
             with books.reordering(request):
@@ -168,11 +169,16 @@ class _Pass:
                 waits.append(wait)
                 full.append(option)
             else:
-                roomy.append(placement.weigh(books, request, option))
+                roomy.append(option)
 
         if roomy:
-            return self._start(request, placement.shortlist(roomy))
-        if self._preempt(request, [placement.weigh(books, request, option) for option in full]):
+            roomy = placement.shortlist(placement.weigh(books, request, roomy))
+            if full and all(option.late for option in roomy):
+                in_time = [o for o in placement.weigh(books, request, full) if not o.late]
+                if self._preempt(request, in_time):
+                    return None
+            return self._start(request, roomy)
+        if self._preempt(request, placement.weigh(books, request, full)):
             return None
         wait = min(waits, key=lambda wait: (wait.cause is Cause.BEHIND, wait.short_blocks))
         if wait.cause is not Cause.SUSPECT:
@@ -181,7 +187,7 @@ class _Pass:
 
     def _start(self, request: Request, options: list[Option]) -> Wait | None:
         """Binding a prompt late keeps the order open, so it waits until some worker wants one."""
-        best = placement.cheapest(options)
+        best = placement.best(options)
         if any(option.hungry for option in options):
             start(self._books, request, best.worker, best.need.decodes)
             return None
@@ -203,7 +209,7 @@ class _Pass:
         if not plans:
             return False
         eviction, option = min(
-            plans, key=lambda plan: (plan[0].harm()[0], plan[1].lent, plan[1].cost_ms)
+            plans, key=lambda plan: (plan[1].late, plan[0].harm(), plan[1].cost_ms)
         )
         displaced = eviction.for_blocks + eviction.for_slot
         if not books.can_evict(displaced):

@@ -17,6 +17,8 @@ class Fleet:
         self.parked: dict[Worker, Queue] = {}
         self.healthy: list[Worker] = []
         self.ready = False
+        self._shortest = 0
+        self._usual: dict[Worker, bool] | None = None  # `for_prompt` of any ordinary request
         # The most of any worker seen, gone or not: one that left may well come back.
         self.context_tokens = 0
         self.longest_prompt = 0
@@ -69,6 +71,14 @@ class Fleet:
 
     def for_prompt(self, request: Request) -> dict[Worker, bool]:
         """Where it could be prefilled, and for each worker whether it would decode there too."""
+        fits_all = request.length < request.least_length <= self._shortest
+        if request.encoder_spans or request.weights or request.output or not fits_all:
+            return self._for_prompt(request)
+        if self._usual is None:
+            self._usual = self._for_prompt(request)
+        return self._usual
+
+    def _for_prompt(self, request: Request) -> dict[Worker, bool]:
         decoders = self.decoders(request, request.weights)
         found: dict[Worker, bool] = {}
         for worker in self.healthy:
@@ -130,6 +140,8 @@ class Fleet:
 
     def _refresh(self) -> None:
         self.healthy = [worker for worker in self if worker.health is Health.HEALTHY]
+        self._shortest = min((worker.max_length for worker in self.healthy), default=0)
+        self._usual = None
         self.ready = any(
             first is second or _linked(first, second)
             for first in filter(self._prefills, self.healthy)

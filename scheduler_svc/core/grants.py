@@ -1,5 +1,8 @@
 """Extends grants before they run out, and makes somebody yield when KV has."""
 
+from math import inf
+
+from scheduler_svc.core import easing
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.ledger import Freeing
 from scheduler_svc.core.preemption import preempt
@@ -13,21 +16,31 @@ _LEAD_TOKENS = 3
 
 def renew(books: Books, worker: Worker) -> None:
     worker.starving.clear()
-    if not worker.renewing:
+    if not (worker.renewing or worker.eased):
         return
-    attempts = list(worker.renewing)
+    unslowed_ms = easing.loosest_unslowed_ms(books, worker)
+    attempts = [attempt for attempt in worker.renewing if attempt not in worker.eased]
+    turn_s = books.now_s if unslowed_ms < inf else inf
+    attempts += [attempt for attempt, at_s in worker.eased.items() if at_s <= turn_s]
+    worker.renewing.clear()
     if worker.free_blocks < len(attempts) * (worker.blocks_for(books.settings.grant_tokens) + 1):
         attempts.sort(key=lambda attempt: attempt.request.rank())
     for attempt in attempts:
-        _extend(books, attempt)
+        slow = attempt.request.tpot_slo_ms > unslowed_ms
+        eased = easing.eased_grant(books, attempt) if slow else None
+        if eased and _extend(books, attempt, eased):
+            continue
+        worker.eased.pop(attempt, None)
+        if eased or not _extend(books, attempt, next_grant(books.settings, attempt.request)):
+            worker.renewing[attempt] = None
     for waiting, attempt in enumerate(worker.starving, 1):
         if attempt in worker.decoding:
             _make_room(books, attempt, waiting)
 
 
-def _extend(books: Books, attempt: Attempt) -> None:
+def _extend(books: Books, attempt: Attempt, wanted: int) -> bool:
+    """Grants as much as there are blocks for, and says whether that was all."""
     worker, request = attempt.worker, attempt.request
-    wanted = next_grant(books.settings, request)
     affordable = (attempt.blocks + max(0, worker.free_blocks)) * worker.spec.block_tokens
     position = min(wanted, affordable)
     if position > attempt.granted:
@@ -35,10 +48,9 @@ def _extend(books: Books, attempt: Attempt) -> None:
             worker.kv.grow(more)
             attempt.blocks += more
         grant(books, attempt, position)
-    if position == wanted:
-        del worker.renewing[attempt]
-    elif position - (request.length - 1) <= _LEAD_TOKENS:
+    if position < wanted and position - (request.length - 1) <= _LEAD_TOKENS:
         worker.starving.append(attempt)
+    return position == wanted
 
 
 def _make_room(books: Books, needy: Attempt, blocks: int) -> None:

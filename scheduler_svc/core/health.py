@@ -19,7 +19,7 @@ _LONGEST_BAR = 32  # times the stall timeout
 
 
 def join(books: Books, spec: WorkerSpec, cached_blocks: Iterable[int]) -> Worker:
-    worker = Worker(spec, books.settings.reserve_clip_tokens, cached_blocks)
+    worker = Worker(spec, books.settings.reserve_clip_tokens, books.answers, cached_blocks)
     first = not intake.sizes_known(books)
     books.fleet.add(worker)
     books.changed = True

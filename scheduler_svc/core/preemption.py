@@ -113,8 +113,9 @@ def _destination(books: Books, victim: Attempt) -> placement.Option | None:
             or admission.lack_now(worker, option.need, nothing_kept)
             or admission.lack_later(books, worker, request, option.need)
         ):
-            options.append(placement.weigh(books, request, option))
-    return placement.cheapest(placement.shortlist(options)) if options else None
+            options.append(option)
+    placement.weigh(books, request, options)
+    return placement.best(placement.shortlist(options)) if options else None
 
 
 def _swap_out(books: Books, attempt: Attempt, reason: Reason) -> None:

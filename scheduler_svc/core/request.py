@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from scheduler_svc.core.worker import Attempt, Worker
 
 Key = tuple[float, ...]
+Rank = tuple[object, ...]
 
 MAX_RECORDS = 256
 SUSPECT_AFTER_DEATHS = 2
@@ -118,14 +119,20 @@ class Request:
         # Every new prefill yields one token, so that one says nothing about decoding.
         return self.deaths >= SUSPECT_AFTER_DEATHS and len(self.output) <= self.died_at_tokens + 1
 
-    def rank(self) -> tuple[object, ...]:
+    def time_left_ms(self, now_s: float) -> float:
+        """Until its first token is due."""
+        return self.ttft_slo_ms - (now_s - self.arrival_s) * 1e3
+
+    def rank(self) -> Rank:
         """Its place in the one order that holds over all phases and workers. Lower goes first."""
         if self.overdue:
             return (0, self.arrival_s, self.serial)
-        return (1, self.standing, self.flow.served, *self.rank_in_flow())
+        urgency = inf if self.held else self.urgency
+        served = self.flow.served
+        return (1, urgency, served, not self.output, self.key, self.arrival_s, self.serial)
 
     def rank_in_flow(self) -> tuple[bool, Key, float, int]:
-        """An answer that has begun goes before one that has not, whatever the policy."""
+        """The tail of `rank`. An answer that has begun goes first, whatever the policy."""
         return (not self.output, self.key, self.arrival_s, self.serial)
 
     def hashes(self, block_tokens: int) -> Sequence[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 
-from scheduler_svc.core import grants, health, intake, preemption, reports
+from scheduler_svc.core import easing, grants, health, intake, preemption, reports
 from scheduler_svc.core.batching import order_batches
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.dispatch import dispatch
@@ -115,6 +115,7 @@ class Scheduler:
             dispatch(books)
             for worker in books.fleet:
                 order_batches(books, worker)
+        books.prompts_press = easing.prompts_press(books)
         health.report_drained(books)
         timers = (health.next_check_s(books), books.next_timer_s())
         self._wake_at_s = min((at_s for at_s in timers if at_s is not None), default=None)

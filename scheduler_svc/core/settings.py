@@ -41,7 +41,7 @@ class CoreSettings(Settings):
         50.0, "Prefill is behind once its backlog would take this long.", minimum=0
     )
     max_stall_ms: float = option(
-        60.0, "Chunks stretch a step that has decodes to at most this, or to double.", minimum=0
+        80.0, "Chunks stretch a step that has decodes to at most this, or to double.", minimum=0
     )
     max_wait_s: float = option(30.0, "Wait after which a request is overdue.", minimum=0)
     overdue_share: float = option(
@@ -50,7 +50,10 @@ class CoreSettings(Settings):
     prefix_cache: bool = option(True, "Reuse the KV of equal prompt prefixes.")
     share_cache: bool = option(False, "Let all tenants share cached prefixes.")
     grant_tokens: int = option(
-        32, "Tokens that a sequence may decode ahead of its reports. 1 is lock-step.", minimum=1, maximum=4096
+        32,
+        "Tokens that a sequence may decode ahead of its reports. 1 is lock-step.",
+        minimum=1,
+        maximum=4096,
     )
     reserve_clip_tokens: int = option(
         4096, "Admission expects no answer to be longer than this.", minimum=0

@@ -49,7 +49,7 @@ def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None
 def grant(books: Books, attempt: Attempt, position: int) -> None:
     """The blocks must already be the attempt's."""
     worker, request = attempt.worker, attempt.request
-    if attempt.granted < request.length:
+    if attempt.filled and attempt.granted < request.length:
         worker.pace = None
     attempt.granted = position
     worker.reserve.update(attempt, True)

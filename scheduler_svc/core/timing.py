@@ -32,6 +32,7 @@ class Timing:
         stated = spec.costs.step_ms(StepShape(chunk_tokens=1)) > 0
         self._costs = spec.costs if stated else _UNKNOWN_COSTS
         self._batch_tokens = spec.batch_tokens
+        self._token_ms = self._costs.step_ms(StepShape(0, 0, spec.batch_tokens)) / spec.batch_tokens
         self._scale = [1.0, 1.0]  # indexed by whether the step has chunks
         self.link = CopyRate(spec.kv_bytes_per_token / _LINK_BYTES_PER_MS)
         self.host = CopyRate(spec.kv_bytes_per_token / _HOST_BYTES_PER_MS)
@@ -54,6 +55,5 @@ class Timing:
 
     def prefill_ms(self, start: int, end: int) -> float:
         """A token range's share of the full batches that would compute it."""
-        tokens = self._batch_tokens
-        full = StepShape(chunk_tokens=tokens, chunk_pairs=tokens * (start + end) / 2)
-        return self.step_ms(full) * (end - start) / tokens
+        token_ms = self._token_ms + self._costs.pair_ms * (start + end) / 2
+        return token_ms * (end - start) * self._scale[True]

@@ -1,11 +1,12 @@
 """Picks the least that must yield for a request to fit."""
 
+from math import inf
 from typing import NamedTuple
 
 from scheduler_svc.core.admission import Kept, victim_bar
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.ledger import Freeing
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.request import Rank, Request
 from scheduler_svc.core.states import State
 from scheduler_svc.core.worker import Attempt, Claim, Worker
 
@@ -17,11 +18,10 @@ class Eviction(NamedTuple):
     for_slot: list[Attempt]
     short_blocks: int
 
-    def harm(self) -> tuple[float, int]:
-        """Lower is better: less urgent victims, then fewer tokens disturbed."""
-        victims = [attempt.request for attempt in self.for_blocks + self.for_slot]
-        most_urgent = min((victim.standing for victim in victims), default=float("inf"))
-        return (-most_urgent, sum(victim.length for victim in victims))
+    def harm(self) -> float:
+        """Lower is better: no victims at all, or else less urgent ones."""
+        victims = self.for_blocks + self.for_slot
+        return -min((attempt.request.standing for attempt in victims), default=inf)
 
 
 def choose(
@@ -76,7 +76,7 @@ def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]
     return candidates
 
 
-def _waits_later(books: Books, attempt: Attempt, rank: tuple[object, ...]) -> bool:
+def _waits_later(books: Books, attempt: Attempt, rank: Rank) -> bool:
     """One that waits only to be handed off is left alone: it will go without being pushed."""
     stays = not attempt.filled or books.fleet.may_stay(attempt)
     return stays and not attempt.request.claim and attempt.request.rank() > rank

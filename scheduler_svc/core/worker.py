@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scheduler_svc.core.ledger import Freeing, KvLedger
+from scheduler_svc.core.lengths import AnswerLengths
 from scheduler_svc.core.messages import Chunk, Role, Step, UpdateKind, WorkerSpec
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.reserve import Reserve
@@ -85,11 +86,15 @@ class PendingBatch(NamedTuple):
 
 
 class Worker:
-    def __init__(self, spec: WorkerSpec, clip_tokens: int, cached: Iterable[int] = ()) -> None:
+    def __init__(
+        self, spec: WorkerSpec, clip_tokens: int, answers: AnswerLengths, cached: Iterable[int]
+    ) -> None:
         self.spec = spec
         self.name = spec.name
         self.role = spec.role if spec.can_transfer else Role.MIXED
         self.health = Health.HEALTHY
+        # The longest sequence that it could hold alone.
+        self.max_length = min(spec.context_tokens, spec.kv_blocks * spec.block_tokens)
         self.payload: Any = None  # the driver's own
 
         self.kv = KvLedger(spec.kv_blocks, cached)
@@ -106,10 +111,12 @@ class Worker:
         self.stopping: dict[Attempt, None] = {}
         self.renewing: dict[Attempt, None] = {}  # running low on grant
         self.starving: list[Attempt] = []  # of those, the ones that wait for a free block
+        self.eased: dict[Attempt, float] = {}  # slowed to their targets, with their next turn
         self.suspects: dict[Attempt, None] = {}
         self.holders: dict[float, int] = {}  # attempts that keep blocks, by standing
         self.runners: dict[float, int] = {}  # attempts that keep a slot, by standing
 
+        self.answers = answers  # the model's, not only this worker's
         self.timing = Timing(spec)
         self.steps: deque[Step] = deque(maxlen=KEPT_STEPS)
         self.batches: deque[PendingBatch] = deque()
@@ -125,11 +132,6 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<Worker {self.name}>"
-
-    @property
-    def max_length(self) -> int:
-        """The longest sequence that it could hold alone."""
-        return min(self.spec.context_tokens, self.spec.kv_blocks * self.spec.block_tokens)
 
     @property
     def free_blocks(self) -> int:
@@ -169,12 +171,15 @@ class Worker:
         """Brings the indexes above up to date. Call it after any change to an attempt."""
         present, stopping = attempt.id in self.attempts, attempt.stopping
         holds = attempt.blocks > 0 and not attempt.leaving
+        if attempt.filled and attempt.decodes:
+            self.pace = None
         runs = attempt.has_slot and not stopping
         _set_member(self.stopping, attempt, present and stopping)
         _set_member(self.prefilling, attempt, runs and not attempt.filled)
         _set_member(self.decoding, attempt, runs and attempt.filled)
         if not runs:
             self.renewing.pop(attempt, None)
+            self.eased.pop(attempt, None)
         if not present:
             self.suspects.pop(attempt, None)
 
@@ -182,7 +187,6 @@ class Worker:
         attempt.counted = (attempt.request.standing, holds, runs)
         self._tally(*attempt.counted, 1)
         self.reserve.update(attempt, runs and attempt.decodes)
-        self.pace = None
 
     def _tally(self, standing: float, holds: bool, runs: bool, change: int) -> None:
         for counts, applies in ((self.holders, holds), (self.runners, runs)):

@@ -13,10 +13,12 @@ from scheduler_svc.core.settings import CoreSettings
 
 def next_token(previous: int, seed: int) -> int:
     """Each token follows from the one before, so one lost or doubled changes all the rest."""
-    return (previous * 48271 + seed) % 2147483647
+    return (previous * 75 + seed) % 65537
 
 
 class Client:
+    """`weights` is empty until the first token has come."""
+
     def __init__(
         self, index: int, row: TraceRow, name: str = "", encoder_spans: Sequence[range] = ()
     ) -> None:
@@ -26,7 +28,7 @@ class Client:
         self.record = RequestRecord(index, row.arrival_s)
         self.request: Request | None = None  # as the present scheduler knows it
         self.received = array("i")
-        self.last_token_s = 0.0
+        self.last_token_ms = 0.0
         self.weights = ""
         self.poison = False  # it crashes any worker that runs it
 
@@ -37,7 +39,7 @@ class Client:
         return (row.max_tokens or row.output_length) if row.ignore_eos else row.output_length
 
     def seed(self, weights: str) -> int:
-        return xxh3_64_intdigest(weights.encode(), self.record.index) % 2**30 + 1
+        return xxh3_64_intdigest(weights.encode(), self.record.index) % 65536 + 1
 
     def make_request(self, settings: CoreSettings, now_s: float) -> Request:
         """After a scheduler's death, this resumes from what was received."""

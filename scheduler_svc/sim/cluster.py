@@ -102,6 +102,7 @@ class Cluster:
         for name in self.streams:
             self.cut(name)
         self.streams.clear()
+        assert self._check, "only a checked run keeps what its clients received"
         self.core = Scheduler(self.settings, self._attempt_ids)
         for client in self.live:
             self._bank(client)
@@ -150,17 +151,19 @@ class Cluster:
         return not (self.clock.work_in_flight or frozen)
 
     def _relay(self, advanced: list[Request], now_s: float) -> None:
-        add_gap = self.gaps_ms.append
+        add_gap, now_ms = self.gaps_ms.append, now_s * 1e3
         for request in advanced:
             client: Client = request.payload
-            received = client.received
-            if received:
-                add_gap((now_s - client.last_token_s) * 1e3)
+            if client.weights:
+                add_gap(now_ms - client.last_token_ms)
             else:
                 client.record.first_token_s = now_s
                 client.weights = request.weights
-            client.last_token_s = now_s
-            received.append(request.output[len(received)])
+            client.last_token_ms = now_ms
+        if self._check:  # otherwise the request's own output stands for what was received
+            for request in advanced:
+                received = request.payload.received
+                received.append(request.output[len(received)])
 
     def _end(self, request: Request) -> None:
         client: Client = request.payload
@@ -171,7 +174,7 @@ class Cluster:
         record = client.record
         record.outcome, record.detail = str(request.outcome), request.detail
         record.finish_s = self.clock.now_s + self.profile.message_ms / 1e3
-        record.output_tokens = len(client.received)
+        record.output_tokens = len(request.output)
         if self._check:
             invariants.check_answer(client, request)
 

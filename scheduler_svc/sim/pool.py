@@ -1,6 +1,6 @@
 """A modelled worker's KV blocks. It shares no code with the ledger that it is a check on."""
 
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from scheduler_svc.sim.violation import require
@@ -10,19 +10,18 @@ class Pool:
     def __init__(self, blocks: int) -> None:
         self._blocks = blocks
         self._private = 0
-        self._holders: Counter[int] = Counter()
+        self._holders: dict[int, int] = {}
         self._written: set[int] = set()
-        self.cache: dict[int, None] = {}  # written and unheld, least recently used first
+        self.cache: OrderedDict[int, None] = OrderedDict()  # written and unheld, oldest first
 
     @property
     def used(self) -> int:
         return self._private + len(self._holders)
 
     def hold(self, hashes: Sequence[int], private: int) -> None:
-        if hashes:
-            self._holders.update(hashes)
-            for digest in self.cache.keys() & hashes:
-                del self.cache[digest]
+        for digest in hashes:
+            self._holders[digest] = self._holders.get(digest, 0) + 1
+            self.cache.pop(digest, None)
         self._private += private
         require(self.used <= self._blocks, f"ordered to hold {self.used} of {self._blocks} blocks")
         if (excess := self.used + len(self.cache) - self._blocks) > 0:
@@ -38,9 +37,8 @@ class Pool:
                     self.cache[digest] = None
 
     def evict(self, blocks: int) -> None:
-        for digest, _ in list(zip(self.cache, range(blocks), strict=False)):
-            del self.cache[digest]
-            self._written.remove(digest)
+        for _ in range(blocks):
+            self._written.remove(self.cache.popitem(last=False)[0])
 
     def write(self, hashes: Sequence[int]) -> None:
         self._written.update(hashes)

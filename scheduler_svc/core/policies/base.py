@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import inf
 
 from scheduler_svc.core.messages import Role
-from scheduler_svc.core.pace import pace_of
+from scheduler_svc.core.pace import pace_of, prefill_share
 from scheduler_svc.core.request import Key, Request
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.worker import Worker
@@ -41,18 +40,21 @@ class Outlook:
             return attempt.worker.timing.prefill_ms(start, request.length)
         return self._workers[0].timing.prefill_ms(self.cached_tokens(request), request.length)
 
-    def prefill_shares(self) -> list[float]:
-        """For each worker that prefills, the share of its time that its decodes leave over."""
-        shares = []
+    def uncached_ms(self, request: Request) -> float:
+        """The most that `prefill_ms` could be. It needs no hashing, so it is cheap."""
+        return self._workers[0].timing.prefill_ms(0, request.length) if self._workers else 0.0
+
+    def prefill_capacity(self, urgency: int) -> tuple[float, float]:
+        """What the decodes leave for prompts of this urgency, where an idle worker gives 1.
+
+        First from all workers in the long run, then from the best one in a burst.
+        """
+        total = best = 0.0
         for worker in self._workers:
             pace = pace_of(worker, self.now_s, self._settings)
-            if pace.sustained_ms == inf:
-                shares.append(1.0)
-            else:
-                tokens = worker.timing.largest_chunk(pace.shape, 0, pace.sustained_ms)
-                step_ms = worker.timing.step_ms(pace.shape.with_chunk(0, tokens))
-                shares.append(worker.timing.prefill_ms(0, tokens) / step_ms)
-        return shares
+            total += prefill_share(worker, pace, pace.steady_ms(urgency))
+            best = max(best, prefill_share(worker, pace, pace.burst_ms(urgency)))
+        return total, best
 
     def start_delay_ms(self) -> float:
         """The mean wait before a batch ordered now would start."""

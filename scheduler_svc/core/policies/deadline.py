@@ -1,13 +1,25 @@
 """The default policy: as many first tokens on time as can be."""
 
+from collections import Counter, deque
 from collections.abc import Sequence
 from heapq import heappop, heappush
+from itertools import groupby
+from math import ceil
 
 from scheduler_svc.core.policies.base import Outlook, Policy
 from scheduler_svc.core.request import Key, Request
 
 # Requests with no target, and those that will miss theirs, follow the rest in order of arrival.
 _LATER = (1.0,)
+# Serving by deadline runs everything close to it, where a small error in the outlook would make
+# many late at once. So only this share of a request's spare time is counted on.
+_TRUST = 0.85
+# A prompt this many times the usual size is put off sooner. If the overload lasts, serving it would
+# cost several others their deadlines, and if it does not, the prompt gets its place back.
+_GIANT = 2.0
+_TRUST_WITH_GIANTS = 0.3
+_RECENT_ARRIVALS = 256
+_LEAST_CAPACITY = 0.05  # of the whole, however much more urgent work is arriving
 
 
 class Deadline(Policy):
@@ -19,13 +31,66 @@ class Deadline(Policy):
 
     name = "deadline"
 
+    def __init__(self) -> None:
+        self._arrivals: deque[tuple[float, int, int]] = deque()
+        self._work_ms: Counter[int] = Counter()  # of those arrivals, by urgency
+
     def key(self, request: Request, outlook: Outlook) -> Key:
+        self._note_arrival(outlook.now_s, request.urgency, ceil(outlook.uncached_ms(request)))
         return _on_time(request) if request.ttft_slo_ms else _LATER
 
     def review(self, requests: Sequence[Request], outlook: Outlook) -> Sequence[Key]:
         hopeful = [r for r in requests if r.ttft_slo_ms and _deadline_s(r) > outlook.now_s]
-        kept = _feasible(hopeful, outlook) if hopeful else set()
+        hopeful.sort(key=lambda request: (request.urgency, _deadline_s(request)))
+        kept: set[Request] = set()
+        ahead_ms = 0.0
+        for urgency, group in groupby(hopeful, key=lambda request: request.urgency):
+            ahead_ms = self._keep_most(list(group), urgency, ahead_ms, outlook, kept)
         return [_on_time(request) if request in kept else _LATER for request in requests]
+
+    def _keep_most(
+        self,
+        group: list[Request],
+        urgency: int,
+        ahead_ms: float,
+        outlook: Outlook,
+        kept: set[Request],
+    ) -> float:
+        """Adds to `kept` from one priority, and returns the work kept so far."""
+        total, best = outlook.prefill_capacity(urgency)
+        total = max(total - self._load_above(urgency, outlook.now_s), _LEAST_CAPACITY * total)
+        start_ms = outlook.now_s * 1e3 + outlook.start_delay_ms()
+        longest: list[tuple[float, int, Request]] = []
+        giant_ms = _GIANT * sum(self._work_ms.values()) / len(self._arrivals)
+        for request in group:
+            own_ms = outlook.prefill_ms(request)
+            spare_ms = _deadline_s(request) * 1e3 - start_ms - own_ms / best
+            if spare_ms < 0:
+                continue
+            wait_ms = ahead_ms / total
+            kept.add(request)
+            heappush(longest, (-own_ms, request.serial, request))
+            ahead_ms += own_ms
+            trust = _TRUST_WITH_GIANTS if -longest[0][0] > giant_ms else _TRUST
+            if wait_ms > spare_ms * trust:
+                minus_ms, _, put_off = heappop(longest)
+                kept.remove(put_off)
+                ahead_ms += minus_ms
+        return ahead_ms
+
+    def _note_arrival(self, now_s: float, urgency: int, work_ms: int) -> None:
+        self._arrivals.append((now_s, urgency, work_ms))
+        self._work_ms[urgency] += work_ms
+        if len(self._arrivals) > _RECENT_ARRIVALS:
+            _, urgency, work_ms = self._arrivals.popleft()
+            self._work_ms[urgency] -= work_ms
+            if not self._work_ms[urgency]:
+                del self._work_ms[urgency]
+
+    def _load_above(self, urgency: int, now_s: float) -> float:
+        """How many workers the more urgent prompts have lately kept busy, and so will."""
+        work_ms = sum(ms for level, ms in self._work_ms.items() if level < urgency)
+        return work_ms / 1e3 / max(1.0, now_s - self._arrivals[0][0])
 
 
 def _deadline_s(request: Request) -> float:
@@ -34,30 +99,3 @@ def _deadline_s(request: Request) -> float:
 
 def _on_time(request: Request) -> Key:
     return (0.0, _deadline_s(request))
-
-
-def _feasible(requests: list[Request], outlook: Outlook) -> set[Request]:
-    shares = outlook.prefill_shares()
-    if not any(shares):
-        return set(requests)
-    all_workers, one_worker = sum(shares), max(shares)
-    start_ms = outlook.now_s * 1e3 + outlook.start_delay_ms()
-
-    requests.sort(key=lambda request: (request.urgency, _deadline_s(request)))
-    kept: set[Request] = set()
-    longest: list[tuple[int, float, int, Request]] = []  # of the least urgent so far
-    ahead_ms = 0.0
-    for request in requests:
-        own_ms = outlook.prefill_ms(request)
-        spare_ms = _deadline_s(request) * 1e3 - start_ms - own_ms / one_worker
-        if spare_ms < 0:
-            continue
-        late = ahead_ms / all_workers > spare_ms
-        kept.add(request)
-        heappush(longest, (-request.urgency, -own_ms, request.serial, request))
-        ahead_ms += own_ms
-        if late:
-            _, minus_ms, _, put_off = heappop(longest)
-            kept.remove(put_off)
-            ahead_ms += minus_ms
-    return kept
