@@ -7,7 +7,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test test-slow lint stubs docs lock
+.PHONY: setup run test test-slow test-faults lint stubs docs lock
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest $(PYTEST_ARGS) -m slow
+
+SEEDS ?= 10000
+test-faults: setup
+	$(BIN)/python -m scheduler_svc.sim.fuzz 0 $(SEEDS)
 
 lint: setup
 	$(BIN)/ruff check .

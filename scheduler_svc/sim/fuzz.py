@@ -1,6 +1,6 @@
 """Fault runs: one seed decides a small cluster, its settings, its load and what goes wrong.
 
-    python -m scheduler_svc.sim.fuzz FIRST_SEED [SEEDS]
+python -m scheduler_svc.sim.fuzz FIRST_SEED [SEEDS]
 """
 
 import argparse

@@ -1,0 +1,118 @@
+"""A quick batch of fault runs, and proof that they would notice a bug."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from scheduler_svc.core import admission, batching, fleet, reports
+from scheduler_svc.core.books import Books
+from scheduler_svc.sim import fuzz
+from scheduler_svc.sim.violation import Violation
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_fault_runs_break_no_invariant(first):
+    finished = 0
+    for seed in range(first, first + 20):
+        try:
+            finished += sum(client.record.outcome == "finished" for client in fuzz.run_seed(seed))
+        except Exception as error:
+            error.add_note(f"Replay it: {fuzz.replay_command(seed)}")
+            raise
+    assert finished > 100
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    command = [sys.executable, *fuzz.replay_command(7).split()[1:]]
+    code = "from scheduler_svc.sim.fuzz import *; print([c.record for c in run_seed(7)])"
+    there = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert there.stdout.strip() == str([client.record for client in fuzz.run_seed(7)])
+    assert b"no violation" in subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def skip_the_release_of_a_transfers_source(patch):
+    arrived = reports._arrived
+
+    def forgetful(books, attempt, update):
+        if attempt.request.source:
+            attempt.request.source.awaits = reports.UpdateKind.RELEASED
+        arrived(books, attempt, update)
+
+    patch.setattr(reports, "_arrived", forgetful)
+
+
+def believe_the_tokens_of_an_old_attempt(patch):
+    take = reports._take_tokens
+
+    def credulous(books, worker, report, batch):
+        for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
+            request = worker.attempts[attempt_id].request
+            if request.attempt and request.attempt.id != attempt_id and request.queue is None:
+                request.output.append(token)
+                books.plan.advanced.append(request)
+        return take(books, worker, report, batch)
+
+    patch.setattr(reports, "_take_tokens", credulous)
+
+
+def ignore_the_weights_of_a_transfers_ends(patch):
+    def linked(source, destination):
+        able = source.spec.can_transfer and destination.spec.can_transfer
+        return able and source is not destination
+
+    decoders = fleet.Fleet.decoders
+    patch.setattr(fleet, "_linked", linked)
+    patch.setattr(fleet.Fleet, "decoders", lambda self, request, _: decoders(self, request, ""))
+
+
+def admit_one_sequence_too_many(patch):
+    lack_now = admission.lack_now
+    patch.setattr(
+        admission,
+        "lack_now",
+        lambda worker, need, kept: lack_now(worker, need, replace(kept, slots=kept.slots - 1)),
+    )
+
+
+def never_rewind_after_a_cache_miss(patch):
+    patch.setattr(reports, "_rewind_if_missed", lambda attempt: None)
+
+
+def forget_to_plan_for_an_arrival(patch):
+    file = Books.file
+
+    def silent(books, request):
+        changed = books.changed
+        file(books, request)
+        books.changed = changed
+
+    patch.setattr(Books, "file", silent)
+
+
+def overfill_a_batch(patch):
+    chunk_room = batching.chunk_room
+    patch.setattr(batching, "chunk_room", lambda *arguments: chunk_room(*arguments) + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "plant",
+    [
+        skip_the_release_of_a_transfers_source,
+        believe_the_tokens_of_an_old_attempt,
+        ignore_the_weights_of_a_transfers_ends,
+        admit_one_sequence_too_many,
+        never_rewind_after_a_cache_miss,
+        forget_to_plan_for_an_arrival,
+        overfill_a_batch,
+    ],
+)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    """With `-s` it prints how soon."""
+    plant(monkeypatch)
+    with pytest.raises((Violation, reports.ProtocolViolation)) as caught:
+        for seed in range(500):
+            fuzz.run_seed(seed)
+    print(f"{plant.__name__}: seed {seed}: {caught.value}")
