@@ -1,11 +1,16 @@
-"""The gRPC options that every Baton channel and server uses."""
+"""How every Baton channel and server is opened."""
+
+import asyncio
 
 import grpc
+
+from baton.tls import Certificates
 
 # Room for a prompt of millions of tokens, or a large tokenizer.
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 _PING_MS = 10_000
+_STATUS_DELAY_S = 0.05
 
 _SHARED = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -32,9 +37,92 @@ SERVER_OPTIONS = (
 )
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+Options = tuple[tuple[str, int | str], ...]
+
+# What gRPC says of a handshake that no retry will mend, and what that means.
+_TLS_FAULTS = {
+    "WRONG_VERSION_NUMBER": "it does not use TLS; leave out the TLS settings",
+    "certificate has expired": "its certificate has expired",
+    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; check --tls-ca",
+    "ostname Verification": "its certificate is for another name; check --tls-server-name",
+    "is not in peer certificate": "its certificate is for another name; check --tls-server-name",
+}
+_HANG_UPS = ("socket closed", "reset by peer", "broken pipe", "end of tcp stream", "ssl_error")
+
+
+def open_channel(
+    address: str,
+    certificates: Certificates | None = None,
+    options: Options = CHANNEL_OPTIONS,
+) -> grpc.aio.Channel:
     """Call it inside the loop that will use the channel."""
-    return grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
+    if certificates is None:
+        return grpc.aio.insecure_channel(address, options)
+    credentials = certificates.for_channel()
+    return grpc.aio.secure_channel(address, credentials, _naming(certificates, options))
+
+
+def open_blocking_channel(
+    address: str, certificates: Certificates | None, options: Options
+) -> grpc.Channel:
+    if certificates is None:
+        return grpc.insecure_channel(address, options)
+    return grpc.secure_channel(address, certificates.for_channel(), _naming(certificates, options))
+
+
+def add_port(
+    server: grpc.aio.Server,
+    address: str,
+    certificates: Certificates | None,
+    require_client_cert: bool,
+) -> int:
+    """Returns the port. Raises RuntimeError if it cannot be bound."""
+    if certificates is None:
+        return server.add_insecure_port(address)
+    return server.add_secure_port(address, certificates.for_server(require_client_cert))
+
+
+def stop_writing_at_end(call: grpc.aio.Call, writer: asyncio.Task[None]) -> None:
+    """In grpc.aio a write that meets the stream's end sets the status to INTERNAL.
+
+    If the real status came first, this keeps it. If not, `real_error` waits for it.
+    """
+
+    def stop(_: object) -> None:
+        writer.cancel()
+
+    call.add_done_callback(stop)
+
+
+async def real_error(call: grpc.aio.Call, error: grpc.aio.AioRpcError) -> grpc.aio.AioRpcError:
+    if error.code() is not grpc.StatusCode.INTERNAL:
+        return error
+    await asyncio.sleep(_STATUS_DELAY_S)
+    code, trailers = await call.code(), await call.trailing_metadata()
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, await call.details())
+
+
+def tls_fault(details: str) -> str | None:
+    """What is wrong with the server's TLS, if the details of an UNAVAILABLE show it for certain."""
+    return next((fault for sign, fault in _TLS_FAULTS.items() if sign in details), None)
+
+
+def tls_advice(details: str, certificates: Certificates | None) -> str | None:
+    """The same, or else a guess: a server that turns down a handshake just hangs up."""
+    if fault := tls_fault(details):
+        return fault
+    if "failed to connect" not in details or not any(s in details.lower() for s in _HANG_UPS):
+        return None
+    if certificates is None:
+        return "it hung up, as a TLS port does on plain text; if it is one, give --tls-ca or --tls"
+    if certificates.tls.cert:
+        return "it hung up; check that it uses TLS, and that its --tls-ca signed this --tls-cert"
+    return "it hung up; if it wants a client certificate, give --tls-cert and --tls-key"
+
+
+def _naming(certificates: Certificates, options: Options) -> Options:
+    name = certificates.tls.server_name
+    return (*options, ("grpc.ssl_target_name_override", name)) if name else options
 
 
 def join_address(host: str, port: int) -> str:

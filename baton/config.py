@@ -194,7 +194,8 @@ class ConfigFile:
                 advice = f"the keys are {', '.join(known)}"
             else:
                 advice = "the keys are the flags that `baton COMMAND --help` lists"
-            raise self._error(key, f"unknown key {key.value[:60]!r}{place}; {advice}")
+            shown = "(not shown, as it may be a secret)" if "key" in known else repr(key.value[:60])
+            raise self._error(key, f"unknown key {shown}{place}; {advice}")
 
     def _error(self, node: yaml.Node, problem: str, subject: str = "") -> SettingError:
         return SettingError(f"{self.path}:{node.start_mark.line + 1}: {subject}{problem}")

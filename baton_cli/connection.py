@@ -3,27 +3,35 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import typer
 
 from baton.client import BatonError, Client
 from baton.client.calls import DEFAULT_ADDRESS
-from baton.settings import Settings, option
+from baton.keys import read_key, secret_option
+from baton.security import TlsSettings
+from baton.settings import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConnectionSettings(Settings):
+class ConnectionSettings(TlsSettings):
     """Which scheduler to call."""
 
     scheduler: str = option(DEFAULT_ADDRESS, "HOST:PORT of the scheduler.")
-    api_key: str | None = option(None, "The key to present, if the scheduler asks for one.")
+    api_key: str | None = secret_option("The key to present, if the scheduler asks for one.")
+    api_key_file: Path | None = option(None, "A file that holds that key.")
+
+    def read_api_key(self) -> str | None:
+        return read_key(self.api_key or None, self.api_key_file, "--api-key")
 
 
 @contextlib.contextmanager
 def connect(settings: ConnectionSettings) -> Iterator[Client]:
     """A client whose errors end the command with one line."""
+    key, tls = settings.read_api_key(), settings.tls_files()
     try:
-        with Client(settings.scheduler, api_key=settings.api_key) as client:
+        with Client(settings.scheduler, api_key=key, tls=tls) as client:
             yield client
     except BatonError as error:
         hint = f" (retry in {error.retry_after_s:g} s)" if error.retry_after_s else ""

@@ -13,7 +13,7 @@ import inspect
 import json
 import os
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -114,14 +114,39 @@ class Group:
             if self.part.keeps(field.name)
         ]
 
+    def overridden(self, given: dict[str, Any]) -> set[str]:
+        """The settings that a flag or a variable gives, whatever the file says."""
+        return {f.name for f in self.flags() if _is_given(given[f.name]) or _variable(f.variable)}
+
     def resolve(self, given: dict[str, Any], file: ConfigFile | None) -> Settings:
         values = file.values(self.settings, self.names()) if file else {}
         for flag in self.flags():
-            if given[flag.name] not in (None, [], ()):
+            if _is_given(given[flag.name]):
                 values[flag.name] = flag.from_command_line(given[flag.name])
             elif text := _variable(flag.variable):
                 values[flag.name] = flag.from_variable(text)
         return self.settings(**values)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin:
+    """Where a command's settings came from, for one that outlives a change to the file."""
+
+    file: ConfigFile | None
+    groups: dict[str, Group]
+    given: dict[str, Any]
+
+    def from_file(self) -> set[str]:
+        """The settings that are left to the file, or to their defaults."""
+        groups = self.groups.values()
+        return {name for g in groups for name in set(g.names()) - g.overridden(self.given)}
+
+    def read_again(self) -> dict[str, Any]:
+        """The command's Settings arguments, as they would be now. Raises SettingError."""
+        file = _open_config(str(self.file.path) if self.file else None, self.groups)
+        if file and self.file and self.file.keys() and not file.keys():
+            raise SettingError(f"{file.path} is empty")
+        return {name: group.resolve(self.given, file) for name, group in self.groups.items()}
 
 
 def groups_of(run: Callable[..., None]) -> dict[str, Group]:
@@ -136,10 +161,10 @@ def groups_of(run: Callable[..., None]) -> dict[str, Group]:
 
 
 def with_flags(run: Callable[..., None]) -> Callable[..., None]:
-    """The function for Typer to call. If `run` has a parameter `config`, it gets the file."""
+    """What Typer calls. Parameters `config` and `origin` get the file and an Origin."""
     groups = groups_of(run)
     parameters = inspect.signature(run).parameters
-    plain = [p for name, p in parameters.items() if name not in groups and name != "config"]
+    plain = [p for name, p in parameters.items() if name not in (*groups, "config", "origin")]
     # Two groups that declare the same name share the flag.
     flags = {flag.name: flag for group in groups.values() for flag in group.flags()}
 
@@ -149,6 +174,8 @@ def with_flags(run: Callable[..., None]) -> Callable[..., None]:
         arguments |= {name: group.resolve(given, file) for name, group in groups.items()}
         if "config" in parameters:
             arguments["config"] = file.path if file else None
+        if "origin" in parameters:
+            arguments["origin"] = Origin(file, groups, given)
         run(**arguments)
 
     declared = [
@@ -161,9 +188,9 @@ def with_flags(run: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def as_variables(settings: Settings) -> Iterator[tuple[str, str]]:
+def as_variables(settings: Settings, left_out: Collection[str] = ()) -> Iterator[tuple[str, str]]:
     """The environment from which a command would read these settings."""
-    for flag in Group(type(settings)).flags():
+    for flag in Group(type(settings), Without(*left_out)).flags():
         if (value := getattr(settings, flag.name)) is not None:
             yield flag.variable, json.dumps(list(map(str, value))) if flag.repeats else str(value)
 
@@ -180,6 +207,10 @@ def _open_config(path: str | None, groups: dict[str, Group]) -> ConfigFile | Non
         known.update(n for g in groups_of(commands.load(command)).values() for n in g.names())
     file.refuse_unknown(known)
     return file
+
+
+def _is_given(value: Any) -> bool:
+    return value not in (None, [], ())
 
 
 def _variable(name: str) -> str | None:

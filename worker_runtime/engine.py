@@ -29,7 +29,11 @@ class PagedEngine(Engine):
         self._memory = KvMemory(backend.kv, settings.block_tokens)
         self._service = KvService(self._memory, backend.card.weights)
         self._puller = Puller(
-            self._memory, backend.card.weights, settings.kv_transport, settings.kv_timeout_s
+            self._memory,
+            backend.card.weights,
+            settings.kv_transport,
+            settings.kv_timeout_s,
+            server.certificates,
         )
         self._sampling: dict[int, Sampling] = {}
         self._encoded: dict[int, dict[int, Encoded]] = {}  # by attempt, then by span index

@@ -28,7 +28,7 @@ class Resident:
     """A sequence's stay on the device. Its blocks are its own for as long as it is listed."""
 
     table: BlockTable
-    secret: bytes
+    secret: bytes = field(repr=False)
     version: int = field(default_factory=lambda: next(_versions))
 
 

@@ -1,9 +1,13 @@
 """Runs one of Baton's own workers, in any role."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 
 from baton import worker
 from baton.channels import MAX_MESSAGE_BYTES
+from baton.settings import SettingError
+from baton.tls import Certificates
 from baton.v1 import common_pb2
 from worker_runtime.backend import LoadError
 from worker_runtime.engine import PagedEngine
@@ -16,7 +20,18 @@ log = logging.getLogger(__name__)
 
 
 async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> None:
-    server = KvServer(settings.kv_host, settings.kv_port, settings.kv_advertise)
+    settings.check_exposure(settings.kv_host, "--kv-host")
+    key, tls, among_workers = _key_reader(settings), settings.tls_files(), None
+    if tls:
+        name = settings.kv_server_name or tls.server_name
+        among_workers = Certificates(replace(tls, server_name=name))
+    server = KvServer(
+        settings.kv_host,
+        settings.kv_port,
+        settings.kv_advertise,
+        among_workers,
+        settings.tls_require_client_cert,
+    )
     try:
         await worker.serve(
             lambda: _load(settings, server),
@@ -24,9 +39,26 @@ async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> 
             role=role,
             name=settings.name,
             drain_timeout_s=settings.drain_timeout_s,
+            tls=tls,
+            key=key,
         )
     finally:
         await server.stop()
+
+
+def _key_reader(settings: WorkerSettings) -> Callable[[], str | None]:
+    """Reads the key now, to fail early. Later, a file that cannot be read leaves the last one."""
+    key = settings.read_worker_key()
+
+    def read() -> str | None:
+        nonlocal key
+        try:
+            key = settings.read_worker_key()
+        except SettingError as error:
+            log.error("keeping the old key: %s", error)
+        return key
+
+    return read
 
 
 def _load(settings: WorkerSettings, server: KvServer) -> PagedEngine:

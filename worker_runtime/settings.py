@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.security import ListenerSettings
 from baton.settings import Settings, option
 
 
@@ -33,7 +34,7 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(ModelSettings):
+class WorkerSettings(ListenerSettings, ModelSettings):
     """A model, and how its worker takes part in a cluster."""
 
     scheduler: str = option("127.0.0.1:50051", "HOST:PORT of the scheduler.")
@@ -45,6 +46,9 @@ class WorkerSettings(ModelSettings):
     kv_port: int = option(0, "Port for that. 0 picks a free one.", minimum=0, maximum=65535)
     kv_advertise: str | None = option(
         None, "HOST or HOST:PORT at which other workers reach this one. By default, --kv-host."
+    )
+    kv_server_name: str | None = option(
+        None, "The name to expect in other workers' certificates. By default, --tls-server-name."
     )
     kv_transport: str = option(
         "auto",

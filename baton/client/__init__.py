@@ -4,6 +4,7 @@ from baton.client.aio import AsyncClient, AsyncStream
 from baton.client.request import EncoderSpan, RequestOptions
 from baton.client.results import Answer, BatonError, Piece, Usage
 from baton.client.sync import Client, Stream
+from baton.tls import Tls
 
 __all__ = [
     "Answer",
@@ -15,5 +16,6 @@ __all__ = [
     "Piece",
     "RequestOptions",
     "Stream",
+    "Tls",
     "Usage",
 ]

@@ -7,12 +7,15 @@ from collections.abc import AsyncIterator
 from typing import Any, Self, TypeVar, Unpack
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc
 
+from baton.channels import open_channel, real_error, stop_writing_at_end
 from baton.client import calls
 from baton.client.exchange import BaseStream, Exchange
 from baton.client.request import Prompt, RequestOptions, build_message, build_start
 from baton.client.results import Answer, BatonError, Piece
 from baton.client.session import DEADLINE_GRACE_S, Session
+from baton.tls import Tls
 from baton.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc
 
 Request = TypeVar("Request")
@@ -98,12 +101,14 @@ class AsyncClient:
         address: str = calls.DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
+        tls: Tls | None = None,
         credit_tokens: int = 1024,
         connect_timeout_s: float = 1.0,
         resume_timeout_s: float = 60.0,
     ) -> None:
         self.address = address
         self._metadata = calls.key_metadata(api_key)
+        self._certificates = calls.load_certificates(tls)
         self._work = asyncio.Event()
         self._session = Session(
             credit_tokens=credit_tokens,
@@ -112,7 +117,7 @@ class AsyncClient:
             wake=self._work.set,
         )
         loop = asyncio.get_running_loop()
-        self._channel = grpc.aio.insecure_channel(address, options=calls.OPTIONS)
+        self._channel = open_channel(address, self._certificates, calls.OPTIONS)
         self._stub = scheduler_pb2_grpc.SchedulerServiceStub(self._channel)
         self._driver = loop.create_task(self._drive())
 
@@ -161,8 +166,8 @@ class AsyncClient:
         deadline_s = time.monotonic() + timeout_s
         while True:
             try:
-                cluster = await self.cluster(timeout_s=calls.ready_call_s(deadline_s))
-                if (reason := calls.why_not_ready(cluster, model)) is None:
+                reason = await self._why_not_ready(model, calls.ready_call_s(deadline_s))
+                if reason is None:
                     return
             except BatonError as error:
                 reason = calls.still_starting(error)
@@ -183,6 +188,16 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _why_not_ready(self, model: str, timeout_s: float) -> str | None:
+        try:
+            return calls.why_not_ready(await self.cluster(timeout_s=timeout_s), model)
+        except BatonError as error:
+            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
+                raise
+        stub: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
+        health = await self._call(stub.Check, calls.health_check(model), timeout_s)
+        return calls.why_not_serving(health, model)
+
     async def _call(
         self,
         method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
@@ -193,7 +208,7 @@ class AsyncClient:
         try:
             response = await method(request, timeout=timeout_s, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise calls.call_error(error, self.address) from None
+            raise calls.call_error(error, self.address, self._certificates) from None
         self._session.reached = True
         return response
 
@@ -207,11 +222,14 @@ class AsyncClient:
         """Runs one GenerateMany call, and returns why it ended."""
         call = self._stub.GenerateMany(metadata=self._metadata)
         writer = asyncio.create_task(self._write(call))
+        stop_writing_at_end(call, writer)
         try:
             async for response in call:
                 self._session.receive(response, time.monotonic())
-        except grpc.RpcError as error:
-            return calls.stream_error(error, self.address)
+        except grpc.aio.AioRpcError as error:
+            return calls.stream_error(
+                await real_error(call, error), self.address, self._certificates
+            )
         finally:
             writer.cancel()
             call.cancel()

@@ -1,14 +1,17 @@
 """What the async and the sync client share about gRPC."""
 
-import re
 import time
 from collections.abc import Iterable
 from typing import cast
 
 import grpc
+from grpc_health.v1 import health_pb2
 
-from baton.channels import CHANNEL_OPTIONS
+from baton.channels import CHANNEL_OPTIONS, tls_advice
 from baton.client.results import BatonError
+from baton.keys import bearer, check_key
+from baton.settings import SettingError
+from baton.tls import Certificates, Tls
 from baton.v1 import scheduler_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -24,18 +27,26 @@ OPTIONS = (
 
 
 def key_metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    if not api_key:
-        return ()
-    if not re.fullmatch(r"[!-~]+", api_key):
-        message = "api_key must be printable ASCII with no spaces or line breaks"
-        raise BatonError(grpc.StatusCode.INVALID_ARGUMENT, message)
-    return (("authorization", f"Bearer {api_key}"),)
+    try:
+        return bearer(api_key and check_key(api_key, "api_key"))
+    except SettingError as error:
+        raise BatonError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
 
 
-def call_error(error: grpc.RpcError, address: str) -> BatonError:
+def load_certificates(tls: Tls | None) -> Certificates | None:
+    try:
+        return Certificates(tls) if tls else None
+    except SettingError as error:
+        raise BatonError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
+
+
+def call_error(error: grpc.RpcError, address: str, certificates: Certificates | None) -> BatonError:
     code, details = error.code(), error.details() or ""
     # A server that stops cancels its calls. Calls that this side cancels never get here.
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if advice := tls_advice(details, certificates):
+            message = f"cannot connect to the scheduler at {address}: {advice}"
+            return BatonError(grpc.StatusCode.UNAVAILABLE, message)
         # gRPC puts the cause, such as "Connection refused", at the end of a long chain.
         cause = details.rpartition(": ")[2] if "last error" in details else details
         return unreachable(address, cause)
@@ -44,12 +55,14 @@ def call_error(error: grpc.RpcError, address: str) -> BatonError:
     return BatonError(code, details, float(hints[0]) / 1000 if hints else None)
 
 
-def stream_error(error: grpc.RpcError, address: str) -> BatonError:
+def stream_error(
+    error: grpc.RpcError, address: str, certificates: Certificates | None
+) -> BatonError:
     # grpc.aio reports a write to a broken connection as INTERNAL, and so it does a stream that a
     # proxy has reset. A request's own INTERNAL comes in a message, and never here.
     if error.code() is grpc.StatusCode.INTERNAL:
         return unreachable(address, error.details() or "the stream broke")
-    return call_error(error, address)
+    return call_error(error, address, certificates)
 
 
 def unreachable(address: str, cause: str) -> BatonError:
@@ -64,8 +77,19 @@ def ready_call_s(deadline_s: float) -> float:
 
 def why_not_ready(cluster: scheduler_pb2.GetClusterResponse, model: str) -> str | None:
     models = [m for m in cluster.models if not model or model == m.name or model in m.aliases]
-    if any(m.ready for m in models):
-        return None
+    return None if any(m.ready for m in models) else _not_joined(model)
+
+
+def health_check(model: str) -> health_pb2.HealthCheckRequest:
+    """How a key that may not read the cluster asks about a model."""
+    return health_pb2.HealthCheckRequest(service=f"baton.v1.SchedulerService/{model}")
+
+
+def why_not_serving(health: health_pb2.HealthCheckResponse, model: str) -> str | None:
+    return None if health.status == health.SERVING else _not_joined(model)
+
+
+def _not_joined(model: str) -> str:
     return f"the workers of {repr(model) if model else 'any model'} have not joined"
 
 

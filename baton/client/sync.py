@@ -7,15 +7,18 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc
 
+from baton.channels import open_blocking_channel
 from baton.client import calls
 from baton.client.exchange import BaseStream, Exchange
 from baton.client.request import Prompt, RequestOptions, build_message, build_start
 from baton.client.results import Answer, BatonError, Piece
 from baton.client.session import DEADLINE_GRACE_S, Session
+from baton.tls import Tls
 from baton.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc
 
 Request = TypeVar("Request")
@@ -99,12 +102,14 @@ class Client:
         address: str = calls.DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
+        tls: Tls | None = None,
         credit_tokens: int = 1024,
         connect_timeout_s: float = 1.0,
         resume_timeout_s: float = 60.0,
     ) -> None:
         self.address = address
         self._metadata = calls.key_metadata(api_key)
+        self._certificates = calls.load_certificates(tls)
         # Reentrant, because the collector may drop a stream on a thread that holds it.
         self._lock = threading.RLock()
         self._work = threading.Condition(self._lock)
@@ -114,7 +119,7 @@ class Client:
             resume_timeout_s=resume_timeout_s,
             wake=self._work.notify_all,
         )
-        self._channel = grpc.insecure_channel(address, options=calls.OPTIONS)
+        self._channel = open_blocking_channel(address, self._certificates, calls.OPTIONS)
         self._stub = scheduler_pb2_grpc.SchedulerServiceStub(self._channel)
         self._driver = threading.Thread(target=self._drive, name="baton-client", daemon=True)
         self._driver.start()
@@ -163,8 +168,8 @@ class Client:
         deadline_s = time.monotonic() + timeout_s
         while True:
             try:
-                cluster = self.cluster(timeout_s=calls.ready_call_s(deadline_s))
-                if (reason := calls.why_not_ready(cluster, model)) is None:
+                reason = self._why_not_ready(model, calls.ready_call_s(deadline_s))
+                if reason is None:
                     return
             except BatonError as error:
                 reason = calls.still_starting(error)
@@ -185,6 +190,16 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _why_not_ready(self, model: str, timeout_s: float) -> str | None:
+        try:
+            return calls.why_not_ready(self.cluster(timeout_s=timeout_s), model)
+        except BatonError as error:
+            if error.code is not grpc.StatusCode.PERMISSION_DENIED:
+                raise
+        stub: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
+        health = self._call(stub.Check, calls.health_check(model), timeout_s)
+        return calls.why_not_serving(health, model)
+
     def _call(
         self,
         method: "grpc.UnaryUnaryMultiCallable[Request, Response]",
@@ -195,7 +210,7 @@ class Client:
         try:
             response = method(request, timeout=timeout_s, metadata=self._metadata)
         except grpc.RpcError as error:
-            raise calls.call_error(error, self.address) from None
+            raise calls.call_error(error, self.address, self._certificates) from None
         self._session.reached = True
         return response
 
@@ -223,7 +238,7 @@ class Client:
                 with self._lock:
                     self._session.receive(response, time.monotonic())
         except grpc.RpcError as error:
-            return calls.stream_error(error, self.address)
+            return calls.stream_error(error, self.address, self._certificates)
         return calls.unreachable(self.address, "it ended the stream")
 
     def _commands(self, ended: threading.Event) -> Iterator[scheduler_pb2.GenerateManyRequest]:

@@ -5,11 +5,15 @@ import contextlib
 import logging
 import random
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import grpc
 
-from baton.channels import open_channel
+from baton.channels import open_channel, real_error, stop_writing_at_end, tls_advice, tls_fault
 from baton.errors import StartupError
+from baton.keys import bearer
+from baton.tls import Certificates
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
 from baton.worker.driver import Driver
@@ -18,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
-_STATUS_DELAY_S = 0.05
 
 _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -28,9 +31,17 @@ _REFUSALS = (
 )
 
 
+class Target(NamedTuple):
+    """A scheduler, and what to present to it."""
+
+    address: str
+    certificates: Certificates | None
+    key: Callable[[], str | None]
+
+
 class Link:
-    def __init__(self, scheduler: str, driver: Driver) -> None:
-        self._scheduler = scheduler
+    def __init__(self, target: Target, driver: Driver) -> None:
+        self._target = target
         self._driver = driver
         self._stream: _Stream | None = None
         self._leaving = False
@@ -45,9 +56,9 @@ class Link:
 
     async def run(self) -> None:
         """Stays attached until drained. Raises StartupError if the scheduler turns it away."""
-        backoff_s, last_cause = 0.0, ""
+        backoff_s, last_cause, has_joined = 0.0, "", False
         while True:
-            self._stream = stream = _Stream(self._scheduler, self._driver)
+            self._stream = stream = _Stream(self._target, self._driver, has_joined)
             hello = await self._driver.begin_epoch(stream.send)
             await asyncio.sleep(backoff_s * random.uniform(0.5, 1))
             started = time.monotonic()
@@ -56,9 +67,10 @@ class Link:
                 log.info("drained" if cause is None else "lost the scheduler while draining")
                 return
             if stream.welcomed:
-                log.warning("lost the scheduler at %s (%s)", self._scheduler, cause)
+                has_joined = True
+                log.warning("lost the scheduler at %s (%s)", self._target.address, cause)
             elif cause != last_cause:
-                log.info("waiting for the scheduler at %s (%s)", self._scheduler, cause)
+                log.info("waiting for the scheduler at %s (%s)", self._target.address, cause)
             # A stream that is cut at once counts as a failure, or a fault would repeat at speed.
             if stream.welcomed and time.monotonic() - started > _MAX_BACKOFF_S:
                 backoff_s = 0.0
@@ -68,11 +80,12 @@ class Link:
 class _Stream:
     """One call of Attach. It has its own outbox, so no report can stray into another epoch."""
 
-    def __init__(self, scheduler: str, driver: Driver) -> None:
+    def __init__(self, target: Target, driver: Driver, has_joined: bool) -> None:
         self.welcomed = False
         # No limit is needed: steps stop when their grants and batches run out.
         self.outbox: asyncio.Queue[pb.AttachRequest] = asyncio.Queue()
-        self._scheduler = scheduler
+        self._scheduler, self._certificates, self._key = target
+        self._has_joined = has_joined
         self._driver = driver
         self._heartbeat_s: float | None = None
         self._loop = asyncio.get_running_loop()
@@ -85,25 +98,18 @@ class _Stream:
     async def run(self, hello: pb.Hello) -> str | None:
         """Returns why the stream was lost, or None when the worker has been drained."""
         self.outbox.put_nowait(pb.AttachRequest(hello=hello))
-        async with open_channel(self._scheduler) as channel:
-            call = WorkerServiceStub(channel).Attach()
+        async with open_channel(self._scheduler, self._certificates) as channel:
+            call = WorkerServiceStub(channel).Attach(metadata=bearer(self._key()))
             writer = asyncio.create_task(self._write(call))
-
-            def stop_writing(_: object) -> None:
-                writer.cancel()
-
-            # In grpc.aio a write that meets the stream's end sets the status to INTERNAL. If the
-            # real status came first, this keeps it. If not, the real one follows shortly.
-            call.add_done_callback(stop_writing)
+            stop_writing_at_end(call, writer)
             try:
                 async for response in call:
                     if response.HasField("drained"):
                         return None
                     self._handle(response, hello)
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.INTERNAL:
-                    await asyncio.sleep(_STATUS_DELAY_S)
-                return self._judge(await call.code(), await call.details() or "")
+                real = await real_error(call, error)
+                return self._judge(real.code(), real.details() or "")
             finally:
                 writer.cancel()
         return "it closed the stream"
@@ -143,4 +149,9 @@ class _Stream:
             raise StartupError(f"a newer worker took this one's name; give each its own ({cause})")
         if code in _REFUSALS and not self.welcomed:
             raise StartupError(f"the scheduler at {self._scheduler} refused this worker: {cause}")
-        return cause
+        if code != grpc.StatusCode.UNAVAILABLE:
+            return cause
+        # Once it has worked, a bad handshake is more likely a rotation that is under way.
+        if not self._has_joined and (fault := tls_fault(details)):
+            raise StartupError(f"cannot connect to the scheduler at {self._scheduler}: {fault}")
+        return tls_advice(details, self._certificates) or cause

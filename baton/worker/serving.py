@@ -8,11 +8,13 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 
+from baton.keys import check_key
+from baton.tls import Certificates, Tls
 from baton.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.worker.driver import Driver
 from baton.worker.engine import Engine
-from baton.worker.link import Link
+from baton.worker.link import Link, Target
 from baton.worker.thread import ModelThread
 
 log = logging.getLogger(__name__)
@@ -28,17 +30,24 @@ async def serve(
     role: "common_pb2.Role.ValueType" = common_pb2.ROLE_MIXED,
     name: str | None = None,
     drain_timeout_s: float = 30.0,
+    tls: Tls | None = None,
+    key: str | Callable[[], str | None] | None = None,
 ) -> None:
     """Makes an engine with `load`, on the model's thread, and serves the scheduler at HOST:PORT.
 
     It returns once drained, by an operator or after SIGTERM, and at once on SIGINT or a second
     SIGTERM. It raises StartupError if the scheduler refuses the worker or the device breaks.
+    A `key` that is a function is called for each attempt to attach, so that it can be rotated.
     """
     role_name = common_pb2.Role.Name(role).removeprefix("ROLE_").lower()
     name = name or f"{role_name}-{socket.gethostname()}-{os.getpid()}"
+    if isinstance(key, str):
+        check_key(key, "key")
+    certificates = Certificates(tls) if tls else None
+    target = Target(scheduler, certificates, key if callable(key) else lambda: key)
     worker = _Worker(drain_timeout_s)
     with worker.handling_signals():
-        await worker.run(load, scheduler, name, role)
+        await worker.run(load, target, name, role)
 
 
 class _Worker:
@@ -67,16 +76,14 @@ class _Worker:
     async def run(
         self,
         load: Callable[[], Engine],
-        scheduler: str,
+        target: Target,
         name: str,
         role: "common_pb2.Role.ValueType",
     ) -> None:
         async def load_and_attach() -> None:
             self._engine = await self._thread.call(load)
             await self._engine.start()
-            self._link = Link(
-                scheduler, Driver(self._engine, self._thread, name, role, self._tracing)
-            )
+            self._link = Link(target, Driver(self._engine, self._thread, name, role, self._tracing))
             await self._link.run()
 
         ends = (load_and_attach(), self._thread.join(), self._stop.wait())

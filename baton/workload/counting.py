@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Unpack
 
-from baton.client import Answer, AsyncClient, RequestOptions
+from baton.client import Answer, AsyncClient, RequestOptions, Tls
 from baton.client.exchange import Exchange
 from baton.client.request import Prompt, build_start
 from baton.client.session import DEADLINE_GRACE_S
@@ -15,11 +15,16 @@ class CountingClient(AsyncClient):
     """It calls back, because waking a task for each token costs more than receiving it."""
 
     def __init__(
-        self, address: str, *, api_key: str | None = None, resume_timeout_s: float = 10.0
+        self,
+        address: str,
+        *,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        resume_timeout_s: float = 10.0,
     ) -> None:
         # Nothing is ever unread, so there is no use for read credit.
         super().__init__(
-            address, api_key=api_key, credit_tokens=0, resume_timeout_s=resume_timeout_s
+            address, api_key=api_key, tls=tls, credit_tokens=0, resume_timeout_s=resume_timeout_s
         )
 
     async def count(

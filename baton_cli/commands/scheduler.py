@@ -1,8 +1,21 @@
+from typing import Annotated
+
+from baton_cli.flags import Origin, Without
 from baton_cli.service import ProcessSettings, run_service
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import serve
-from scheduler_svc.server.settings import ServerSettings
+from scheduler_svc.server.settings import ServerSettings, Source
 
 
-def run(server: ServerSettings, core: CoreSettings, process: ProcessSettings) -> None:
-    run_service(serve(server, core), process)
+def run(
+    server: Annotated[ServerSettings, Without("tls_server_name")],
+    core: CoreSettings,
+    process: ProcessSettings,
+    origin: Origin,
+) -> None:
+    def read() -> tuple[ServerSettings, CoreSettings]:
+        settings = origin.read_again()
+        return settings["server"], settings["core"]
+
+    source = Source(origin.file.path, read) if origin.file else None
+    run_service(serve(server, core, source), process)

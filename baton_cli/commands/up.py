@@ -7,7 +7,7 @@ from typing import Annotated
 from rich.console import Console
 
 from baton.settings import SettingError, Settings, option
-from baton_cli.flags import Only, Without
+from baton_cli.flags import Only, Origin, Without
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
 from baton_cli.service import ProcessSettings
@@ -33,6 +33,7 @@ def run(
     core: CoreSettings,
     process: Annotated[ProcessSettings, Only("log_level")],
     config: Path | None,
+    origin: Origin,
 ) -> None:
     if server.port and server.port == server.http_port:
         raise SettingError(f"--port and --http-port are both {server.port}; they must differ")
@@ -45,17 +46,33 @@ def run(
         prefill=size.prefill,
         decode=size.decode,
         config=config,
+        from_file=origin.from_file(),
         log=lambda name, line: say(console, f"{name:<10}| {line}"),
     )
-    run_until_signal(_serve(cluster, worker.served_model_name or worker.model, console))
+    hint = shlex.join(["baton", "generate", *_how_to_connect(cluster, server), "--chat", "Hello"])
+    run_until_signal(_serve(cluster, worker.served_model_name or worker.model, hint, console))
 
 
-async def _serve(cluster: LocalCluster, model: str, console: Console) -> None:
+def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
+    mutual = server.tls_require_client_cert
+    values = {
+        "--scheduler": cluster.address,
+        "--tls-ca": server.tls_ca,
+        "--tls-server-name": server.tls_server_name,
+        "--tls-cert": mutual and "CERT",
+        "--tls-key": mutual and "KEY",
+        "--api-key-file": server.has_keys and "FILE",
+    }
+    words = [word for flag, value in values.items() if value for word in (flag, str(value))]
+    return [*words, "--tls"] if server.tls_cert and not server.tls_ca else words
+
+
+async def _serve(cluster: LocalCluster, model: str, hint: str, console: Console) -> None:
     async with cluster:
         say(console, f"Starting {', '.join(part.name for part in cluster.parts)} for {model}")
         await start_with_progress(cluster, console)
         # The one line on standard output, for a script to wait for.
         ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {cluster.http_address}"
         say(Console(), ready, "bold green")
-        say(console, f"Try: baton generate --scheduler {shlex.quote(cluster.address)} --chat Hello")
+        say(console, f"Try: {hint}")
         await asyncio.Event().wait()

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import http.client
+import secrets
 import signal
+import ssl
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Self
 
 from baton.channels import join_address
 from baton.errors import StartupError
+from baton.security import ListenerSettings
 from baton_cli.local import machine
 from baton_cli.local.part import Part
 from baton_cli.local.plan import share_out
@@ -25,9 +28,15 @@ _STOP_GRACE_S = 5.0
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 
+# The workers depend on these, so the scheduler must keep them whatever becomes of the file.
+_AGREED = {"host", "port", "http_port", *(field.name for field in fields(ListenerSettings))}
+
 
 class LocalCluster:
-    """The parts run while its `async with` block does. `log` gets a part's name and a line."""
+    """The parts run while its `async with` block does. `log` gets a part's name and a line.
+
+    The scheduler reads the settings named in `from_file` for itself, so that it can reload them.
+    """
 
     def __init__(
         self,
@@ -40,7 +49,13 @@ class LocalCluster:
         decode: int,
         log: Callable[[str, str], None],
         config: Path | None = None,
+        from_file: Collection[str] = (),
     ) -> None:
+        if server.has_keys and server.read_worker_key() is None:
+            key = secrets.token_urlsafe(32)
+            server, worker = replace(server, worker_key=key), replace(worker, worker_key=key)
+        server.check_exposure(server.host, "--host")
+        worker.check_exposure(worker.kv_host, "--kv-host")
         server = replace(
             server,
             port=machine.reserve_port(server.host, server.port),
@@ -50,10 +65,17 @@ class LocalCluster:
         host = machine.reachable(server.host)
         self.address = join_address(host, server.port)
         self.http_address = join_address(host, server.http_port)
+        self._https = server.tls_files() is not None
         process = replace(process, exit_with_stdin=True)
         # Nested settings, such as the tenants, can come only from the file.
         arguments = ["scheduler", f"--config={config}"] if config else ["scheduler"]
-        self._scheduler = Part("scheduler", arguments, [server, core, process])
+        self._scheduler = Part(
+            "scheduler",
+            arguments,
+            [server, core, process],
+            left_out=set(from_file) - _AGREED,
+            inherited=[entry.key_env for entry in server.api_keys if entry.key_env],
+        )
         workers = _workers(replace(worker, scheduler=self.address), process, prefill, decode)
         self.parts = [self._scheduler, *workers]
         self._log = log
@@ -78,7 +100,7 @@ class LocalCluster:
 
     async def wait_ready(self) -> None:
         """Returns once every worker has joined, and raises if any part ends before that."""
-        while not await asyncio.to_thread(_is_ready, self.http_address):
+        while not await asyncio.to_thread(_is_ready, self.http_address, self._https):
             ended, _ = await asyncio.wait(self._keepers, timeout=_READY_POLL_S)
             for keeper in ended:
                 keeper.result()
@@ -128,8 +150,13 @@ def _workers(
     ]
 
 
-def _is_ready(http_address: str) -> bool:
+def _is_ready(http_address: str, https: bool) -> bool:
     connection = http.client.HTTPConnection(http_address, timeout=1)  # unlike urllib, no proxy
+    if https:
+        # Nothing is sent or learnt that needs trust, and the workers do check the certificate.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(http_address, timeout=1, context=context)
     try:
         connection.request("GET", "/readyz")
         return connection.getresponse().status == 200

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from baton.settings import Settings
 from baton_cli.flags import as_variables
@@ -16,16 +16,29 @@ _MAX_LINE_BYTES = 2**16
 
 
 class Part:
-    """Runs `baton ARGUMENTS`. Settings go by environment, so that `ps` shows no secret."""
+    """Runs `baton ARGUMENTS`. Settings go by environment, so that `ps` shows no secret.
 
-    def __init__(self, name: str, arguments: Sequence[str], settings: Iterable[Settings]) -> None:
+    Those in `left_out` do not go. Of this process's own BATON_* variables, only `inherited` do.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        settings: Iterable[Settings],
+        *,
+        left_out: Collection[str] = (),
+        inherited: Collection[str] = (),
+    ) -> None:
         self.name = name
         self.status = "starting"  # the last thing that it said
         self._arguments = arguments
-        self._environment = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
+        self._environment = {
+            k: v for k, v in os.environ.items() if k in inherited or not k.startswith("BATON_")
+        }
         self._environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         for group in settings:
-            self._environment.update(as_variables(group))
+            self._environment.update(as_variables(group, left_out))
         self._process: asyncio.subprocess.Process | None = None
         self._error = ""
 

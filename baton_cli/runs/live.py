@@ -15,9 +15,10 @@ T = TypeVar("T")
 
 def with_client(connection: ConnectionSettings, use: Callable[[CountingClient], Awaitable[T]]) -> T:
     """The client's errors end the command with one line."""
+    key, tls = connection.read_api_key(), connection.tls_files()
 
     async def main() -> T:
-        async with CountingClient(connection.scheduler, api_key=connection.api_key) as client:
+        async with CountingClient(connection.scheduler, api_key=key, tls=tls) as client:
             return await use(client)
 
     try:

@@ -1,14 +1,14 @@
 """Connects the core to gRPC, clocks and OpenTelemetry."""
 
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server.settings import ServerSettings
+from scheduler_svc.server.settings import ServerSettings, Source
 
-__all__ = ["ServerSettings", "serve"]
+__all__ = ["ServerSettings", "Source", "serve"]
 
 
-async def serve(settings: ServerSettings, core: CoreSettings) -> None:
-    """Runs a scheduler as this process's main job, until SIGTERM or SIGINT."""
+async def serve(settings: ServerSettings, core: CoreSettings, source: Source | None = None) -> None:
+    """Runs a scheduler as this process's main job, until SIGTERM or SIGINT. SIGHUP reloads."""
     # Every command imports the settings beside this file, and should not pay for the rest.
     from scheduler_svc.server.app import run_process
 
-    await run_process(settings, core)
+    await run_process(settings, core, source)

@@ -1,8 +1,20 @@
-"""The one place that decides whose a call is, and how urgent it may be."""
+"""The one place that decides who may make a call, whose it is, and how urgent it may be."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from grpc import StatusCode
+
 from scheduler_svc.server import checks
+from scheduler_svc.server.errors import Context, refusal
+from scheduler_svc.server.keyring import Holder, Keyring
+
+_CLIENTS = ("tenant", "operator")
+# A method that is not listed is for operators.
+_ROLES = {
+    "Attach": ("worker",),
+    **dict.fromkeys(("Generate", "GenerateMany", "Cancel", "SetPriority", "Check"), _CLIENTS),
+}
 
 
 class Standing(NamedTuple):
@@ -10,6 +22,49 @@ class Standing(NamedTuple):
     priority: int
 
 
-def standing(tenant: str, priority: int = 0) -> Standing:
-    """Callers are taken at their word. Raises Refusal."""
-    return Standing(checks.name("tenant", tenant), priority)
+class Access:
+    """With no keys, everyone may do anything. Each method raises Refusal."""
+
+    def __init__(self, keyring: Keyring, urgency: Callable[[int], int]) -> None:
+        self.keyring = keyring  # a reload replaces it
+        self._urgency = urgency
+
+    def admit(self, method: str, key: str) -> None:
+        # Each request of a GenerateMany call may bring a key, so the call needs none.
+        if key or method != "GenerateMany":
+            self._holder(method, key)
+
+    def standing(self, key: str, tenant: str, priority: int | None = None) -> Standing:
+        """What a request gets, given what it claims. Only a tenant is not taken at its word."""
+        holder = self._holder("Generate", key)
+        if holder is None or holder.role != "tenant":
+            return Standing(checks.name("tenant", tenant), priority or 0)
+        limit = holder.most_urgent_priority
+        if priority is None:
+            priority = max(0, limit, key=self._urgency)
+        elif self._urgency(priority) < self._urgency(limit):
+            message = f"priority {priority} is more urgent than this key allows, which is {limit}"
+            raise refusal(StatusCode.PERMISSION_DENIED, message)
+        return Standing(holder.tenant, priority)
+
+    def _holder(self, method: str, key: str) -> Holder | None:
+        if not self.keyring:
+            return None
+        roles = _ROLES.get(method, ("operator",))
+        if not key:
+            flag = "--worker-key" if "worker" in roles else "--api-key"
+            message = f"a key is needed, as {flag} or the metadata `authorization: Bearer KEY`"
+            raise refusal(StatusCode.UNAUTHENTICATED, message)
+        if (holder := self.keyring.holder(key)) is None:
+            raise refusal(StatusCode.UNAUTHENTICATED, "the key is unknown, or has been revoked")
+        if holder.role not in roles:
+            message = f"{method} needs a key with the role {roles[0]}, not {holder.role}"
+            raise refusal(StatusCode.PERMISSION_DENIED, message)
+        return holder
+
+
+def key_of(context: Context) -> str:
+    """The key that a call presents, or empty."""
+    header = str(dict(context.invocation_metadata() or ()).get("authorization", ""))
+    scheme, _, key = header.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""

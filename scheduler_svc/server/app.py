@@ -6,9 +6,11 @@ import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -16,19 +18,24 @@ from aiohttp import web
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from baton.channels import SERVER_OPTIONS, join_address
+from baton.channels import SERVER_OPTIONS, add_port, join_address
 from baton.errors import StartupError
+from baton.security import is_loopback
 from baton.settings import SettingError
+from baton.tls import Certificates
 from baton.tracing import Tracing
 from baton.v1 import scheduler_pb2, worker_pb2
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import probes, rpc
+from scheduler_svc.server.access import Access
 from scheduler_svc.server.client_service import SchedulerService
 from scheduler_svc.server.desk import Desk
 from scheduler_svc.server.fleet import Fleet
+from scheduler_svc.server.keyring import Keyring
 from scheduler_svc.server.recorder import Recorder
-from scheduler_svc.server.settings import ServerSettings
+from scheduler_svc.server.reloading import Reloadable, Reloader
+from scheduler_svc.server.settings import ServerSettings, Source
 from scheduler_svc.server.worker_service import WorkerService
 
 log = logging.getLogger(__name__)
@@ -49,8 +56,8 @@ class Ports(NamedTuple):
     http: int
 
 
-async def run_process(settings: ServerSettings, core: CoreSettings) -> None:
-    stop, crashes = asyncio.Event(), []
+async def run_process(settings: ServerSettings, core: CoreSettings, source: Source | None) -> None:
+    stop, reload, crashes = asyncio.Event(), asyncio.Event(), []
 
     def crash(error: Exception) -> None:
         log.error("the scheduler failed", exc_info=error)
@@ -59,7 +66,8 @@ async def run_process(settings: ServerSettings, core: CoreSettings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(settings, core, crash):
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)
+    async with running(settings, core, crash, source, reload):
         _tune_interpreter()
         await stop.wait()
         log.info("stopping; clients will resume their requests elsewhere")
@@ -69,11 +77,18 @@ async def run_process(settings: ServerSettings, core: CoreSettings) -> None:
 
 @asynccontextmanager
 async def running(
-    settings: ServerSettings, core: CoreSettings, crash: Callable[[Exception], None]
+    settings: ServerSettings,
+    core: CoreSettings,
+    crash: Callable[[Exception], None],
+    source: Source | None = None,
+    reload: asyncio.Event | None = None,
 ) -> AsyncIterator[Ports]:
     """Serves inside the block. After `crash` has been called, leave it. Raises StartupError."""
+    settings.check_exposure(settings.host, "--host")
     try:
         load_policy(core)  # now, and not when the first worker names a model
+        access = Access(Keyring(settings), core.urgency)
+        certificates = Certificates(tls) if (tls := settings.tls_files()) else None
     except SettingError as error:
         raise StartupError(str(error)) from None
     async with AsyncExitStack() as stack:
@@ -82,39 +97,69 @@ async def running(
         recorder = Recorder(settings.record_trace) if settings.record_trace else None
         if recorder:
             stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
-        desk = Desk(settings, core, tracing, recorder, crash)
+        desk = Desk(settings, core, access, tracing, recorder, crash)
         fleet = Fleet(settings, desk)
-        http_port = await stack.enter_async_context(_http(settings, fleet))
-        grpc_port = await stack.enter_async_context(_grpc(settings, desk, fleet))
+        workers = WorkerService(fleet, access)
+        https = certificates.for_https() if certificates else None
+        http_port = await stack.enter_async_context(_http(settings, fleet, https))
+        grpc_port = await stack.enter_async_context(
+            _grpc(settings, desk, fleet, workers, certificates)
+        )
+        current, apply = Reloadable(core, access.keyring), partial(_take_on, desk, workers)
+        reloader = Reloader(settings, current, source, certificates, apply)
+        stack.callback(asyncio.create_task(reloader.run(reload or asyncio.Event())).cancel)
         addresses = (join_address(settings.host, port) for port in (grpc_port, http_port))
         log.info("listening for gRPC on %s and for HTTP on %s", *addresses)
+        _warn_of_gaps(settings, access.keyring)
         yield Ports(grpc_port, http_port)
 
 
+def _take_on(desk: Desk, workers: WorkerService, new: Reloadable) -> None:
+    desk.access.keyring = new.keyring
+    desk.reconfigure(new.core)
+    workers.drop_revoked()
+
+
+def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:
+    if keyring and not keyring.admits_workers:
+        log.warning("no worker can join, because there are keys and none is a --worker-key")
+    if not settings.tls_cert and not is_loopback(settings.host):
+        log.warning("there is no --tls-cert, so prompts and keys cross the network in plain text")
+
+
 @asynccontextmanager
-async def _http(settings: ServerSettings, fleet: Fleet) -> AsyncIterator[int]:
+async def _http(
+    settings: ServerSettings, fleet: Fleet, https: ssl.SSLContext | None
+) -> AsyncIterator[int]:
     listener = _listen(settings.host, settings.http_port, "--http-port")
     runner = web.AppRunner(probes.http_app(fleet), access_log=None, shutdown_timeout=_GRACE_S)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, ssl_context=https).start()
         yield listener.getsockname()[1]
     finally:
         await runner.cleanup()
 
 
 @asynccontextmanager
-async def _grpc(settings: ServerSettings, desk: Desk, fleet: Fleet) -> AsyncIterator[int]:
+async def _grpc(
+    settings: ServerSettings,
+    desk: Desk,
+    fleet: Fleet,
+    workers: WorkerService,
+    certificates: Certificates | None,
+) -> AsyncIterator[int]:
     server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
-    clients, checks = SchedulerService(desk, fleet), probes.Health(fleet)
-    rpc.register(server, scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"], clients)
-    rpc.register(
-        server, worker_pb2.DESCRIPTOR.services_by_name["WorkerService"], WorkerService(fleet)
-    )
+    clients, checks = SchedulerService(desk, fleet), probes.Health(fleet, desk)
+    for service, servicer in (
+        (scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"], clients),
+        (worker_pb2.DESCRIPTOR.services_by_name["WorkerService"], workers),
+    ):
+        rpc.register(server, service, servicer, desk.access)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (probes.CLIENT_SERVICE, probes.WORKER_SERVICE, health.SERVICE_NAME)
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
-    port = _add_port(server, settings)
+    port = _add_port(server, settings, certificates)
     await checks.refresh()
     await server.start()
     tasks = [asyncio.create_task(fleet.watch()), asyncio.create_task(_keep_fresh(checks))]
@@ -135,12 +180,14 @@ async def _keep_fresh(checks: probes.Health) -> None:
         await checks.refresh()
 
 
-def _add_port(server: grpc.aio.Server, settings: ServerSettings) -> int:
+def _add_port(
+    server: grpc.aio.Server, settings: ServerSettings, certificates: Certificates | None
+) -> int:
     # gRPC does not say why it cannot bind, so ask the system first.
     _listen(settings.host, settings.port, "--port").close()
     address = join_address(settings.host, settings.port)
     try:
-        return server.add_insecure_port(address)
+        return add_port(server, address, certificates, settings.tls_require_client_cert)
     except RuntimeError:
         raise StartupError(f"cannot listen on {address}; choose another --port") from None
 

@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 
 from baton.v1 import scheduler_pb2
+from scheduler_svc.server.access import key_of
 from scheduler_svc.server.desk import Desk
 from scheduler_svc.server.errors import CANCELLED, TIMED_OUT, Context, Refusal, invalid
 from scheduler_svc.server.outbox import Outbox
@@ -20,6 +21,7 @@ class Call:
         self.outbox = Outbox(method)
         self._desk = desk
         self._context = context
+        self._key = key_of(context)  # looked up for each request, as it may be revoked meanwhile
         metadata = dict(context.invocation_metadata() or ())
         self._trace = (str(metadata.get("traceparent", "")), str(metadata.get("tracestate", "")))
         # gRPC enforces the deadline, but reports it as a cancel. The client's own comes a little
@@ -31,7 +33,7 @@ class Call:
         """Raises Refusal if the whole call must end."""
         if start.handle in self.outbox.jobs:
             raise invalid(f"handle {start.handle} is live; give each request its own")
-        self._desk.start(self.outbox, start, self._trace)
+        self._desk.start(self.outbox, start, start.api_key or self._key, self._trace)
 
     async def obey(self) -> None:
         """Applies the client's commands until it has sent its last."""

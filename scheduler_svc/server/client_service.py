@@ -8,6 +8,7 @@ from grpc import StatusCode
 
 from baton.v1 import common_pb2
 from baton.v1 import scheduler_pb2 as pb
+from scheduler_svc.server.access import key_of
 from scheduler_svc.server.calls import Call
 from scheduler_svc.server.cluster import describe
 from scheduler_svc.server.desk import Desk
@@ -61,15 +62,17 @@ class SchedulerService:
             reader.cancel()
             self._close(call)
 
-    async def Cancel(self, request: pb.CancelRequest, _: Context) -> pb.CancelResponse:
-        self._desk.end(self._desk.find(request.tenant, request.request_id), CANCELLED)
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        tenant, _ = self._desk.access.standing(key_of(context), request.tenant)
+        self._desk.end(self._desk.find(tenant, request.request_id), CANCELLED)
         return pb.CancelResponse()
 
     async def SetPriority(
-        self, request: pb.SetPriorityRequest, _: Context
+        self, request: pb.SetPriorityRequest, context: Context
     ) -> pb.SetPriorityResponse:
-        job = self._desk.find(request.tenant, request.request_id)
-        self._desk.set_priority(job, request.priority)
+        standing = self._desk.access.standing(key_of(context), request.tenant, request.priority)
+        job = self._desk.find(standing.tenant, request.request_id)
+        self._desk.set_priority(job, standing.priority)
         return pb.SetPriorityResponse()
 
     async def GetCluster(self, request: pb.GetClusterRequest, _: Context) -> pb.GetClusterResponse:

@@ -13,7 +13,8 @@ from grpc import StatusCode
 from baton.tracing import Tracing
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server import access, checks, limits, spans, validation
+from scheduler_svc.server import checks, limits, spans, validation
+from scheduler_svc.server.access import Access
 from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Ending, Refusal, overloaded, refusal
 from scheduler_svc.server.job import UNLIMITED, Job
 from scheduler_svc.server.lobby import Lobby
@@ -33,12 +34,15 @@ class Desk:
         self,
         settings: ServerSettings,
         core: CoreSettings,
+        access: Access,
         tracing: Tracing,
         recorder: Recorder | None,
         crash: Callable[[Exception], None],
     ) -> None:
         # Ids that count from the time never repeat, even across schedulers.
-        self.models = Registry(settings.models, Shared(core, count(time_ns()), self.end, crash))
+        self._shared = Shared(core, count(time_ns()), self.end, crash, settings.cache_secret or "")
+        self.models = Registry(settings.models, self._shared)
+        self.access = access
         self.strays = Lobby(core)  # requests for models that no worker has named yet
         self.stopping = False
         self.core_settings = core
@@ -49,7 +53,7 @@ class Desk:
         self._loop = asyncio.get_running_loop()
 
     def start(
-        self, outbox: Outbox, start: scheduler_pb2.Start, call_trace: tuple[str, str]
+        self, outbox: Outbox, start: scheduler_pb2.Start, key: str, call_trace: tuple[str, str]
     ) -> None:
         """The request's end, a refusal too, arrives in the outbox."""
         parent = (start.traceparent, start.tracestate) if start.traceparent else call_trace
@@ -58,9 +62,13 @@ class Desk:
         job.credit = start.credit_tokens or UNLIMITED
         outbox.jobs[job.handle] = job
         try:
+            request = start.request
+            priority = request.priority if request.HasField("priority") else None
+            standing = self.access.standing(key, request.tenant, priority)
+            job.ask.tenant, job.ask.priority = standing
             self._check_room(outbox)
             checks.number("timeout_ms", start.timeout_ms, 0, limits.MAX_DURATION_MS)
-            job.ask, job.prompt = validation.parse(start.request)
+            job.ask, job.prompt = validation.parse(request, *standing)
             job.deadline_s = arrival_s + start.timeout_ms / 1000 if start.timeout_ms else inf
             job.output_tokens = len(job.ask.resume.token_ids) if job.ask.resume else 0
             self._register(job)
@@ -73,13 +81,13 @@ class Desk:
     def find(self, tenant: str, request_id: str) -> Job:
         """Raises Refusal."""
         checks.name("request_id", request_id, required=True)
-        job = self._live.get((access.standing(tenant).tenant, request_id))
+        job = self._live.get((tenant, request_id))
         if job is None:
             raise refusal(StatusCode.NOT_FOUND, f"the tenant has no live request {request_id!r}")
         return job
 
     def set_priority(self, job: Job, priority: int) -> None:
-        job.ask.priority = access.standing(job.ask.tenant, priority).priority
+        job.ask.priority = priority
         if job.model and job.request:
             job.model.core.set_priority(job.request, job.ask.priority, monotonic())
             job.model.plan_soon()
@@ -115,6 +123,14 @@ class Desk:
                 self.strays.remove(job)
                 self._try(job, partial(self._route, job))
             self._set_timer(job)
+
+    def reconfigure(self, core: CoreSettings) -> None:
+        """Takes on new tenants, targets and queue limits."""
+        self.core_settings = self._shared.settings = self.strays.settings = core
+        for model in self.models:
+            model.lobby.settings = core
+            model.core.reconfigure(core, monotonic())
+            model.plan_soon()
 
     def stop(self) -> None:
         self.stopping = True

@@ -22,7 +22,7 @@ class Lobby:
     """It has the same limits as the core's queue, which its requests are bound for."""
 
     def __init__(self, settings: CoreSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._weights: dict[Job, int] = {}
         self._tokens = 0
         self._tenant_requests: Counter[str] = Counter()
@@ -43,7 +43,7 @@ class Lobby:
             ("max_tenant_waiting_requests", self._tenant_requests[tenant] + 1),
             ("max_tenant_waiting_tokens", self._tenant_tokens[tenant] + tokens),
         ):
-            if total > (limit := getattr(self._settings, setting)):
+            if total > (limit := getattr(self.settings, setting)):
                 flag = "--" + setting.replace("_", "-")
                 raise Refusal(overloaded(f"the queue is at its {flag} of {limit}; retry later"))
         job.lobby, job.lobby_wait = self, why

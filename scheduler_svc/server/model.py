@@ -40,14 +40,15 @@ _CODES = {
 _OUTCOMES = {StatusCode.OK: Outcome.FINISHED, StatusCode.DEADLINE_EXCEEDED: Outcome.TIMED_OUT}
 
 
-@dataclass(frozen=True)
+@dataclass(repr=False)
 class Shared:
     """What all the models of one server have in common."""
 
-    settings: CoreSettings
+    settings: CoreSettings  # a reload replaces them
     attempt_ids: Iterator[int]
     end: Callable[[Job, Ending], None]
     crash: Callable[[Exception], None]
+    cache_secret: str
 
 
 class Model:
@@ -121,7 +122,7 @@ class Model:
 
     def _submit(self, job: Job, token_ids: "array[int]") -> None:
         ask = job.ask
-        salt = self._shared.settings.cache_salt(ask.tenant)
+        salt = self._shared.cache_secret + self._shared.settings.cache_salt(ask.tenant)
         job.prompt_tokens = len(token_ids)
         job.request = request = Request(
             id=ask.request_id,

@@ -3,7 +3,9 @@
 from aiohttp import web
 from grpc_health.v1 import health, health_pb2
 
-from scheduler_svc.server.errors import Context
+from scheduler_svc.server.access import key_of
+from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.errors import Context, Refusal
 from scheduler_svc.server.fleet import Fleet
 
 CLIENT_SERVICE = "baton.v1.SchedulerService"
@@ -27,10 +29,14 @@ def http_app(fleet: Fleet) -> web.Application:
 
 
 class Health(health.aio.HealthServicer):
-    """The client service follows /readyz. Workers must reach a scheduler that is not ready."""
+    """The client service follows /readyz. Workers must reach a scheduler that is not ready.
 
-    def __init__(self, fleet: Fleet) -> None:
+    A check of `CLIENT_SERVICE/MODEL` tells a client about one model, or with no name about any.
+    """
+
+    def __init__(self, fleet: Fleet, desk: Desk) -> None:
         super().__init__()
+        self._desk = desk
         self._fleet = fleet
         self._ready: bool | None = None
 
@@ -42,6 +48,19 @@ class Health(health.aio.HealthServicer):
             await self.set(CLIENT_SERVICE, _Status.SERVING if ready else _Status.NOT_SERVING)
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Status:
+        service, slash, model = request.service.partition("/")
+        if slash and service == CLIENT_SERVICE:
+            return self._check_model(model, context)
         await self.refresh()
         status: _Status = await super().Check(request, context)
         return status
+
+    def _check_model(self, name: str, context: Context) -> _Status:
+        try:
+            self._desk.access.admit("Check", key_of(context))
+        except Refusal as refused:
+            refused.ending.set_on(context)
+            return _Status()
+        named = (m for m in self._desk.models if name in ("", m.name, *m.aliases))
+        ready = any(model.core.ready for model in named)
+        return _Status(status=_Status.SERVING if ready else _Status.NOT_SERVING)

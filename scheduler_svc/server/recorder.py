@@ -13,12 +13,12 @@ from hashlib import blake2b
 from grpc import StatusCode
 
 from baton.errors import StartupError
+from baton.workload.rows import HASH_BLOCK_TOKENS
 from scheduler_svc.server.errors import Ending
 from scheduler_svc.server.job import Job
 
 log = logging.getLogger(__name__)
 
-_BLOCK_TOKENS = 512
 _MAX_UNWRITTEN_LINES = 16_384
 _ID_BYTES = 6  # so that any JSON reader keeps an id exact
 
@@ -35,7 +35,8 @@ class Recorder:
             raise StartupError(f"cannot write --record-trace {path!r}: {error}") from None
         # The key is never stored, so nobody can test a guess at a prompt against the ids.
         self._key = secrets.token_bytes(32)
-        self._began_s = time.monotonic()
+        # Times are written from the Unix epoch, so a restarted scheduler can go on in one file.
+        self._epoch_s = time.monotonic() - time.time()
         self._dropping = False
         self._lines: queue.SimpleQueue[tuple[dict[str, object], array[int]] | None]
         self._lines = queue.SimpleQueue()
@@ -51,13 +52,14 @@ class Recorder:
             return
         optional = {
             "max_tokens": ask.max_tokens,
+            "ignore_eos": job.request.ignore_eos and job.output_tokens == ask.max_tokens,
             "priority": ask.priority,
             "tenant": ask.tenant,
             "ttft_slo_ms": ask.ttft_slo_ms,
             "tpot_slo_ms": ask.tpot_slo_ms,
         }
         line: dict[str, object] = {
-            "timestamp": round((job.arrival_s - self._began_s) * 1000, 3),
+            "timestamp": round((job.arrival_s - self._epoch_s) * 1000, 3),
             "input_length": len(prompt),
             "output_length": job.output_tokens,
             **{name: value for name, value in optional.items() if value},
@@ -91,7 +93,7 @@ class Recorder:
     def _hash_ids(self, prompt: "array[int]") -> list[int]:
         """Each id covers the prompt up to its block's end, so equal ids mean equal prefixes."""
         prefix, ids = blake2b(key=self._key, digest_size=_ID_BYTES), []
-        for start in range(0, len(prompt), _BLOCK_TOKENS):
-            prefix.update(prompt[start : start + _BLOCK_TOKENS])
+        for start in range(0, len(prompt), HASH_BLOCK_TOKENS):
+            prefix.update(prompt[start : start + HASH_BLOCK_TOKENS])
             ids.append(int.from_bytes(prefix.digest()))
         return ids

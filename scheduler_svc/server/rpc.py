@@ -11,6 +11,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from scheduler_svc.server.access import Access, key_of
 from scheduler_svc.server.errors import Context, Refusal, invalid
 
 M = TypeVar("M", bound=Message)
@@ -22,10 +23,13 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., "grpc.RpcMethodHandler[Any, Any
 }
 
 
-def register(server: grpc.aio.Server, service: ServiceDescriptor, servicer: object) -> None:
-    """Streaming methods use `read` and `write`."""
+def register(
+    server: grpc.aio.Server, service: ServiceDescriptor, servicer: object, access: Access
+) -> None:
+    """Every call passes `access` first. Streaming methods use `read` and `write`."""
     handlers = {
-        method.name: _handler(method, getattr(servicer, method.name)) for method in service.methods
+        method.name: _handler(method, getattr(servicer, method.name), access)
+        for method in service.methods
     }
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(service.full_name, handlers)]
@@ -58,12 +62,15 @@ def _parse(kind: type[M], data: bytes) -> M:
 
 
 def _handler(
-    method: MethodDescriptor, behave: Callable[[Any, Context], Awaitable[Message | None]]
+    method: MethodDescriptor,
+    behave: Callable[[Any, Context], Awaitable[Message | None]],
+    access: Access,
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     kind, streams_in = GetMessageClass(method.input_type), method.client_streaming
 
     async def handle(request: Any, context: Context) -> Message | None:
         try:
+            access.admit(method.name, key_of(context))
             return await behave(request if streams_in else _parse(kind, request), context)
         except Refusal as refused:
             refused.ending.set_on(context)

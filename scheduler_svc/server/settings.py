@@ -1,9 +1,16 @@
 """What can be set on the scheduler's server."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
 
+from baton.keys import secret_option
+from baton.security import ListenerSettings
 from baton.settings import SettingError, Settings, option
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.limits import MAX_NAME_CHARS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +21,39 @@ class ModelEntry(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings(Settings):
+class ApiKey(Settings):
+    """A key, and whose it is."""
+
+    key: str | None = secret_option("The key itself.")
+    key_sha256: str | None = secret_option("Its SHA-256, in hex.")
+    key_file: Path | None = option(None, "A file that holds it.")
+    key_env: str | None = option(None, "A variable that holds it.")
+    role: str = option("tenant", "What it may do.", choices=("tenant", "operator", "worker"))
+    tenant: str | None = option(None, "Whose requests it makes.")
+    most_urgent_priority: int | None = option(
+        None, "The most urgent that it may use. By default, 0.", minimum=-(2**31), maximum=2**31 - 1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if [self.key, self.key_sha256, self.key_file, self.key_env].count(None) != 3:
+            raise SettingError("give exactly one of key, key_sha256, key_file and key_env")
+        if self.key_sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", self.key_sha256):
+            raise SettingError("key_sha256 must be 64 hex digits")
+        if self.role != "tenant":
+            if self.tenant is not None or self.most_urgent_priority is not None:
+                raise SettingError(f"the role {self.role} takes no tenant or most_urgent_priority")
+        elif not (self.tenant and self.tenant.isprintable() and len(self.tenant) <= MAX_NAME_CHARS):
+            raise SettingError(f"give a tenant of 1 to {MAX_NAME_CHARS} characters, or a role")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(ListenerSettings):
+    operator_key: str | None = secret_option("A key that may make any call but a worker's.")
+    operator_key_file: Path | None = option(None, "A file that holds that key.")
+    cache_secret: str | None = secret_option(
+        "Mixed into the hashes of cached blocks, so that no tenant can compute another's."
+    )
     host: str = option("127.0.0.1", "Address to listen on.")
     port: int = option(
         50051, "gRPC port, for clients and workers. 0 picks a free one.", minimum=0, maximum=65535
@@ -38,6 +77,7 @@ class ServerSettings(Settings):
         None, "File to append each request's lengths and timing to, for `baton simulate`."
     )
     models: Mapping[str, ModelEntry] = field(default_factory=dict)
+    api_keys: tuple[ApiKey, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,3 +89,19 @@ class ServerSettings(Settings):
                 if not alias or alias in taken:
                     raise SettingError(f"models.{name}.aliases: {alias!r} is empty or in use")
                 taken.add(alias)
+
+    @property
+    def has_keys(self) -> bool:
+        operator = self.operator_key is not None or self.operator_key_file is not None
+        return super().has_keys or operator or bool(self.api_keys)
+
+    def key_files(self) -> list[Path]:
+        files = (self.worker_key_file, self.operator_key_file, *(k.key_file for k in self.api_keys))
+        return [file for file in files if file]
+
+
+class Source(NamedTuple):
+    """The file that settings came from, and how to get them again. `read` raises SettingError."""
+
+    path: Path
+    read: Callable[[], tuple[ServerSettings, CoreSettings]]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
-from scheduler_svc.server import access, checks, limits
+from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
 
 Prompt: TypeAlias = "array[int] | str | tuple[Message, ...]"
@@ -25,7 +25,7 @@ class Resume:
     weights: str
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Ask:
     """What a client asked for, less its prompt. See scheduler.proto."""
 
@@ -48,12 +48,18 @@ class Ask:
     is_chat: bool = False
 
 
-def parse(request: scheduler_pb2.GenerateRequest) -> tuple[Ask, Prompt]:
-    """Raises Refusal. The result does not refer to the message."""
+def parse(
+    request: scheduler_pb2.GenerateRequest, tenant: str = "", priority: int = 0
+) -> tuple[Ask, Prompt]:
+    """Raises Refusal. The result does not refer to the message.
+
+    The tenant and priority in the message are only claims, and are not read here.
+    """
     ask = Ask(
         checks.name("request_id", request.request_id) or f"req-{secrets.token_hex(12)}",
         checks.name("model", request.model),
-        *access.standing(request.tenant, request.priority),
+        tenant,
+        priority,
         request.ttft_slo_ms,
         request.tpot_slo_ms,
     )
@@ -72,9 +78,9 @@ def parse(request: scheduler_pb2.GenerateRequest) -> tuple[Ask, Prompt]:
 
 def salvage(request: scheduler_pb2.GenerateRequest) -> Ask:
     """What the trace of a malformed request can safely say about it."""
-    names = (request.request_id, request.model, request.tenant)
-    request_id, model, tenant = (name if checks.is_name(name) else "" for name in names)
-    return Ask(request_id, model, tenant, request.priority)
+    names = (request.request_id, request.model)
+    request_id, model = (name if checks.is_name(name) else "" for name in names)
+    return Ask(request_id, model, "", request.priority)
 
 
 def prompt_bytes(prompt: Prompt) -> int:

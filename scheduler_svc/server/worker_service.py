@@ -13,6 +13,7 @@ from baton.text import Codec
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import ProtocolViolation
 from scheduler_svc.server import hello as hellos
+from scheduler_svc.server.access import Access, key_of
 from scheduler_svc.server.errors import Context, Ending, Refusal, invalid, printable, refusal
 from scheduler_svc.server.fleet import Fleet
 from scheduler_svc.server.limits import HANDSHAKE_TIMEOUT_S
@@ -27,9 +28,16 @@ _CLOSED = Ending(StatusCode.OK, "its stream ended")
 
 
 class WorkerService:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, access: Access) -> None:
+        self._access = access
+        self._keys: dict[Link, str] = {}
         self._fleet = fleet
         self._epochs = count(time_ns())
+
+    def drop_revoked(self) -> None:
+        """Disconnects each worker whose key is no longer good, or it would still get prompts."""
+        for link in self._keys:
+            self._check_key(link)
 
     async def Attach(self, _: AsyncIterator[bytes], context: Context) -> None:
         try:
@@ -39,13 +47,22 @@ class WorkerService:
                 log.warning("refused a worker: %s", printable(refused.ending.message))
             raise
         tasks = [asyncio.create_task(work(link, context)) for work in (self._read, self._write)]
+        self._keys[link] = key_of(context)
         try:
+            self._check_key(link)  # it may have been revoked during the handshake
             await link.closed.wait()
         finally:
+            del self._keys[link]
             self._fleet.leave(link, _CLOSED)
             for task in tasks:
                 task.cancel()
         (link.ending or _CLOSED).set_on(context)
+
+    def _check_key(self, link: Link) -> None:
+        try:
+            self._access.admit("Attach", self._keys[link])
+        except Refusal as refused:
+            link.close(refused.ending)
 
     async def _shake_hands(self, context: Context) -> Link:
         hello = (await _expect("hello", context)).hello
@@ -57,6 +74,8 @@ class WorkerService:
             model.tokenizer_digest,
             await self._codec(model.tokenizer_digest, context) if model.tokenizer_digest else None,
         )
+        # Joining takes a name from its holder, which a key revoked meanwhile must not do.
+        self._access.admit("Attach", key_of(context))
         return await self._fleet.join(hello, epoch, spec, vocabulary)
 
     async def _codec(self, digest: str, context: Context) -> Codec:

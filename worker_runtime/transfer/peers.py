@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from baton.channels import open_channel
+from baton.tls import Certificates
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import SequenceError
 from worker_runtime.backend import KvPool, PeerPool
@@ -25,8 +26,8 @@ class CannotMap(SequenceError):
 class Peer:
     """Another worker. Its mapping is only ever used on `copier`, which has one thread."""
 
-    def __init__(self, address: str, pool: KvPool, copier: Executor) -> None:
-        self.channel = open_channel(address)
+    def __init__(self, channel: grpc.aio.Channel, pool: KvPool, copier: Executor) -> None:
+        self.channel = channel
         self.stub = KvServiceStub(self.channel)
         self.mappable = True
         self.users = 0
@@ -74,7 +75,8 @@ class Peer:
 class Peers:
     """Forgets a peer as soon as its connection ends: a mapping would pin a dead worker's memory."""
 
-    def __init__(self, pool: KvPool, copier: Executor) -> None:
+    def __init__(self, pool: KvPool, copier: Executor, certificates: Certificates | None) -> None:
+        self._certificates = certificates
         self._pool = pool
         self._copier = copier
         self._known: OrderedDict[str, tuple[Peer, asyncio.Task[None]]] = OrderedDict()
@@ -104,7 +106,7 @@ class Peers:
         if len(self._known) >= MAX_PEERS:
             _, (_, watch) = self._known.popitem(last=False)
             watch.cancel()
-        peer = Peer(address, self._pool, self._copier)
+        peer = Peer(open_channel(address, self._certificates), self._pool, self._copier)
         watch = asyncio.create_task(peer.lost())
         self._known[address] = (peer, watch)
         keeper = asyncio.create_task(self._keep(address, peer, watch))

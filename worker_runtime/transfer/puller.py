@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from baton.channels import tls_advice
+from baton.tls import Certificates
 from baton.v1 import kv_pb2, worker_pb2
 from baton.worker import SequenceError
 from worker_runtime.memory import KvMemory, Parcel
@@ -23,14 +25,22 @@ Land = Callable[[Parcel], "asyncio.Future[None]"]
 
 
 class Puller:
-    def __init__(self, memory: KvMemory, weights: str, transport: str, timeout_s: float) -> None:
+    def __init__(
+        self,
+        memory: KvMemory,
+        weights: str,
+        transport: str,
+        timeout_s: float,
+        certificates: Certificates | None = None,
+    ) -> None:
+        self._certificates = certificates
         self._memory = memory
         self._weights = weights
         self._transport = transport
         self._timeout_s = timeout_s
         # One thread, so that a mapping is never closed under a copy that a cancel left running.
         self._copier = ThreadPoolExecutor(1, "kv-pull")
-        self._peers = Peers(memory.pool, self._copier)
+        self._peers = Peers(memory.pool, self._copier, certificates)
         self._local = LocalTransport(memory, timeout_s)
         self._grpc = GrpcTransport(memory, self._copier, timeout_s)
         self._staged_bytes = 0
@@ -51,7 +61,12 @@ class Puller:
             with self._peers.use(source) as peer:
                 await self._pull_from(peer, wanted, land)
         except grpc.aio.AioRpcError as error:
-            cause = f"{error.code().name}: {(error.details() or '')[:200]}"
+            details = error.details() or ""
+            advice = tls_advice(details, self._certificates)
+            cause = f"{error.code().name}: {advice or details[:200]}"
+            if advice:  # the answer is computed again, which would hide the fault for good
+                advice = advice.replace("--tls-server-name", "--kv-server-name")
+                log.warning("cannot pull KV from %s: %s", source, advice)
             raise SequenceError(f"the pull from {source} got {cause}") from None
         except TimeoutError:
             raise SequenceError(

@@ -4,8 +4,9 @@ import socket
 
 import grpc
 
-from baton.channels import SERVER_OPTIONS, join_address
+from baton.channels import SERVER_OPTIONS, add_port, join_address
 from baton.errors import StartupError
+from baton.tls import Certificates
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
 from worker_runtime.transfer.service import KvService
 
@@ -13,11 +14,19 @@ from worker_runtime.transfer.service import KvService
 class KvServer:
     """Binds when it is made, so that a taken port shows before a long load."""
 
-    def __init__(self, host: str, port: int, advertise: str | None) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        advertise: str | None,
+        certificates: Certificates | None = None,
+        require_client_cert: bool = False,
+    ) -> None:
+        self.certificates = certificates
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
         address = join_address(host, port)
         try:
-            port = self._server.add_insecure_port(address)
+            port = add_port(self._server, address, certificates, require_client_cert)
         except RuntimeError:
             raise StartupError(
                 f"cannot serve KV on {address!r}; check --kv-host, or choose another --kv-port"

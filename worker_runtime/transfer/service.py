@@ -71,7 +71,8 @@ class KvService(KvServiceServicer):
 
     async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Resident:
         resident = self._memory.residents.get(wanted.attempt)
-        if resident is None or not hmac.compare_digest(resident.secret, wanted.secret):
+        secret = resident.secret if resident else b""
+        if not (resident and secret and hmac.compare_digest(secret, wanted.secret)):
             await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
         block_bytes, block_tokens = self._memory.pool.block_bytes, self._memory.manager.block_tokens
         if (wanted.weights, wanted.block_bytes) != (self._weights, block_bytes):

@@ -225,3 +225,19 @@ def test_the_openmp_runtime_is_told_to_stop_spinning_soon(folder):
     env["OMP_DISPLAY_ENV"] = "verbose"
     result = subprocess.run([sys.executable, "-c", script, folder], env=env, capture_output=True)
     assert b"GOMP_SPINCOUNT = '10000'" in result.stderr
+
+
+def test_no_code_or_pickle_in_a_checkpoint_runs(folder, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    expected = generate(load(folder), PROMPTS, 4)
+    (folder / "custom.py").write_text(f"import os; os.mkdir({str(tmp_path / 'ran')!r})")
+    torch.save(MakesFolder(), folder / "pytorch_model.bin")
+    edit(folder / "config.json", auto_map={"AutoModelForCausalLM": "custom.Model"})
+    edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Tokenizer", None]})
+    assert generate(load(folder), PROMPTS, 4) == expected
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, "weights must be safetensors files")
+    assert not (tmp_path / "ran").exists()

@@ -9,11 +9,15 @@ import grpc
 import pytest
 
 from baton.channels import SERVER_OPTIONS
+from baton.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
+from baton.worker import SequenceError
+from tests.support.secured import Authority
 from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
 from worker_runtime.backend import Slice
+from worker_runtime.memory import KvMemory
 from worker_runtime.toy import ToyModel, reference_answer
 from worker_runtime.transfer import peers, puller, service, transports
 
@@ -231,3 +235,12 @@ async def test_a_stream_of_the_wrong_length_fails_the_pull(scheduler, cued, size
     worker = await scheduler.toy(kv_transport="grpc")
     worker.order(*take_over(2, cued.address))
     assert cause in (await worker.next_update(2, "PULL_FAILED")).error
+
+
+async def test_a_source_without_tls_gets_no_secret_and_the_cause_is_logged(cued, tmp_path, caplog):
+    certificates = Certificates(Authority(tmp_path).issue())
+    pulling = puller.Puller(KvMemory(ToyModel(4, 16).kv, 16), "w", "auto", 30, certificates)
+    with pytest.raises(SequenceError, match="it does not use TLS"):
+        await pulling.pull(pull(2, cued.address, 1, 50).pull, 0, None)
+    await pulling.close()
+    assert cued.locates == 0 and f"cannot pull KV from {cued.address}" in caplog.text

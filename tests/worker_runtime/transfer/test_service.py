@@ -118,3 +118,18 @@ def test_a_piece_whose_blocks_were_released_during_the_read_is_not_sent(run, sou
     gather = source.memory.pool.gather
     source.memory.pool.gather = lambda blocks: (source.memory.release(1), gather(blocks))[1]
     assert run(source.ask("Read")) == "NOT_FOUND"
+
+
+@pytest.mark.parametrize("method", ["Read", "Locate", "Confirm"])
+def test_a_pull_needs_the_secret_of_that_very_attempt(run, source, method):
+    for attempt, secret in ((2, b"the second's"), (3, b"")):
+        order = place(attempt, range(5)).place
+        order.kv_secret = secret
+        source.memory.place(Sequence(order, 100))
+
+    def ask(attempt, secret):
+        version = source.memory.residents[attempt].version
+        return run(source.ask(method, version, attempt=attempt, secret=secret, end=0))
+
+    assert not isinstance(ask(2, b"the second's"), str)
+    assert [ask(2, SECRET), ask(1, b"the second's"), ask(1, b""), ask(3, b"")] == ["NOT_FOUND"] * 4

@@ -1,0 +1,45 @@
+"""Keys as settings and on the wire. No message here ever quotes one."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+from baton.settings import Option, SettingError
+
+_MAX_FILE_BYTES = 2**16
+
+
+def secret_option(help: str) -> str | None:
+    """Declares a flag that is left out of its class's repr."""
+    return dataclasses.field(default=None, repr=False, metadata={"option": Option(help)})
+
+
+def check_key(key: str, name: str) -> str:
+    """`name` is what an error calls it. Raises SettingError."""
+    if not key:
+        raise SettingError(f"{name} is empty")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise SettingError(f"{name} must be printable ASCII with no spaces or line breaks")
+    return key
+
+
+def read_key(key: str | None, file: Path | None, name: str) -> str | None:
+    """A key that is given as it is or in a file, or None. Raises SettingError."""
+    if file is None:
+        return None if key is None else check_key(key.strip(), name)
+    if key is not None:
+        raise SettingError(f"{name} is given both as a value and in a file; keep one")
+    try:
+        with file.expanduser().open("rb") as opened:
+            data = opened.read(_MAX_FILE_BYTES)
+    except (OSError, ValueError, RuntimeError) as error:
+        # Not the path, because a key may have been put in its place.
+        cause = getattr(error, "strerror", None) or "it is no valid path"
+        raise SettingError(f"cannot read the file of {name}: {cause}") from None
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    return check_key(data.decode(encoding, errors="replace").strip(), f"the key in {file}")
+
+
+def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
+    """The metadata that presents a key."""
+    return (("authorization", f"Bearer {key}"),) if key else ()
