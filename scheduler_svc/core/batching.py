@@ -50,7 +50,7 @@ class _Draft:
 
         end = self._reach(attempt, start)
         if end is None:
-            return False
+            return attempt.request.overdue  # a more urgent one may be allowed a longer step
         end, encode = self._stop_at_encoder(attempt, start, end)
         partial = end < length or attempt.ordered > 0
         if end == start or (partial and not self._partials_left):

@@ -5,11 +5,12 @@ from collections import deque
 _KEPT = 512
 _EVERY = 16
 _SHORT_SHARE = 0.02
+_FIRST_GUESS = 8
 
 
 class AnswerLengths:
     def __init__(self) -> None:
-        self.nearly_all_reach = 1  # tokens
+        self.nearly_all_reach = _FIRST_GUESS  # tokens
         self._recent: deque[int] = deque(maxlen=_KEPT)
         self._seen = 0
 

@@ -33,7 +33,10 @@ def preempt(
         return
 
     destination = _destination(books, victim)
-    costs_ms = _costs_ms(books, victim, short_blocks > 0, destination)
+    # A move frees its blocks a step later at each end, which an arrival would spend waiting.
+    steps = victim.worker.steps
+    move_delay_ms = 2 * steps[-1].duration_ms if steps and not for_growth else 0.0
+    costs_ms = _costs_ms(books, victim, short_blocks > 0, destination, move_delay_ms)
     forced = books.settings.preemption_mode
     mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
     reason = why(mode, costs_ms=costs_ms)
@@ -75,7 +78,11 @@ def pause_if_held(books: Books, request: Request) -> None:
 
 
 def _costs_ms(
-    books: Books, victim: Attempt, for_blocks: bool, destination: placement.Option | None
+    books: Books,
+    victim: Attempt,
+    for_blocks: bool,
+    destination: placement.Option | None,
+    move_delay_ms: float,
 ) -> dict[Mode, float]:
     """The time that each possible mode would add, all told."""
     worker, timing = victim.worker, victim.worker.timing
@@ -87,7 +94,7 @@ def _costs_ms(
     if victim.filled and fits_on_host and books.fleet.may_stay(victim):
         costs_ms[Mode.SWAP] = 2 * timing.host.ms(tokens)
     if destination:
-        costs_ms[Mode.MOVE] = destination.worker.timing.link.ms(tokens)
+        costs_ms[Mode.MOVE] = destination.worker.timing.link.ms(tokens) + move_delay_ms
     shared = worker.kv.shared(victim.hashes) * worker.spec.block_tokens
     costs_ms[Mode.RECOMPUTE] = max(
         timing.prefill_ms(min(shared, tokens), tokens), timing.step_ms(StepShape(chunk_tokens=1))
