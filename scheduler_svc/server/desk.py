@@ -177,7 +177,8 @@ class Desk:
             job.timer = None
         if job.lobby is not None:
             job.lobby.remove(job)
-        if job.model and job.request:
+        # Emptying a long queue takes seconds, and at a stop only a trace needs the core's record.
+        if job.model and job.request and (job.trace.sampled or not self.stopping):
             job.model.withdraw(job.request, ending)
 
     def _next_timeout(self, job: Job) -> tuple[float, Ending]:

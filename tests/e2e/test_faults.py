@@ -56,15 +56,18 @@ def test_a_drained_worker_s_sequences_move_with_their_kv(tmp_path, drain):
 
 def test_after_a_scheduler_s_sigterm_answers_resume_and_caches_are_kept(tmp_path):
     with Cluster(tmp_path, lending=False) as cluster:
-        cluster.add_pair(toy_step_ms=40)
+        cluster.add_pair(toy_step_ms=40, max_sequences=1)
         cluster.wait_ready()
         assert cluster.client.generate(PROMPT, max_tokens=1).result().usage.cached_tokens == 0
         stream, token_ids = begin(cluster, "another")
+        waiting = cluster.client.generate(PROMPT, max_tokens=3)
+        waiting.accepted()
         assert cluster.scheduler.stop() == 0
         cluster.scheduler.start()
         wait_until(lambda: cluster.serving() and stream.request_id in cluster.requests())
         read_on(cluster, stream, token_ids)
-        again = cluster.client.generate(PROMPT, max_tokens=3).result()
+        stream.cancel()
+        again = waiting.result()
     assert token_ids == reference_answer("another", len(token_ids), ignore_eos=True)
     assert again.token_ids == reference_answer(PROMPT, 3)
     assert again.usage.cached_tokens == len(PROMPT) // 16 * 16
