@@ -1,7 +1,9 @@
 """Fills a scheduler's queue, and measures its memory and an urgent request's time to first token.
 
-Every slot of the toy workers is taken by a long answer, so each urgent request needs a victim. It
-exits with 1 if the scheduler's peak memory passes 1 GB, or the median time more than doubles.
+Every slot of the toy workers is taken by a long answer, so each urgent request needs a victim. The
+baseline is a second cluster with a short queue. The two are probed in turn, so that a machine's
+changing load meets both alike. It exits with 1 if the peak memory passes 1 GB, or the median time
+is more than twice the baseline's.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 
 import grpc
@@ -66,49 +69,50 @@ class Backlog:
             await self._news.wait()
 
 
-def memory_bytes(part: Part, field: str) -> int:
+def peak_bytes(part: Part) -> int:
     status = Path(f"/proc/{part.process.pid}/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) * 1024
+    return int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0]) * 1024
 
 
-async def urgent_ttft_ms(client: AsyncClient, probes: int, tenant: str) -> float:
-    times_ms = []
-    for index in range(probes):
-        began_s = time.perf_counter()
-        stream = client.generate(f"{index} " * 32, max_tokens=2, ignore_eos=True, tenant=tenant)
-        await stream.read()
-        times_ms.append((time.perf_counter() - began_s) * 1000)
-        await stream.result()
-        await asyncio.sleep(0.05)  # the victim gets its slot back
-    return statistics.median(times_ms)
+async def urgent_ttft_ms(client: AsyncClient, index: int) -> float:
+    began_s = time.perf_counter()
+    stream = client.generate(f"{index} " * 32, max_tokens=2, ignore_eos=True)
+    await stream.read()
+    ttft_ms = (time.perf_counter() - began_s) * 1000
+    await stream.result()
+    await asyncio.sleep(0.02)  # the victim gets its slot back
+    return ttft_ms
 
 
-async def run(cluster: Cluster, arguments: argparse.Namespace) -> bool:
-    async with (
-        AsyncClient(cluster.address) as client,
-        grpc.aio.insecure_channel(cluster.address, options=CHANNEL_OPTIONS) as channel,
-        asyncio.TaskGroup() as tasks,
-    ):
-        backlog = Backlog(channel, arguments.prompt_tokens)
-        tasks.create_task(backlog.read())
-        medians_ms, sizes = [], []
-        for size in (SHORT_QUEUE, arguments.requests):
-            await backlog.grow_to(size + 4 * SLOTS)  # some run, or hold KV while they wait
-            await urgent_ttft_ms(client, 5, "warm-up")
-            medians_ms.append(await urgent_ttft_ms(client, arguments.probes, f"urgent-{size}"))
-            sizes.append(memory_bytes(cluster.scheduler, "VmRSS"))
-            waiting = (await client.cluster()).models[0].waiting
-            print(f"{waiting} waiting: {sizes[-1] / 1e6:.0f} MB, TTFT {medians_ms[-1]:.1f} ms")
-        peak_bytes = memory_bytes(cluster.scheduler, "VmHWM")
-        slowdown = medians_ms[1] / medians_ms[0]
-        each_bytes = (sizes[1] - sizes[0]) / (arguments.requests - SHORT_QUEUE)
-        print(f"peak {peak_bytes / 1e6:.0f} MB, {each_bytes:.0f} bytes a request")
-        print(f"an urgent request's median TTFT is {slowdown:.2f} times as long")
+async def run(clusters: dict[int, Cluster], prompt_tokens: int, probes: int) -> bool:
+    """`clusters` are by the length of their queue, the short one first."""
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        clients = {}
+        for size, cluster in clusters.items():
+            clients[size] = await stack.enter_async_context(AsyncClient(cluster.address))
+            channel = grpc.aio.insecure_channel(cluster.address, options=CHANNEL_OPTIONS)
+            backlog = Backlog(await stack.enter_async_context(channel), prompt_tokens)
+            tasks.create_task(backlog.read())
+            await backlog.grow_to(size + 2 * SLOTS)  # some of them run
 
-        began_s = time.monotonic()
-        await asyncio.to_thread(cluster.scheduler.stop)
-        print(f"the scheduler exited {time.monotonic() - began_s:.1f} s after SIGTERM")
-    return peak_bytes <= MOST_BYTES and slowdown <= MOST_SLOWDOWN
+        times_ms: dict[int, list[float]] = {size: [] for size in clusters}
+        for index in range(probes):
+            for size, client in clients.items():
+                times_ms[size].append(await urgent_ttft_ms(client, index))
+
+        medians_ms = [statistics.median(each) for each in times_ms.values()]
+        peaks_bytes = [peak_bytes(cluster.scheduler) for cluster in clusters.values()]
+        for size, ttft_ms, peak in zip(clusters, medians_ms, peaks_bytes, strict=True):
+            waiting = (await clients[size].cluster()).models[0].waiting
+            began_s = time.monotonic()
+            await asyncio.to_thread(clusters[size].scheduler.stop)
+            print(
+                f"{waiting} waiting: peak {peak / 1e6:.0f} MB, median TTFT {ttft_ms:.1f} ms, "
+                f"exit {time.monotonic() - began_s:.1f} s after SIGTERM"
+            )
+    slowdown = medians_ms[1] / medians_ms[0]
+    print(f"an urgent request's TTFT is {slowdown:.2f} times as long")
+    return peaks_bytes[1] <= MOST_BYTES and slowdown <= MOST_SLOWDOWN
 
 
 def main() -> int:
@@ -120,10 +124,15 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.requests <= SHORT_QUEUE or not 3 <= arguments.prompt_tokens <= 2000:
         parser.error(f"--requests must be above {SHORT_QUEUE}, and --prompt-tokens from 3 to 2000")
-    with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
-        cluster.add_pair(max_sequences=SLOTS, toy_step_ms=arguments.toy_step_ms)
-        cluster.wait_ready()
-        return int(not asyncio.run(run(cluster, arguments)))
+    with ExitStack() as stack:
+        clusters = {}
+        for size in (SHORT_QUEUE, arguments.requests):
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            clusters[size] = stack.enter_context(Cluster(folder))
+            clusters[size].add_pair(max_sequences=SLOTS, toy_step_ms=arguments.toy_step_ms)
+        for cluster in clusters.values():
+            cluster.wait_ready()
+        return int(not asyncio.run(run(clusters, arguments.prompt_tokens, arguments.probes)))
 
 
 if __name__ == "__main__":
