@@ -21,7 +21,7 @@ from baton.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests.support.cluster import Cluster
 
 WAVE_REQUESTS = 500
-MAX_WAITING_REQUESTS = 150  # so that some of each wave find the queue full
+MAX_WAITING_REQUESTS = 100  # so that some of each wave find the queue full
 WAVES_PER_HANG_UP = 10
 SAMPLES = 10
 WARM_SAMPLES = 3
@@ -118,7 +118,7 @@ class Soak:
 
 
 def add_worker(cluster: Cluster, role: str, name: str) -> None:
-    cluster.add(role, name, toy_step_ms=20, kv_tokens=32_768)
+    cluster.add(role, name, toy_step_ms=20, kv_tokens=32_768, max_sequences=64)
 
 
 async def run(cluster: Cluster, requests: int, kills: int, seed: int) -> bool:
