@@ -39,9 +39,9 @@ class _UpdateKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UpdateKind
     UPDATE_KIND_SWAPPED_OUT: _UpdateKind.ValueType  # 5
     """Its KV is in host memory, its blocks are free, and all its tokens have been reported."""
     UPDATE_KIND_SWAPPED_IN: _UpdateKind.ValueType  # 6
-    """Its KV is back on the device, and its host memory is free."""
+    """Its KV is back on the device, and its host memory is free. Its next token is in a later report."""
     UPDATE_KIND_PULLED: _UpdateKind.ValueType  # 7
-    """Its KV has arrived, and the source confirmed it."""
+    """Its KV has arrived, and the source confirmed it. Its next token is in a later report."""
     UPDATE_KIND_PULL_FAILED: _UpdateKind.ValueType  # 8
     """Its KV did not arrive. It keeps its blocks until it is released."""
 
@@ -61,9 +61,9 @@ UPDATE_KIND_PAUSED: UpdateKind.ValueType  # 4
 UPDATE_KIND_SWAPPED_OUT: UpdateKind.ValueType  # 5
 """Its KV is in host memory, its blocks are free, and all its tokens have been reported."""
 UPDATE_KIND_SWAPPED_IN: UpdateKind.ValueType  # 6
-"""Its KV is back on the device, and its host memory is free."""
+"""Its KV is back on the device, and its host memory is free. Its next token is in a later report."""
 UPDATE_KIND_PULLED: UpdateKind.ValueType  # 7
-"""Its KV has arrived, and the source confirmed it."""
+"""Its KV has arrived, and the source confirmed it. Its next token is in a later report."""
 UPDATE_KIND_PULL_FAILED: UpdateKind.ValueType  # 8
 """Its KV did not arrive. It keeps its blocks until it is released."""
 Global___UpdateKind: _TypeAlias = UpdateKind  # noqa: Y015

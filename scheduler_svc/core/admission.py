@@ -37,9 +37,8 @@ def barred(worker: Worker, request: Request, kept: Kept) -> Wait | None:
     """What keeps it off this worker, however much room there is."""
     if kept.behind and request.urgency >= kept.closed_from:
         return Wait(Cause.BEHIND, worker.name, behind=kept.behind.as_other())
-    at_home = request.attempt is not None and request.attempt.worker is worker
-    if request.suspect and not at_home:
-        others = (*(attempt.request for attempt in worker.suspects), *worker.claims)
+    if request.suspect:
+        others = (*(a.request for a in worker.suspects if a.has_slot), *worker.claims)
         if any(other.suspect and other is not request for other in others):
             return Wait(Cause.SUSPECT, worker.name)
     return None

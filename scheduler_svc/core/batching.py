@@ -16,7 +16,7 @@ def order_batches(books: Books, worker: Worker) -> None:
         if not draft.chunks:
             return
         _order(books, worker, draft)
-        if books.queue or books.lane.members:
+        if books.queue or books.restarts or books.lane.members:
             books.changed = True  # let the queue top the worker up before the next batch is cut
             return
 

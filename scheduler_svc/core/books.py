@@ -22,6 +22,9 @@ from scheduler_svc.core.states import WAITING, State, is_legal
 from scheduler_svc.core.tenants import Tenants
 from scheduler_svc.core.worker import Attempt, Claim, Worker
 
+# Room that waits on a transfer may be long in coming. After this, other workers are tried again.
+CLAIM_PATIENCE_S = 0.5
+
 
 class Books:
     def __init__(self, settings: CoreSettings, policy: Policy, attempt_ids: Iterator[int]) -> None:
@@ -35,10 +38,12 @@ class Books:
         self.lane = Lane(settings)
         self.answers = AnswerLengths()
         self.requests: dict[Request, None] = {}
-        self.queue = Queue()
+        self.queue = Queue()  # requests with no token yet
+        self.restarts = Queue()  # answers that have begun, and need their KV computed again
         # Requests that none of the present workers can serve, set aside so that they block
         # nobody, each with the time at which to ask whether any ever will.
         self.shelf: dict[Request, float] = {}
+        self.shelf_due_s = inf
         self.transfers: dict[Request, float] = {}  # with the time at which each is given up
 
         self.plan = Plan()
@@ -62,9 +67,11 @@ class Books:
         return Outlook(self.now_s, self.fleet.healthy, self.settings)
 
     def next_timer_s(self) -> float | None:
-        times = [*self.transfers.values(), *self.shelf.values()]
-        if self.fleet.ready and (due_s := self.lane.next_due_s(self.fleet.healthy)) is not None:
-            times.append(due_s)
+        times = [*self.transfers.values(), self.shelf_due_s]
+        if self.transfers and any(worker.claims for worker in self.fleet):
+            times.append(self.now_s + CLAIM_PATIENCE_S)
+        if self.fleet.ready and (next_in := self.lane.next_in(self.fleet.healthy)):
+            times.append(next_in[0])
         return min((at_s for at_s in times if at_s < inf), default=None)
 
     def order(self, worker: Worker, order: Order) -> None:
@@ -165,7 +172,8 @@ class Books:
         self.changed = True
         if not (request.overdue or request.held or request in self.shelf):
             attempt = request.attempt
-            (self.fleet.parked[attempt.worker] if attempt else self.queue).add(request)
+            unplaced = self.restarts if request.output else self.queue
+            (self.fleet.parked[attempt.worker] if attempt else unplaced).add(request)
 
     def time_wait(self, request: Request) -> None:
         """A placed prompt for which no chunk is being computed is waiting too."""

@@ -6,22 +6,24 @@ from math import inf
 
 from scheduler_svc.core import admission, intake, placement, victims
 from scheduler_svc.core.admission import Kept
-from scheduler_svc.core.books import Books
+from scheduler_svc.core.books import CLAIM_PATIENCE_S, Books
 from scheduler_svc.core.placement import Option
-from scheduler_svc.core.preemption import preempt
+from scheduler_svc.core.preemption import preempt, preempt_for_quota
 from scheduler_svc.core.queue import Queue
 from scheduler_svc.core.reasons import Cause, Displaced, Note, Wait
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.starting import blocks_to_start, start
 from scheduler_svc.core.states import WAITING, State
 from scheduler_svc.core.tenants import Tenant
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.worker import Claim, Worker
 
 # A policy may reorder this many requests at the front. The more it is shown, the longer until it
 # is asked again, so the cost of a decision stays the same however long the queue is.
 REVIEW_WINDOW = 1024
 _REVIEW_EVERY_S = 0.01
 _REVIEW_S_A_REQUEST = 0.0004
+
+_LOOK_AHEAD = 16
 
 
 def dispatch(books: Books) -> None:
@@ -46,28 +48,25 @@ def _settle_claims(books: Books, worker: Worker) -> None:
         )
         if fits and request.state in WAITING:
             start(books, request, worker, claim.decodes)
-        elif worker.stopping or request.state is State.YIELDING:
+        elif request.state is State.YIELDING or _worth_waiting(books, worker, claim):
             owed_blocks += claim.blocks
             owed_slots += 1
         else:  # less came free than was counted on
             books.abandon_claim(request)
 
 
+def _worth_waiting(books: Books, worker: Worker, claim: Claim) -> bool:
+    if books.now_s < claim.made_s + CLAIM_PATIENCE_S:
+        return bool(worker.stopping)
+    return any(attempt.awaits for attempt in worker.stopping)
+
+
 def _admit_to_lane(books: Books) -> None:
-    lane = books.lane
-    passed_over = []
-    while (due_s := lane.next_due_s(books.fleet.healthy)) is not None and due_s <= books.now_s:
-        request = lane.longest_waiter()
-        if request.flow.tenant.has_quota_for(request):
-            with books.reordering(request):
-                lane.add(request)
-            request.record(books.now_s, Note("overdue: it now goes before all others"))
-        else:  # it waits by its tenant's own doing, and would only block the lane
-            lane.track(request, False, books.now_s)
-            passed_over.append(request)
-    for request in passed_over:
-        request.waited_s = min(0.0, books.settings.max_wait_s - 1)
-        books.time_wait(request)
+    while (next_in := books.lane.next_in(books.fleet.healthy)) and next_in[0] <= books.now_s:
+        request = next_in[1]
+        with books.reordering(request):
+            books.lane.add(request)
+        request.record(books.now_s, Note("overdue: it now goes before all others"))
 
 
 def _review(books: Books) -> None:
@@ -88,14 +87,15 @@ def _review(books: Books) -> None:
 class _Pass:
     """Merges the lane, the queue and each worker's parked requests by rank.
 
-    A request that cannot start blocks its own queue, and keeps those after it from taking the
-    room that it waits for.
+    A request that cannot start keeps those after it from taking the room that it waits for. It
+    blocks its own queue, unless there are workers that it cannot use.
     """
 
     def __init__(self, books: Books) -> None:
         self._books = books
         self._kept: defaultdict[Worker, Kept] = defaultdict(Kept)
         self._over_quota: set[Tenant] = set()
+        self._passed: set[Request] = set()
         for worker in books.fleet:
             if worker.starving:
                 first = worker.starving[0].request
@@ -106,7 +106,7 @@ class _Pass:
         for request in sorted(books.lane.members, key=Request.rank):
             if request.state in WAITING and not request.claim:
                 self._offer(request)
-        queues = [queue for queue in (books.queue, *books.fleet.parked.values()) if queue]
+        queues = [q for q in (books.queue, books.restarts, *books.fleet.parked.values()) if q]
         heads = [(head.rank(), index) for index, q in enumerate(queues) if (head := self._first(q))]
         heapify(heads)
         while heads:
@@ -116,28 +116,38 @@ class _Pass:
                 heappush(heads, (head.rank(), index))
 
     def _first(self, queue: Queue) -> Request | None:
-        return queue.first(self._over_quota if queue is self._books.queue else ())
+        unplaced = queue is self._books.queue or queue is self._books.restarts
+        return queue.first(self._over_quota if unplaced else (), self._passed)
 
     def _offer(self, request: Request) -> bool:
         """False means that it still waits, and so do those behind it."""
         books = self._books
-        attempt = request.attempt
+        attempt, tenant = request.attempt, request.flow.tenant
         workers = books.fleet.for_parked(attempt) if attempt else books.fleet.for_prompt(request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
-        if not request.flow.tenant.has_quota_for(request):
-            self._over_quota.add(request.flow.tenant)
+        if not (tenant.has_quota_for(request) or preempt_for_quota(books, request)):
+            self._over_quota.add(tenant)
             books.note_wait(request, Wait(Cause.QUOTA))
             return True
         hands_off = attempt is None and not any(workers.values())
         if hands_off and admission.decode_is_full(books, request):
-            books.note_wait(request, Wait(Cause.DECODE_SLOTS))
+            wait: Wait | None = Wait(Cause.DECODE_SLOTS)
+        else:
+            options = [placement.need_on(books, request, *where) for where in workers.items()]
+            wait = self._find_room(request, options)
+        if wait is None:
+            return True
+        books.note_wait(request, wait)
+        choosy = not workers.keys() >= books.fleet.prefillers or books.fleet.draining
+        if (
+            attempt
+            or not (choosy or wait.cause is Cause.SUSPECT)
+            or len(self._passed) >= _LOOK_AHEAD
+        ):
             return False
-        options = [placement.need_on(books, request, *where) for where in workers.items()]
-        wait = self._find_room(request, options)
-        if wait:
-            books.note_wait(request, wait)
-        return wait is None
+        self._passed.add(request)  # those behind it may fit where it cannot go
+        return True
 
     def _nowhere_to_go(self, request: Request) -> bool:
         books = self._books

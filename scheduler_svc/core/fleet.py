@@ -8,6 +8,8 @@ from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.worker import Attempt, Health, Worker
 
+_HOPELESS_TRANSFERS = 2
+
 
 class Fleet:
     def __init__(self, settings: CoreSettings) -> None:
@@ -16,6 +18,8 @@ class Fleet:
         # For each worker, the waiting requests whose KV it holds.
         self.parked: dict[Worker, Queue] = {}
         self.healthy: list[Worker] = []
+        self.prefillers: set[Worker] = set()  # among the healthy
+        self.draining = False
         self.ready = False
         self._shortest = 0
         self._usual: dict[Worker, bool] | None = None  # `for_prompt` of any ordinary request
@@ -90,12 +94,13 @@ class Fleet:
                 found[worker] = True
             elif peers:
                 found[worker] = False
-        if found or not request.output:
+        cut_off = request.failed_transfers >= _HOPELESS_TRANSFERS
+        if not request.output or (found and not cut_off):
             return found
-        # An answer that has outgrown the prefill workers, or whose weights are being retired, is
-        # finished wherever it can be.
+        # An answer that has outgrown the prefill workers, whose KV does not get through, or whose
+        # weights are being retired, is finished wherever it can be.
         last_resorts = decoders if decoders and self.ready else self._draining_for(request)
-        return {worker: True for worker in last_resorts if _can_prefill(worker, request)}
+        return {worker: True for worker in last_resorts if _can_prefill(worker, request)} or found
 
     def destinations(self, attempt: Attempt) -> list[Worker]:
         """The other workers to which its KV could move."""
@@ -111,7 +116,7 @@ class Fleet:
         others = self.destinations(attempt)
         if not self.may_stay(attempt) or (home.health is Health.DRAINING and others):
             return dict.fromkeys(others, True)
-        if request.transfer_failed or (attempt.decodes and not self._moving):
+        if request.failed_transfers or (attempt.decodes and not self._moving):
             return {home: True}
         return dict.fromkeys([home, *others], True)
 
@@ -142,6 +147,8 @@ class Fleet:
         self.healthy = [worker for worker in self if worker.health is Health.HEALTHY]
         self._shortest = min((worker.max_length for worker in self.healthy), default=0)
         self._usual = None
+        self.prefillers = set(filter(self._prefills, self.healthy))
+        self.draining = any(worker.health is Health.DRAINING for worker in self)
         self.ready = any(
             first is second or _linked(first, second)
             for first in filter(self._prefills, self.healthy)

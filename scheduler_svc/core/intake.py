@@ -1,6 +1,8 @@
 """Accepts requests, and refuses those that can never finish or for which the queue is too long."""
 
-from math import inf
+from collections.abc import Iterator
+from itertools import islice
+from math import ceil, inf
 
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.reasons import Cause, Wait
@@ -14,6 +16,7 @@ from scheduler_svc.core.tenants import Backlog, Tenant
 JOIN_GRACE_S = 3.0
 
 _NO_TARGETS = Targets()
+_SHELF_SEARCH = 64
 
 
 def submit(books: Books, request: Request) -> None:
@@ -49,11 +52,19 @@ def shelve(books: Books, request: Request) -> None:
     patience_s = books.settings.max_wait_s if request.limit else JOIN_GRACE_S
     with books.reordering(request):
         books.lane.discard(request)
-        books.shelf[request] = books.now_s + patience_s
+        _ask_again(books, request, patience_s)
     books.note_wait(request, Wait(Cause.NO_WORKER))
 
 
+def _ask_again(books: Books, request: Request, after_s: float) -> None:
+    """On a whole second, so that the shelf is gone through at most once a second."""
+    books.shelf[request] = due_s = ceil(books.now_s + after_s)
+    books.shelf_due_s = min(books.shelf_due_s, due_s)
+
+
 def expire_shelf(books: Books) -> None:
+    if books.now_s < books.shelf_due_s:
+        return
     for request in [request for request, at_s in books.shelf.items() if at_s <= books.now_s]:
         if not request.limit:
             books.end(request, Outcome.TOO_LARGE, _too_large(books, request))
@@ -61,9 +72,10 @@ def expire_shelf(books: Books) -> None:
             why = f"no worker has the weights that began this answer ({request.weights})"
             books.end(request, Outcome.WEIGHTS_GONE, f"{why}: send it again from the start")
         elif request.weights:
-            books.shelf[request] = books.now_s + max(books.settings.max_wait_s, JOIN_GRACE_S)
+            _ask_again(books, request, max(books.settings.max_wait_s, JOIN_GRACE_S))
         else:
             books.shelf[request] = inf  # a worker that could serve it was here, and may return
+    books.shelf_due_s = min(books.shelf.values(), default=inf)
 
 
 def sizes_known(books: Books) -> bool:
@@ -147,7 +159,7 @@ def _make_way(books: Books, request: Request) -> str:
     for owner, backlog, most_requests, most_tokens, flag in scopes:
         requests = backlog.requests + 1 - len(refused)
         tokens = backlog.tokens + request.prompt_tokens - sum(r.prompt_tokens for r in refused)
-        others = books.queue.last_unstarted(urgency, owner) if backlog.requests else iter(())
+        others = _refusable(books, urgency, owner) if backlog.requests else iter(())
         while requests > most_requests or tokens > most_tokens:
             why = f"{flag}-tokens is {most_tokens}"
             if requests > most_requests:
@@ -161,6 +173,15 @@ def _make_way(books: Books, request: Request) -> str:
     for other, why in refused.items():
         books.end(other, Outcome.OVERLOADED, why)
     return ""
+
+
+def _refusable(books: Books, urgency: int, tenant: Tenant | None) -> Iterator[Request]:
+    """Less urgent requests that have not begun: first those that no worker can serve."""
+    for request in islice(reversed(books.shelf), _SHELF_SEARCH):
+        begun = request.started or request.output
+        if request.urgency > urgency and not begun and tenant in (None, request.flow.tenant):
+            yield request
+    yield from books.queue.last_unstarted(urgency, tenant)
 
 
 def _refuse(books: Books, request: Request, outcome: Outcome, why: str) -> None:

@@ -6,6 +6,7 @@ from sortedcontainers import SortedList
 
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.tenants import Tenant
 from scheduler_svc.core.worker import Worker
 
 
@@ -20,29 +21,43 @@ class Lane:
         self.settings = settings
         self.members: dict[Request, int] = {}  # with the KV tokens that each counts for
         self._tokens = 0
-        self._since: dict[Request, float] = {}  # when one unbroken wait would have begun
-        self._clocks = SortedList[tuple[float, int, Request]]()
+        self._since: dict[Request, tuple[float, Tenant | None]] = {}
+        # Waiters by when one unbroken wait would have begun. A tenant with a quota has its own
+        # list, which can be passed over as a whole.
+        self._clocks: dict[Tenant | None, SortedList[tuple[float, int, Request]]] = {}
 
     def track(self, request: Request, waiting: bool, now_s: float) -> None:
         if waiting == (request in self._since):
             return
         if waiting:
-            since_s = self._since[request] = now_s - request.waited_s
-            self._clocks.add((since_s, request.serial, request))
+            tenant = request.flow.tenant
+            since_s, group = (
+                now_s - request.waited_s,
+                tenant if tenant.settings.kv_quota_tokens else None,
+            )
+            self._since[request] = (since_s, group)
+            if group not in self._clocks:
+                self._clocks[group] = SortedList()
+            self._clocks[group].add((since_s, request.serial, request))
         else:
-            since_s = self._since.pop(request)
-            self._clocks.remove((since_s, request.serial, request))
+            since_s, group = self._since.pop(request)
+            self._clocks[group].remove((since_s, request.serial, request))
+            if group and not self._clocks[group]:
+                del self._clocks[group]
             request.waited_s = now_s - since_s
 
-    def next_due_s(self, workers: Sequence[Worker]) -> float | None:
-        """When the longest waiter may join. None until a member ends, if there is no room."""
-        if not self._since:
-            return None
-        since_s, _, request = self._clocks[0]
-        return since_s + self.settings.max_wait_s if self._has_room(request, workers) else None
-
-    def longest_waiter(self) -> Request:
-        return self._clocks[0][2]
+    def next_in(self, workers: Sequence[Worker]) -> tuple[float, Request] | None:
+        """When the longest waiter may join. With no room, None until a member ends."""
+        heads = [clocks[0] for clocks in self._clocks.values() if clocks]
+        for since_s, _, request in sorted(heads):
+            # One member is enough to wait for a tenant's quota. More would only fill the lane.
+            tenant = request.flow.tenant
+            if tenant.has_quota_for(request) or all(
+                m.flow.tenant is not tenant for m in self.members
+            ):
+                due_s = since_s + self.settings.max_wait_s
+                return (due_s, request) if self._has_room(request, workers) else None
+        return None
 
     def add(self, request: Request) -> None:
         request.overdue = True

@@ -44,7 +44,8 @@ class Option:
 
 
 def need_on(books: Books, request: Request, worker: Worker, decodes: bool) -> Option:
-    return Option(worker, Claim(blocks_to_start(books.settings, request, worker, decodes), decodes))
+    blocks = blocks_to_start(books.settings, request, worker, decodes)
+    return Option(worker, Claim(blocks, decodes, books.now_s))
 
 
 def weigh(books: Books, request: Request, options: list[Option]) -> list[Option]:

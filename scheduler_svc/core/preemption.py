@@ -1,12 +1,14 @@
 """Makes a victim yield in the cheapest way that it can survive."""
 
+from bisect import bisect_left
 from functools import partial
+from itertools import accumulate
 
 from baton.costs import StepShape
 from scheduler_svc.core import admission, placement
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.messages import Pause, SwapOut, UpdateKind
-from scheduler_svc.core.reasons import Cause, Mode, Preempted, Reason, Wait
+from scheduler_svc.core.reasons import Cause, Displaced, Mode, Preempted, Reason, Wait
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.states import State
 from scheduler_svc.core.worker import Attempt
@@ -17,9 +19,7 @@ def preempt(
 ) -> None:
     """With `short_blocks` the victim's blocks are wanted, and otherwise only its slot."""
     request = victim.request
-    request.preemptions += 1
-    request.yielded_at_tokens = len(request.output)
-    books.preemptions += 1
+    _count(books, request)
     books.abandon_claim(request)
     why = partial(
         Preempted,
@@ -32,7 +32,8 @@ def preempt(
         books.return_to_source(request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
         return
 
-    destination = _destination(books, victim)
+    may_move = books.settings.preemption_mode in ("auto", "move")
+    destination = _destination(books, victim) if may_move else None
     # A move frees its blocks a step later at each end, which an arrival would spend waiting.
     steps = victim.worker.steps
     move_delay_ms = 2 * steps[-1].duration_ms if steps and not for_growth else 0.0
@@ -41,7 +42,7 @@ def preempt(
     mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
     reason = why(mode, costs_ms=costs_ms)
     if mode is Mode.PAUSE:
-        pause(books, victim, reason)
+        _pause(books, victim, reason)
     elif mode is Mode.SWAP:
         _swap_out(books, victim, reason)
     elif mode is Mode.MOVE and destination:
@@ -50,7 +51,44 @@ def preempt(
         _drop(books, victim, reason)
 
 
-def pause(books: Books, attempt: Attempt, reason: Reason) -> None:
+def try_move(books: Books, attempt: Attempt, reason: Reason) -> None:
+    """Moves it if another worker has room now."""
+    if destination := _destination(books, attempt):
+        _move(books, attempt, destination, reason)
+
+
+def preempt_for_quota(books: Books, winner: Request) -> bool:
+    """Drops the tenant's own less urgent requests, if that makes enough of its quota free."""
+    tenant, bar = winner.flow.tenant, admission.victim_bar(books, winner)
+    short_tokens = tenant.kv_tokens + winner.limit - (tenant.settings.kv_quota_tokens or 0)
+    candidates = [request for request in tenant.charges if request.standing > bar]
+    candidates.sort(key=lambda request: (-request.standing, request.length))
+    freed = list(accumulate(tenant.charges[request] for request in candidates))
+    victims = candidates[: bisect_left(freed, short_tokens) + 1]
+    attempts = [request.attempt for request in victims if request.attempt]
+    if not freed or freed[-1] < short_tokens or not books.can_evict(attempts):
+        return False
+    winner.record(books.now_s, Displaced(tuple(victim.as_other() for victim in victims), 0))
+    for victim in victims:
+        reason = None
+        if victim.attempt:
+            worker = victim.attempt.worker
+            _count(books, victim)
+            short_blocks = worker.blocks_for(short_tokens)
+            reason = Preempted(
+                Mode.RECOMPUTE, winner.as_other(), short_blocks, {}, worker=worker.name
+            )
+        books.requeue(victim, reason)
+    return True
+
+
+def _count(books: Books, victim: Request) -> None:
+    victim.preemptions += 1
+    victim.yielded_at_tokens = len(victim.output)
+    books.preemptions += 1
+
+
+def _pause(books: Books, attempt: Attempt, reason: Reason) -> None:
     """Stops a running attempt. On a worker that cannot pause, it is dropped."""
     if not attempt.worker.spec.can_pause:
         _drop(books, attempt, reason)
@@ -74,7 +112,7 @@ def set_held(books: Books, request: Request, held: bool) -> None:
 
 def pause_if_held(books: Books, request: Request) -> None:
     if request.held and request.attempt and request.state in (State.PREFILLING, State.DECODING):
-        pause(books, request.attempt, Wait(Cause.READER))
+        _pause(books, request.attempt, Wait(Cause.READER))
 
 
 def _costs_ms(
@@ -105,8 +143,8 @@ def _costs_ms(
 def _destination(books: Books, victim: Attempt) -> placement.Option | None:
     """Another worker that has room for it now, and nobody more deserving waiting for that."""
     request = victim.request
-    allowed = books.settings.preemption_mode in ("auto", "move") and victim.worker.spec.can_pause
-    if not (allowed and victim.filled) or request.held or request.transfer_failed:
+    able = victim.worker.spec.can_pause and victim.filled
+    if not able or request.held or request.failed_transfers:
         return None
     options = []
     nothing_kept = admission.Kept()
@@ -140,7 +178,7 @@ def _move(books: Books, attempt: Attempt, destination: placement.Option, reason:
     books.claim(attempt.request, destination.worker, destination.need)
     attempt.leaving = True
     if attempt.has_slot:
-        pause(books, attempt, reason)
+        _pause(books, attempt, reason)
     else:
         attempt.worker.recount(attempt)
         attempt.request.record(books.now_s, reason)

@@ -62,7 +62,9 @@ class Queue:
         self.tokens -= request.length
         request.queue = None
 
-    def first(self, skip: Container[Tenant] = ()) -> Request | None:
+    def first(
+        self, skip: Container[Tenant] = (), passed: Container[Request] = ()
+    ) -> Request | None:
         index = 0
         while index < len(self._by_flow):
             line = self._lines[index]
@@ -70,10 +72,12 @@ class Queue:
                 del self._lines[index]
                 line.served = line.flow.served
                 self._lines.add(line)
-            elif line.flow.tenant in skip:
-                index += 1
-            else:
-                return line.requests[0]
+                continue
+            if line.flow.tenant not in skip:
+                for request in line.requests:
+                    if request not in passed:
+                        return request
+            index += 1
         return None
 
     def front(self, most: int) -> list[Request]:

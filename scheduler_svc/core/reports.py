@@ -15,6 +15,7 @@ _ENDINGS = (UpdateKind.RELEASED, UpdateKind.FINISHED, UpdateKind.FAILED)
 def apply(books: Books, worker: Worker, report: Report) -> None:
     _check_counts(worker, report)
     batch = worker.batches.popleft() if report.batch is not None else None
+    worker.batches_done += batch is not None
     completed = _take_tokens(books, worker, report, batch)
     try:
         if batch is not None and report.batch is not None:
@@ -85,11 +86,13 @@ def _take_tokens(
 
 def _check_token(attempt: Attempt, batch: PendingBatch | None) -> None:
     length = attempt.request.length
+    arriving = attempt.awaits in (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
+    if arriving or not (attempt.has_slot and attempt.current):
+        raise ProtocolViolation(f"attempt {attempt.id} has a token, and is not running")
     if attempt.filled:
-        if attempt.has_slot and attempt.current and length <= attempt.granted:
-            return
-        raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
-    if not (batch and any(a is attempt and chunk.end == length for a, chunk in batch.chunks)):
+        if length > attempt.granted:
+            raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
+    elif not (batch and any(a is attempt and chunk.end == length for a, chunk in batch.chunks)):
         raise ProtocolViolation(f"attempt {attempt.id} has a token before its last chunk")
 
 
@@ -166,7 +169,7 @@ def _apply_update(books: Books, worker: Worker, update: Update, report: Report) 
     attempt.awaits = None
     books.changed = True
     if update.kind is UpdateKind.PULL_FAILED:
-        attempt.request.transfer_failed = True
+        attempt.request.failed_transfers += 1
         books.requeue(attempt.request, Note(f"its transfer failed: {update.error}"))
     elif update.kind in (UpdateKind.PAUSED, UpdateKind.SWAPPED_OUT):
         _stopped(books, attempt, update)
@@ -210,10 +213,11 @@ def _arrived(books: Books, attempt: Attempt, update: Update) -> None:
     rate.observe(update.copied_tokens, update.duration_ms)
     if request.source:
         books.release(request.source)
-        request.source = None
+        request.source, request.failed_transfers = None, 0
         del books.transfers[request]
     books.set_host_blocks(attempt, 0)
     worker.kv.mark_written(attempt.hashes)
+    watch_grant(books.settings, attempt)
     books.set_state(request, State.DECODING)
     pause_if_held(books, request)
 
@@ -221,7 +225,6 @@ def _arrived(books: Books, attempt: Attempt, update: Update) -> None:
 def _note_step(books: Books, worker: Worker, report: Report) -> None:
     """Learns from the step, and works out when a batch ordered now would start."""
     books.stepped[worker] = None
-    worker.owes_since_s = None
     worker.pace = None
     step = report.step
     if step is not None:

@@ -80,7 +80,7 @@ class Request:
     waited_s: float = 0.0
     pace_origin_s: float = 0.0  # token n, from 0, is due n * tpot_slo_ms after this
     yielded_at_tokens: int = -1  # its output's length when it last yielded
-    transfer_failed: bool = False
+    failed_transfers: int = 0  # in a row
     deaths: int = 0
     died_at_tokens: int = 0
     _hashes: tuple[int, Sequence[int]] = (0, ())
@@ -136,7 +136,7 @@ class Request:
         return (not self.output, self.key, self.arrival_s, self.serial)
 
     def hashes(self, block_tokens: int) -> Sequence[int]:
-        """Hashed on first use, so that a long queue costs neither the time nor the memory."""
+        """Hashed on first use, which under most policies is at the front of the queue."""
         if self.hash_blocks and self._hashes[0] != block_tokens:
             self._hashes = (block_tokens, self.hash_blocks(block_tokens))
         return self._hashes[1]

@@ -61,7 +61,7 @@ class Scheduler:
             preemption.set_held(self._at(now_s), request, held)
 
     def reconfigure(self, settings: CoreSettings, now_s: float) -> None:
-        """Takes on new tenants, quotas, targets and limits. The policy and direction must stay."""
+        """Takes on new `tenants`, `priorities` and queue limits. All else must be as it was."""
         self._at(now_s).reconfigure(settings)
 
     def join(self, spec: WorkerSpec, now_s: float, cached_blocks: Iterable[int] = ()) -> Worker:
@@ -162,7 +162,8 @@ class Scheduler:
         books = self.books
         placed = (a.request for w in books.fleet for a in w.attempts.values() if a.current)
         claiming = (request for worker in books.fleet for request in worker.claims)
-        found = {*placed, *claiming, *books.lane.members, *books.shelf, *islice(books.queue, most)}
+        queued = (r for q in (books.queue, books.restarts, books.shelf) for r in islice(q, most))
+        found = {*placed, *claiming, *queued, *books.lane.members}
         return sorted(found, key=Request.rank)[:most]
 
     def why_waiting(self, request: Request) -> Wait | None:

@@ -53,7 +53,7 @@ def grant(books: Books, attempt: Attempt, position: int) -> None:
         worker.pace = None
     attempt.granted = position
     worker.reserve.update(attempt, True)
-    if attempt.filled:
+    if attempt.filled and not attempt.awaits:
         watch_grant(books.settings, attempt)
     orders = books.plan.orders.get(worker)
     if orders and isinstance(last := orders[-1], Grants):

@@ -66,7 +66,8 @@ class Tenants:
         self._settings = settings
         self._tenants: dict[str, Tenant] = {}
         self._serials = count()
-        self._last_started: dict[int, Flow] = {}  # by urgency
+        # For each urgency, the share that a flow had when its turn last came.
+        self._par: dict[int, float] = {}
         self._flows_at: dict[int, int] = {}
 
     def find(self, name: str) -> Tenant | None:
@@ -83,16 +84,18 @@ class Tenants:
         request.urgency = self._settings.urgency(request.priority)
         flow = request.flow = self._flow_of(request)
         flow.requests += 1
+        if not flow.unstarted:  # being idle banks no credit
+            flow.served = max(flow.served, self._par.get(flow.urgency, 0.0))
         if not request.started:
-            if not flow.unstarted and (last := self._last_started.get(flow.urgency)):
-                flow.served = max(flow.served, last.served)  # being idle banks no credit
             self._count_unstarted(request, 1)
 
     def start(self, request: Request) -> None:
         if not request.started:
             request.started = True
             self._count_unstarted(request, -1)
-            self._last_started[request.urgency] = request.flow
+            if not request.overdue:
+                par = self._par.get(request.urgency, 0.0)
+                self._par[request.urgency] = max(par, request.flow.served)
 
     def exit(self, request: Request) -> None:
         if not request.started:
@@ -113,14 +116,8 @@ class Tenants:
             self._tenants[name] = Tenant(name, self._settings.tenant(name))
         tenant = self._tenants[name]
         if urgency not in tenant.flows:
-            last = self._last_started.get(urgency)
-            tenant.flows[urgency] = Flow(
-                tenant,
-                urgency,
-                next(self._serials),
-                token_cost=1 / tenant.settings.weight,
-                served=last.served if last else 0.0,
-            )
+            token_cost = 1 / tenant.settings.weight
+            tenant.flows[urgency] = Flow(tenant, urgency, next(self._serials), token_cost)
             self._flows_at[urgency] = self._flows_at.get(urgency, 0) + 1
         return tenant.flows[urgency]
 
@@ -134,7 +131,7 @@ class Tenants:
         self._flows_at[flow.urgency] -= 1
         if not self._flows_at[flow.urgency]:
             del self._flows_at[flow.urgency]
-            self._last_started.pop(flow.urgency, None)
+            self._par.pop(flow.urgency, None)
 
     def _count_unstarted(self, request: Request, sign: int) -> None:
         request.flow.unstarted += sign

@@ -18,10 +18,10 @@ class Eviction(NamedTuple):
     for_slot: list[Attempt]
     short_blocks: int
 
-    def harm(self) -> float:
-        """Lower is better: no victims at all, or else less urgent ones."""
+    def harm(self) -> tuple[float, int]:
+        """Lower is better: less urgent victims, and then fewer."""
         victims = self.for_blocks + self.for_slot
-        return -min((attempt.request.standing for attempt in victims), default=inf)
+        return (-min((a.request.standing for a in victims), default=inf), len(victims))
 
 
 def choose(

@@ -78,6 +78,7 @@ class Claim(NamedTuple):
 
     blocks: int
     decodes: bool
+    made_s: float
 
 
 class PendingBatch(NamedTuple):
@@ -120,11 +121,12 @@ class Worker:
         self.timing = Timing(spec)
         self.steps: deque[Step] = deque(maxlen=KEPT_STEPS)
         self.batches: deque[PendingBatch] = deque()
+        self.batches_done = 0
         self.free_at_s = 0.0  # when a batch ordered now would start
         self.steps_ahead = 0  # steps that run before then
         self.pace: Pace | None = None  # cached until any of this changes
 
-        self.owes_since_s: float | None = None
+        self.owed_since_s: dict[object, float] = {}  # see health.py
         self.stalls = 0
         self.barred_until_s = 0.0
         self.drain_asked = False

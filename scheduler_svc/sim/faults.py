@@ -4,10 +4,13 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from scheduler_svc.core.messages import Plan
+from scheduler_svc.core.messages import Plan, ProtocolViolation, Report, UpdateKind
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
+from scheduler_svc.sim.violation import Violation
 from scheduler_svc.sim.worker import ModelWorker
+
+_ARRIVALS = (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
 
 
 class Faults:
@@ -36,6 +39,25 @@ class Faults:
         worker = self._sim.workers[name]
         worker.frozen = True
         self._later(partial(_thaw, worker), longest_s=3 * self._sim.settings.stall_timeout_s)
+
+    def lie(self, name: str) -> None:
+        """It reports a token for a sequence that is not running, and must be found out."""
+        sim, stream = self._sim, self._sim.streams.get(name)
+        if stream is None or not stream.open or name in self._down:
+            return
+        idle = [
+            attempt.id
+            for attempt in stream.booked.attempts.values()
+            if not attempt.released and (not attempt.has_slot or attempt.awaits in _ARRIVALS)
+        ]
+        report = Report(attempts=[self._random.choice(idle or [-1])], token_ids=[0])
+        try:
+            sim.tell(sim.core.report, stream.booked, report)
+        except ProtocolViolation:
+            sim.tell(sim.core.leave, stream.booked)
+            self.lose_link(name)
+        else:
+            raise Violation(f"{name} was believed about attempt {report.attempts[0]}")
 
     def forget_cache(self, name: str) -> None:
         pool = self._sim.workers[name].pool
@@ -71,7 +93,14 @@ class Faults:
         """Injects one fault, of any kind."""
         choose = self._random.choice
         name = choose(list(self._sim.workers))
-        on_worker = (self.crash, self.lose_link, self.freeze, self.forget_cache, self.drain)
+        on_worker = (
+            self.crash,
+            self.lose_link,
+            self.freeze,
+            self.lie,
+            self.forget_cache,
+            self.drain,
+        )
         faults = [partial(fault, name) for fault in on_worker]
         if self._sim.live:
             client = choose(list(self._sim.live))

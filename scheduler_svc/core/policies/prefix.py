@@ -1,8 +1,7 @@
 """Policies that order prompts so that cached prefixes are used before they are evicted."""
 
-from collections import defaultdict
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from math import inf
 
 from scheduler_svc.core.policies.base import Outlook, Policy
@@ -21,7 +20,7 @@ class LongestPrefix(Policy):
 
 
 _UNRANKED = (inf,)
-_Prompt = tuple[Sequence[int], Request]
+_Prompt = tuple[list[int], Request]
 
 
 class HeaviestBranch(Policy):
@@ -37,21 +36,36 @@ class HeaviestBranch(Policy):
         # A branch gets lighter as it is served. Walking again only for newcomers finishes it.
         if all(request.key != _UNRANKED for request in requests):
             return [request.key for request in requests]
-        by_arrival = sorted(requests, key=lambda request: request.serial)
-        walk = _walk([(outlook.block_hashes(request), request) for request in by_arrival], 0)
+        walk = _walk([(list(outlook.block_hashes(request)), request) for request in requests])
         places = {request: place for place, request in enumerate(walk)}
         return [(places[request],) for request in requests]
 
 
-def _walk(prompts: list[_Prompt], depth: int) -> Iterator[Request]:
-    """The prompts agree on their first `depth` blocks."""
-    if len(prompts) == 1:
-        yield prompts[0][1]
-        return
-    levels = zip(*(hashes[depth:] for hashes, _ in prompts), strict=False)
-    depth += sum(1 for _ in takewhile(lambda level: len(set(level)) == 1, levels))
-    branches: defaultdict[object, list[_Prompt]] = defaultdict(list)
-    for hashes, request in prompts:
-        branches[hashes[depth] if depth < len(hashes) else request].append((hashes, request))
-    for branch in sorted(branches.values(), key=len, reverse=True):
-        yield from _walk(branch, depth + 1)
+def _walk(prompts: list[_Prompt]) -> Iterator[Request]:
+    """Once the prompts are sorted by their hashes, every branch of the tree is a run of them."""
+    prompts.sort(key=lambda prompt: prompt[0])
+    serials = [request.serial for _, request in prompts]
+    stack = [range(len(prompts))]
+    while stack:
+        run = stack.pop()
+        if len(run) == 1:
+            yield prompts[run.start][1]
+        else:  # the heaviest, then the oldest, goes on top
+            branches = _branches(prompts, run)
+            stack += sorted(branches, key=lambda b: (len(b), -min(serials[b.start : b.stop])))
+
+
+def _branches(prompts: list[_Prompt], run: range) -> Iterator[range]:
+    first, last = prompts[run.start][0], prompts[run.stop - 1][0]
+    depths = range(min(len(first), len(last)))
+    depth = bisect_left(depths, True, key=lambda depth: first[depth] != last[depth])
+
+    def fork(prompt: _Prompt) -> list[int]:
+        return prompt[0][depth : depth + 1]
+
+    start = run.start
+    while start < run.stop:
+        taken = fork(prompts[start])  # empty for a prompt that ends here
+        stop = bisect_right(prompts, taken, start, run.stop, key=fork) if taken else start + 1
+        yield range(start, stop)
+        start = stop

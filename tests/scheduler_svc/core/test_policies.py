@@ -1,9 +1,11 @@
 import tomllib
+from math import inf
 from pathlib import Path
 
 import pytest
 
 from baton.settings import SettingError
+from scheduler_svc.core.policies import BUILT_IN, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
 from tests.support.scenario import Stage
@@ -61,3 +63,14 @@ def test_a_policy_that_cannot_be_used_is_refused_with_the_cause(install, name, m
 def test_prefix_policies_fall_back_with_the_cache_off(policy):
     assert Scheduler(CoreSettings(policy=policy)).policy_name == policy
     assert Scheduler(CoreSettings(policy=policy, prefix_cache=False)).policy_name == "fcfs"
+
+
+def test_dfs_weight_walks_a_tree_deeper_than_the_stack():
+    class Chains:
+        def block_hashes(self, request):
+            return range(request.prompt_tokens)
+
+    policy = BUILT_IN["dfs-weight"]()
+    requests = [Request(str(n), n, 0.0, serial=n, key=(inf,)) for n in range(1, 1025)]
+    keys = policy.review(requests, Chains())
+    assert keys[:1022] == [(place,) for place in range(1023, 1, -1)]
