@@ -91,7 +91,9 @@ def _read_json(path: Path) -> object:
 
 def _parse(document: object) -> Profile:
     if isinstance(document, dict) and document.get("version", _VERSION) != _VERSION:
-        raise ProfileError(f"version is {document['version']!r:.40}, and must be the number {_VERSION}")
+        raise ProfileError(
+            f"version is {document['version']!r:.40}, and must be the number {_VERSION}"
+        )
     top = _object(document, "the file", ["version", *_field_names(Profile)])
     terms = _object(top["costs"], "costs", _field_names(StepCosts))
     costs = StepCosts(**{key: _number(terms, key) for key in terms})

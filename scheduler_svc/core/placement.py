@@ -140,7 +140,9 @@ def _weigh_decode(books: Books, request: Request, option: Option) -> None:
     wait_ms = max(0.0, worker.free_at_s - books.now_s) * 1e3
     if request.attempt and request.attempt.worker is not worker:
         wait_ms += timing.link.ms(request.length)
-    option.cost_ms = step_ms + wait_ms / books.settings.grant_tokens
+    # Where steps take about as long at any load, only the slots in use tell workers apart.
+    load = worker.slots_used / worker.spec.max_sequences
+    option.cost_ms = step_ms * (1 + load) + wait_ms / books.settings.grant_tokens
     option.lent = worker.role is Role.PREFILL
     tightest_ms = pace.slack_for(inf).mean
     if tightest_ms < (request.tpot_slo_ms or inf):

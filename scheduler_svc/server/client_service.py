@@ -14,6 +14,7 @@ from scheduler_svc.server.cluster import describe
 from scheduler_svc.server.desk import Desk
 from scheduler_svc.server.errors import CANCELLED, STOPPING, Context, Ending, Refusal
 from scheduler_svc.server.fleet import Fleet
+from scheduler_svc.server.limits import MAX_DURATION_MS
 from scheduler_svc.server.rpc import write
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ class SchedulerService:
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         call = self._open("Generate", context)
         try:
-            call.start(pb.Start(request=request))
+            timeout_ms = min(max(context.time_remaining() or 0, 0) * 1000, MAX_DURATION_MS)
+            call.start(pb.Start(request=request, timeout_ms=timeout_ms))
             call.outbox.no_more_commands()
             while (message := await call.outbox.next_message()) is not None:
                 for response in _unpack(message):

@@ -43,7 +43,7 @@ class Desk:
         self._shared = Shared(core, count(time_ns()), self.end, crash, settings.cache_secret or "")
         self.models = Registry(settings.models, self._shared)
         self.access = access
-        self.strays = Lobby(core)  # requests for models that no worker has named yet
+        self.strays = Lobby(core, self.end)  # requests for models that no worker has named yet
         self.stopping = False
         self.core_settings = core
         self._settings = settings
@@ -88,6 +88,8 @@ class Desk:
 
     def set_priority(self, job: Job, priority: int) -> None:
         job.ask.priority = priority
+        if job.lobby is not None:
+            job.lobby.refile(job)
         if job.model and job.request:
             job.model.core.set_priority(job.request, job.ask.priority, monotonic())
             job.model.plan_soon()
@@ -184,8 +186,8 @@ class Desk:
     def _next_timeout(self, job: Job) -> tuple[float, Ending]:
         soonest = (job.deadline_s, TIMED_OUT)
         limit_s = self._settings.queue_timeout_s
-        started = job.request is not None and job.request.started
-        if limit_s and not started and job.arrival_s + limit_s < soonest[0]:
+        started = job.output_tokens or (job.request is not None and job.request.started)
+        if limit_s and not started and job.deadline_s == inf:
             message = f"the request did not start within the --queue-timeout-s of {limit_s:g}"
             soonest = (job.arrival_s + limit_s, TIMED_OUT._replace(message=message))
         give_up_s = job.arrival_s + self._settings.rejoin_wait_s

@@ -56,7 +56,7 @@ class Model:
         self.name = name
         self.aliases = aliases
         self.core = Scheduler(shared.settings, shared.attempt_ids)
-        self.lobby = Lobby(shared.settings)
+        self.lobby = Lobby(shared.settings, shared.end)
         self.tokenizing: Tokenizing | None = None  # once a worker has supplied the vocabulary
         self.joining = asyncio.Lock()
         self._shared = shared

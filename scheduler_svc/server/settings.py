@@ -65,7 +65,7 @@ class ServerSettings(ListenerSettings):
         0, "/readyz answers 503 until this many workers have joined.", minimum=0
     )
     queue_timeout_s: float = option(
-        0.0, "A request that has not started by then times out. 0 is never.", minimum=0
+        0.0, "A request with no deadline times out if not started by then. 0 is never.", minimum=0
     )
     worker_timeout_s: float = option(
         3.0, "A worker that is silent for this long is disconnected.", minimum=0.05

@@ -83,8 +83,8 @@ class Cluster:
             self.cut(name)
             self.tell(self.core.leave, old.booked)
         booked = self.core.join(worker.spec, self.clock.now_s, list(worker.pool.cache))
-        wires = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
-        stream = self.streams[name] = booked.payload = Stream(worker, booked, *wires)
+        down, up = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
+        stream = self.streams[name] = booked.payload = Stream(worker, booked, down, up)
         worker.send = lambda report: stream.up.send(partial(self._hear, stream, report))
         self._news = True
 

@@ -65,8 +65,7 @@ def _check_places(books: Books) -> None:
             require(attempt.current or not runs, f"{request.id} runs in two places")
     waiting = 0
     for request in books.requests:
-        attempt = request.attempt
-        placed = attempt is not None and attempt.worker in books.fleet
+        placed = request.attempt is not None and request.attempt.worker in books.fleet
         require(placed != (request.state is State.QUEUED), f"{request!r} is in the wrong place")
         if request.state in WAITING:
             waiting += 1

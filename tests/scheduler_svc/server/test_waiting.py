@@ -102,6 +102,33 @@ async def test_the_queue_timeout_spares_a_request_that_has_started():
     assert "--queue-timeout-s of 0.3" in late.ended.message
 
 
+async def test_the_queue_timeout_spares_a_request_with_a_deadline_and_a_resumed_answer():
+    async with serving(models=LISTED, queue_timeout_s=0.1) as rig:
+        many = rig.many()
+        patient = await many.open(ask(b"ab", max_tokens=2), timeout_ms=60_000)
+        call = rig.stub.Generate(ask(b"ab", max_tokens=2), timeout=60)
+        await call.read()
+        again = ask(b"ab", max_tokens=2, seed=1, request_id="again", resume={"token_ids": b"a"})
+        resumed = await many.open(again)
+        assert (await many.run(ask(b"cd"))).code is StatusCode.DEADLINE_EXCEEDED
+        await rig.worker()
+        assert [(await many.result(h)).code for h in (patient, resumed)] == [StatusCode.OK] * 2
+        while await call.read() is not grpc.aio.EOF:
+            pass
+        assert await call.code() is StatusCode.OK
+
+
+@pytest.mark.parametrize("prompt", ["text", b"ids"])
+@pytest.mark.parametrize("limit", ["max_waiting_requests", "max_tenant_waiting_requests"])
+async def test_a_full_queue_makes_room_for_a_more_urgent_request(prompt, limit):
+    async with serving(models=LISTED, **{limit: 2}) as rig:
+        many = rig.many()
+        handles = [await many.open(ask(prompt, priority=p, max_tokens=1)) for p in (20, 10, 0)]
+        await rig.worker()
+        codes = [(await many.result(handle)).code for handle in handles]
+    assert codes == [StatusCode.RESOURCE_EXHAUSTED, StatusCode.OK, StatusCode.OK]
+
+
 @pytest.mark.parametrize("prompt", ["text", b"ids"])
 async def test_a_full_queue_refuses_with_a_hint_and_takes_more_once_there_is_room(prompt):
     async with serving(models=LISTED, max_waiting_requests=1) as rig:
