@@ -2,14 +2,20 @@
 
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.messages import Batch, Chunk
-from scheduler_svc.core.pace import LEAST_CHUNK_TOKENS, Pace, chunk_room, pace_of, prefill_share
+from scheduler_svc.core.pace import (
+    LEAST_CHUNK_TOKENS,
+    Pace,
+    chunk_room,
+    exact_pace_of,
+    prefill_share,
+)
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.worker import Attempt, PendingBatch, Worker
 
 
 def order_batches(books: Books, worker: Worker) -> None:
     while worker.prefilling and worker.takes_batch:
-        draft = _Draft(books, worker, pace_of(worker, books.now_s, books.settings))
+        draft = _Draft(books, worker, exact_pace_of(worker, books.now_s, books.settings))
         for attempt in sorted(worker.prefilling, key=lambda attempt: attempt.request.rank()):
             if not draft.offer(attempt):
                 break
@@ -123,5 +129,5 @@ def _order(books: Books, worker: Worker, draft: _Draft) -> None:
     worker.batches.append(PendingBatch(draft.chunks, predicted_ms))
     worker.free_at_s = max(worker.free_at_s, books.now_s) + predicted_ms / 1e3
     worker.steps_ahead += 1
-    worker.pace = None
+    worker.pace_changed = True
     books.order(worker, Batch([chunk for _, chunk in draft.chunks]))

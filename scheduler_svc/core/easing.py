@@ -8,7 +8,7 @@ from math import inf
 
 from baton.costs import StepShape
 from scheduler_svc.core.books import Books
-from scheduler_svc.core.pace import pace_of
+from scheduler_svc.core.pace import exact_pace_of
 from scheduler_svc.core.reasons import Cause
 from scheduler_svc.core.worker import Attempt, Worker
 
@@ -45,7 +45,7 @@ def loosest_unslowed_ms(books: Books, worker: Worker) -> float:
     if books.prompts_press and worker.prefilling:
         return _LEAST_STEPS_A_TOKEN * worker.steps[-1].duration_ms
     # Those already slowed stay so while all together would hold up the tightest.
-    pace = pace_of(worker, books.now_s, books.settings)
+    pace = exact_pace_of(worker, books.now_s, books.settings)
     tightest_ms, everyone = pace.slack_for(inf).mean, len(worker.decoding)
     context_tokens = pace.shape.context_tokens * everyone // max(1, pace.shape.decodes)
     step_ms = worker.timing.step_ms(StepShape(everyone, context_tokens))

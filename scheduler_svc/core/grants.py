@@ -16,7 +16,8 @@ _LEAD_TOKENS = 3
 
 def renew(books: Books, worker: Worker) -> None:
     worker.starving.clear()
-    if not (worker.renewing or worker.eased):
+    still_eased = worker.batches and worker not in books.stepped
+    if not worker.renewing and (still_eased or not worker.eased):
         return
     unslowed_ms = easing.loosest_unslowed_ms(books, worker)
     attempts = [attempt for attempt in worker.renewing if attempt not in worker.eased]

@@ -14,6 +14,7 @@ _MARGIN = 0.2
 _HOPELESS_MS = 500.0
 # About how many steps a prompt in a hurry takes.
 _BURST_STEPS = 3
+_RECENT_S = 0.03
 # A smaller chunk is not worth a batch.
 LEAST_CHUNK_TOKENS = 16
 
@@ -71,8 +72,16 @@ class Pace:
 
 
 def pace_of(worker: Worker, now_s: float, settings: CoreSettings) -> Pace:
-    if worker.pace is None:
+    """Good enough to compare workers by. It may be a step or so old."""
+    if worker.pace and worker.decoding and now_s < worker.pace_measured_s + _RECENT_S:
+        return worker.pace
+    return exact_pace_of(worker, now_s, settings)
+
+
+def exact_pace_of(worker: Worker, now_s: float, settings: CoreSettings) -> Pace:
+    if worker.pace is None or worker.pace_changed:
         worker.pace = _measure(worker, max(now_s, worker.free_at_s), settings)
+        worker.pace_changed, worker.pace_measured_s = False, now_s
     return worker.pace
 
 

@@ -225,7 +225,7 @@ def _arrived(books: Books, attempt: Attempt, update: Update) -> None:
 def _note_step(books: Books, worker: Worker, report: Report) -> None:
     """Learns from the step, and works out when a batch ordered now would start."""
     books.stepped[worker] = None
-    worker.pace = None
+    worker.pace_changed = True
     step = report.step
     if step is not None:
         worker.steps.append(step)

@@ -50,7 +50,7 @@ def grant(books: Books, attempt: Attempt, position: int) -> None:
     """The blocks must already be the attempt's."""
     worker, request = attempt.worker, attempt.request
     if attempt.filled and attempt.granted < request.length:
-        worker.pace = None
+        worker.pace_changed = True
     attempt.granted = position
     worker.reserve.update(attempt, True)
     if attempt.filled and not attempt.awaits:

@@ -124,7 +124,9 @@ class Worker:
         self.batches_done = 0
         self.free_at_s = 0.0  # when a batch ordered now would start
         self.steps_ahead = 0  # steps that run before then
-        self.pace: Pace | None = None  # cached until any of this changes
+        self.pace: Pace | None = None  # a cache, see pace.py
+        self.pace_changed = True
+        self.pace_measured_s = 0.0
 
         self.owed_since_s: dict[object, float] = {}  # see health.py
         self.stalls = 0
@@ -174,7 +176,7 @@ class Worker:
         present, stopping = attempt.id in self.attempts, attempt.stopping
         holds = attempt.blocks > 0 and not attempt.leaving
         if attempt.filled and attempt.decodes:
-            self.pace = None
+            self.pace_changed = True
         runs = attempt.has_slot and not stopping
         _set_member(self.stopping, attempt, present and stopping)
         _set_member(self.prefilling, attempt, runs and not attempt.filled)
