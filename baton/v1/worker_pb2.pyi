@@ -774,7 +774,9 @@ class Grants(_message.Message):
 
     @_builtins.property
     def positions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each, how many tokens of KV it may now hold. It steps while it holds fewer."""
+        """For each, how many tokens of KV it may now hold. It steps while it holds fewer. With
+        `abilities.pause` it may be 0, which stops the sequence until its next grant, with no report.
+        """
 
     def __init__(
         self,

@@ -1,22 +1,27 @@
 """Cuts the prompts placed on a worker into batches of chunks."""
 
 from scheduler_svc.core.books import Books
+from scheduler_svc.core.hurry import in_a_hurry, make_way
 from scheduler_svc.core.messages import Batch, Chunk
 from scheduler_svc.core.pace import (
     LEAST_CHUNK_TOKENS,
     Pace,
     chunk_room,
     exact_pace_of,
-    prefill_share,
 )
-from scheduler_svc.core.request import Request
 from scheduler_svc.core.worker import Attempt, PendingBatch, Worker
 
 
 def order_batches(books: Books, worker: Worker) -> None:
     while worker.prefilling and worker.takes_batch:
+        prompts = sorted(worker.prefilling, key=lambda attempt: attempt.request.rank())
+        pace = exact_pace_of(worker, books.now_s, books.settings)
+        for attempt in prompts:
+            if attempt.request.unfilled_tokens and in_a_hurry(books, worker, pace, attempt.request):
+                make_way(books, attempt)
+                break
         draft = _Draft(books, worker, exact_pace_of(worker, books.now_s, books.settings))
-        for attempt in sorted(worker.prefilling, key=lambda attempt: attempt.request.rank()):
+        for attempt in prompts:
             if not draft.offer(attempt):
                 break
         if not draft.chunks:
@@ -35,7 +40,7 @@ class _Draft:
         self.shape = pace.shape
         self._worker = worker
         self._pace = pace
-        self._start_s = max(books.now_s, worker.free_at_s)
+        self._books = books
         self._prompt_tokens = max(
             1, int(books.settings.max_prompt_share * worker.spec.batch_tokens)
         )
@@ -76,20 +81,11 @@ class _Draft:
         left = worker.spec.batch_tokens - self.shape.chunk_tokens
         if not worker.spec.can_chunk:
             return request.length if wanted <= left or not self.chunks else None
-        room = chunk_room(worker, self._pace, self.shape, request, start, self._hurry(request))
+        hurry = in_a_hurry(self._books, worker, self._pace, request)
+        room = chunk_room(worker, self._pace, self.shape, request, start, hurry)
         if room < min(wanted, left, LEAST_CHUNK_TOKENS):
             return None
         return start + min(wanted, room, self._prompt_tokens)
-
-    def _hurry(self, request: Request) -> bool:
-        """Whether it would be late at the steady pace, and a burst could save it."""
-        if not (request.ttft_slo_ms and self._pace.slacks) or request.output:
-            return False
-        worker, pace = self._worker, self._pace
-        own_ms = worker.timing.prefill_ms(request.length - request.unfilled_tokens, request.length)
-        steady = prefill_share(worker, pace, pace.steady_ms(request.urgency))
-        left_ms = request.time_left_ms(self._start_s)
-        return own_ms < left_ms < own_ms / steady + 2 * pace.plain_ms
 
     def _stop_at_encoder(self, attempt: Attempt, start: int, end: int) -> tuple[int, list[int]]:
         """Shortens a chunk to end before the first span for which the budget has no room."""

@@ -80,7 +80,7 @@ class Books:
     def order_out(self, attempt: Attempt, order: Order) -> None:
         """Stops an attempt, and takes back any grant that has not been sent yet."""
         for earlier in self.plan.orders.get(attempt.worker, ()):
-            if isinstance(earlier, Grants) and attempt.id in earlier.attempts:
+            while isinstance(earlier, Grants) and attempt.id in earlier.attempts:
                 index = earlier.attempts.index(attempt.id)
                 del earlier.attempts[index], earlier.positions[index]
         self.order(attempt.worker, order)

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from scheduler_svc.core import easing
+from scheduler_svc.core import easing, hurry
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.ledger import Freeing
 from scheduler_svc.core.preemption import preempt
@@ -16,11 +16,12 @@ _LEAD_TOKENS = 3
 
 def renew(books: Books, worker: Worker) -> None:
     worker.starving.clear()
+    hurry.call_back(books, worker)
     still_eased = worker.batches and worker not in books.stepped
     if not worker.renewing and (still_eased or not worker.eased):
         return
     unslowed_ms = easing.loosest_unslowed_ms(books, worker)
-    attempts = [attempt for attempt in worker.renewing if attempt not in worker.eased]
+    attempts = [a for a in worker.renewing if a not in worker.eased and a not in worker.aside]
     turn_s = books.now_s if unslowed_ms < inf else inf
     attempts += [attempt for attempt, at_s in worker.eased.items() if at_s <= turn_s]
     worker.renewing.clear()

@@ -90,7 +90,7 @@ def _check_token(attempt: Attempt, batch: PendingBatch | None) -> None:
     if arriving or not (attempt.has_slot and attempt.current):
         raise ProtocolViolation(f"attempt {attempt.id} has a token, and is not running")
     if attempt.filled:
-        if length > attempt.granted:
+        if length > max(attempt.granted, attempt.revoked):
             raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
     elif not (batch and any(a is attempt and chunk.end == length for a, chunk in batch.chunks)):
         raise ProtocolViolation(f"attempt {attempt.id} has a token before its last chunk")
@@ -196,7 +196,7 @@ def _attempt_ended(books: Books, attempt: Attempt, update: Update, report: Repor
 def _stopped(books: Books, attempt: Attempt, update: Update) -> None:
     request = attempt.request
     swapped = update.kind is UpdateKind.SWAPPED_OUT
-    attempt.granted = attempt.watch_at = 0
+    attempt.granted = attempt.revoked = attempt.watch_at = 0
     if swapped:
         attempt.leaving = False
         attempt.worker.timing.host.observe(update.copied_tokens, update.duration_ms)

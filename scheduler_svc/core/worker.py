@@ -51,6 +51,7 @@ class Attempt:
     filled: bool = False  # no chunks are left: it has its KV, or is fetching it
 
     granted: int = 0
+    revoked: int = 0  # a grant that was taken back, which tokens on their way may still use
     watch_at: int = 0  # from this output length on, a token needs more than relaying
 
     awaits: UpdateKind | None = None  # the confirmation of the last order
@@ -113,6 +114,8 @@ class Worker:
         self.renewing: dict[Attempt, None] = {}  # running low on grant
         self.starving: list[Attempt] = []  # of those, the ones that wait for a free block
         self.eased: dict[Attempt, float] = {}  # slowed to their targets, with their next turn
+        self.aside: dict[Attempt, None] = {}  # sitting out for a prompt in a hurry
+        self.aside_for: tuple[Attempt, float] | None = None  # that prompt, and until when
         self.suspects: dict[Attempt, None] = {}
         self.holders: dict[float, int] = {}  # attempts that keep blocks, by standing
         self.runners: dict[float, int] = {}  # attempts that keep a slot, by standing
@@ -184,6 +187,7 @@ class Worker:
         if not runs:
             self.renewing.pop(attempt, None)
             self.eased.pop(attempt, None)
+            self.aside.pop(attempt, None)
         if not present:
             self.suspects.pop(attempt, None)
 

@@ -102,6 +102,19 @@ def test_answers_that_are_ahead_slow_to_their_target_while_prompts_press():
     assert tokens_in_two_busy_seconds(0) > 35
 
 
+@pytest.mark.parametrize(("ttft_slo_ms", "sit_out"), [(200, True), (2000, False)])
+def test_less_urgent_decodes_sit_out_only_for_a_prompt_that_would_be_late(ttft_slo_ms, sit_out):
+    rows = [TraceRow(0, 4000, 400, max_tokens=400, priority=10)] * 60
+    rows.append(TraceRow(9, 4000, 1, max_tokens=1, ttft_slo_ms=ttft_slo_ms))
+    run = simulate(rows, ClusterSettings(prefill=1, decode=0, max_sequences=64), CoreSettings())
+    beside = {
+        s.decodes > 0 for s in run.steps["prefill-0"] if s.start_s > 9 and s.chunk_tokens > 1500
+    }
+    assert beside == {not sit_out}
+    assert run.records[-1].first_token_s < 9 + ttft_slo_ms / 1e3
+    assert not run.preemptions
+
+
 def test_the_reserve_for_answers_falls_while_all_goes_well_and_rises_after_an_eviction():
     stage = Stage()
     stage.play(["worker m0 mixed blocks=20", "submit warm answer=300", "run ms=1"])
