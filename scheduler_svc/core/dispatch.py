@@ -139,6 +139,8 @@ class _Pass:
         if wait is None:
             return True
         books.note_wait(request, wait)
+        if attempt is None and tenant.settings.kv_quota_tokens:
+            self._over_quota.add(tenant)  # what is left of the quota is kept for it too
         choosy = not workers.keys() >= books.fleet.prefillers or books.fleet.draining
         if (
             attempt

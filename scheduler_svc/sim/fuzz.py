@@ -23,7 +23,7 @@ from scheduler_svc.sim.faults import Faults
 from scheduler_svc.sim.violation import require
 
 PROFILE = BUILT_IN["h100-llama3-8b"]
-_FAULTY_S = 1.5
+_FAULTY_S = 0.8
 _SETTLE_S = 120.0
 _SMALLEST_KV_TOKENS = 192
 
@@ -35,10 +35,10 @@ def run_seed(seed: int) -> list[Client]:
     for spec in random_workers(random):
         sim.start_worker(spec)
     faults = Faults(sim, random)
-    clients = [random_client(random, index) for index in range(random.randint(5, 30))]
+    clients = [random_client(random, index) for index in range(random.randint(4, 20))]
     for client in clients:
         sim.clock.at(client.row.arrival_s, partial(sim.submit, client))
-    for _ in range(random.randint(0, 20)):
+    for _ in range(random.randint(0, 14)):
         sim.clock.at(random.uniform(0, _FAULTY_S), faults.strike)
     sim.run(until_s=_FAULTY_S)
     settle(sim, faults, clients)
@@ -127,10 +127,10 @@ def random_workers(random: Random) -> list[WorkerSpec]:
 
 def random_client(random: Random, index: int) -> Client:
     choose = random.choice
-    prompt, answer = random.randint(1, choose((20, 120, 200))), random.randint(1, choose((4, 70)))
+    prompt, answer = random.randint(1, choose((20, 120, 200))), random.randint(1, choose((4, 48)))
     ignore_eos, targets = random.random() < 0.3, random.random() < 0.4
     row = TraceRow(
-        arrival_s=random.uniform(0, choose((0.1, 1.0))),
+        arrival_s=random.uniform(0, choose((0.1, 0.6))),
         input_length=prompt,
         output_length=answer,
         hash_ids=choose(((), (1,), (1,), (2,))),

@@ -50,8 +50,8 @@ def _check_budgets(worker: Worker) -> None:
         ("slots", worker.slots_used, sum(a.has_slot for a in attempts), spec.max_sequences),
         ("host blocks", worker.host_used, sum(a.host_blocks for a in attempts), spec.host_blocks),
     ):
-        require(booked == real, f"{worker.name} has {booked} {what} booked and {real} held")
-        require(real <= budget, f"{worker.name} has {real} of {budget} {what}")
+        if not booked == real <= budget:
+            raise Violation(f"{worker.name} has {booked} {what} booked and {real} of {budget} held")
     require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
 
 
@@ -59,18 +59,19 @@ def _check_places(books: Books) -> None:
     for worker in books.fleet:
         for attempt in worker.attempts.values():
             request = attempt.request
-            known = attempt.current or request.source is attempt or attempt.released
-            require(known, f"{request.id} has a forgotten attempt on {worker.name}")
-            runs = attempt.has_slot and not attempt.released
-            require(attempt.current or not runs, f"{request.id} runs in two places")
+            if not (attempt.current or attempt.released):
+                require(request.source is attempt, f"{request.id} has a forgotten attempt")
+                require(not attempt.has_slot, f"{request.id} runs in two places")
     waiting = 0
     for request in books.requests:
         placed = request.attempt is not None and request.attempt.worker in books.fleet
-        require(placed != (request.state is State.QUEUED), f"{request!r} is in the wrong place")
+        if placed == (request.state is State.QUEUED):
+            raise Violation(f"{request!r} is in the wrong place")
         if request.state in WAITING:
             waiting += 1
             aside = request.claim or request.overdue or request.held or request in books.shelf
-            require(bool(aside) != (request.queue is not None), f"{request!r} is filed wrongly")
+            if bool(aside) == (request.queue is not None):
+                raise Violation(f"{request!r} is filed wrongly")
     require(waiting == books.waiting, f"{waiting} requests wait, and {books.waiting} are counted")
 
 
