@@ -27,6 +27,11 @@ class Exchange:
         self._lost_at_s: float | None = None
         self._outage_s = 0.0
 
+    @property
+    def resuming(self) -> bool:
+        """Whether a scheduler has accepted it, and it has had to be sent again."""
+        return self.accepted and self.start.request.HasField("resume")
+
     def next_start(self, handle: int, now_s: float) -> scheduler_pb2.Start:
         """The message that begins the request or, if one went before, resumes it."""
         if self.handle:

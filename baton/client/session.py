@@ -195,16 +195,22 @@ class Session:
             exchange.finish(ended)
             return
         error = BatonError(code, ended.message, ended.retry_after_ms / 1000 or None)
-        if self._survives(exchange, error, now_s):
+        # After a restart every answer comes back at once, which may be more than the queue takes.
+        crowded_out = code is StatusCode.RESOURCE_EXHAUSTED and exchange.resuming
+        if self._survives(exchange, error, now_s, crowded_out):
             wait_s = min(error.retry_after_s or 0, self._resume_timeout_s)
-            due_s = now_s + max(wait_s, _backoff_s(exchange.retries))
+            # The backoff is random, so requests with the same hint do not return together.
+            due_s = now_s + wait_s + _backoff_s(exchange.retries)
             heapq.heappush(self._delayed, (due_s, exchange.handle, exchange))
             self._wake()
 
-    def _survives(self, exchange: Exchange, error: BatonError, now_s: float) -> bool:
+    def _survives(
+        self, exchange: Exchange, error: BatonError, now_s: float, crowded_out: bool = False
+    ) -> bool:
         """Whether to send the request again. If not, it fails with the error."""
         patience_s = self._resume_timeout_s if self.reached else self._connect_timeout_s
-        if error.code is StatusCode.UNAVAILABLE and exchange.interrupt(now_s) < patience_s:
+        may_pass = crowded_out or error.code is StatusCode.UNAVAILABLE
+        if may_pass and exchange.interrupt(now_s) < patience_s:
             return True
         exchange.fail(BatonError(error.code, error.message, error.retry_after_s))
         return False

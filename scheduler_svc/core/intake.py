@@ -176,12 +176,19 @@ def _make_way(books: Books, request: Request) -> str:
 
 
 def _refusable(books: Books, urgency: int, tenant: Tenant | None) -> Iterator[Request]:
-    """Less urgent requests that have not begun: first those that no worker can serve."""
-    for request in islice(reversed(books.shelf), _SHELF_SEARCH):
-        begun = request.started or request.output
-        if request.urgency > urgency and not begun and tenant in (None, request.flow.tenant):
-            yield request
+    """Less urgent requests that have not started: new ones, and then resumed answers.
+
+    Of each kind, those that no worker can serve go first.
+    """
+    shelved = [
+        other
+        for other in islice(reversed(books.shelf), _SHELF_SEARCH)
+        if other.urgency > urgency and not other.started and tenant in (None, other.flow.tenant)
+    ]
+    yield from (other for other in shelved if not other.output)
     yield from books.queue.last_unstarted(urgency, tenant)
+    yield from (other for other in shelved if other.output)
+    yield from books.restarts.last_unstarted(urgency, tenant)
 
 
 def _refuse(books: Books, request: Request, outcome: Outcome, why: str) -> None:

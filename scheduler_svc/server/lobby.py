@@ -100,8 +100,16 @@ class Lobby:
         return refused
 
     def _less_urgent(self, job: Job, taken: Container[Job]) -> Iterator[Job]:
-        """The last in the order first, leaving out answers that have begun."""
+        """The last in the order first, and resumed answers after all the others."""
         urgency = self.settings.urgency(job.ask.priority)
         levels = self._by_urgency.irange(minimum=urgency + 1, reverse=True)
         jobs = (other for level in levels for other in reversed(self._by_urgency[level]))
-        return (j for j in islice(jobs, _SEARCH_JOBS) if j not in taken and not j.output_tokens)
+        resumed = []
+        for other in islice(jobs, _SEARCH_JOBS):
+            if other in taken:
+                continue
+            if other.output_tokens:
+                resumed.append(other)
+            else:
+                yield other
+        yield from resumed

@@ -74,8 +74,38 @@ def test_a_retry_hint_delays_only_its_own_request(session):
     session.receive(pb.GenerateManyResponse(ended=[ended]), 0)
     submit(session, "new")
     assert [start.request.prompt for start in session.commands(1).starts] == ["new"]
-    assert (session.commands(1), session.retry_in_s(1)) == (None, 2)
-    assert [start.request.prompt for start in session.commands(3).starts] == ["hinted"]
+    assert session.commands(1) is None
+    assert 2 < session.retry_in_s(1) <= 2.05
+    assert [start.request.prompt for start in session.commands(3.05).starts] == ["hinted"]
+
+
+def refuse(session, now_s):
+    (start,) = session.commands(now_s).starts
+    ended = pb.Ended(handle=start.handle, code=8, retry_after_ms=1000)
+    session.receive(pb.GenerateManyResponse(ended=[ended]), now_s)
+    return start
+
+
+def test_a_resume_that_meets_a_full_queue_is_retried_until_the_time_for_resuming_is_up(session):
+    exchange = submit(session)
+    accept(session, 0, [7])
+    session.call_ended(LOST, 0)
+    refuse(session, 1)
+    assert (exchange.outcome, session.commands(1.9)) == (None, None)
+    assert refuse(session, 3).request.resume.token_ids == [7]
+    assert exchange.outcome is None
+    refuse(session, 10)
+    assert exchange.outcome.code is StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("lost_on_the_way", [False, True])
+def test_a_request_that_was_never_accepted_fails_at_a_full_queue(session, lost_on_the_way):
+    exchange = submit(session)
+    if lost_on_the_way:
+        session.commands(0)
+        session.call_ended(LOST, 0)
+    refuse(session, 0.5)
+    assert exchange.outcome.code is StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_tokens_from_before_a_resume_earn_no_credit_after_it(session):

@@ -79,3 +79,19 @@ async def test_an_answer_is_aborted_when_its_weights_are_gone():
         answer = await rig.many().run(resumed(ask("ab", max_tokens=3), b"a", "a", weights="v0"))
     assert (answer.code, worker.places) == (StatusCode.ABORTED, [])
     assert "v0" in answer.ended.message
+
+
+@pytest.mark.parametrize("where", ["lobby", "core"])
+async def test_at_a_full_queue_a_resumed_request_gives_way_after_the_other_less_urgent(where):
+    async with serving(max_waiting_requests=2) as rig:
+        if where == "core":
+            await rig.worker(max_sequences=1, steps=1)
+            await rig.many().open(ask(b"running"), tokens=1)
+        many = rig.many()
+        again = await many.open(resumed(ask("ab", priority=9), b"a"))
+        new = await many.open(ask("ab", priority=5))
+        await many.open(ask("ab"))
+        assert (await many.result(new)).code is StatusCode.RESOURCE_EXHAUSTED
+        assert many.answers[again].ended is None
+        await many.open(ask("ab"))
+        assert (await many.result(again)).code is StatusCode.RESOURCE_EXHAUSTED
