@@ -90,6 +90,8 @@ class Desk:
         job.ask.priority = priority
         if job.lobby is not None:
             job.lobby.refile(job)
+        if job.model and job.model.tokenizing:
+            job.model.tokenizing.refile(job, self.core_settings.urgency(priority))
         if job.model and job.request:
             job.model.core.set_priority(job.request, job.ask.priority, monotonic())
             job.model.plan_soon()

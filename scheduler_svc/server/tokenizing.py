@@ -1,16 +1,14 @@
-"""Tokenizes one model's requests off the loop, the most urgent first.
+"""Tokenizes one model's requests off the loop, the most urgent first and tenants in turn.
 
 Each model has lanes of its own, and each lane runs one thread at a time. So a flood on one model
 leaves the others their share of the CPU, and a short prompt never waits behind a huge one.
 """
 
 import asyncio
-import heapq
 import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 from grpc import StatusCode
 
@@ -18,6 +16,7 @@ from scheduler_svc.server.errors import Ending, Refusal
 from scheduler_svc.server.job import Job
 from scheduler_svc.server.lobby import weight_tokens
 from scheduler_svc.server.threads import off_loop
+from scheduler_svc.server.turns import Turns
 from scheduler_svc.server.validation import Ask, Prompt
 from scheduler_svc.server.vocabulary import Prepared, Vocabulary, prepare
 
@@ -36,15 +35,21 @@ class Tokenizing:
     def __init__(self, vocabulary: Vocabulary, done: Callable[[Job, Result], None]) -> None:
         self.vocabulary = vocabulary
         self._done = done
-        self._serials = count()
-        self._lanes: list[list[tuple[int, int, Job]]] = [[] for _ in range(len(_LANE_TOKENS) + 1)]
+        self._lanes = [Turns() for _ in range(len(_LANE_TOKENS) + 1)]
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def add(self, job: Job, urgency: int) -> None:
         lane = bisect_left(_LANE_TOKENS, weight_tokens(job))
-        heapq.heappush(self._lanes[lane], (urgency, next(self._serials), job))
+        self._lanes[lane].add(job, urgency)
         if lane not in self._tasks:
             self._tasks[lane] = asyncio.create_task(self._run(lane))
+
+    def refile(self, job: Job, urgency: int) -> None:
+        """Follows a change of priority."""
+        for lane in self._lanes:
+            if job in lane:
+                lane.remove(job)
+                lane.add(job, urgency)
 
     async def settle(self, timeout_s: float) -> None:
         """Waits for the lanes that are busy now to run dry."""
@@ -63,11 +68,11 @@ class Tokenizing:
             del self._tasks[lane]
 
 
-def _next_batch(lane: list[tuple[int, int, Job]]) -> list[Job]:
+def _next_batch(lane: Turns) -> list[Job]:
     jobs: list[Job] = []
     tokens = 0
     while lane and tokens < _BATCH_TOKENS and len(jobs) < _BATCH_JOBS:
-        job = heapq.heappop(lane)[2]
+        job = lane.pop()
         if job.ending is None:
             jobs.append(job)
             tokens += weight_tokens(job)

@@ -212,6 +212,24 @@ async def test_slow_tokenizing_delays_neither_short_prompts_nor_other_models(gat
         assert many.answers[flood[0]].code is StatusCode.CANCELLED
 
 
+async def test_tokenizing_takes_tenants_in_turn_and_follows_a_change_of_priority(gate):
+    async with serving() as rig:
+        await rig.worker(steps=0)
+        many = rig.many()
+        await many.start(ask("slow", tenant="gate"))
+        await rig.state(lambda state: state.waiting == 1)
+        flood = [ask("x" * 400, tenant="flood", request_id=f"flood-{n}") for n in range(4)]
+        small = [ask("x" * 40, tenant="other", request_id=f"other-{n}") for n in range(3)]
+        await many.start(*flood, *small)
+        await rig.state(lambda state: state.waiting == 8)
+        change = pb.SetPriorityRequest(request_id="flood-3", tenant="flood", priority=-1)
+        await rig.stub.SetPriority(change)
+        gate.set()
+        await until(lambda: len(many.answers) == 8)
+    order = [answer.accepted.request_id for answer in many.answers.values()][1:]
+    assert order == ["flood-3", "flood-0", "other-0", "other-1", "other-2", "flood-1", "flood-2"]
+
+
 async def test_a_big_message_is_taken_in_slices_while_other_calls_are_answered():
     async with serving(models=LISTED) as rig:
         await rig.state()
