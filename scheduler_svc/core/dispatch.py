@@ -155,7 +155,7 @@ class _Pass:
         books = self._books
         if request.attempt:
             books.requeue(request, Note("no worker can take its KV"))
-        elif books.fleet.ready:
+        elif books.fleet.ready or (books.fleet.draining and request.output):
             intake.shelve(books, request)
         else:
             books.note_wait(request, Wait(Cause.NO_WORKER))

@@ -32,6 +32,7 @@ def leave(books: Books, worker: Worker) -> None:
     for attempt in list(worker.attempts.values()):
         books.close(attempt)
     books.fleet.remove(worker)
+    worker.forget()
     books.plan.orders.pop(worker, None)
     books.stepped.pop(worker, None)
 

@@ -34,10 +34,10 @@ def make_way(books: Books, prompt: Attempt) -> None:
         other = attempt.request
         next_due_s = other.pace_origin_s + other.tpot_slo_ms / 1e3 * len(other.output)
         can_wait = not other.tpot_slo_ms or next_due_s > back_s + _LONGEST_BREAK_S
-        if can_wait and other.standing > request.urgency and not attempt.awaits:
+        running = not attempt.awaits and attempt not in worker.eased
+        if running and can_wait and other.standing > request.urgency:
             attempt.revoked, attempt.granted = max(attempt.revoked, attempt.granted), 0
             worker.aside[attempt] = None
-            worker.eased.pop(attempt, None)
     if worker.aside:
         worker.aside_for = (prompt, back_s)
         worker.pace_changed = True

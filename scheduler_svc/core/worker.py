@@ -174,6 +174,12 @@ class Worker:
                 freeing.add(attempt.hashes, attempt.blocks)
         return freeing
 
+    def forget(self) -> None:
+        """Drops what is large once it has left, as a cycle may keep the rest around for long."""
+        self.steps.clear()
+        self.batches.clear()
+        self.kv = KvLedger(0)
+
     def recount(self, attempt: Attempt) -> None:
         """Brings the indexes above up to date. Call it after any change to an attempt."""
         present, stopping = attempt.id in self.attempts, attempt.stopping
