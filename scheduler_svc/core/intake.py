@@ -155,21 +155,22 @@ def _make_way(books: Books, request: Request) -> str:
         ),
     ]
     urgency = settings.urgency(request.priority)
+    own_tokens = Backlog.tokens_of(request)
     refused: dict[Request, str] = {}
     for owner, backlog, most_requests, most_tokens, flag in scopes:
         requests = backlog.requests + 1 - len(refused)
-        tokens = backlog.tokens + request.prompt_tokens - sum(r.prompt_tokens for r in refused)
+        tokens = backlog.tokens + own_tokens - sum(map(Backlog.tokens_of, refused))
         others = _refusable(books, urgency, owner) if backlog.requests else iter(())
         while requests > most_requests or tokens > most_tokens:
             why = f"{flag}-tokens is {most_tokens}"
             if requests > most_requests:
                 why = f"{flag}-requests is {most_requests}"
             other = next((other for other in others if other not in refused), None)
-            if other is None or request.prompt_tokens > most_tokens:
+            if other is None or own_tokens > most_tokens:
                 return f"the queue is full: {why}"
             refused[other] = f"the queue is full, and a more urgent request took its place: {why}"
             requests -= 1
-            tokens -= other.prompt_tokens
+            tokens -= Backlog.tokens_of(other)
     for other, why in refused.items():
         books.end(other, Outcome.OVERLOADED, why)
     return ""

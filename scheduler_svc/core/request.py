@@ -48,6 +48,7 @@ class Request:
     ttft_slo_ms: float = 0.0
     tpot_slo_ms: float = 0.0
     encoder_spans: Sequence[range] = ()
+    extra_tokens: int = 0  # the memory that it takes beside its prompt, for the queue's limits
     hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
     output: array[int] = field(default_factory=lambda: array("i"))  # not empty if it is resumed
     weights: str = ""  # the fingerprint that its answer is tied to, once it has begun

@@ -16,9 +16,13 @@ class Backlog:
     requests: int = 0
     tokens: int = 0
 
+    @staticmethod
+    def tokens_of(request: Request) -> int:
+        return request.prompt_tokens + request.extra_tokens
+
     def add(self, request: Request, sign: int) -> None:
         self.requests += sign
-        self.tokens += sign * request.prompt_tokens
+        self.tokens += sign * self.tokens_of(request)
 
 
 @dataclass(slots=True, eq=False)

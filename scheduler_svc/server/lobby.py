@@ -9,7 +9,7 @@ from sortedcontainers import SortedDict
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.errors import Ending, Refusal, overloaded
 from scheduler_svc.server.job import Job
-from scheduler_svc.server.validation import prompt_bytes
+from scheduler_svc.server.validation import Ask, prompt_bytes
 
 _BYTES_PER_TOKEN = 4
 _SEARCH_JOBS = 4096
@@ -17,9 +17,15 @@ _SEARCH_JOBS = 4096
 
 def weight_tokens(job: Job) -> int:
     """Its size in tokens, estimated if it is still text."""
-    resumed = len(job.ask.resume.token_ids) if job.ask.resume else 0
-    encoded = sum(len(data) for _, _, data in job.ask.encoder_spans)
-    return (prompt_bytes(job.prompt) + encoded) // _BYTES_PER_TOKEN + resumed + 1
+    return prompt_bytes(job.prompt) // _BYTES_PER_TOKEN + extra_tokens(job.ask) + 1
+
+
+def extra_tokens(ask: Ask) -> int:
+    """The memory that a request takes beside its prompt."""
+    resumed = len(ask.resume.token_ids) if ask.resume else 0
+    data_bytes = sum(len(data) for _, _, data in ask.encoder_spans)
+    stop_bytes = sum(len(stop.encode()) for stop in ask.stop)
+    return (data_bytes + stop_bytes) // _BYTES_PER_TOKEN + len(ask.stop_token_ids) + resumed
 
 
 class Lobby:

@@ -16,11 +16,10 @@ from scheduler_svc.core.messages import Plan
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.core.states import State
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, overloaded
 from scheduler_svc.server.job import Job
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS
-from scheduler_svc.server.lobby import Lobby
+from scheduler_svc.server.lobby import Lobby, extra_tokens
 from scheduler_svc.server.tokenizing import Result, Tokenizing
 from scheduler_svc.server.vocabulary import Vocabulary
 
@@ -135,6 +134,7 @@ class Model:
             ttft_slo_ms=ask.ttft_slo_ms,
             tpot_slo_ms=ask.tpot_slo_ms,
             encoder_spans=tuple(range(at, at + length) for at, length, _ in ask.encoder_spans),
+            extra_tokens=extra_tokens(ask),
             hash_blocks=partial(_hash_blocks, token_ids, salt, ask.encoder_spans),
             payload=job,
             tag=job.trace if job.trace.sampled else None,
@@ -142,8 +142,10 @@ class Model:
         if ask.resume:
             request.output, request.weights = ask.resume.token_ids, ask.resume.weights
         self.core.submit(request, monotonic())
-        if request.state is not State.ENDED:
+        if request.outcome in (None, Outcome.FINISHED):
             accept(job)
+        else:
+            job.loose_text = ""  # a refused resume gets its text when it is next accepted
         self.plan_soon()
 
     # Plans

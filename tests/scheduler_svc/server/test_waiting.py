@@ -143,6 +143,29 @@ async def test_a_full_queue_refuses_with_a_hint_and_takes_more_once_there_is_roo
     assert error.value.trailing_metadata()["retry-after-ms"] == "1000"
 
 
+@pytest.mark.parametrize("where", ["lobby", "core"])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"encoder_spans": [{"start": 0, "length": 1, "data": bytes(240)}]},
+        {"stop": ["é" * 120]},
+        {"resume": {"token_ids": b"a" * 60}},
+    ],
+)
+async def test_the_token_limit_counts_what_a_request_brings_beside_its_prompt(where, extra):
+    async with serving(max_waiting_tokens=100) as rig:
+        if where == "core":
+            await rig.worker(max_sequences=1, encoder_tokens=8, steps=1)
+            await rig.many().open(ask(b"running"), tokens=1)
+        many = rig.many()
+        first = await many.open(ask(b"ab", **extra))
+        refused = await many.run(ask(b"ab", **extra))
+        await many.send(cancels=[first])
+        await many.open(ask(b"ab", **extra))
+    assert refused.code is StatusCode.RESOURCE_EXHAUSTED
+    assert "--max-waiting-tokens" in refused.ended.message
+
+
 @pytest.mark.parametrize("prompt", ["text", b"ids"])
 async def test_set_priority_reorders_waiting_requests(prompt):
     async with serving(models=LISTED) as rig:
