@@ -106,6 +106,7 @@ class Fleet:
                 link.silent_checks += 1
                 if link.silent_checks > _CHECKS_PER_TIMEOUT:
                     self.leave(link, Ending(StatusCode.UNAVAILABLE, message))
+            self._desk.models.forget_unused()
 
     def _check_tokens(self, model: Model, name: str, vocabulary: Vocabulary) -> None:
         for other in self._links_of(model):

@@ -69,6 +69,10 @@ class Model:
     def vocabulary(self) -> Vocabulary | None:
         return self.tokenizing.vocabulary if self.tokenizing else None
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self.core.workers or self.core.waiting or self.lobby or self.joining.locked())
+
     def learn(self, vocabulary: Vocabulary) -> None:
         if self.tokenizing is not None:
             self.tokenizing.vocabulary = vocabulary

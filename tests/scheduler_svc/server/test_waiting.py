@@ -10,6 +10,7 @@ from grpc import StatusCode
 from baton.text import Codec
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
+from scheduler_svc.server import limits
 from scheduler_svc.server.settings import ModelEntry
 from tests.support.server_rig import Many, ask, serving, until
 
@@ -191,6 +192,34 @@ async def test_models_are_found_by_name_or_alias_and_others_are_not():
     assert (unknown.code, unnamed.code) == (StatusCode.NOT_FOUND, StatusCode.INVALID_ARGUMENT)
     assert "'echo', 'other'" in unknown.ended.message
     assert "'echo', 'other'" in unnamed.ended.message
+
+
+async def test_a_request_with_no_model_goes_to_the_only_one_that_has_workers():
+    async with serving() as rig:
+        await rig.worker("a")
+        (await rig.worker("b", model="typo")).call.cancel()
+        await rig.state(lambda state: not state.workers, model="typo")
+        assert (await rig.many().run(ask("x", max_tokens=1))).text == "x"
+
+
+async def test_a_model_is_forgotten_unless_it_is_listed_or_has_workers_or_requests(monkeypatch):
+    monkeypatch.setattr("scheduler_svc.server.fleet._CHECKS_PER_TIMEOUT", 6000)
+    async with serving(models=LISTED) as rig:
+        await rig.worker("a", model="staffed")
+        for name in ("wanted", "typo"):
+            (await rig.worker(name, model=name)).call.cancel()
+            await rig.state(lambda state: not state.workers, model=name)
+        many = rig.many()
+        await many.open(ask("x", model="wanted"))
+        assert "typo" in await rig.models()
+        monkeypatch.setattr(limits, "FORGET_MODEL_S", 0)
+
+        async def forgotten():
+            return "typo" not in await rig.models()
+
+        await until(forgotten)
+        assert list(await rig.models()) == ["echo", "staffed", "wanted"]
+        assert (await many.run(ask("x", model="typo"))).code is StatusCode.NOT_FOUND
 
 
 async def test_an_early_request_for_a_model_that_never_comes_is_not_found():
