@@ -12,7 +12,7 @@ from scheduler_svc.server.access import key_of
 from scheduler_svc.server.calls import Call
 from scheduler_svc.server.cluster import describe
 from scheduler_svc.server.desk import Desk
-from scheduler_svc.server.errors import CANCELLED, STOPPING, Context, Ending, Refusal
+from scheduler_svc.server.errors import CANCELLED, STOPPING, Context, Ending, Refusal, refusal
 from scheduler_svc.server.fleet import Fleet
 from scheduler_svc.server.limits import MAX_DURATION_MS
 from scheduler_svc.server.rpc import write
@@ -96,6 +96,12 @@ class SchedulerService:
         await link.empty.wait()
         if self._desk.stopping:
             raise Refusal(STOPPING)
+        if link.ending and not link.drained:
+            raise refusal(
+                StatusCode.ABORTED,
+                f"worker {link.name!r} was lost before it was drained ({link.ending.message}); "
+                "its requests go on elsewhere, as after a death",
+            )
         return pb.DrainWorkerResponse()
 
     def _open(self, method: str, context: Context) -> Call:

@@ -41,6 +41,7 @@ class Link:
         self.silent_checks = 0
         self.ending: Ending | None = None
         self.closed = asyncio.Event()
+        self.drained = False
         self.empty = asyncio.Event()  # it has been drained, or is gone
         self._unsent: deque[tuple[worker_pb2.AttachResponse, int]] = deque()
         self._unsent_bytes = 0
@@ -84,6 +85,7 @@ class Link:
 
     def report_drained(self) -> None:
         if not self.empty.is_set():
+            self.drained = True
             self.empty.set()
             self.send(worker_pb2.AttachResponse(drained=worker_pb2.Drained()))
 

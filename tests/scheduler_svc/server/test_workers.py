@@ -232,6 +232,17 @@ async def test_a_drain_moves_answers_and_outlasts_a_reconnect_but_not_a_restart(
             assert (await rig.state()).workers[0].health == health
 
 
+async def test_a_drain_fails_if_the_worker_is_lost_before_it_is_empty():
+    async with serving() as rig:
+        leaving = await rig.worker("a", steps=2)
+        await rig.many().open(ask("abc", max_tokens=6), tokens=2)
+        drain = rig.stub.DrainWorker(pb.DrainWorkerRequest(worker="a"))
+        await rig.state(lambda state: state.workers[0].health == "draining")
+        leaving.call.cancel()
+        assert await drain.code() is StatusCode.ABORTED
+        assert "'a' was lost before it was drained (its stream ended)" in await drain.details()
+
+
 async def test_operators_see_workers_requests_and_steps():
     async with serving() as rig:
         await rig.worker(steps=3, kv_blocks=50, max_sequences=1)
