@@ -102,6 +102,14 @@ async def real_error(call: grpc.aio.Call, error: grpc.aio.AioRpcError) -> grpc.a
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, await call.details())
 
 
+def short_cause(details: str) -> str:
+    """What went wrong, from the details of an UNAVAILABLE."""
+    if "http1.x server" in details:
+        return "that is an HTTP port; use the scheduler's --port, not its --http-port"
+    # gRPC puts the cause, such as "Connection refused", at the end of a long chain.
+    return details.rpartition(": ")[2] if "last error" in details else details
+
+
 def tls_fault(details: str) -> str | None:
     """What is wrong with the server's TLS, if the details of an UNAVAILABLE show it for certain."""
     return next((fault for sign, fault in _TLS_FAULTS.items() if sign in details), None)

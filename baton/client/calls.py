@@ -7,7 +7,7 @@ from typing import cast
 import grpc
 from grpc_health.v1 import health_pb2
 
-from baton.channels import CHANNEL_OPTIONS, tls_advice
+from baton.channels import CHANNEL_OPTIONS, short_cause, tls_advice
 from baton.client.results import BatonError
 from baton.keys import bearer, check_key
 from baton.settings import SettingError
@@ -47,9 +47,7 @@ def call_error(error: grpc.RpcError, address: str, certificates: Certificates | 
         if advice := tls_advice(details, certificates):
             message = f"cannot connect to the scheduler at {address}: {advice}"
             return BatonError(grpc.StatusCode.UNAVAILABLE, message)
-        # gRPC puts the cause, such as "Connection refused", at the end of a long chain.
-        cause = details.rpartition(": ")[2] if "last error" in details else details
-        return unreachable(address, cause)
+        return unreachable(address, short_cause(details))
     trailers = cast(Iterable[tuple[str, str]], error.trailing_metadata() or ())
     hints = [value for key, value in trailers if key == "retry-after-ms"]
     return BatonError(code, details, float(hints[0]) / 1000 if hints else None)

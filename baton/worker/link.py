@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import grpc
 
-from baton.channels import open_channel, real_error, stop_writing_at_end, tls_advice, tls_fault
+from baton.channels import (
+    open_channel,
+    real_error,
+    short_cause,
+    stop_writing_at_end,
+    tls_advice,
+    tls_fault,
+)
 from baton.errors import StartupError
 from baton.keys import bearer
 from baton.tls import Certificates
@@ -22,6 +29,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
+# A cluster's parts start and stop at about the same time, so a short absence is no news.
+_QUIET_S = 5.0
 
 _REFUSALS = (
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -56,7 +65,8 @@ class Link:
 
     async def run(self) -> None:
         """Stays attached until drained. Raises StartupError if the scheduler turns it away."""
-        backoff_s, last_cause, has_joined = 0.0, "", False
+        backoff_s, logged_cause, has_joined = 0.0, "", False
+        alone_since_s = time.monotonic()
         while True:
             self._stream = stream = _Stream(self._target, self._driver, has_joined)
             hello = await self._driver.begin_epoch(stream.send)
@@ -64,17 +74,25 @@ class Link:
             started = time.monotonic()
             cause = await stream.run(hello)
             if cause is None or self._leaving:
-                log.info("drained" if cause is None else "lost the scheduler while draining")
+                log.info("drained" if cause is None else "stopping, as the scheduler has gone too")
                 return
             if stream.welcomed:
-                has_joined = True
-                log.warning("lost the scheduler at %s (%s)", self._target.address, cause)
-            elif cause != last_cause:
-                log.info("waiting for the scheduler at %s (%s)", self._target.address, cause)
+                has_joined, logged_cause, alone_since_s = True, "", time.monotonic()
+            if stream.unavailable and time.monotonic() - alone_since_s < _QUIET_S:
+                log.debug("no scheduler at %s (%s)", self._target.address, cause)
+            elif cause != logged_cause:
+                logged_cause = cause
+                self._log_absence(cause, has_joined)
             # A stream that is cut at once counts as a failure, or a fault would repeat at speed.
             if stream.welcomed and time.monotonic() - started > _MAX_BACKOFF_S:
                 backoff_s = 0.0
-            backoff_s, last_cause = min(2 * backoff_s or _FIRST_BACKOFF_S, _MAX_BACKOFF_S), cause
+            backoff_s = min(2 * backoff_s or _FIRST_BACKOFF_S, _MAX_BACKOFF_S)
+
+    def _log_absence(self, cause: str, has_joined: bool) -> None:
+        if has_joined:
+            log.warning("lost the scheduler at %s (%s)", self._target.address, cause)
+        else:
+            log.info("waiting for the scheduler at %s (%s)", self._target.address, cause)
 
 
 class _Stream:
@@ -82,6 +100,7 @@ class _Stream:
 
     def __init__(self, target: Target, driver: Driver, has_joined: bool) -> None:
         self.welcomed = False
+        self.unavailable = False
         # No limit is needed: steps stop when their grants and batches run out.
         self.outbox: asyncio.Queue[pb.AttachRequest] = asyncio.Queue()
         self._scheduler, self._certificates, self._key = target
@@ -144,14 +163,16 @@ class _Stream:
             return pb.AttachRequest(report=pb.Report())
 
     def _judge(self, code: grpc.StatusCode, details: str) -> str:
-        cause = f"{code.name}: {''.join(c if c.isprintable() else ' ' for c in details[:500])}"
+        details = "".join(c if c.isprintable() else " " for c in details)
+        cause = f"{code.name}: {details[:500]}"
         if code == grpc.StatusCode.ALREADY_EXISTS:
             raise StartupError(f"a newer worker took this one's name; give each its own ({cause})")
         if code in _REFUSALS and not self.welcomed:
             raise StartupError(f"the scheduler at {self._scheduler} refused this worker: {cause}")
         if code != grpc.StatusCode.UNAVAILABLE:
             return cause
+        self.unavailable = True
         # Once it has worked, a bad handshake is more likely a rotation that is under way.
         if not self._has_joined and (fault := tls_fault(details)):
             raise StartupError(f"cannot connect to the scheduler at {self._scheduler}: {fault}")
-        return tls_advice(details, self._certificates) or cause
+        return tls_advice(details, self._certificates) or short_cause(details)[:500]

@@ -19,6 +19,7 @@ from baton_cli.local import machine
 from baton_cli.local.part import Part
 from baton_cli.local.plan import share_out
 from baton_cli.service import ProcessSettings
+from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from worker_runtime.settings import WorkerSettings
@@ -51,6 +52,7 @@ class LocalCluster:
         config: Path | None = None,
         from_file: Collection[str] = (),
     ) -> None:
+        load_policy(core)  # before any worker spends time on loading a model
         if server.has_keys and server.read_worker_key() is None:
             key = secrets.token_urlsafe(32)
             server, worker = replace(server, worker_key=key), replace(worker, worker_key=key)
@@ -78,6 +80,7 @@ class LocalCluster:
         )
         workers = _workers(replace(worker, scheduler=self.address), process, prefill, decode)
         self.parts = [self._scheduler, *workers]
+        self._server = server
         self._log = log
         self._ready = False
         self._stopping = asyncio.Event()
@@ -116,6 +119,7 @@ class LocalCluster:
             if not self._ready:
                 raise StartupError(f"{part.name} failed to start: {why}")
             if status == 0 and part is not self._scheduler:
+                self._expect_one_fewer()
                 self._log(part.name, "stopped after a drain, and stays stopped")
                 return
             if time.monotonic() - started_s > _MAX_BACKOFF_S:
@@ -124,6 +128,11 @@ class LocalCluster:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
+
+    def _expect_one_fewer(self) -> None:
+        """Or a restarted scheduler would wait for a drained worker, and never be ready."""
+        self._server = replace(self._server, expect_workers=self._server.expect_workers - 1)
+        self._scheduler.configure(self._server)
 
     async def _run(self, part: Part) -> tuple[int, str]:
         try:

@@ -37,10 +37,15 @@ class Part:
             k: v for k, v in os.environ.items() if k in inherited or not k.startswith("BATON_")
         }
         self._environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        self._left_out = left_out
         for group in settings:
-            self._environment.update(as_variables(group, left_out))
+            self.configure(group)
         self._process: asyncio.subprocess.Process | None = None
         self._error = ""
+
+    def configure(self, settings: Settings) -> None:
+        """Takes effect at the next start."""
+        self._environment.update(as_variables(settings, self._left_out))
 
     async def start(self) -> None:
         self.status, self._error = "starting", ""

@@ -128,6 +128,12 @@ def test_a_mistake_gets_one_line(capsys, arguments, message):
     assert run_main(capsys, *arguments) == (2, "", f"baton: error: {message}\n")
 
 
+def test_up_refuses_an_unknown_policy_before_it_starts_anything(capsys):
+    status, _, errors = run_main(capsys, "up", "--model=toy", "--policy=nope")
+    assert (status, errors.count("\n")) == (2, 1)
+    assert errors.startswith("baton: error: --policy must be one of ")
+
+
 def test_the_version_is_shown(capsys):
     status, output, _ = run_main(capsys, "--version")
     assert (status, output.split()[0], output.count(".")) == (0, "baton", 2)

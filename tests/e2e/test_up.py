@@ -68,10 +68,13 @@ def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
     config.write_text("decode: 2\nkv-tokens: 8192\npolicy: sjf\nmodels: {toy: {aliases: [t]}}")
     cluster = up(f"--config={config}", "--kv-tokens=4096", "--toy-step-ms=10")
     cluster.wait_ready()
-    with contextlib.closing(http.client.HTTPConnection(cluster.http_address)) as connection:
-        connection.request("GET", "/readyz")
-        assert connection.getresponse().status == 200
 
+    def is_ready():
+        with contextlib.closing(http.client.HTTPConnection(cluster.http_address)) as connection:
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status == 200
+
+    assert is_ready()
     with Client(cluster.address) as client:
 
         def workers():
@@ -92,6 +95,7 @@ def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
             wait_until(lambda name=name, dead=dead: cluster.parts().get(name, dead) != dead)
         assert stream.result().token_ids == reference_answer("go on", 300, ignore_eos=True)
         wait_until(lambda: set(workers()) == {"decode-0", "prefill-0"})
+        wait_until(is_ready)
     assert "decode-0  | restarting in 0.25 s: it was killed by SIGKILL" in cluster.log()
     assert "decode-1" not in cluster.parts()
 
@@ -127,7 +131,7 @@ def test_a_frozen_part_is_killed_when_the_stop_comes_during_loading(up):
 @pytest.mark.parametrize(
     ("flag", "start", "cause"),
     [
-        ("--policy=nope", "scheduler failed to start: ", "nope"),
+        ("--record-trace=/missing/t.jsonl", "scheduler failed to start: ", "t.jsonl"),
         ("--profile=missing.json", "(prefill|decode)-0 failed to start: ", "missing.json"),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 import prefill_worker
 from baton.errors import StartupError
 from baton.v1 import common_pb2
+from tests.support.server_rig import until
 from tests.support.worker_script import ScriptedScheduler, batch, grant, place
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy import reference_answer
@@ -69,7 +70,7 @@ async def test_sigint_does_not_wait_for_a_long_step(scheduler):
 async def test_sigterm_ends_a_worker_that_is_not_attached(scheduler):
     scheduler.refusals = [grpc.StatusCode.UNAVAILABLE] * 10_000
     process = await scheduler.spawn("w", drain_timeout_s=3600)
-    await process.stderr.readuntil(b"waiting for the scheduler")
+    await until(lambda: len(scheduler.refusals) < 10_000)
     process.terminate()
     assert await process.wait() == 0
 
