@@ -24,6 +24,9 @@ _Entries = dict[str, tuple[yaml.Node, yaml.Node]]  # the nodes of each key and o
 _MAX_FILE_BYTES = 16 * 2**20
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
+# To YAML, a key that begins with * or ! is the name of something, which its error would quote.
+_UNDEFINED = re.compile(r"(undefined (?:alias|tag handle)) .*")
+_QUOTE_IT = r"\1; put a value that begins with * or ! in quotes"
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -88,7 +91,7 @@ class ConfigFile:
         except yaml.MarkedYAMLError as error:
             # Not str(error), which quotes the line, and the line may hold a key.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            problem = f"not valid YAML: {error.problem}"
+            problem = f"not valid YAML: {_UNDEFINED.sub(_QUOTE_IT, error.problem or '')}"
             if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
                 other = data.count(b"\n", 0, at) + 1
                 problem += f" (line {other} has a no-break space, which is no space to YAML)"

@@ -26,6 +26,12 @@ def check_key(key: str, name: str) -> str:
 def read_key(key: str | None, file: Path | None, name: str) -> str | None:
     """A key that is given as it is or in a file, or None. Raises SettingError."""
     if file is None:
+        if key and re.fullmatch(r"\$\{.*\}", key.strip()):
+            # Taken as it is, it would be a key that anyone can guess.
+            raise SettingError(
+                f"{name} is a ${{VARIABLE}}, which is not expanded; in api_keys use key_env, "
+                "and elsewhere the setting's own BATON_* variable"
+            )
         return None if key is None else check_key(key.strip(), name)
     if key is not None:
         raise SettingError(f"{name} is given both as a value and in a file; keep one")

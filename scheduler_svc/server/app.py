@@ -31,6 +31,7 @@ from scheduler_svc.server import probes, rpc
 from scheduler_svc.server.access import Access
 from scheduler_svc.server.client_service import SchedulerService
 from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.errors import printable
 from scheduler_svc.server.fleet import Fleet
 from scheduler_svc.server.keyring import Keyring
 from scheduler_svc.server.recorder import Recorder
@@ -111,6 +112,7 @@ async def running(
         addresses = (join_address(settings.host, port) for port in (grpc_port, http_port))
         log.info("listening for gRPC on %s and for HTTP on %s", *addresses)
         _warn_of_gaps(settings, access.keyring)
+        _warn_of_keyless_tenants(current)
         yield Ports(grpc_port, http_port)
 
 
@@ -118,6 +120,13 @@ def _take_on(desk: Desk, workers: WorkerService, new: Reloadable) -> None:
     desk.access.keyring = new.keyring
     desk.reconfigure(new.core)
     workers.drop_revoked()
+    _warn_of_keyless_tenants(new)
+
+
+def _warn_of_keyless_tenants(current: Reloadable) -> None:
+    if current.keyring and (names := current.core.tenants.keys() - current.keyring.tenants):
+        listed = printable(", ".join(map(repr, sorted(names))))
+        log.warning("no key names these tenants, so check the spelling in api_keys: %s", listed)
 
 
 def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:

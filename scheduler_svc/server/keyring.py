@@ -42,6 +42,10 @@ class Keyring:
     def admits_workers(self) -> bool:
         return any(holder.role == "worker" for _, holder in self._entries.values())
 
+    @property
+    def tenants(self) -> set[str]:
+        return {holder.tenant for _, holder in self._entries.values() if holder.role == "tenant"}
+
     def holder(self, key: str) -> Holder | None:
         digest = _sha256(key)
         known, holder = self._entries.get(_index(digest), (b"", None))

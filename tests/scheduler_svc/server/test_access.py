@@ -222,3 +222,10 @@ async def test_prompts_and_keys_stay_out_of_logs_spans_and_errors(tmp_path, monk
     assert traces[0].root.attributes["baton.tenant"] == "acme" and "w joined" in caplog.text
     seen = repr((errors, traces, caplog.text, client, streams))
     assert [word for word in (prompt, "5e1f7c", "forged") if word in seen] == []
+
+
+@pytest.mark.parametrize(("keys", "named"), [(KEYS, ["'amce'"]), ({}, [])])
+async def test_a_listed_tenant_with_no_key_is_warned_of(tmp_path, caplog, keys, named):
+    async with configured(tmp_path, tenants={"amce": {}, "globex": {}}, **keys):
+        warnings = [line for line in caplog.messages if line.startswith("no key names")]
+    assert [line.rpartition(": ")[2] for line in warnings] == named
