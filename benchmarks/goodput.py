@@ -12,7 +12,7 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,6 @@ from scheduler_svc.sim.run import simulate
 from scheduler_svc.sim.settings import ClusterSettings
 
 MAX_TOKENS = 2048
-PRECISION = 1.02
 CONVERSATIONS = "AzureLLMInferenceTrace_conv.csv"
 
 
@@ -52,7 +51,7 @@ def classed(row: TraceRow, priority: int, ttft_ms: float, tpot_ms: float) -> Tra
     )
 
 
-def run(rows: Sequence[TraceRow], without: str | None) -> Summary:
+def run(label: str, rows: Sequence[TraceRow], without: str | None) -> Summary:
     """Without deadlines the scheduler is not told the targets, and is still judged by them."""
     settings = replace(
         CoreSettings(), lending=without != "lending", prefix_cache=without != "cache"
@@ -63,26 +62,25 @@ def run(rows: Sequence[TraceRow], without: str | None) -> Summary:
     summary = summarize(rows, result)
     assert summary.finished == len(rows), summary.failures
     assert summary.gap_ms
-    rate = f"{summary.rate_per_s:.2f}/s" if summary.rate_per_s else "at once"
     print(
-        f"    {rate}: {summary.attainment:.1%} met, p99 gap {summary.gap_ms.p99:.0f} ms, all done "
+        f"    {label}: {summary.attainment:.1%} met, p99 gap {summary.gap_ms.p99:.0f} ms, all done "
         f"in {summary.all_done_s:.1f} s ({time.process_time() - began_s:.0f} s of CPU)",
         flush=True,
     )
     return summary
 
 
-def highest_rate(passes: Callable[[float], bool], guess: float) -> float:
-    """The highest rate that was seen to pass, with one at most PRECISION above it that failed."""
+def highest_rate(passes: Callable[[float], bool], guess: float, precision: float) -> float:
+    """The highest rate that was seen to pass, with one at most `precision` times it that failed."""
     low = high = guess
-    step = PRECISION**2
+    step = precision
     if passes(guess):
         while passes(high := low * step):
             low, step = high, step**2
     else:
         while not passes(low := high / step):
             high, step = low, step**2
-    while high / low > PRECISION * 1.001:
+    while high / low > precision * 1.001:
         middle = (low * high) ** 0.5
         low, high = (middle, high) if passes(middle) else (low, middle)
     return low
@@ -92,13 +90,17 @@ def goodput(arguments: argparse.Namespace, name: str) -> None:
     suite = SUITES[name]
     trace = read_trace(arguments.traces / suite.file)[arguments.start :][: suite.requests]
     rows = [classed(row, *suite.classes[n % len(suite.classes)]) for n, row in enumerate(trace)]
-    measure = cache(lambda rate: run(at_rate(rows, rate), arguments.without))
+    measure = cache(lambda rate: run(f"{rate:.2f}/s", at_rate(rows, rate), arguments.without))
     if arguments.rate:
         measure(arguments.rate)
         return
+
+    def passes(share: float, rate: float) -> bool:
+        return measure(rate).sustains(share)
+
     rate = arguments.guess or suite.guess_per_s
     for share in arguments.attainment:
-        rate = highest_rate(lambda rate, share=share: measure(rate).sustains(share), rate)
+        rate = highest_rate(partial(passes, share), rate, arguments.precision)
         print(f"  goodput at {share:.0%}: {rate:.2f} requests a second", flush=True)
 
 
@@ -109,7 +111,7 @@ def flood(arguments: argparse.Namespace) -> None:
     ]
     chat = at_rate([classed(row, 0, 300, 40) for row in trace[:300]], 10)
     urgent = [row._replace(arrival_s=10 + row.arrival_s - chat[0].arrival_s) for row in chat]
-    ttft_ms = run(background + urgent, arguments.without).classes[0].ttft_ms
+    ttft_ms = run("urgent", background + urgent, arguments.without).classes[0].ttft_ms
     assert ttft_ms
     print(f"  urgent TTFT: p50 {ttft_ms.p50:.0f} ms, p99 {ttft_ms.p99:.0f} ms")
 
@@ -124,6 +126,7 @@ def main() -> None:
     parser.add_argument("--without", choices=PARTS, help="turn one part of the scheduler off")
     parser.add_argument("--attainment", type=float, nargs="+", default=[0.9, 0.99])
     parser.add_argument("--guess", type=float, help="the rate at which to begin the search")
+    parser.add_argument("--precision", type=float, default=1.02, help="a ratio of two rates")
     parser.add_argument("--rate", type=float, help="run once at this rate, with no search")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - {*SUITES, "flood"}:
