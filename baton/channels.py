@@ -1,9 +1,11 @@
 """How every Baton channel and server is opened."""
 
 import asyncio
+import re
 
 import grpc
 
+from baton.settings import SettingError
 from baton.tls import Certificates
 
 # Room for a prompt of millions of tokens, or a large tokenizer.
@@ -48,6 +50,12 @@ _TLS_FAULTS = {
     "is not in peer certificate": "its certificate is for another name; check --tls-server-name",
 }
 _HANG_UPS = ("socket closed", "reset by peer", "broken pipe", "end of tcp stream", "ssl_error")
+
+
+def check_address(address: str, name: str) -> None:
+    """Refuses a URL, but not gRPC's own schemes, such as dns: and unix:. Raises SettingError."""
+    if url := re.match(r"(https?|grpcs?|tcp)://", address, re.IGNORECASE):
+        raise SettingError(f"{name} must be HOST:PORT; leave out {url[0]}")
 
 
 def open_channel(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from baton.channels import check_address
 from baton.client import BatonError, Client
 from baton.client.calls import DEFAULT_ADDRESS
 from baton.keys import read_key, secret_option
@@ -21,6 +22,10 @@ class ConnectionSettings(TlsSettings):
     scheduler: str = option(DEFAULT_ADDRESS, "HOST:PORT of the scheduler.")
     api_key: str | None = secret_option("The key to present, if the scheduler asks for one.")
     api_key_file: Path | None = option(None, "A file that holds that key.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_address(self.scheduler, "--scheduler")
 
     def read_api_key(self) -> str | None:
         return read_key(self.api_key or None, self.api_key_file, "--api-key")

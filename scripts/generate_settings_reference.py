@@ -33,6 +33,8 @@ def _user(command: str, group: Group) -> str:
     left_out = [f.spelling for f in Group(group.settings).flags() if f.spelling not in taken]
     if not left_out:
         return f"`baton {command}`"
+    if not taken:  # it takes only keys that have no flag
+        return f"`baton {command}` (only {', '.join(f'`{name}`' for name in group.names())})"
     word, listed = ("only", taken) if len(taken) <= len(left_out) else ("without", left_out)
     return f"`baton {command}` ({word} {', '.join(f'`{flag}`' for flag in listed)})"
 

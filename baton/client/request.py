@@ -11,11 +11,14 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from baton.client.results import BatonError
+from baton.protocol import MAX_DURATION_MS, SEED_BITS
 from baton.v1 import common_pb2, scheduler_pb2
 
 M = TypeVar("M", bound=Message)
 
 Prompt = str | Sequence[int]
+
+MAX_TIMEOUT_S = MAX_DURATION_MS // 1000
 
 
 class EncoderSpan(NamedTuple):
@@ -73,6 +76,8 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
         raise _invalid("give either a prompt or messages")
     if isinstance(prompt, bytes | bytearray):
         raise _invalid("the prompt must be text or token ids, not bytes")
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        raise _invalid("the prompt must be text or token ids; give a chat as messages=[...]")
     if prompt is not None:
         fields["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
     if isinstance(fields.get("stop"), str):
@@ -83,7 +88,7 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
         fields |= _current_trace_context()
     # With its id and seed chosen here, a request that was lost on the way is safe to send again.
     fields["request_id"] = fields.get("request_id") or secrets.token_hex(16)
-    fields.setdefault("seed", secrets.randbits(63))
+    fields.setdefault("seed", secrets.randbits(SEED_BITS))
 
     def take(names: Sequence[str]) -> dict[str, Any]:
         return {name: fields.pop(name) for name in names if name in fields}
@@ -126,9 +131,9 @@ def _span_messages(spans: Sequence[EncoderSpan]) -> list[dict[str, Any]]:
 def _timeout_ms(timeout_s: object) -> float:
     if timeout_s is None or timeout_s == math.inf:
         return 0
-    if isinstance(timeout_s, int | float) and 0 < timeout_s <= 1e9:
+    if isinstance(timeout_s, int | float) and 0 < timeout_s <= MAX_TIMEOUT_S:
         return timeout_s * 1000
-    raise _invalid(f"timeout_s must be above 0 and at most 1e9, not {timeout_s!r}")
+    raise _invalid(f"timeout_s must be above 0 and at most {MAX_TIMEOUT_S:,}, not {timeout_s!r}")
 
 
 def _current_trace_context() -> dict[str, str]:

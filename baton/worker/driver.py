@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
+from baton.protocol import PROTOCOL_VERSION
 from baton.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
@@ -14,8 +15,6 @@ from baton.worker.epoch import Epoch
 from baton.worker.spans import AttemptSpans
 from baton.worker.step import run_step
 from baton.worker.thread import ModelThread
-
-PROTOCOL_VERSION = 1
 
 Send = Callable[[pb.Report], None]
 

@@ -8,6 +8,7 @@ import typer
 from grpc import StatusCode
 
 from baton.client import AsyncClient, BatonError
+from baton.client.request import MAX_TIMEOUT_S
 from baton.settings import Settings, option
 from baton.v1.scheduler_pb2 import ModelState
 from baton.workload.counting import CountingClient
@@ -42,7 +43,9 @@ class BenchSettings(Settings):
     )
     input_tokens: int = option(256, "Length of a prompt, if there is no trace.", minimum=1)
     output_tokens: int = option(64, "Length of an answer, if there is no trace.", minimum=1)
-    timeout_s: float = option(600.0, "A request fails after this long.", minimum=1e-3, maximum=1e9)
+    timeout_s: float = option(
+        600.0, "A request fails after this long.", minimum=1e-3, maximum=MAX_TIMEOUT_S
+    )
 
 
 def run(

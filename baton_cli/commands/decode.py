@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from baton.channels import check_address
 from baton.settings import Settings, option
 from baton_cli.service import ProcessSettings, run_service
 from decode_worker import serve
@@ -14,4 +15,5 @@ class DecodeSettings(Settings):
 
 
 def run(worker: WorkerSettings, decode: DecodeSettings, process: ProcessSettings) -> None:
+    check_address(worker.scheduler, "--scheduler")
     run_service(serve(worker, mixed=decode.mixed), process)

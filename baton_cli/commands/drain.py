@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from baton.client.request import MAX_TIMEOUT_S
 from baton.settings import Settings, option
 from baton_cli.connection import ConnectionSettings, connect
 from baton_cli.terminal import one_line
@@ -13,7 +14,10 @@ class DrainSettings(Settings):
     """How long `drain` waits."""
 
     wait_s: float | None = option(
-        None, "Stop waiting after this long. The drain goes on.", minimum=0.001, maximum=1e9
+        None,
+        "Stop waiting after this long. The drain goes on.",
+        minimum=0.001,
+        maximum=MAX_TIMEOUT_S,
     )
 
 

@@ -46,9 +46,13 @@ def run(
     connection: ConnectionSettings,
     request: RequestSettings,
     settings: GenerateSettings,
-    prompt: Annotated[str, typer.Argument(help="The text. By default, standard input.")] = "-",
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="The text, or its words. By default, standard input.")
+    ] = None,
 ) -> None:
-    text = _read_stdin() if prompt == "-" else prompt
+    text = " ".join(prompt) if prompt and prompt != ["-"] else _read_stdin()
+    if not text:
+        raise SettingError("the prompt is empty; give one as an argument, or on standard input")
     options = cast(RequestOptions, dataclasses.asdict(request))
     if settings.chat or settings.system:
         system = [{"role": "system", "content": settings.system}] if settings.system else []

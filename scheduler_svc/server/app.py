@@ -141,7 +141,9 @@ async def _http(
     settings: ServerSettings, fleet: Fleet, https: ssl.SSLContext | None
 ) -> AsyncIterator[int]:
     listener = _listen(settings.host, settings.http_port, "--http-port")
-    runner = web.AppRunner(probes.http_app(fleet), access_log=None, shutdown_timeout=_GRACE_S)
+    runner = web.AppRunner(
+        probes.http_app(fleet), logger=probes.http_log, access_log=None, shutdown_timeout=_GRACE_S
+    )
     await runner.setup()
     try:
         await web.SockSite(runner, listener, ssl_context=https).start()

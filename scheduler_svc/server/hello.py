@@ -6,13 +6,12 @@ from dataclasses import fields
 from grpc import StatusCode
 
 from baton.costs import StepCosts
+from baton.protocol import PROTOCOL_VERSION
 from baton.text import Codec, TokenizerError, tokenizer_digest
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid, refusal
-
-PROTOCOL_VERSION = 1
 
 ROLES = {
     common_pb2.ROLE_PREFILL: Role.PREFILL,

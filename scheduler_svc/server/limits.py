@@ -1,5 +1,7 @@
 """Every fixed limit of the server. docs/limits.md lists them, and a test keeps the two equal."""
 
+from baton import protocol
+
 # A request
 MAX_NAME_CHARS = 256
 MAX_PROMPT_TOKENS = 4_194_304
@@ -13,7 +15,7 @@ MAX_ENCODER_BYTES = 33_554_432
 MAX_RESUME_TOKENS = 1_048_576
 MAX_UNSENT_TEXT_CHARS = 4_194_304
 MAX_TEMPERATURE = 1_000_000
-MAX_DURATION_MS = 10_000_000_000
+MAX_DURATION_MS = protocol.MAX_DURATION_MS
 
 # A call
 HOLD_AHEAD_TOKENS = 1_024

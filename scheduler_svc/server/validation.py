@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from baton.protocol import SEED_BITS
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
 from scheduler_svc.server import checks, limits
@@ -15,7 +16,6 @@ from scheduler_svc.server.errors import invalid
 Prompt: TypeAlias = "array[int] | str | tuple[Message, ...]"
 
 _INT32_MAX = 2**31 - 1
-_SEED_BITS = 53  # survives a trip through JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,7 @@ def _read_sampling(sampling: common_pb2.Sampling, ask: Ask) -> None:
     ask.temperature, ask.top_k = sampling.temperature, sampling.top_k
     checks.number("sampling.temperature", ask.temperature, 0, limits.MAX_TEMPERATURE)
     checks.number("sampling.top_k", ask.top_k, 0, _INT32_MAX)
-    ask.seed = sampling.seed if sampling.HasField("seed") else random.getrandbits(_SEED_BITS)
+    ask.seed = sampling.seed if sampling.HasField("seed") else random.getrandbits(SEED_BITS)
 
 
 def _read_stops(sampling: common_pb2.Sampling, ask: Ask) -> None:

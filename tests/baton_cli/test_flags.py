@@ -116,6 +116,14 @@ def test_every_command_has_help(capsys, command):
     ("arguments", "message"),
     [
         (["generat"], "No such command 'generat'. Did you mean 'generate'?"),
+        (["generate", ""], "the prompt is empty; give one as an argument, or on standard input"),
+        *(
+            (
+                [name, "--scheduler=http://127.0.0.1:0"],
+                "--scheduler must be HOST:PORT; leave out http://",
+            )
+            for name in ("status", "prefill", "decode")
+        ),
         (["up", "--decode=0"], "--decode must be at least 1, not 0"),
         (
             ["up", "--port=9", "--http-port=9"],

@@ -35,9 +35,9 @@ def test_generate_streams_the_text_of_a_prompt_saved_on_windows(baton):
 
 def test_generate_prints_json(baton):
     flags = ["--max-tokens=9", "--temperature=1", "--seed=4", "--ignore-eos", "--priority=-1"]
-    answer = json.loads(baton("generate", "hi", "--json", *flags).stdout)
-    assert answer["token_ids"] == reference_answer("hi", 9, temperature=1, seed=4, ignore_eos=True)
-    assert (answer["finish_reason"], answer["usage"]["prompt_tokens"]) == ("length", 2)
+    answer = json.loads(baton("generate", "h", "i", "--json", *flags).stdout)
+    assert answer["token_ids"] == reference_answer("h i", 9, temperature=1, seed=4, ignore_eos=True)
+    assert (answer["finish_reason"], answer["usage"]["prompt_tokens"]) == ("length", 3)
 
 
 def test_generate_can_chat(baton, cluster):

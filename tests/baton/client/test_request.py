@@ -49,6 +49,11 @@ def test_ids_and_seeds_are_chosen_anew_for_each_request():
     assert one.sampling.seed != two.sampling.seed
 
 
+def test_a_chosen_seed_survives_a_reader_of_json_that_has_only_doubles():
+    seeds = [build_start("a", {}).request.sampling.seed for _ in range(20)]
+    assert [int(float(seed)) for seed in seeds] == seeds
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -62,6 +67,8 @@ def test_ids_and_seeds_are_chosen_anew_for_each_request():
         ("a", {"max_tokens": 1.5}, "max_tokens must be an integer"),
         ("a", {"seed": 2**63}, "seed must be an integer from -2**63"),
         ("a", {"temperature": "hot"}, "temperature must be a number"),
+        ([{"role": "user", "content": "secret"}], {}, "give a chat as messages="),
+        ("a", {"timeout_s": 1e7 + 1}, "timeout_s must be above 0 and at most 10,000,000"),
         ("a", {"timeout_s": 0}, "timeout_s must be above 0"),
         ("a", {"timeout_s": float("nan")}, "timeout_s must be above 0"),
         ("a", {"encoder_spans": [3]}, "encoder_spans must be a list of EncoderSpan"),

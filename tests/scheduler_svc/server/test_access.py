@@ -6,6 +6,7 @@ import pickle
 import grpc
 import pytest
 
+from baton.client import AsyncClient, BatonError
 from baton.keys import bearer
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.collector import Collector
@@ -229,3 +230,10 @@ async def test_a_listed_tenant_with_no_key_is_warned_of(tmp_path, caplog, keys, 
     async with configured(tmp_path, tenants={"amce": {}, "globex": {}}, **keys):
         warnings = [line for line in caplog.messages if line.startswith("no key names")]
     assert [line.rpartition(": ")[2] for line in warnings] == named
+
+
+async def test_a_client_at_the_http_port_is_told_so_and_leaves_no_traceback(rig, caplog):
+    async with AsyncClient(f"127.0.0.1:{rig.http_port}") as client:
+        with pytest.raises(BatonError, match="an HTTP port; use the scheduler's --port"):
+            await client.cluster()
+    assert not [record for record in caplog.records if record.exc_info]
