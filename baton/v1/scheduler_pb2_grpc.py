@@ -128,7 +128,8 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DrainWorker(self, request, context):
-        """Gives a worker nothing new, moves its sequences, and returns once it is empty. For operators.
+        """Gives a worker nothing new, moves its sequences, and returns once it is empty. ABORTED if the
+        worker is lost first. For operators.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -53,7 +53,9 @@ class SchedulerServiceStub:
     ListSteps: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]
     """Returns a worker's latest steps, from which a profile can be fitted. For operators."""
     DrainWorker: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.DrainWorkerRequest, _scheduler_pb2.DrainWorkerResponse]
-    """Gives a worker nothing new, moves its sequences, and returns once it is empty. For operators."""
+    """Gives a worker nothing new, moves its sequences, and returns once it is empty. ABORTED if the
+    worker is lost first. For operators.
+    """
 
 @_typing.type_check_only
 class SchedulerServiceAsyncStub(SchedulerServiceStub):
@@ -80,7 +82,9 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     ListSteps: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]  # type: ignore[assignment]
     """Returns a worker's latest steps, from which a profile can be fitted. For operators."""
     DrainWorker: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.DrainWorkerRequest, _scheduler_pb2.DrainWorkerResponse]  # type: ignore[assignment]
-    """Gives a worker nothing new, moves its sequences, and returns once it is empty. For operators."""
+    """Gives a worker nothing new, moves its sequences, and returns once it is empty. ABORTED if the
+    worker is lost first. For operators.
+    """
 
 class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
     """What clients and operators call.
@@ -146,6 +150,8 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.DrainWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_scheduler_pb2.DrainWorkerResponse, _abc.Awaitable[_scheduler_pb2.DrainWorkerResponse]]:
-        """Gives a worker nothing new, moves its sequences, and returns once it is empty. For operators."""
+        """Gives a worker nothing new, moves its sequences, and returns once it is empty. ABORTED if the
+        worker is lost first. For operators.
+        """
 
 def add_SchedulerServiceServicer_to_server(servicer: SchedulerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -68,13 +68,13 @@ class CoreSettings(Settings):
         200_000, "Requests of one model that may wait to start.", minimum=1
     )
     max_waiting_tokens: int = option(
-        256_000_000, "Prompt tokens of one model that may wait to start.", minimum=1
+        256_000_000, "Tokens of one model that may wait to start.", minimum=1
     )
     max_tenant_waiting_requests: int = option(
         150_000, "Requests of one tenant and model that may wait to start.", minimum=1
     )
     max_tenant_waiting_tokens: int = option(
-        192_000_000, "Prompt tokens of one tenant and model that may wait to start.", minimum=1
+        192_000_000, "Tokens of one tenant and model that may wait to start.", minimum=1
     )
     transfer_timeout_s: float = option(
         10.0, "A KV transfer is given up this long after it should have ended.", minimum=0.01
