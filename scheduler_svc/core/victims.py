@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scheduler_svc.core.admission import Kept, victim_bar
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.ledger import Freeing
-from scheduler_svc.core.request import Rank, Request
+from scheduler_svc.core.request import Request
 from scheduler_svc.core.states import State
 from scheduler_svc.core.worker import Attempt, Claim, Worker
 
@@ -62,7 +62,6 @@ def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]
     stuck = not (worker.runners or worker.stopping or worker.claims)
     if not stuck and max(worker.holders, default=bar) <= bar:
         return []
-    rank = request.rank()
     candidates = [
         attempt
         for attempt in worker.attempts.values()
@@ -70,16 +69,18 @@ def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]
         and not attempt.stopping
         and attempt.request is not request
         and attempt.request.state is not State.RESTORING
-        and (attempt.request.standing > bar or (stuck and _waits_later(books, attempt, rank)))
+        and (attempt.request.standing > bar or (stuck and _waits_behind(books, attempt, request)))
     ]
     candidates.sort(key=lambda a: (-a.request.standing, _tokens_at_stake(a), -a.request.serial))
     return candidates
 
 
-def _waits_later(books: Books, attempt: Attempt, rank: Rank) -> bool:
-    """One that waits only to be handed off is left alone: it will go without being pushed."""
+def _waits_behind(books: Books, attempt: Attempt, request: Request) -> bool:
+    """One that only waits to be handed off will go unpushed, unless the request blocks it."""
+    other = attempt.request
     stays = not attempt.filled or books.fleet.may_stay(attempt)
-    return stays and not attempt.request.claim and attempt.request.rank() > rank
+    blocked = request.queue is not None and other.queue is request.queue
+    return (stays or blocked) and not other.claim and other.rank() > request.rank()
 
 
 def _tokens_at_stake(attempt: Attempt) -> int:

@@ -24,6 +24,17 @@ def test_fault_runs_break_no_invariant(first):
     assert finished > 100
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1232, id="half a cluster with a draining worker"),
+        pytest.param(4034, id="a swapped answer ahead of a prompt that cannot stay"),
+    ],
+)
+def test_a_rare_deadlock_stays_resolved(seed):
+    assert all(client.record.outcome for client in fuzz.run_seed(seed))
+
+
 def test_a_seed_replays_exactly_in_another_process():
     command = [sys.executable, *fuzz.replay_command(7).split()[1:]]
     code = "from scheduler_svc.sim.fuzz import *; print([c.record for c in run_seed(7)])"
