@@ -95,7 +95,7 @@ class Fleet:
             elif peers:
                 found[worker] = False
         cut_off = request.failed_transfers >= _HOPELESS_TRANSFERS
-        if not request.output or (found and not cut_off):
+        if (found and not cut_off) or not (request.output or self._fits_no_pair(request)):
             return found
         # An answer that has outgrown the prefill workers, whose KV does not get through, or whose
         # weights are being retired, is finished wherever it can be.
@@ -125,6 +125,12 @@ class Fleet:
         home = attempt.worker
         allowed = attempt.decodes or self._decodes(home) or home.health is Health.DRAINING
         return allowed and attempt.request.least_length <= home.max_length
+
+    def _fits_no_pair(self, request: Request) -> bool:
+        """It may fit only a worker that can neither finish its answer nor hand it on."""
+        return any(self._prefills(w) and _can_prefill(w, request) for w in self.healthy) and any(
+            not worker.spec.can_transfer for worker in self.healthy
+        )
 
     def _draining_for(self, request: Request) -> list[Worker]:
         if self.decoders(request, request.weights):

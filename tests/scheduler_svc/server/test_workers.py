@@ -248,7 +248,7 @@ async def test_operators_see_workers_requests_and_steps():
         await rig.worker(steps=3, kv_blocks=50, max_sequences=1)
         many = rig.many()
         await many.open(ask("abc", request_id="r", tenant="t", priority=2, max_tokens=9), tokens=3)
-        await many.open(ask("abc", priority=2))
+        await many.open(ask("abc", tenant="t", priority=2))
         state = await rig.state()
         steps = (await rig.stub.ListSteps(pb.ListStepsRequest(worker="w"))).steps
         for call in (

@@ -29,6 +29,7 @@ def test_fault_runs_break_no_invariant(first):
     [
         pytest.param(1232, id="half a cluster with a draining worker"),
         pytest.param(4034, id="a swapped answer ahead of a prompt that cannot stay"),
+        pytest.param(7668, id="a prompt that fits only a worker that cannot hand it on"),
     ],
 )
 def test_a_rare_deadlock_stays_resolved(seed):
