@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/common.proto\x12\x08\x62\x61ton.v1\"\xca\x01\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x0c\n\x04stop\x18\x08 \x03(\tB\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seed\":\n\x0b\x45ncoderSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06length\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"u\n\nStepSample\x12\x13\n\x0b\x64uration_ms\x18\x01 \x01(\x01\x12\x0f\n\x07\x64\x65\x63odes\x18\x02 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\x12\x14\n\x0c\x63hunk_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x63hunk_pairs\x18\x05 \x01(\x01*O\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\x0e\n\nROLE_MIXED\x10\x03\x42,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/common.proto\x12\x08\x62\x61ton.v1\"\xdb\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\x05\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x18\n\x10presence_penalty\x18\t \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\n \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\x03\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0c \x01(\x05H\x04\x88\x01\x01\x42\r\n\x0b_max_tokensB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"Q\n\x08Logprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.baton.v1.Candidate\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.baton.v1.Candidate\"=\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\r\n\x05piece\x18\x03 \x01(\x0c\"@\n\x0bPassthrough\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\";\n\x05Reply\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\":\n\x0b\x45ncoderSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06length\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"u\n\nStepSample\x12\x13\n\x0b\x64uration_ms\x18\x01 \x01(\x01\x12\x0f\n\x07\x64\x65\x63odes\x18\x02 \x01(\r\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\x12\x14\n\x0c\x63hunk_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x63hunk_pairs\x18\x05 \x01(\x01*O\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\x0e\n\nROLE_MIXED\x10\x03\x42,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,12 +32,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.common_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014dev.baton.v1P\001Z\032baton/gen/baton/v1;batonv1'
-  _globals['_ROLE']._serialized_start=419
-  _globals['_ROLE']._serialized_end=498
+  _globals['_ROLE']._serialized_start=837
+  _globals['_ROLE']._serialized_end=916
   _globals['_SAMPLING']._serialized_start=36
-  _globals['_SAMPLING']._serialized_end=238
-  _globals['_ENCODERSPAN']._serialized_start=240
-  _globals['_ENCODERSPAN']._serialized_end=298
-  _globals['_STEPSAMPLE']._serialized_start=300
-  _globals['_STEPSAMPLE']._serialized_end=417
+  _globals['_SAMPLING']._serialized_end=383
+  _globals['_LOGPROBS']._serialized_start=385
+  _globals['_LOGPROBS']._serialized_end=466
+  _globals['_CANDIDATE']._serialized_start=468
+  _globals['_CANDIDATE']._serialized_end=529
+  _globals['_PASSTHROUGH']._serialized_start=531
+  _globals['_PASSTHROUGH']._serialized_end=595
+  _globals['_REPLY']._serialized_start=597
+  _globals['_REPLY']._serialized_end=656
+  _globals['_ENCODERSPAN']._serialized_start=658
+  _globals['_ENCODERSPAN']._serialized_end=716
+  _globals['_STEPSAMPLE']._serialized_start=718
+  _globals['_STEPSAMPLE']._serialized_end=835
 # @@protoc_insertion_point(module_scope)

@@ -46,7 +46,7 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """One request. Exactly one of `prompt`, `prompt_token_ids` and `messages` is set."""
+    """One request. Exactly one of `prompt`, `prompt_token_ids`, `messages` and `passthrough` is set."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -62,6 +62,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     ENCODER_SPANS_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    PASSTHROUGH_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request within its tenant. Empty: the scheduler picks one. An id that is live gets
     ALREADY_EXISTS, unless `resume` is set.
@@ -102,6 +103,12 @@ class GenerateRequest(_message.Message):
         id and seed from the first response.
         """
 
+    @_builtins.property
+    def passthrough(self) -> _common_pb2.Passthrough:
+        """Goes as it is to a server that `baton engine` drives, and is answered with `reply`. Of
+        `sampling` only `max_tokens` is read, for the KV budget. `model` may name an adapter.
+        """
+
     def __init__(
         self,
         *,
@@ -117,10 +124,11 @@ class GenerateRequest(_message.Message):
         sampling: _common_pb2.Sampling | None = ...,
         encoder_spans: _abc.Iterable[_common_pb2.EncoderSpan] | None = ...,
         resume: Global___Resume | None = ...,
+        passthrough: _common_pb2.Passthrough | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "encoder_spans", b"encoder_spans", "messages", b"messages", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "encoder_spans", b"encoder_spans", "messages", b"messages", "model", b"model", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -204,6 +212,8 @@ class GenerateResponse(_message.Message):
     TRACE_ID_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It lags the tokens while a character is incomplete or a stop string may be starting."""
     finish_reason: Global___FinishReason.ValueType
@@ -224,6 +234,14 @@ class GenerateResponse(_message.Message):
     def usage(self) -> Global___Usage:
         """Totals. Last response only."""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
+        """One for each of `token_ids`, if `sampling.logprobs` is set."""
+
+    @_builtins.property
+    def reply(self) -> _common_pb2.Reply:
+        """The next piece of the reply to a `passthrough`."""
+
     def __init__(
         self,
         *,
@@ -235,10 +253,12 @@ class GenerateResponse(_message.Message):
         trace_id: _builtins.str = ...,
         seed: _builtins.int | None = ...,
         weights: _builtins.str = ...,
+        logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
+        reply: _common_pb2.Reply | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "reply", b"reply", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reply", b"reply", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -341,7 +361,7 @@ class Start(_message.Message):
     """W3C trace state that goes with `traceparent`."""
     credit_tokens: _builtins.int
     """Tokens that may be sent before more credit comes. A request that runs well ahead of its
-    credit is paused. 0: no limit but the call's own flow control.
+    credit is paused. 0: no limit but the call's own flow control. Each piece of a reply takes one.
     """
     @_builtins.property
     def request(self) -> Global___GenerateRequest:
@@ -404,6 +424,7 @@ class GenerateManyResponse(_message.Message):
     TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TEXTS_FIELD_NUMBER: _builtins.int
+    EXTRAS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Accepted]:
@@ -430,6 +451,10 @@ class GenerateManyResponse(_message.Message):
         """The new text of each handle."""
 
     @_builtins.property
+    def extras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Extra]:
+        """What goes beside or in place of tokens, for the requests that have any."""
+
+    @_builtins.property
     def ended(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ended]:
         """Requests that ended. Every started request appears here exactly once."""
 
@@ -442,15 +467,50 @@ class GenerateManyResponse(_message.Message):
         token_counts: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         texts: _abc.Iterable[_builtins.str] | None = ...,
+        extras: _abc.Iterable[Global___Extra] | None = ...,
         ended: _abc.Iterable[Global___Ended] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "began", b"began", "ended", b"ended", "handles", b"handles", "texts", b"texts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "began", b"began", "ended", b"ended", "extras", b"extras", "handles", b"handles", "texts", b"texts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateManyResponse: _TypeAlias = GenerateManyResponse  # noqa: Y015
+
+@_typing.final
+class Extra(_message.Message):
+    """More output of one request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    """The request."""
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
+        """One for each of its tokens in this message, if `sampling.logprobs` is set."""
+
+    @_builtins.property
+    def reply(self) -> _common_pb2.Reply:
+        """The next piece of the reply to its `passthrough`."""
+
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
+        reply: _common_pb2.Reply | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "logprobs", b"logprobs", "reply", b"reply"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Extra: _TypeAlias = Extra  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):
@@ -649,6 +709,115 @@ class SetPriorityResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetPriorityResponse: _TypeAlias = SetPriorityResponse  # noqa: Y015
+
+@_typing.final
+class ListModelsRequest(_message.Message):
+    """Asks for the models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsRequest: _TypeAlias = ListModelsRequest  # noqa: Y015
+
+@_typing.final
+class ListModelsResponse(_message.Message):
+    """The models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelOffer]:
+        """Every known model, by name."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___ModelOffer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListModelsResponse: _TypeAlias = ListModelsResponse  # noqa: Y015
+
+@_typing.final
+class ModelOffer(_message.Message):
+    """What a model can be asked for, going by the workers that have served it. A request that needs
+    more is refused with INVALID_ARGUMENT.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
+    PASSTHROUGH_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PENALTIES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The model's name."""
+    ready: _builtins.bool
+    """Whether its workers can serve a request now."""
+    context_tokens: _builtins.int
+    """The longest sequence that it takes. 0 until a worker has joined, and then all below is false."""
+    tokens: _builtins.bool
+    """It takes `prompt_token_ids`."""
+    text: _builtins.bool
+    """It takes `prompt`, and returns text."""
+    chat: _builtins.bool
+    """It takes `messages`."""
+    passthrough: _builtins.bool
+    """It takes `passthrough`."""
+    logprobs: _builtins.bool
+    """It takes `sampling.logprobs`."""
+    penalties: _builtins.bool
+    """It takes the three penalties."""
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its other names."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names that reach it with a `passthrough` only, such as those of LoRA adapters."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
+        ready: _builtins.bool = ...,
+        context_tokens: _builtins.int = ...,
+        tokens: _builtins.bool = ...,
+        text: _builtins.bool = ...,
+        chat: _builtins.bool = ...,
+        passthrough: _builtins.bool = ...,
+        logprobs: _builtins.bool = ...,
+        penalties: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelOffer: _TypeAlias = ModelOffer  # noqa: Y015
 
 @_typing.final
 class GetClusterRequest(_message.Message):

@@ -59,6 +59,11 @@ class SchedulerServiceStub:
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/baton.v1.SchedulerService/ListModels',
+                request_serializer=baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/baton.v1.SchedulerService/GetCluster',
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.GetClusterRequest.SerializeToString,
@@ -113,6 +118,13 @@ class SchedulerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Names the models, and says what each can be asked for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCluster(self, request, context):
         """Describes the models, their queues and their workers. For operators.
         """
@@ -157,6 +169,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.SetPriority,
                     request_deserializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.FromString,
                     response_serializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.SerializeToString,
             ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
@@ -287,6 +304,33 @@ class SchedulerService:
             '/baton.v1.SchedulerService/SetPriority',
             baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.SerializeToString,
             baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.SchedulerService/ListModels',
+            baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.SerializeToString,
+            baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

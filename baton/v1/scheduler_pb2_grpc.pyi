@@ -48,6 +48,8 @@ class SchedulerServiceStub:
     """Ends a live request with CANCELLED. NOT_FOUND if the tenant has none by that id."""
     SetPriority: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.SetPriorityRequest, _scheduler_pb2.SetPriorityResponse]
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+    ListModels: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]
+    """Names the models, and says what each can be asked for."""
     GetCluster: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetClusterRequest, _scheduler_pb2.GetClusterResponse]
     """Describes the models, their queues and their workers. For operators."""
     ListSteps: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]
@@ -77,6 +79,8 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """Ends a live request with CANCELLED. NOT_FOUND if the tenant has none by that id."""
     SetPriority: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetPriorityRequest, _scheduler_pb2.SetPriorityResponse]  # type: ignore[assignment]
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+    ListModels: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """Names the models, and says what each can be asked for."""
     GetCluster: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetClusterRequest, _scheduler_pb2.GetClusterResponse]  # type: ignore[assignment]
     """Describes the models, their queues and their workers. For operators."""
     ListSteps: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]  # type: ignore[assignment]
@@ -127,6 +131,14 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_scheduler_pb2.SetPriorityResponse, _abc.Awaitable[_scheduler_pb2.SetPriorityResponse]]:
         """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _scheduler_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.ListModelsResponse, _abc.Awaitable[_scheduler_pb2.ListModelsResponse]]:
+        """Names the models, and says what each can be asked for."""
 
     @_abc_1.abstractmethod
     def GetCluster(

@@ -20,6 +20,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _OwnEventKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OwnEventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OwnEventKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OWN_EVENT_KIND_UNSPECIFIED: _OwnEventKind.ValueType  # 0
+    """Not valid."""
+    OWN_EVENT_KIND_STARTED: _OwnEventKind.ValueType  # 1
+    """It runs although it had no leave, and now has leave. It is adopted even over the budgets."""
+    OWN_EVENT_KIND_STOPPED: _OwnEventKind.ValueType  # 2
+    """It holds no KV and has lost its leave, as ordered or by the engine's own choice."""
+    OWN_EVENT_KIND_FINISHED: _OwnEventKind.ValueType  # 3
+    """Its answer is complete."""
+    OWN_EVENT_KIND_ABORTED: _OwnEventKind.ValueType  # 4
+    """It ended early, as when its client went away."""
+
+class OwnEventKind(_OwnEventKind, metaclass=_OwnEventKindEnumTypeWrapper):
+    """What can happen to an engine's own request."""
+
+OWN_EVENT_KIND_UNSPECIFIED: OwnEventKind.ValueType  # 0
+"""Not valid."""
+OWN_EVENT_KIND_STARTED: OwnEventKind.ValueType  # 1
+"""It runs although it had no leave, and now has leave. It is adopted even over the budgets."""
+OWN_EVENT_KIND_STOPPED: OwnEventKind.ValueType  # 2
+"""It holds no KV and has lost its leave, as ordered or by the engine's own choice."""
+OWN_EVENT_KIND_FINISHED: OwnEventKind.ValueType  # 3
+"""Its answer is complete."""
+OWN_EVENT_KIND_ABORTED: OwnEventKind.ValueType  # 4
+"""It ended early, as when its client went away."""
+Global___OwnEventKind: _TypeAlias = OwnEventKind  # noqa: Y015
+
 class _UpdateKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -31,7 +63,9 @@ class _UpdateKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UpdateKind
     UPDATE_KIND_RELEASED: _UpdateKind.ValueType  # 1
     """It was released as ordered."""
     UPDATE_KIND_FINISHED: _UpdateKind.ValueType  # 2
-    """It sampled a stop token or its last token. That token is in the same report."""
+    """It sampled a stop token or its last token. That token is in the same report, unless the
+    worker is self-paced.
+    """
     UPDATE_KIND_FAILED: _UpdateKind.ValueType  # 3
     """It cannot be computed. The other sequences of its step are unharmed."""
     UPDATE_KIND_PAUSED: _UpdateKind.ValueType  # 4
@@ -44,6 +78,8 @@ class _UpdateKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UpdateKind
     """Its KV has arrived, and the source confirmed it. Its next token is in a later report."""
     UPDATE_KIND_PULL_FAILED: _UpdateKind.ValueType  # 8
     """Its KV did not arrive. It keeps its blocks until it is released."""
+    UPDATE_KIND_PREFILLED: _UpdateKind.ValueType  # 9
+    """It was placed with `hand_off`, and its KV is ready. It gave no output."""
 
 class UpdateKind(_UpdateKind, metaclass=_UpdateKindEnumTypeWrapper):
     """What can happen to an attempt. The first three end it and free all that it held."""
@@ -53,7 +89,9 @@ UPDATE_KIND_UNSPECIFIED: UpdateKind.ValueType  # 0
 UPDATE_KIND_RELEASED: UpdateKind.ValueType  # 1
 """It was released as ordered."""
 UPDATE_KIND_FINISHED: UpdateKind.ValueType  # 2
-"""It sampled a stop token or its last token. That token is in the same report."""
+"""It sampled a stop token or its last token. That token is in the same report, unless the
+worker is self-paced.
+"""
 UPDATE_KIND_FAILED: UpdateKind.ValueType  # 3
 """It cannot be computed. The other sequences of its step are unharmed."""
 UPDATE_KIND_PAUSED: UpdateKind.ValueType  # 4
@@ -66,6 +104,8 @@ UPDATE_KIND_PULLED: UpdateKind.ValueType  # 7
 """Its KV has arrived, and the source confirmed it. Its next token is in a later report."""
 UPDATE_KIND_PULL_FAILED: UpdateKind.ValueType  # 8
 """Its KV did not arrive. It keeps its blocks until it is released."""
+UPDATE_KIND_PREFILLED: UpdateKind.ValueType  # 9
+"""It was placed with `hand_off`, and its KV is ready. It gave no output."""
 Global___UpdateKind: _TypeAlias = UpdateKind  # noqa: Y015
 
 @_typing.final
@@ -179,7 +219,7 @@ class Hello(_message.Message):
     role: _common_pb2.Role.ValueType
     """The phase that it is there for."""
     kv_address: _builtins.str
-    """HOST:PORT of its KvService. Needed with `abilities.transfer`."""
+    """HOST:PORT of its KvService. Needed with `abilities.transfer`, unless it is self-paced."""
     instance: _builtins.str
     """Random for each process. It tells a restart from a reconnect, so that a drain outlasts the
     second and not the first.
@@ -240,6 +280,7 @@ class ModelInfo(_message.Message):
     TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that clients ask for."""
     weights: _builtins.str
@@ -260,6 +301,10 @@ class ModelInfo(_message.Message):
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end an answer."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other names that its server takes in a Passthrough, such as those of LoRA adapters."""
+
     def __init__(
         self,
         *,
@@ -271,10 +316,11 @@ class ModelInfo(_message.Message):
         tokenizer_digest: _builtins.str = ...,
         block_tokens: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "kv_bytes_per_token", b"kv_bytes_per_token", "name", b"name", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "kv_bytes_per_token", b"kv_bytes_per_token", "name", b"name", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -332,6 +378,12 @@ class Abilities(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     PAUSE_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    PREFETCH_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    PENALTIES_FIELD_NUMBER: _builtins.int
+    SELF_PACED_FIELD_NUMBER: _builtins.int
+    PASSTHROUGH_FIELD_NUMBER: _builtins.int
+    NO_TOKENS_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bool
     """It can compute a prompt in several chunks."""
     transfer: _builtins.bool
@@ -340,6 +392,21 @@ class Abilities(_message.Message):
     """It obeys Pause."""
     prefix_cache: _builtins.bool
     """It shares and caches blocks by `Place.block_hashes`."""
+    prefetch: _builtins.bool
+    """It obeys Prefetch. Needs `transfer` and `prefix_cache`."""
+    logprobs: _builtins.bool
+    """It reports `logprobs`."""
+    penalties: _builtins.bool
+    """It applies the three penalties."""
+    self_paced: _builtins.bool
+    """It makes its own batches, as an inference server does. It gets no Batch and no Grants: a
+    placed sequence runs until it ends or is released. `chunk`, `pause`, `prefix_cache` and
+    `host_blocks` must be unset. With `transfer`, a hand-off goes by a ticket, not by KvService.
+    """
+    passthrough: _builtins.bool
+    """It takes `Place.passthrough`. Needs `self_paced`."""
+    no_tokens: _builtins.bool
+    """It takes no `Place.token_ids`, only a Passthrough or its own requests. Needs `self_paced`."""
     def __init__(
         self,
         *,
@@ -347,10 +414,16 @@ class Abilities(_message.Message):
         transfer: _builtins.bool = ...,
         pause: _builtins.bool = ...,
         prefix_cache: _builtins.bool = ...,
+        prefetch: _builtins.bool = ...,
+        logprobs: _builtins.bool = ...,
+        penalties: _builtins.bool = ...,
+        self_paced: _builtins.bool = ...,
+        passthrough: _builtins.bool = ...,
+        no_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "pause", b"pause", "prefix_cache", b"prefix_cache", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_tokens", b"no_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -578,6 +651,9 @@ class Order(_message.Message):
     SWAP_OUT_FIELD_NUMBER: _builtins.int
     SWAP_IN_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
+    PREFETCH_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    EVICT_FIELD_NUMBER: _builtins.int
     pause: _builtins.int
     """Revoke the attempt's grant, skip its chunks not yet run, keep its KV, and report PAUSED."""
     swap_out: _builtins.int
@@ -586,6 +662,12 @@ class Order(_message.Message):
     """Give the attempt blocks again, restore its KV, and report SWAPPED_IN."""
     release: _builtins.int
     """Forget the attempt, wherever its KV is, and report RELEASED once nothing can write its blocks."""
+    run: _builtins.int
+    """Gives leave to run the OwnRequest with this handle."""
+    evict: _builtins.int
+    """Takes that leave back: free the request's KV, keep its tokens, and report STOPPED. Ignored
+    for a request that has no leave.
+    """
     @_builtins.property
     def place(self) -> Global___Place:
         """Take on a sequence."""
@@ -602,6 +684,10 @@ class Order(_message.Message):
     def pull(self) -> Global___Pull:
         """Fetch a sequence's KV from another worker."""
 
+    @_builtins.property
+    def prefetch(self) -> Global___Prefetch:
+        """Copy a prompt's finished blocks into the prefix cache."""
+
     def __init__(
         self,
         *,
@@ -613,12 +699,15 @@ class Order(_message.Message):
         swap_out: _builtins.int = ...,
         swap_in: _builtins.int = ...,
         release: _builtins.int = ...,
+        prefetch: Global___Prefetch | None = ...,
+        run: _builtins.int = ...,
+        evict: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "pull", b"pull", "release", b"release", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "pull", b"pull", "release", b"release", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release", "prefetch", "run", "evict"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
@@ -626,7 +715,7 @@ Global___Order: _TypeAlias = Order  # noqa: Y015
 
 @_typing.final
 class Place(_message.Message):
-    """Puts a request on a worker. It computes nothing yet."""
+    """Puts a request on a worker. It computes nothing yet, unless the worker is self-paced."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -639,6 +728,9 @@ class Place(_message.Message):
     KV_SECRET_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    PASSTHROUGH_FIELD_NUMBER: _builtins.int
+    HAND_OFF_FIELD_NUMBER: _builtins.int
+    AWAITS_PULL_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -649,6 +741,10 @@ class Place(_message.Message):
     """The request's id, for logs."""
     traceparent: _builtins.str
     """W3C context of the request's trace, if it is sampled."""
+    hand_off: _builtins.bool
+    """For a self-paced worker: compute the KV only, report PREFILLED, and keep it until released."""
+    awaits_pull: _builtins.bool
+    """For a self-paced worker: do not start, as a Pull follows in the same Orders."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -670,6 +766,10 @@ class Place(_message.Message):
     def encoder_spans(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.EncoderSpan]:
         """Parts of the prompt that need the encoder."""
 
+    @_builtins.property
+    def passthrough(self) -> _common_pb2.Passthrough:
+        """Takes the place of `token_ids` and `sampling`. `prompt_tokens` is then an estimate."""
+
     def __init__(
         self,
         *,
@@ -682,10 +782,13 @@ class Place(_message.Message):
         kv_secret: _builtins.bytes = ...,
         request_id: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        passthrough: _common_pb2.Passthrough | None = ...,
+        hand_off: _builtins.bool = ...,
+        awaits_pull: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "kv_secret", b"kv_secret", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -805,6 +908,7 @@ class Pull(_message.Message):
     SOURCE_ATTEMPT_FIELD_NUMBER: _builtins.int
     SOURCE_SECRET_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """The sequence to fill."""
     source_address: _builtins.str
@@ -815,6 +919,10 @@ class Pull(_message.Message):
     """That attempt's `kv_secret`."""
     end: _builtins.int
     """Tokens of KV to have afterwards: all of the sequence but its last token."""
+    ticket: _builtins.bytes
+    """For a self-paced worker, in place of the address and the secret: what the source reported with
+    PREFILLED. The sequence starts with it, and PULLED is reported before its first output.
+    """
     def __init__(
         self,
         *,
@@ -823,14 +931,58 @@ class Pull(_message.Message):
         source_attempt: _builtins.int = ...,
         source_secret: _builtins.bytes = ...,
         end: _builtins.int = ...,
+        ticket: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "end", b"end", "source_address", b"source_address", "source_attempt", b"source_attempt", "source_secret", b"source_secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "end", b"end", "source_address", b"source_address", "source_attempt", b"source_attempt", "source_secret", b"source_secret", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Pull: _TypeAlias = Pull  # noqa: Y015
+
+@_typing.final
+class Prefetch(_message.Message):
+    """Copies blocks of a prompt that another worker is still prefilling, so that a later Pull finds
+    them cached. They take only blocks that nobody holds, may be evicted like any cached block, and
+    are kept only if the source confirms them. Nothing is reported, and a failure costs only time.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
+    SOURCE_ATTEMPT_FIELD_NUMBER: _builtins.int
+    SOURCE_SECRET_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    source_address: _builtins.str
+    """HOST:PORT of the source's KvService."""
+    source_attempt: _builtins.int
+    """The attempt on the source."""
+    source_secret: _builtins.bytes
+    """That attempt's `kv_secret`."""
+    first_block: _builtins.int
+    """Index in the prompt of the first block to copy."""
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The hashes of that block and of the following ones to copy."""
+
+    def __init__(
+        self,
+        *,
+        source_address: _builtins.str = ...,
+        source_attempt: _builtins.int = ...,
+        source_secret: _builtins.bytes = ...,
+        first_block: _builtins.int = ...,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "first_block", b"first_block", "source_address", b"source_address", "source_attempt", b"source_attempt", "source_secret", b"source_secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefetch: _TypeAlias = Prefetch  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
@@ -844,7 +996,10 @@ class Report(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    RELAYED_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def step(self) -> _common_pb2.StepSample:
         """The step, if one ran."""
@@ -855,15 +1010,27 @@ class Report(_message.Message):
 
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences that sampled a token, each once."""
+        """Sequences that sampled a token. Each appears once, unless the worker is self-paced."""
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The token of each."""
 
     @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
+        """For each of those tokens whose sequence has `sampling.logprobs`, in the same order."""
+
+    @_builtins.property
+    def relayed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Relayed]:
+        """Output of attempts with a Passthrough."""
+
+    @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Update]:
         """Everything else, in the order in which it happened."""
+
+    @_builtins.property
+    def own(self) -> Global___OwnNews:
+        """News of requests that came to the engine by its own API. Needs `abilities.self_paced`."""
 
     def __init__(
         self,
@@ -872,15 +1039,199 @@ class Report(_message.Message):
         batch: Global___BatchDone | None = ...,
         attempts: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
+        relayed: _abc.Iterable[Global___Relayed] | None = ...,
         updates: _abc.Iterable[Global___Update] | None = ...,
+        own: Global___OwnNews | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "own", b"own", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "logprobs", b"logprobs", "own", b"own", "relayed", b"relayed", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Relayed(_message.Message):
+    """Output of an attempt with a Passthrough."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.int
+    """The attempt."""
+    output_tokens: _builtins.int
+    """Tokens in the answer so far, as far as the worker can tell."""
+    prompt_tokens: _builtins.int
+    """Tokens in the prompt, once the server has said."""
+    @_builtins.property
+    def reply(self) -> _common_pb2.Reply:
+        """The next piece of the server's reply."""
+
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.int = ...,
+        reply: _common_pb2.Reply | None = ...,
+        output_tokens: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "reply", b"reply"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Relayed: _TypeAlias = Relayed  # noqa: Y015
+
+@_typing.final
+class OwnNews(_message.Message):
+    """News of an engine's own requests, to be read in the order of the fields. They stay on that engine
+    and have no attempts, no client stream and no tokens, only counts. They end with the epoch, so
+    the engine announces them again in the next.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANNOUNCED_FIELD_NUMBER: _builtins.int
+    HANDLES_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def announced(self) -> _containers.RepeatedCompositeFieldContainer[Global___OwnRequest]:
+        """Requests that the scheduler does not know yet."""
+
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Requests whose answers have grown. The counts may come less often than steps do."""
+
+    @_builtins.property
+    def output_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each, the tokens in its answer so far."""
+
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___OwnEvent]:
+        """In the order in which they happened."""
+
+    def __init__(
+        self,
+        *,
+        announced: _abc.Iterable[Global___OwnRequest] | None = ...,
+        handles: _abc.Iterable[_builtins.int] | None = ...,
+        output_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        events: _abc.Iterable[Global___OwnEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["announced", b"announced", "events", b"events", "handles", b"handles", "output_tokens", b"output_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnNews: _TypeAlias = OwnNews  # noqa: Y015
+
+@_typing.final
+class OwnRequest(_message.Message):
+    """A request that came to the engine by its own API. It waits for `Order.run`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    IGNORE_EOS_FIELD_NUMBER: _builtins.int
+    TTFT_SLO_MS_FIELD_NUMBER: _builtins.int
+    TPOT_SLO_MS_FIELD_NUMBER: _builtins.int
+    AGE_MS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TRACESTATE_FIELD_NUMBER: _builtins.int
+    OBSERVED_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    """Names it in this epoch, until it has ended."""
+    request_id: _builtins.str
+    """Its id, for traces and explanations."""
+    tenant: _builtins.str
+    """Whose share and quota it uses."""
+    priority: _builtins.int
+    """As in GenerateRequest."""
+    prompt_tokens: _builtins.int
+    """Tokens in its prompt, at least 1."""
+    max_tokens: _builtins.int
+    """The most tokens that its answer may have. 0: as many as fit."""
+    output_tokens: _builtins.int
+    """Tokens that its answer already has."""
+    ignore_eos: _builtins.bool
+    """Its answer will have all of `max_tokens`."""
+    ttft_slo_ms: _builtins.float
+    """As in GenerateRequest."""
+    tpot_slo_ms: _builtins.float
+    """As in GenerateRequest."""
+    age_ms: _builtins.float
+    """How long ago it reached the engine."""
+    traceparent: _builtins.str
+    """W3C trace context of its caller."""
+    tracestate: _builtins.str
+    """W3C trace state that goes with `traceparent`."""
+    observed: _builtins.bool
+    """The engine only pretends to obey the orders for it, which its trace then says."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        max_tokens: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+        ignore_eos: _builtins.bool = ...,
+        ttft_slo_ms: _builtins.float = ...,
+        tpot_slo_ms: _builtins.float = ...,
+        age_ms: _builtins.float = ...,
+        traceparent: _builtins.str = ...,
+        tracestate: _builtins.str = ...,
+        observed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "handle", b"handle", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "observed", b"observed", "output_tokens", b"output_tokens", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "traceparent", b"traceparent", "tracestate", b"tracestate", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnRequest: _TypeAlias = OwnRequest  # noqa: Y015
+
+@_typing.final
+class OwnEvent(_message.Message):
+    """A change in one of an engine's own requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    """The request."""
+    kind: Global___OwnEventKind.ValueType
+    """What changed."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        kind: Global___OwnEventKind.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnEvent: _TypeAlias = OwnEvent  # noqa: Y015
 
 @_typing.final
 class BatchDone(_message.Message):
@@ -925,6 +1276,8 @@ class Update(_message.Message):
     DURATION_MS_FIELD_NUMBER: _builtins.int
     COPIED_TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    INVALID_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """The attempt."""
     kind: Global___UpdateKind.ValueType
@@ -935,6 +1288,10 @@ class Update(_message.Message):
     """Tokens of KV copied, for a pull or a swap."""
     error: _builtins.str
     """The cause of a failure. It never quotes the prompt."""
+    ticket: _builtins.bytes
+    """With PREFILLED: whatever another worker needs in order to take the KV. At most 1 MiB."""
+    invalid: _builtins.bool
+    """With FAILED: the request itself is at fault, so its client gets INVALID_ARGUMENT."""
     def __init__(
         self,
         *,
@@ -943,10 +1300,12 @@ class Update(_message.Message):
         duration_ms: _builtins.float = ...,
         copied_tokens: _builtins.int = ...,
         error: _builtins.str = ...,
+        ticket: _builtins.bytes = ...,
+        invalid: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "copied_tokens", b"copied_tokens", "duration_ms", b"duration_ms", "error", b"error", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "copied_tokens", b"copied_tokens", "duration_ms", b"duration_ms", "error", b"error", "invalid", b"invalid", "kind", b"kind", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
