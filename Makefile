@@ -7,7 +7,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALLED := .venv/.installed
 
-.PHONY: setup run test test-slow test-faults lint stubs docs lock
+.PHONY: setup tools run test test-slow test-integration test-faults lint stubs docs lock
 
 setup: $(INSTALLED)
 
@@ -24,10 +24,23 @@ run: setup
 	$(BIN)/baton demo $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow'
+	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow and not integration'
 
 test-slow: setup
 	$(BIN)/pytest $(PYTEST_ARGS) -m slow
+
+# Each script installs some outside programs under build/tools, and does nothing the second time.
+TOOLS := $(patsubst scripts/tools/%.sh,build/tools/%.installed,$(wildcard scripts/tools/*.sh))
+
+build/tools/%.installed: scripts/tools/%.sh | $(INSTALLED)
+	mkdir -p build/tools
+	bash $< build/tools/$*
+	touch $@
+
+tools: $(TOOLS)
+
+test-integration: setup tools
+	$(BIN)/pytest $(PYTEST_ARGS) -m integration tests/integration
 
 SEEDS ?= 10000
 test-faults: setup

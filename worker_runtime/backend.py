@@ -1,6 +1,6 @@
 """What the step loop needs from a model. The toy model and the torch models both provide it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -19,6 +19,27 @@ class Sampling(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many of the likeliest tokens to return
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Logprobs(NamedTuple):
+    """Of the model's own distribution, before penalties, temperature and filters."""
+
+    chosen: float
+    top_token_ids: Sequence[int]
+    top: Sequence[float]
+
+
+class Sampled(NamedTuple):
+    token_ids: list[int]  # one for each slice that has `sampling`
+    logprobs: Sequence[Logprobs] = ()  # one for each of those that asks
 
 
 class Encoded(NamedTuple):
@@ -41,6 +62,12 @@ class Slice(NamedTuple):
     blocks: Sequence[int]
     sampling: Sampling | None  # None for a chunk that stops short of the prompt's end
     encoded: Sequence[Encoded] = ()
+    # If its sampling penalizes: all of the sequence's tokens, and how many are the prompt.
+    history: Sequence[int] = ()
+    prompt_tokens: int = 0
+    # For a decode whose token is not known yet: its index in the `Sampled.token_ids` of the step
+    # launched just before. `token_ids` is then a placeholder. Never with penalties.
+    fed_from: int | None = None
 
 
 class KvPool(Protocol):
@@ -104,6 +131,19 @@ class Backend(Protocol):
 
     @property
     def kv(self) -> KvPool: ...
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step runs by itself once launched, so that the next can be launched early."""
+
+    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+        """Starts one forward pass, and returns a function that waits for its result.
+
+        Steps run in the order launched, and at most two are under way. The slices, and the lists
+        in them, are not read after this returns. Decodes come first. A token depends on the
+        sequence, the sampling and the position, never on the rest of the batch. Running a step
+        again does no harm.
+        """
 
     def step(self, slices: Sequence[Slice]) -> list[int]:
         """Runs one forward pass, and returns a token for each slice that has `sampling`.

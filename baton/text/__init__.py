@@ -1,7 +1,7 @@
 """Text to tokens and back, with neither torch nor transformers."""
 
 from baton.text.chat import ChatError, ChatTemplate, Message
-from baton.text.codec import Codec, TokenizerError, TooManyTokens, tokenizer_digest
+from baton.text.codec import Codec, TokenizerError, TooManyTokens
 from baton.text.decoders import Decoder
 from baton.text.stops import StopFilter
 
@@ -14,5 +14,4 @@ __all__ = [
     "StopFilter",
     "TokenizerError",
     "TooManyTokens",
-    "tokenizer_digest",
 ]

@@ -1,6 +1,7 @@
 """One model's tokenizer and chat template, as a worker supplies them."""
 
 import hashlib
+import re
 import sys
 from array import array
 from collections.abc import Callable, Sequence
@@ -26,11 +27,6 @@ class TooManyTokens(ValueError):
     """The start of a text already has more tokens than the caller can use."""
 
 
-def tokenizer_digest(message: worker_pb2.Tokenizer) -> str:
-    """What ModelInfo.tokenizer_digest must be for this message."""
-    return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
-
-
 class Codec:
     """Loading and encoding are slow, and safe to call from any thread."""
 
@@ -40,9 +36,24 @@ class Codec:
         # Equal for codecs that differ in their chat templates at most.
         self.fingerprint = hashlib.sha256(source.encode()).hexdigest()
         self._tokenizer = _load(source) if source else None
-        self.decoder = _decoder_factory(self._tokenizer)
+        self._table, self.decoder = _decoding(self._tokenizer)
         template = message.chat_template.removeprefix("\ufeff")
         self._template = ChatTemplate(template, message.special_tokens) if template else None
+
+    @property
+    def chats(self) -> bool:
+        return self._template is not None
+
+    def piece(self, token_id: int) -> bytes:
+        """One token's text, as it would follow another. A special token is spelled out."""
+        if self._table and (found := self._table.piece(token_id)) is not None:
+            return found
+        if self._tokenizer is None or (token := self._tokenizer.id_to_token(token_id)) is None:
+            return b""
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        once, twice = (self._tokenizer.decode([token_id] * n, False) for n in (1, 2))
+        return str(twice[len(once) :]).encode()
 
     def encode(self, text: str, most_tokens: int = sys.maxsize) -> "array[int]":
         """Adds the tokenizer's own special tokens, such as BOS.
@@ -92,11 +103,13 @@ def _load(source: str) -> Tokenizer:
     return tokenizer
 
 
-def _decoder_factory(tokenizer: Tokenizer | None) -> Callable[[], Decoder]:
+def _decoding(tokenizer: Tokenizer | None) -> tuple[ByteTable | None, Callable[[], Decoder]]:
     if tokenizer is None:
-        return partial(ByteDecoder, ByteTable((byte, bytes([byte])) for byte in range(256)))
+        table = ByteTable((byte, bytes([byte])) for byte in range(256))
+        return table, partial(ByteDecoder, table)
     added = tokenizer.get_added_tokens_decoder()
     special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
     if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return partial(ByteDecoder, byte_level_table(tokenizer, special_ids))
-    return partial(WindowDecoder, tokenizer, special_ids)
+        table = byte_level_table(tokenizer, special_ids)
+        return table, partial(ByteDecoder, table)
+    return None, partial(WindowDecoder, tokenizer, special_ids)

@@ -34,6 +34,10 @@ class ByteTable:
             except UnicodeDecodeError:
                 self.fragments[token_id] = piece
 
+    def piece(self, token_id: int) -> bytes | None:
+        text = self.texts.get(token_id)
+        return self.fragments.get(token_id) if text is None else text.encode()
+
 
 class ByteDecoder:
     __slots__ = ("_fragments", "_pending", "_texts")

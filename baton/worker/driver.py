@@ -1,22 +1,18 @@
 """Joins the network loop to the engine on the model's thread."""
 
 import asyncio
-import hashlib
-import secrets
-from collections.abc import Callable
 from functools import partial
 
-from baton.protocol import PROTOCOL_VERSION
 from baton.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Engine
 from baton.worker.epoch import Epoch
+from baton.worker.identity import identity
+from baton.worker.link import Send
 from baton.worker.spans import AttemptSpans
 from baton.worker.step import run_step
 from baton.worker.thread import ModelThread
-
-Send = Callable[[pb.Report], None]
 
 
 class Driver:
@@ -24,21 +20,16 @@ class Driver:
         self,
         engine: Engine,
         thread: ModelThread,
-        name: str,
+        name: str | None,
         role: "common_pb2.Role.ValueType",
         tracing: Tracing,
     ) -> None:
         self.tokenizer = engine.tokenizer
         self._engine = engine
-        self._spans = AttemptSpans(tracing, name)
+        self._identity = identity(name, role, engine.tokenizer)
+        self._spans = AttemptSpans(tracing, self._identity.name)
         self._thread = thread
         self._loop = asyncio.get_running_loop()
-        self._identity = pb.Hello(
-            protocol_version=PROTOCOL_VERSION, name=name, role=role, instance=secrets.token_hex(8)
-        )
-        if self.tokenizer is not None:
-            serialized = self.tokenizer.SerializeToString(deterministic=True)
-            self._identity.model.tokenizer_digest = hashlib.sha256(serialized).hexdigest()
         self._epoch: Epoch | None = None
 
     async def begin_epoch(self, send: Send) -> pb.Hello:

@@ -6,7 +6,7 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import grpc
 
@@ -19,11 +19,10 @@ from baton.channels import (
     tls_fault,
 )
 from baton.errors import StartupError
-from baton.keys import bearer
-from baton.tls import Certificates
+from baton.keys import bearer, check_key
+from baton.tls import Certificates, Tls
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
-from baton.worker.driver import Driver
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +39,10 @@ _REFUSALS = (
 )
 
 
+Send = Callable[[pb.Report], None]
+Key = str | Callable[[], str | None] | None
+
+
 class Target(NamedTuple):
     """A scheduler, and what to present to it."""
 
@@ -47,9 +50,28 @@ class Target(NamedTuple):
     certificates: Certificates | None
     key: Callable[[], str | None]
 
+    @classmethod
+    def of(cls, address: str, tls: Tls | None, key: Key) -> "Target":
+        if isinstance(key, str):
+            check_key(key, "key")
+        certificates = Certificates(tls) if tls else None
+        return cls(address, certificates, key if callable(key) else lambda: key)
+
+
+class Attachable(Protocol):
+    """What a link connects to the scheduler. Its methods are called on the network loop."""
+
+    @property
+    def tokenizer(self) -> pb.Tokenizer | None: ...
+
+    async def begin_epoch(self, send: Send) -> pb.Hello:
+        """Ends the last epoch. Reports of the new one go to `send`, from any thread."""
+
+    def deliver(self, orders: pb.Orders) -> None: ...
+
 
 class Link:
-    def __init__(self, target: Target, driver: Driver) -> None:
+    def __init__(self, target: Target, driver: Attachable) -> None:
         self._target = target
         self._driver = driver
         self._stream: _Stream | None = None
@@ -98,21 +120,27 @@ class Link:
 class _Stream:
     """One call of Attach. It has its own outbox, so no report can stray into another epoch."""
 
-    def __init__(self, target: Target, driver: Driver, has_joined: bool) -> None:
+    def __init__(self, target: Target, driver: Attachable, has_joined: bool) -> None:
         self.welcomed = False
         self.unavailable = False
         # No limit is needed: steps stop when their grants and batches run out.
         self.outbox: asyncio.Queue[pb.AttachRequest] = asyncio.Queue()
         self._scheduler, self._certificates, self._key = target
+        self._early: list[pb.AttachRequest] = []  # reports that must wait for the Welcome
         self._has_joined = has_joined
         self._driver = driver
         self._heartbeat_s: float | None = None
         self._loop = asyncio.get_running_loop()
 
     def send(self, report: pb.Report) -> None:
-        """Called on the model's thread."""
         with contextlib.suppress(RuntimeError):  # the loop closed while the last step ran
-            self._loop.call_soon_threadsafe(self.outbox.put_nowait, pb.AttachRequest(report=report))
+            self._loop.call_soon_threadsafe(self._post, pb.AttachRequest(report=report))
+
+    def _post(self, report: pb.AttachRequest) -> None:
+        if self.welcomed:
+            self.outbox.put_nowait(report)
+        else:
+            self._early.append(report)
 
     async def run(self, hello: pb.Hello) -> str | None:
         """Returns why the stream was lost, or None when the worker has been drained."""
@@ -144,7 +172,9 @@ class _Stream:
                 self.welcomed = True
                 # Half the interval leaves room for a late timer.
                 self._heartbeat_s = max((response.welcome.heartbeat_ms or 1000) / 2000, 0.001)
-                self.outbox.put_nowait(pb.AttachRequest(report=pb.Report()))  # starts the timer
+                for report in self._early or [pb.AttachRequest(report=pb.Report())]:
+                    self.outbox.put_nowait(report)  # any one starts the timer
+                self._early.clear()
                 log.info("%s joined the scheduler at %s", hello.name, self._scheduler)
 
     async def _write(

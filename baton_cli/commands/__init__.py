@@ -10,11 +10,17 @@ SUMMARIES = {
     "scheduler": "Run the scheduler.",
     "prefill": "Run a prefill worker.",
     "decode": "Run a decode worker.",
+    "pair": "Run a prefill and a decode worker in one process, on one split GPU.",
+    "engine": "Attach an OpenAI-compatible server, such as vLLM, as a worker.",
+    "gateway": "Serve the OpenAI API in front of a scheduler.",
     "generate": "Send a prompt and stream the answer.",
     "simulate": "Play a trace against a simulated cluster, with no GPU.",
     "bench": "Send a trace, or requests of one size, to a live cluster.",
     "profile": "Measure a live worker's step times, for the simulator.",
     "status": "Show the models, their workers and their requests.",
+    "top": "Watch the queues, the workers and the latencies, live.",
+    "explain": "Say why a request took as long as it did.",
+    "conformance": "Check a worker, in any language, against the protocol.",
     "drain": "Move a worker's sequences away, so that it can be stopped.",
 }
 

@@ -141,6 +141,7 @@ class Books:
 
     def requeue(self, request: Request, reason: Reason | None = None) -> None:
         """Gives up whatever KV it has. Its tokens, and its place in the order, are kept."""
+        self.plan.wasted_tokens += request.kv_tokens
         self._detach(request)
         request.flow.tenant.charge(request, False)
         self.set_state(request, State.QUEUED, reason)

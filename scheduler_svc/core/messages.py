@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from baton.costs import StepCosts, StepShape
 
 if TYPE_CHECKING:
+    from scheduler_svc.core.reasons import Preempted
     from scheduler_svc.core.request import Request
     from scheduler_svc.core.worker import Worker
 
@@ -137,6 +138,14 @@ class Release(NamedTuple):
 Order = Place | Batch | Grants | Pull | Pause | SwapOut | SwapIn | Release
 
 
+class Copy(NamedTuple):
+    """A transfer or a swap that has ended. Its kind is PULLED, PULL_FAILED or one of SWAPPED_*."""
+
+    kind: UpdateKind
+    tokens: int
+    duration_ms: float
+
+
 @dataclass(slots=True)
 class Plan:
     """All that the driver has to do since the last plan, in the order of the fields."""
@@ -146,3 +155,11 @@ class Plan:
     ended: list[Request] = field(default_factory=list)  # every request, exactly once
     drained: list[Worker] = field(default_factory=list)
     wake_at_s: float | None = None  # call `plan` again by then, even if nothing happens
+
+    # What happened meanwhile, for whoever keeps statistics.
+    began: list[Request] = field(default_factory=list)  # `first_token_s` was set
+    preempted: list[tuple[Request, Preempted]] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    output_tokens: int = 0
+    prefilled_tokens: int = 0  # computed, and not taken from a cache
+    wasted_tokens: int = 0  # of KV that was given up, and is needed again

@@ -19,7 +19,6 @@ def preempt(
 ) -> None:
     """With `short_blocks` the victim's blocks are wanted, and otherwise only its slot."""
     request = victim.request
-    _count(books, request)
     books.abandon_claim(request)
     why = partial(
         Preempted,
@@ -29,7 +28,8 @@ def preempt(
         worker=victim.worker.name,
     )
     if request.state is State.TRANSFERRING:
-        books.return_to_source(request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
+        reason = _counted(books, request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
+        books.return_to_source(request, reason)
         return
 
     may_move = books.settings.preemption_mode in ("auto", "move")
@@ -40,7 +40,7 @@ def preempt(
     costs_ms = _costs_ms(books, victim, short_blocks > 0, destination, move_delay_ms)
     forced = books.settings.preemption_mode
     mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
-    reason = why(mode, costs_ms=costs_ms)
+    reason = _counted(books, request, why(mode, costs_ms=costs_ms))
     if mode is Mode.PAUSE:
         _pause(books, victim, reason)
     elif mode is Mode.SWAP:
@@ -73,19 +73,21 @@ def preempt_for_quota(books: Books, winner: Request) -> bool:
         reason = None
         if victim.attempt:
             worker = victim.attempt.worker
-            _count(books, victim)
             short_blocks = worker.blocks_for(short_tokens)
             reason = Preempted(
                 Mode.RECOMPUTE, winner.as_other(), short_blocks, {}, worker=worker.name
             )
+            _counted(books, victim, reason)
         books.requeue(victim, reason)
     return True
 
 
-def _count(books: Books, victim: Request) -> None:
+def _counted(books: Books, victim: Request, reason: Preempted) -> Preempted:
     victim.preemptions += 1
     victim.yielded_at_tokens = len(victim.output)
     books.preemptions += 1
+    books.plan.preempted.append((victim, reason))
+    return reason
 
 
 def _pause(books: Books, attempt: Attempt, reason: Reason) -> None:
@@ -124,7 +126,7 @@ def _costs_ms(
 ) -> dict[Mode, float]:
     """The time that each possible mode would add, all told."""
     worker, timing = victim.worker, victim.worker.timing
-    tokens = victim.request.length if victim.filled else victim.ordered
+    tokens = victim.request.kv_tokens
     costs_ms: dict[Mode, float] = {}
     if not for_blocks and worker.spec.can_pause:
         costs_ms[Mode.PAUSE] = 0.0

@@ -1,7 +1,14 @@
 """Checks a worker's report against what it was ordered, and enters it in the books."""
 
 from scheduler_svc.core.books import Books
-from scheduler_svc.core.messages import BatchDone, ProtocolViolation, Report, Update, UpdateKind
+from scheduler_svc.core.messages import (
+    BatchDone,
+    Copy,
+    ProtocolViolation,
+    Report,
+    Update,
+    UpdateKind,
+)
 from scheduler_svc.core.preemption import pause_if_held
 from scheduler_svc.core.reasons import Note
 from scheduler_svc.core.request import Outcome, Request
@@ -17,6 +24,7 @@ def apply(books: Books, worker: Worker, report: Report) -> None:
     batch = worker.batches.popleft() if report.batch is not None else None
     worker.batches_done += batch is not None
     completed = _take_tokens(books, worker, report, batch)
+    books.plan.output_tokens += len(report.attempts)
     try:
         if batch is not None and report.batch is not None:
             _finish_batch(books, batch, report)
@@ -103,6 +111,7 @@ def _finish_batch(books: Books, batch: PendingBatch, report: Report) -> None:
         worker, request = attempt.worker, attempt.request
         attempt.chunks_in_flight -= 1
         attempt.fresh += fresh
+        books.plan.prefilled_tokens += fresh
         if attempt.current and chunk.end < request.length and attempt.id in report.attempts:
             if not attempt.filled:
                 _prefilled(books, attempt)
@@ -142,6 +151,7 @@ def _prefilled(books: Books, attempt: Attempt) -> None:
             request.prompt_tokens, max(0, request.length - 1 - attempt.fresh)
         )
         request.weights = worker.spec.weights
+        books.plan.began.append(request)
     worker.recount(attempt)
     if request.state is not State.PREFILLING or request.length == request.limit:
         return
@@ -168,6 +178,8 @@ def _apply_update(books: Books, worker: Worker, update: Update, report: Report) 
         raise ProtocolViolation(f"attempt {attempt.id} is reported {update.kind}, unasked")
     attempt.awaits = None
     books.changed = True
+    if update.kind is not UpdateKind.PAUSED:
+        books.plan.copies.append(Copy(update.kind, update.copied_tokens, update.duration_ms))
     if update.kind is UpdateKind.PULL_FAILED:
         attempt.request.failed_transfers += 1
         books.requeue(attempt.request, Note(f"its transfer failed: {update.error}"))

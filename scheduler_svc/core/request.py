@@ -100,6 +100,12 @@ class Request:
         return self.length - (max(attempt.ordered, attempt.reusable) if attempt else 0)
 
     @property
+    def kv_tokens(self) -> int:
+        """Tokens whose KV it has, or has had ordered."""
+        attempt = self.attempt
+        return 0 if attempt is None else self.length if attempt.filled else attempt.ordered
+
+    @property
     def least_length(self) -> int:
         """What a worker must be able to hold in order to decode it.
 

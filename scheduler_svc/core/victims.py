@@ -71,7 +71,7 @@ def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]
         and attempt.request.state is not State.RESTORING
         and (attempt.request.standing > bar or (stuck and _waits_behind(books, attempt, request)))
     ]
-    candidates.sort(key=lambda a: (-a.request.standing, _tokens_at_stake(a), -a.request.serial))
+    candidates.sort(key=lambda a: (-a.request.standing, a.request.kv_tokens, -a.request.serial))
     return candidates
 
 
@@ -81,10 +81,6 @@ def _waits_behind(books: Books, attempt: Attempt, request: Request) -> bool:
     stays = not attempt.filled or books.fleet.may_stay(attempt)
     blocked = request.queue is not None and other.queue is request.queue
     return (stays or blocked) and not other.claim and other.rank() > request.rank()
-
-
-def _tokens_at_stake(attempt: Attempt) -> int:
-    return attempt.request.length if attempt.filled else attempt.ordered
 
 
 def _free_blocks(candidates: list[Attempt], freeing: Freeing, short: int) -> list[Attempt] | None:

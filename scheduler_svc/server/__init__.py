@@ -9,6 +9,6 @@ __all__ = ["ServerSettings", "Source", "serve"]
 async def serve(settings: ServerSettings, core: CoreSettings, source: Source | None = None) -> None:
     """Runs a scheduler as this process's main job, until SIGTERM or SIGINT. SIGHUP reloads."""
     # Every command imports the settings beside this file, and should not pay for the rest.
-    from scheduler_svc.server.app import run_process
+    from scheduler_svc.server.process import run_process
 
     await run_process(settings, core, source)

@@ -13,7 +13,8 @@ _CLIENTS = ("tenant", "operator")
 # A method that is not listed is for operators.
 _ROLES = {
     "Attach": ("worker",),
-    **dict.fromkeys(("Generate", "GenerateMany", "Cancel", "SetPriority", "Check"), _CLIENTS),
+    **dict.fromkeys(("Generate", "GenerateMany", "Cancel", "SetPriority"), _CLIENTS),
+    **dict.fromkeys(("ListModels", "Check"), _CLIENTS),
 }
 
 

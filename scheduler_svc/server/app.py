@@ -1,13 +1,10 @@
 """Puts the server's parts together, starts them and stops them."""
 
 import asyncio
-import gc
 import logging
 import os
-import signal
 import socket
 import ssl
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -33,6 +30,7 @@ from scheduler_svc.server.client_service import SchedulerService
 from scheduler_svc.server.desk import Desk
 from scheduler_svc.server.errors import printable
 from scheduler_svc.server.fleet import Fleet
+from scheduler_svc.server.insight import Insight
 from scheduler_svc.server.keyring import Keyring
 from scheduler_svc.server.recorder import Recorder
 from scheduler_svc.server.reloading import Reloadable, Reloader
@@ -57,25 +55,6 @@ class Ports(NamedTuple):
     http: int
 
 
-async def run_process(settings: ServerSettings, core: CoreSettings, source: Source | None) -> None:
-    stop, reload, crashes = asyncio.Event(), asyncio.Event(), []
-
-    def crash(error: Exception) -> None:
-        log.error("the scheduler failed", exc_info=error)
-        crashes.append(error)
-        stop.set()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)
-    async with running(settings, core, crash, source, reload):
-        _tune_interpreter()
-        await stop.wait()
-        log.info("stopping; clients will resume their requests elsewhere")
-    if crashes:
-        raise StartupError(f"the scheduler stopped on an internal error: {crashes[0]!r}")
-
-
 @asynccontextmanager
 async def running(
     settings: ServerSettings,
@@ -98,7 +77,7 @@ async def running(
         recorder = Recorder(settings.record_trace) if settings.record_trace else None
         if recorder:
             stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
-        desk = Desk(settings, core, access, tracing, recorder, crash)
+        desk = Desk(settings, core, access, Insight(tracing, recorder), crash)
         fleet = Fleet(settings, desk)
         workers = WorkerService(fleet, access)
         https = certificates.for_https() if certificates else None
@@ -214,12 +193,3 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(
             f"cannot listen on {address}: {cause}; change {flag} or --host"
         ) from None
-
-
-def _tune_interpreter() -> None:
-    # Requests leave no cycles, so collections find little and should be rare and short.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
-    # The loop gives up the GIL at every system call. This is how long a thread may then keep it.
-    sys.setswitchinterval(0.0005)

@@ -77,6 +77,9 @@ class SchedulerService:
         self._desk.set_priority(job, standing.priority)
         return pb.SetPriorityResponse()
 
+    async def ListModels(self, _: pb.ListModelsRequest, __: Context) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=[model.offer() for model in self._desk.models])
+
     async def GetCluster(self, request: pb.GetClusterRequest, _: Context) -> pb.GetClusterResponse:
         return describe(self._desk, request.max_requests)
 

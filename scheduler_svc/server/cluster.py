@@ -11,7 +11,6 @@ from scheduler_svc.server.hello import ROLES
 from scheduler_svc.server.job import Job
 from scheduler_svc.server.limits import MAX_LISTED_REQUESTS
 from scheduler_svc.server.model import Model
-from scheduler_svc.server.spans import why_waiting
 
 _ROLE_NUMBERS = {role: number for number, role in ROLES.items()}
 _MAX_UNKNOWN_NAMES = 16
@@ -84,5 +83,5 @@ def _request(job: Job) -> pb.RequestState:
         prompt_tokens=job.prompt_tokens,
         output_tokens=job.output_tokens,
         preemptions=request.preemptions if request else 0,
-        reason=why_waiting(job),
+        reason=job.why_waiting(),
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
 from math import inf
@@ -10,20 +10,19 @@ from time import monotonic, time_ns
 
 from grpc import StatusCode
 
-from baton.tracing import Tracing
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server import checks, limits, spans, validation
+from scheduler_svc.server import checks, limits, validation
 from scheduler_svc.server.access import Access
 from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Ending, Refusal, overloaded, refusal
 from scheduler_svc.server.job import UNLIMITED, Job
 from scheduler_svc.server.lobby import Lobby
 from scheduler_svc.server.model import Model, Shared, accept, timer_delay_s
 from scheduler_svc.server.outbox import Outbox
-from scheduler_svc.server.recorder import Recorder
 from scheduler_svc.server.registry import Registry
 from scheduler_svc.server.settings import ServerSettings
 from scheduler_svc.server.vocabulary import Vocabulary
+from scheduler_svc.server.witness import Witness
 
 _REPLACED = Ending(StatusCode.ABORTED, "another call resumed this request")
 _NEW_TOKENS = Ending(StatusCode.UNAVAILABLE, "the model's tokenizer changed; send it again")
@@ -35,20 +34,19 @@ class Desk:
         settings: ServerSettings,
         core: CoreSettings,
         access: Access,
-        tracing: Tracing,
-        recorder: Recorder | None,
+        witness: Witness,
         crash: Callable[[Exception], None],
     ) -> None:
         # Ids that count from the time never repeat, even across schedulers.
-        self._shared = Shared(core, count(time_ns()), self.end, crash, settings.cache_secret or "")
+        attempt_ids, secret = count(time_ns()), settings.cache_secret or ""
+        self._shared = Shared(core, attempt_ids, self.end, crash, witness, secret)
         self.models = Registry(settings.models, self._shared)
         self.access = access
         self.strays = Lobby(core, self.end)  # requests for models that no worker has named yet
         self.stopping = False
         self.core_settings = core
         self._settings = settings
-        self._tracing = tracing
-        self._recorder = recorder
+        self._witness = witness
         self._live: dict[tuple[str, str], Job] = {}
         self._loop = asyncio.get_running_loop()
 
@@ -57,7 +55,7 @@ class Desk:
     ) -> None:
         """The request's end, a refusal too, arrives in the outbox."""
         parent = (start.traceparent, start.tracestate) if start.traceparent else call_trace
-        trace, arrival_s = self._tracing.begin(spans.ROOT, *parent), monotonic()
+        trace, arrival_s = self._witness.begin(*parent), monotonic()
         job = Job(start.handle, outbox, trace, arrival_s, validation.salvage(start.request))
         job.credit = start.credit_tokens or UNLIMITED
         outbox.jobs[job.handle] = job
@@ -77,6 +75,9 @@ class Desk:
             self.end(job, refused.ending)
         else:
             self._set_timer(job)
+
+    def live(self) -> Iterable[Job]:
+        return self._live.values()
 
     def find(self, tenant: str, request_id: str) -> Job:
         """Raises Refusal."""
@@ -101,14 +102,11 @@ class Desk:
         if job.ending is not None:
             return
         job.ending = ending
-        last_wait = spans.why_waiting(job) if job.trace.sampled else ""
+        last_wait = "" if ending.finish_reason else job.why_waiting()
         self._release(job, ending)
         if ending.finish_reason and job.voice:
             _append_text(job, job.voice.flush())
-        if job.trace.sampled:
-            self._tracing.export(partial(spans.build, spans.story(job, ending, last_wait)))
-        if self._recorder:
-            self._recorder.record(job, ending)
+        self._witness.ended(job, ending, last_wait)
         job.prompt, job.voice, job.ask.encoder_spans = "", None, ()
         job.outbox.touch(job)
 

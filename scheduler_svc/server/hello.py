@@ -6,8 +6,8 @@ from dataclasses import fields
 from grpc import StatusCode
 
 from baton.costs import StepCosts
-from baton.protocol import PROTOCOL_VERSION
-from baton.text import Codec, TokenizerError, tokenizer_digest
+from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
+from baton.text import Codec, TokenizerError
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.server import checks, limits

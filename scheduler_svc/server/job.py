@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from baton.tracing import TraceIds
 from baton.v1 import scheduler_pb2
+from scheduler_svc.core.reasons import Cause, Wait
 from scheduler_svc.core.request import Request
 from scheduler_svc.server.errors import Ending
 from scheduler_svc.server.validation import Ask, Prompt
@@ -54,6 +55,17 @@ class Job:
     announced: bool = False
     began: bool = False
     held: bool = False
+
+    observed: bool = False  # an engine's own request, whose orders the engine does not enforce
+
+    def why_waiting(self) -> str:
+        """In words, or empty if it does not wait."""
+        if self.lobby is not None:
+            return self.lobby_wait
+        if self.held:
+            return str(Wait(Cause.READER))
+        wait = self.model.core.why_waiting(self.request) if self.model and self.request else None
+        return str(wait or "")
 
     def usage(self) -> scheduler_pb2.Usage:
         request = self.request

@@ -12,6 +12,7 @@ from time import monotonic
 from grpc import StatusCode
 
 from baton.hashing import block_hashes
+from baton.v1.scheduler_pb2 import ModelOffer
 from scheduler_svc.core.messages import Plan
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.scheduler import Scheduler
@@ -22,6 +23,7 @@ from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS
 from scheduler_svc.server.lobby import Lobby, extra_tokens
 from scheduler_svc.server.tokenizing import Result, Tokenizing
 from scheduler_svc.server.vocabulary import Vocabulary
+from scheduler_svc.server.witness import Witness
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Shared:
     attempt_ids: Iterator[int]
     end: Callable[[Job, Ending], None]
     crash: Callable[[Exception], None]
+    witness: Witness
     cache_secret: str
 
 
@@ -72,6 +75,15 @@ class Model:
     @property
     def in_use(self) -> bool:
         return bool(self.core.workers or self.core.waiting or self.lobby or self.joining.locked())
+
+    def offer(self) -> ModelOffer:
+        offer = ModelOffer(name=self.name, aliases=self.aliases, ready=self.core.ready)
+        if vocabulary := self.vocabulary:
+            codec = vocabulary.codec
+            offer.context_tokens = vocabulary.context_tokens
+            offer.tokens, offer.text = True, codec is not None
+            offer.chat = codec is not None and codec.chats
+        return offer
 
     def learn(self, vocabulary: Vocabulary) -> None:
         if self.tokenizing is not None:
@@ -172,6 +184,7 @@ class Model:
             self._shared.crash(error)
 
     def _carry_out(self, plan: Plan) -> None:
+        self._shared.witness.planned(self, plan)
         for worker, orders in plan.orders.items():
             worker.payload.send_orders(orders)
         self._relay(plan.advanced)

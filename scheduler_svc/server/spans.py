@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from baton.tracing import Attributes, Span, TraceIds
 from baton.v1 import scheduler_pb2
-from scheduler_svc.core.reasons import Cause, Displaced, Note, Other, Preempted, Record, Wait
+from scheduler_svc.core.reasons import Displaced, Note, Other, Preempted, Record, Wait
 from scheduler_svc.core.states import State
 from scheduler_svc.server.errors import Ending, printable
 from scheduler_svc.server.job import Job
@@ -45,16 +45,6 @@ class _Phase:
     name: str
     start_s: float
     records: list[Record] = field(default_factory=list)
-
-
-def why_waiting(job: Job) -> str:
-    """In words, or empty if it does not wait."""
-    if job.lobby is not None:
-        return job.lobby_wait
-    if job.held:
-        return str(Wait(Cause.READER))
-    wait = job.model.core.why_waiting(job.request) if job.model and job.request else None
-    return str(wait or "")
 
 
 def story(job: Job, ending: Ending, last_wait: str) -> Story:
