@@ -1,13 +1,13 @@
 """The `Backend` of a real model: forward passes, then sampling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from worker_runtime.backend import ModelCard, Slice
+from worker_runtime.backend import ModelCard, Sampled, Slice
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.kv_pool import PagedKvPool
@@ -52,6 +52,14 @@ class TorchBackend:
     kv: PagedKvPool
     model: Transformer
     runner: Runner
+
+    @property
+    def overlaps(self) -> bool:
+        return False
+
+    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+        sampled = Sampled(self.step(slices))
+        return lambda: sampled
 
     @torch.inference_mode()
     def step(self, slices: Sequence[Slice]) -> list[int]:
