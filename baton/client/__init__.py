@@ -1,8 +1,8 @@
 """The Python client. Many requests share one stream, and answers survive a lost scheduler."""
 
 from baton.client.aio import AsyncClient, AsyncStream
-from baton.client.request import EncoderSpan, RequestOptions
-from baton.client.results import Answer, BatonError, Piece, Usage
+from baton.client.request import EncoderSpan, Passthrough, RequestOptions
+from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
 from baton.client.sync import Client, Stream
 from baton.tls import Tls
 
@@ -11,9 +11,13 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "BatonError",
+    "Candidate",
     "Client",
     "EncoderSpan",
+    "Logprobs",
+    "Passthrough",
     "Piece",
+    "Reply",
     "RequestOptions",
     "Stream",
     "Tls",

@@ -124,7 +124,7 @@ class AsyncClient:
     def generate(
         self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]
     ) -> AsyncStream:
-        """Starts a request from text, token ids or `messages`, and returns at once."""
+        """Starts a request from text, token ids, `messages` or `passthrough`. Returns at once."""
         return AsyncStream(self._session, build_start(prompt, options))
 
     async def cancel(self, request_id: str, *, tenant: str = "", timeout_s: float = 10) -> None:
@@ -143,6 +143,13 @@ class AsyncClient:
         )
         await self._call(self._stub.SetPriority, request, timeout_s)
         self._session.reprioritize(request)
+
+    async def list_models(
+        self, *, api_key: str | None = None, timeout_s: float = 10
+    ) -> list[scheduler_pb2.ModelOffer]:
+        """The models, and what each can be asked for. `api_key` takes the place of the client's."""
+        request = scheduler_pb2.ListModelsRequest()
+        return list((await self._call(self._stub.ListModels, request, timeout_s, api_key)).models)
 
     async def cluster(
         self, max_requests: int = 0, *, timeout_s: float = 10
@@ -203,10 +210,12 @@ class AsyncClient:
         method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]",
         request: Request,
         timeout_s: float | None,
+        api_key: str | None = None,
     ) -> Response:
         self._session.check_open()
+        metadata = calls.key_metadata(api_key) or self._metadata
         try:
-            response = await method(request, timeout=timeout_s, metadata=self._metadata)
+            response = await method(request, timeout=timeout_s, metadata=metadata)
         except grpc.RpcError as error:
             raise calls.call_error(error, self.address, self._certificates) from None
         self._session.reached = True

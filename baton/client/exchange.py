@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from baton.client.results import Answer, BatonError, Piece, Usage
-from baton.v1 import scheduler_pb2
+from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
+from baton.v1 import common_pb2, scheduler_pb2
 
 
 class Exchange:
@@ -18,11 +18,14 @@ class Exchange:
         self.weights = ""
         self.token_ids: list[int] = []
         self.texts: list[str] = []
+        self.logprobs: list[Logprobs] = []
+        self.replies: list[common_pb2.Reply] = []
         self.outcome: Answer | BatonError | None = None
         self.credit_owed = 0
         self.retries = 0
         self._tokens_read = 0
         self._texts_read = 0
+        self._replies_read = 0
         self._tokens_at_loss = 0
         self._lost_at_s: float | None = None
         self._outage_s = 0.0
@@ -58,6 +61,15 @@ class Exchange:
             self._lost_at_s = None
         self.wake()
 
+    def add(self, extra: scheduler_pb2.Extra) -> None:
+        self.logprobs += (
+            Logprobs(_candidate(each.chosen), [*map(_candidate, each.top)])
+            for each in extra.logprobs
+        )
+        if extra.HasField("reply"):
+            self.replies.append(extra.reply)
+            self.wake()
+
     def interrupt(self, now_s: float) -> float:
         """Returns how long, since its last new token, no scheduler has held the request."""
         if len(self.token_ids) > self._tokens_at_loss:
@@ -70,9 +82,20 @@ class Exchange:
         return self._outage_s + now_s - self._lost_at_s
 
     def take(self) -> Piece | None:
+        """Returns what is unread, and counts the credit that it took."""
+        if self._replies_read < len(self.replies):
+            reply = self._reply_from(self._replies_read)
+            self.credit_owed += len(self.replies) - self._replies_read
+            self._replies_read = len(self.replies)
+            return Piece([], "", (), reply)
         if self._texts_read == len(self.texts):
             return None
-        piece = Piece(self.token_ids[self._tokens_read :], "".join(self.texts[self._texts_read :]))
+        piece = Piece(
+            self.token_ids[self._tokens_read :],
+            "".join(self.texts[self._texts_read :]),
+            self.logprobs[self._tokens_read :] or (),
+        )
+        self.credit_owed += len(piece.token_ids)
         self._tokens_read, self._texts_read = len(self.token_ids), len(self.texts)
         return piece
 
@@ -90,6 +113,8 @@ class Exchange:
             usage=Usage(
                 usage.prompt_tokens, usage.output_tokens, usage.cached_tokens, usage.preemptions
             ),
+            logprobs=self.logprobs or (),
+            reply=self._reply_from(0) if self.replies else None,
         )
         self.wake()
 
@@ -102,6 +127,14 @@ class Exchange:
         if isinstance(self.outcome, BatonError):
             raise self.outcome
         return self.outcome
+
+    def _reply_from(self, index: int) -> Reply:
+        data = b"".join(reply.data for reply in self.replies[index:])
+        return Reply(self.replies[0].status, self.replies[0].content_type, data)
+
+
+def _candidate(message: common_pb2.Candidate) -> Candidate:
+    return Candidate(message.token_id, message.logprob, message.piece)
 
 
 class BaseStream:

@@ -29,10 +29,19 @@ class EncoderSpan(NamedTuple):
     data: bytes = b""
 
 
+class Passthrough(NamedTuple):
+    """An HTTP request for an OpenAI-compatible server, which Baton schedules and does not read."""
+
+    path: str
+    body: bytes
+    prompt_tokens: int = 0  # an estimate, for the KV budget; 0 goes by the size of the body
+
+
 class RequestOptions(TypedDict, total=False):
     """The keywords of `generate`. None is the same as leaving one out."""
 
     messages: Sequence[Mapping[str, str]] | None
+    passthrough: Passthrough | None
     model: str | None
     priority: int | None
     tenant: str | None
@@ -43,6 +52,10 @@ class RequestOptions(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     seed: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logprobs: int | None
     ignore_eos: bool | None
     stop_token_ids: Sequence[int] | None
     stop: str | Sequence[str] | None
@@ -72,8 +85,8 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
     if unknown := options.keys() - RequestOptions.__optional_keys__:
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if (prompt is None) == ("messages" not in fields):
-        raise _invalid("give either a prompt or messages")
+    if (prompt is not None) + ("messages" in fields) + ("passthrough" in fields) != 1:
+        raise _invalid("give either a prompt or messages or a passthrough")
     if isinstance(prompt, bytes | bytearray):
         raise _invalid("the prompt must be text or token ids, not bytes")
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
@@ -84,6 +97,8 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
         fields["stop"] = [fields["stop"]]
     if "encoder_spans" in fields:
         fields["encoder_spans"] = _span_messages(fields["encoder_spans"])
+    if "passthrough" in fields:
+        fields["passthrough"] = _passthrough_message(fields["passthrough"])
     if "traceparent" not in fields:
         fields |= _current_trace_context()
     # With its id and seed chosen here, a request that was lost on the way is safe to send again.
@@ -126,6 +141,12 @@ def _span_messages(spans: Sequence[EncoderSpan]) -> list[dict[str, Any]]:
         return [EncoderSpan(*span)._asdict() for span in spans]
     except TypeError:
         raise _invalid("encoder_spans must be a list of EncoderSpan(start, length, data)") from None
+
+
+def _passthrough_message(passthrough: object) -> common_pb2.Passthrough:
+    if not isinstance(passthrough, Passthrough):
+        raise _invalid("passthrough must be a Passthrough(path, body, prompt_tokens)")
+    return build_message(common_pb2.Passthrough, **passthrough._asdict())
 
 
 def _timeout_ms(timeout_s: object) -> float:

@@ -1,9 +1,33 @@
 """What a request gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import grpc
+
+
+class Candidate(NamedTuple):
+    """A token and its probability. `piece` is its UTF-8, which may be part of a character."""
+
+    token_id: int
+    logprob: float
+    piece: bytes
+
+
+class Logprobs(NamedTuple):
+    """How likely one token of an answer was, and the likeliest tokens in falling order."""
+
+    chosen: Candidate
+    top: list[Candidate]
+
+
+class Reply(NamedTuple):
+    """A server's HTTP reply to a `passthrough`, or a piece of it. The status may be an error's."""
+
+    status: int
+    content_type: str
+    data: bytes
 
 
 class Piece(NamedTuple):
@@ -11,6 +35,8 @@ class Piece(NamedTuple):
 
     token_ids: list[int]
     text: str
+    logprobs: Sequence[Logprobs] = ()
+    reply: Reply | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +58,8 @@ class Answer:
     text: str
     finish_reason: Literal["stop", "length"]
     usage: Usage
+    logprobs: Sequence[Logprobs] = ()
+    reply: Reply | None = None
 
 
 class BatonError(Exception):

@@ -69,7 +69,7 @@ class Session:
         """Returns what is unread. Credit goes back half a window at a time, to save messages."""
         piece = exchange.take()
         if piece is not None and self._credit_tokens:
-            owed = exchange.credit_owed = exchange.credit_owed + len(piece.token_ids)
+            owed = exchange.credit_owed
             if 2 * owed >= self._credit_tokens and exchange.handle in self._sent:
                 exchange.credit_owed = 0
                 self._credits.append(scheduler_pb2.Credit(handle=exchange.handle, tokens=owed))
@@ -146,6 +146,9 @@ class Session:
                 exchange.token_ids += token_ids[end - count : end]
                 exchange.texts.append(text)
                 exchange.wake()
+        for extra in response.extras:
+            if exchange := find(extra.handle):
+                exchange.add(extra)
         for ended in response.ended:
             if exchange := self._sent.pop(ended.handle, None):
                 self._end(exchange, ended, now_s)
@@ -210,7 +213,12 @@ class Session:
         """Whether to send the request again. If not, it fails with the error."""
         patience_s = self._resume_timeout_s if self.reached else self._connect_timeout_s
         may_pass = crowded_out or error.code is StatusCode.UNAVAILABLE
-        if may_pass and exchange.interrupt(now_s) < patience_s:
+        if may_pass and exchange.replies:
+            message = (
+                f"the reply to a passthrough was cut off, and cannot be resumed: {error.message}"
+            )
+            error = BatonError(StatusCode.ABORTED, message)
+        elif may_pass and exchange.interrupt(now_s) < patience_s:
             return True
         exchange.fail(BatonError(error.code, error.message, error.retry_after_s))
         return False

@@ -125,7 +125,7 @@ class Client:
         self._driver.start()
 
     def generate(self, prompt: Prompt | None = None, **options: Unpack[RequestOptions]) -> Stream:
-        """Starts a request from text, token ids or `messages`, and returns at once."""
+        """Starts a request from text, token ids, `messages` or `passthrough`. Returns at once."""
         return Stream(self._session, self._lock, build_start(prompt, options))
 
     def cancel(self, request_id: str, *, tenant: str = "", timeout_s: float = 10) -> None:
@@ -145,6 +145,13 @@ class Client:
         self._call(self._stub.SetPriority, request, timeout_s)
         with self._lock:
             self._session.reprioritize(request)
+
+    def list_models(
+        self, *, api_key: str | None = None, timeout_s: float = 10
+    ) -> list[scheduler_pb2.ModelOffer]:
+        """The models, and what each can be asked for. `api_key` takes the place of the client's."""
+        request = scheduler_pb2.ListModelsRequest()
+        return list((self._call(self._stub.ListModels, request, timeout_s, api_key)).models)
 
     def cluster(
         self, max_requests: int = 0, *, timeout_s: float = 10
@@ -205,10 +212,12 @@ class Client:
         method: "grpc.UnaryUnaryMultiCallable[Request, Response]",
         request: Request,
         timeout_s: float | None,
+        api_key: str | None = None,
     ) -> Response:
         self._session.check_open()
+        metadata = calls.key_metadata(api_key) or self._metadata
         try:
-            response = method(request, timeout=timeout_s, metadata=self._metadata)
+            response = method(request, timeout=timeout_s, metadata=metadata)
         except grpc.RpcError as error:
             raise calls.call_error(error, self.address, self._certificates) from None
         self._session.reached = True

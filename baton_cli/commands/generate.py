@@ -25,6 +25,11 @@ class RequestSettings(Settings):
     temperature: float = option(0.0, "0 always picks the likeliest token.")
     top_k: int | None = option(None, "Keep only this many of the likeliest tokens.")
     top_p: float | None = option(None, "Keep the likeliest tokens up to this total probability.")
+    presence_penalty: float | None = option(None, "Taken from the logit of a token already used.")
+    frequency_penalty: float | None = option(None, "The same, for each time that it was used.")
+    repetition_penalty: float | None = option(
+        None, "Above 1, makes the tokens of the prompt and the answer less likely."
+    )
     seed: int | None = option(None, "The same seed gives the same answer. By default, random.")
     ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
     stop: tuple[str, ...] = option((), "A string that ends the answer. May be repeated.")
@@ -60,7 +65,9 @@ def run(
     with connect(connection) as client:
         stream = client.generate(None if "messages" in options else text, **options)
         if settings.json:
-            print(json.dumps(dataclasses.asdict(stream.result())))
+            answer = dataclasses.asdict(stream.result())
+            del answer["logprobs"], answer["reply"]  # this command asks for neither
+            print(json.dumps(answer))
         elif _print_pieces(stream).finish_reason == "length" and sys.stderr.isatty():
             print(f"(cut off at --max-tokens {request.max_tokens})", file=sys.stderr)
 

@@ -16,6 +16,7 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
         self.starts, self.credits, self.cancels = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
         self.calls = 0
         self.metadata = {}
+        self.offers = []
 
     async def start(self):
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
@@ -39,6 +40,9 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
         self.send(
             handles=[start.handle], token_counts=counts, token_ids=token_ids, texts=[text], **more
         )
+
+    def reply(self, start, data, **head):
+        self.send(extras=[pb.Extra(handle=start.handle, reply={"data": data, **head})])
 
     def end(self, start, code=grpc.StatusCode.OK, **fields):
         self.send(ended=[pb.Ended(handle=start.handle, code=code.value[0], **fields)])
@@ -64,6 +68,10 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
     async def Cancel(self, request, context):
         hint = (("retry-after-ms", "250"),)
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "busy", hint)
+
+    async def ListModels(self, request, context):
+        self.metadata = dict(context.invocation_metadata())
+        return pb.ListModelsResponse(models=self.offers)
 
     async def GetCluster(self, request, context):
         ready = pb.ModelState(name="ready", aliases=["alias"], ready=True)

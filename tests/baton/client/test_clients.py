@@ -7,7 +7,8 @@ import pytest
 from grpc import StatusCode
 
 from baton.channels import MAX_MESSAGE_BYTES
-from baton.client import AsyncClient, BatonError, Client, Piece, Usage
+from baton.client import AsyncClient, BatonError, Client, Passthrough, Piece, Reply, Usage
+from baton.v1 import common_pb2
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.scripted_scheduler import ScriptedScheduler
 
@@ -84,6 +85,55 @@ async def test_credit_returns_as_the_reader_reads_and_not_as_tokens_arrive(conne
     assert scheduler.credits.empty()
     await call(stream.read)
     assert await scheduler.credits.get() == pb.Credit(handle=start.handle, tokens=8)
+
+
+async def test_each_token_has_its_logprobs_across_a_resume(connect, scheduler):
+    def emit(start, token_id):
+        chosen = {"token_id": token_id, "logprob": -0.5, "piece": b"\xc3"}
+        extra = pb.Extra(handle=start.handle, logprobs=[{"chosen": chosen, "top": [chosen]}])
+        scheduler.emit(start, [token_id], "", extras=[extra])
+
+    stream = connect().generate("a", logprobs=1)
+    emit(await scheduler.accept(), 1)
+    assert (await call(stream.read)).logprobs == [((1, -0.5, b"\xc3"), [(1, -0.5, b"\xc3")])]
+    scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    emit(start := await scheduler.accept(), 2)
+    assert [each.chosen.token_id for each in (await call(stream.read)).logprobs] == [2]
+    scheduler.end(start)
+    assert [each.chosen.token_id for each in (await call(stream.result)).logprobs] == [1, 2]
+
+
+async def test_a_reply_comes_in_pieces_that_each_earn_a_credit(connect, scheduler):
+    sent = Passthrough("/v1/completions", b"{}", 7)
+    stream = connect(credit_tokens=2).generate(passthrough=sent)
+    start = await scheduler.accept()
+    assert start.request.passthrough == common_pb2.Passthrough(**sent._asdict())
+    scheduler.reply(start, b"one ", status=418, content_type="text/plain")
+    assert (await call(stream.read)).reply == Reply(418, "text/plain", b"one ")
+    assert await scheduler.credits.get() == pb.Credit(handle=start.handle, tokens=1)
+    scheduler.reply(start, b"two")
+    assert (await call(stream.read)).reply == Reply(418, "text/plain", b"two")
+    scheduler.end(start)
+    assert (await call(stream.result)).reply == Reply(418, "text/plain", b"one two")
+
+
+async def test_a_passthrough_is_sent_again_only_until_it_has_output(connect, scheduler):
+    stream = connect().generate(passthrough=Passthrough("/v1/completions", b"{}"))
+    await scheduler.accept()
+    scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    scheduler.reply(await scheduler.accept(), b"half", status=200)
+    scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    assert (await call(stream.read)).reply.data == b"half"
+    error = await failure(stream.read)
+    assert (error.code, "cannot be resumed" in error.message) == (StatusCode.ABORTED, True)
+
+
+async def test_models_are_listed_with_the_key_that_is_given(connect, scheduler):
+    scheduler.offers = [pb.ModelOffer(name="m", chat=True)]
+    client = connect(api_key="own")
+    for key, presented in ((None, "Bearer own"), ("other", "Bearer other")):
+        assert await call(client.list_models, api_key=key) == scheduler.offers
+        assert scheduler.metadata["authorization"] == presented
 
 
 @pytest.mark.parametrize("way", ["cancel", "with", "break", "drop"])

@@ -17,6 +17,10 @@ def test_each_keyword_reaches_its_field():
         "top_p": 0.9,
         "seed": 0,
         "ignore_eos": True,
+        "presence_penalty": 0.25,
+        "frequency_penalty": -1,
+        "repetition_penalty": 1.5,
+        "logprobs": 0,
     }
     routing = {
         "model": "m",
