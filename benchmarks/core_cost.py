@@ -1,0 +1,256 @@
+"""Measures the CPU time of Baton's core beside that of vLLM's scheduler, with no model or network.
+
+    build/tools/vllm/bin/python -m benchmarks.core_cost        after `make tools`
+    .venv/bin/python -m benchmarks.core_cost --no-vllm
+
+A step is `report` and `plan` for Baton, and `schedule` and `update_from_output` for vLLM. What a
+worker would send is built outside the timed part. Both cache prefixes, and both get a prompt as
+packed integers, as their front ends hand it over. They take turns in short rounds, and each figure
+is the median of the rounds' means. It exits with 1 if a target is missed.
+"""
+
+import argparse
+import gc
+import statistics
+import sys
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import count
+from time import process_time
+from typing import Protocol
+
+import numpy as np
+
+from baton.costs import StepCosts, StepShape
+from baton.hashing import block_hashes
+from scheduler_svc.core import messages
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.settings import CoreSettings
+
+BLOCK_TOKENS = 16
+BATCH_TOKENS = 8192
+DECODE_PROMPT_TOKENS = 512
+ADMITTED_TOKENS = 2048
+WARM_TOKENS = 16
+ROUND_STEPS = 32  # a whole number of blocks and of grant renewals
+ROUND_PROMPTS = 20
+DECODE_TARGET = 20
+ADMISSION_TARGET = 3
+
+# Those of the profile h100-llama3-8b.
+COSTS = StepCosts(6.5, 0.0088, 1.6, 0.0216, 0.005, 4.5e-5, 1.55e-6)
+
+
+class Subject(Protocol):
+    """A scheduler and a pretended worker. `cpu_s` grows by the scheduler's own work only."""
+
+    cpu_s: float
+
+    def submit(self, prompt: np.ndarray, max_tokens: int, priority: int) -> None: ...
+
+    def step(self) -> int:
+        """Returns how many tokens were sampled."""
+
+
+class Baton:
+    def __init__(self, sequences: int, kv_blocks: int) -> None:
+        self.cpu_s = self._now_s = 0.0
+        self._ids = count()
+        self._core = Scheduler(CoreSettings())
+        spec = messages.WorkerSpec(
+            name="worker",
+            role=messages.Role.MIXED,
+            weights="weights",
+            context_tokens=8192,
+            block_tokens=BLOCK_TOKENS,
+            kv_bytes_per_token=2**17,
+            kv_blocks=kv_blocks,
+            max_sequences=sequences,
+            batch_tokens=BATCH_TOKENS,
+            costs=COSTS,
+        )
+        self._worker = self._core.join(spec, self._now_s)
+        self._placed: dict[int, Request] = {}
+        self._granted: dict[int, int] = {}
+        self._batches: deque[messages.Batch] = deque()
+
+    def submit(self, prompt: np.ndarray, max_tokens: int, priority: int) -> None:
+        token_ids = array("i", prompt.tobytes())
+        began_s = process_time()
+        request = Request(
+            str(next(self._ids)),
+            len(token_ids),
+            self._now_s,
+            priority=priority,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            hash_blocks=partial(block_hashes, token_ids, salt=""),
+        )
+        self._core.submit(request, self._now_s)
+        plan = self._core.plan(self._now_s)
+        self.cpu_s += process_time() - began_s
+        self._obey(plan)
+
+    def step(self) -> int:
+        report = self._run_step()
+        began_s = process_time()
+        self._core.report(self._worker, report, self._now_s)
+        plan = self._core.plan(self._now_s)
+        self.cpu_s += process_time() - began_s
+        self._obey(plan)
+        return len(report.attempts)
+
+    def _run_step(self) -> messages.Report:
+        placed = self._placed
+        sampled = [a for a, r in placed.items() if r.output and r.length <= self._granted.get(a, 0)]
+        shape = StepShape(len(sampled), sum(placed[attempt].length for attempt in sampled))
+        done = None
+        if self._batches:
+            chunks = self._batches.popleft().chunks
+            done = messages.BatchDone([c.end for c in chunks], [c.end - c.start for c in chunks])
+            sampled += [c.attempt for c in chunks if c.end == placed[c.attempt].length]
+            for chunk in chunks:
+                shape = shape.with_chunk(chunk.start, chunk.end)
+        last = [a for a in sampled if len(placed[a].output) + 1 == placed[a].max_tokens]
+        for attempt in last:
+            del placed[attempt]
+        step = messages.Step(shape, COSTS.step_ms(shape))
+        self._now_s += step.duration_ms / 1e3
+        updates = [messages.Update(attempt, messages.UpdateKind.FINISHED) for attempt in last]
+        return messages.Report(step, done, sampled, [7] * len(sampled), updates)
+
+    def _obey(self, plan: messages.Plan) -> None:
+        for order in plan.orders.get(self._worker, ()):
+            if isinstance(order, messages.Place):
+                self._placed[order.attempt] = order.request
+            elif isinstance(order, messages.Batch):
+                self._batches.append(order)
+            elif isinstance(order, messages.Grants):
+                self._granted.update(zip(order.attempts, order.positions, strict=True))
+            else:
+                raise RuntimeError(f"with room for everything, the core ordered {order}")
+
+
+class Vllm:
+    def __init__(self, sequences: int, kv_blocks: int) -> None:
+        self.cpu_s = 0.0
+        self._ids = count()
+        self._vllm = import_module("tests.support.vllm_config")
+        self._scheduler = self._vllm.make_scheduler(
+            kv_blocks=kv_blocks, max_num_seqs=sequences, max_num_batched_tokens=BATCH_TOKENS
+        )
+
+    def submit(self, prompt: np.ndarray, max_tokens: int, priority: int) -> None:
+        request_id, sampling = str(next(self._ids)), self._vllm.make_sampling(max_tokens)
+        began_s = process_time()
+        request = self._vllm.make_request(request_id, prompt, sampling, priority=priority)
+        self._scheduler.add_request(request)
+        self.cpu_s += process_time() - began_s
+
+    def step(self) -> int:
+        began_s = process_time()
+        step = self._scheduler.schedule()
+        self.cpu_s += process_time() - began_s
+        ids, requests = list(step.num_scheduled_tokens), self._scheduler.requests
+        tokens = [[] if requests[each].is_prefill_chunk else [7] for each in ids]
+        output = self._vllm.make_output(ids, tokens)
+        began_s = process_time()
+        self._scheduler.update_from_output(step, output)
+        self.cpu_s += process_time() - began_s
+        return sum(map(len, tokens))
+
+
+Kind = Callable[[int, int], Subject]
+
+
+def prompt_of(tokens: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).integers(32_000, size=tokens, dtype=np.int32)
+
+
+def decoding(kind: Kind, sequences: int, rounds: int) -> Callable[[], float]:
+    """Returns a function that runs one round, and gives the seconds for each token."""
+    max_tokens = 2048 + rounds * ROUND_STEPS
+    subject = kind(sequences, sequences * (DECODE_PROMPT_TOKENS + max_tokens + 64) // BLOCK_TOKENS)
+    for index in range(sequences):  # of unequal lengths, so that their blocks fill in turn
+        prompt = prompt_of(DECODE_PROMPT_TOKENS + index % BLOCK_TOKENS, index)
+        subject.submit(prompt, max_tokens, index % 3)
+    if not any(subject.step() == sequences for _ in range(2000)):
+        raise RuntimeError(f"{sequences} sequences never ran at once")
+    for _ in range(WARM_TOKENS):
+        subject.step()
+
+    def run_round() -> float:
+        before_s = subject.cpu_s
+        tokens = sum(subject.step() for _ in range(ROUND_STEPS))
+        if tokens != sequences * ROUND_STEPS:
+            raise RuntimeError(f"{sequences * ROUND_STEPS - tokens} decodes were left out")
+        return (subject.cpu_s - before_s) / tokens
+
+    return run_round
+
+
+def admitting(kind: Kind, rounds: int) -> Callable[[], float]:
+    """The same for a new prompt on an idle worker, from its arrival to its first token."""
+    subject = kind(64, (rounds + 2) * ROUND_PROMPTS * (ADMITTED_TOKENS // BLOCK_TOKENS + 1))
+    seeds = count()
+
+    def admit() -> float:
+        before_s = subject.cpu_s
+        subject.submit(prompt_of(ADMITTED_TOKENS, next(seeds)), 2, 0)
+        first = subject.step()
+        spent_s = subject.cpu_s - before_s
+        if (first, subject.step()) != (1, 1):
+            raise RuntimeError("an answer of two tokens did not take two steps")
+        return spent_s
+
+    def run_round() -> float:
+        return statistics.mean(admit() for _ in range(ROUND_PROMPTS))
+
+    run_round()
+    return run_round
+
+
+def compare(what: str, runs: Sequence[Callable[[], float]], rounds: int, target: int) -> bool:
+    """Prints one line. `runs` has Baton's, and then vLLM's if it is measured."""
+    gc.collect()
+    gc.freeze()  # as both programs do once they have started
+    seconds = zip(*([run() for run in runs] for _ in range(rounds)), strict=True)
+    ours_us, *theirs_us = (statistics.median(each) * 1e6 for each in seconds)
+    gc.unfreeze()
+    line = f"{what:<40} Baton {ours_us:7.2f} us"
+    for each_us in theirs_us:
+        line += f"   vLLM {each_us:7.2f} us   {each_us / ours_us:5.1f} times less (target {target})"
+    print(line, flush=True)
+    return all(each_us >= target * ours_us for each_us in theirs_us)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--no-vllm", action="store_true", help="Measure Baton alone.")
+    parser.add_argument("--sequences", type=int, nargs="+", default=[256, 1024])
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    rounds = arguments.rounds
+    if not (1 <= rounds <= 100 and all(1 <= n <= 4096 for n in arguments.sequences)):
+        parser.error("--rounds must be from 1 to 100, and --sequences from 1 to 4096")
+    if not (arguments.no_vllm or find_spec("vllm")):
+        parser.error("vLLM is missing: use build/tools/vllm/bin/python, or pass --no-vllm")
+    kinds: list[Kind] = [Baton] if arguments.no_vllm else [Baton, Vllm]
+    met = []
+    for sequences in arguments.sequences:
+        runs = [decoding(kind, sequences, rounds) for kind in kinds]
+        met.append(compare(f"a decoded token, {sequences} sequences", runs, rounds, DECODE_TARGET))
+    runs = [admitting(kind, rounds) for kind in kinds]
+    met.append(compare(f"admitting {ADMITTED_TOKENS} tokens", runs, rounds, ADMISSION_TARGET))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
