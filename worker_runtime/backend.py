@@ -143,13 +143,10 @@ class Backend(Protocol):
         in them, are not read after this returns. Decodes come first. A token depends on the
         sequence, the sampling and the position, never on the rest of the batch. Running a step
         again does no harm.
-        """
 
-    def step(self, slices: Sequence[Slice]) -> list[int]:
-        """Runs one forward pass, and returns a token for each slice that has `sampling`.
-
-        Decodes come first in `slices`. A token depends on the sequence, the sampling and the
-        position, never on the rest of the batch. Running a step again does no harm.
+        Each function is called once, in the same order. If the backend `overlaps`, that is on
+        another thread, while this one launches the next step. When it returns, the step's KV is
+        written, also for a reader on another stream.
         """
 
 

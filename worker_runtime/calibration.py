@@ -78,6 +78,6 @@ def _time(backend: Backend, probe: _Probe, block_tokens: int) -> float:
     times_ms = []
     for _ in range(2):  # the first may compile a kernel or touch new pages
         started = time.perf_counter()
-        backend.step(slices)
+        backend.launch(slices)()
         times_ms.append((time.perf_counter() - started) * 1000)
     return min(times_ms)

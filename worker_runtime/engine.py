@@ -5,9 +5,10 @@ from functools import partial
 
 from baton.costs import StepCosts
 from baton.v1 import worker_pb2 as pb
-from baton.worker import Commit, Engine, Sequence, SequenceError, Work
+from baton.worker import Commit, Engine, Output, Sequence, SequenceError, Work
 from worker_runtime.backend import Backend, Encoded, Encoder, Sampling, Slice
 from worker_runtime.memory import KvMemory
+from worker_runtime.sampling import output_of, sampling_of
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.transfer.puller import Puller
 from worker_runtime.transfer.server import KvServer
@@ -60,7 +61,12 @@ class PagedEngine(Engine):
                 encoder_tokens=settings.encoder_tokens if self._encoder else 0,
             ),
             abilities=pb.Abilities(
-                chunk=settings.chunking, transfer=True, pause=True, prefix_cache=True
+                chunk=settings.chunking,
+                transfer=True,
+                pause=True,
+                prefix_cache=True,
+                logprobs=True,
+                penalties=True,
             ),
             step_costs=pb.StepCosts(**dataclasses.asdict(self._costs)),
             kv_address=self._server.address,
@@ -71,10 +77,7 @@ class PagedEngine(Engine):
         if sequence.place.encoder_spans and not self._encoder:
             raise SequenceError("the prompt has encoder spans, and the model has no encoder")
         self._memory.place(sequence)
-        wanted = sequence.place.sampling
-        top_p = wanted.top_p if wanted.HasField("top_p") else 1.0
-        sampling = Sampling(wanted.temperature, wanted.top_k, top_p, wanted.seed)
-        self._sampling[sequence.attempt] = sampling
+        self._sampling[sequence.attempt] = sampling_of(sequence.place.sampling)
         if sequence.place.encoder_spans:
             self._encoded[sequence.attempt] = {}
 
@@ -86,7 +89,7 @@ class PagedEngine(Engine):
     def held_tokens(self, sequence: Sequence) -> int:
         return self._memory.manager.catch_up(self._memory.residents[sequence.attempt].table)
 
-    def step(self, work: list[Work]) -> list[int]:
+    def step(self, work: list[Work]) -> Output:
         manager, residents = self._memory.manager, self._memory.residents
         slices, tables = [], []
         for item in work:
@@ -96,12 +99,13 @@ class PagedEngine(Engine):
             token_ids = sequence.token_ids[item.start : item.end]
             sampling = self._sampling[attempt] if item.samples else None
             encoded = self._encode(item) if attempt in self._encoded else ()
-            slices.append(Slice(token_ids, item.start, table.blocks, sampling, encoded))
+            history = sequence.token_ids, sequence.place.prompt_tokens
+            slices.append(Slice(token_ids, item.start, table.blocks, sampling, encoded, *history))
             tables.append(table)
-        sampled = self._backend.step(slices)
+        sampled = self._backend.launch(slices)()
         for table, item in zip(tables, work, strict=True):
             manager.mark_written(table, item.end)
-        return sampled
+        return output_of(sampled, slices)
 
     def _encode(self, item: Work) -> list[Encoded]:
         """Also encodes a span that was not ordered, as when an earlier chunk was skipped."""

@@ -4,10 +4,10 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.costs import StepShape
-from baton.v1 import worker_pb2
+from baton.v1 import common_pb2, worker_pb2
 from baton.worker.sequence import Sequence
 
 # Runs a function on the model's thread between two steps, unless its pull has ended by then. The
@@ -31,6 +31,15 @@ class Work:
     end: int
     samples: bool  # it reaches the sequence's end, so the step owes it a token
     encode: tuple[int, ...] = ()  # indexes of the encoder spans to encode first
+
+
+@dataclass(slots=True)
+class Output:
+    """What a step gives."""
+
+    token_ids: list[int]  # one for each item that `samples`
+    # One for each of those whose sequence has `sampling.logprobs`. Goes with `abilities.logprobs`.
+    logprobs: list[common_pb2.Logprobs] = field(default_factory=list)
 
 
 def shape_of(work: list[Work]) -> StepShape:
@@ -61,7 +70,7 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def step(self, work: list[Work]) -> list[int]:
+    def step(self, work: list[Work]) -> list[int] | Output:
         """Computes the work, decodes first, and returns a token for each item that `samples`.
 
         If it raises, it is called again with each half of the work, so it must be safe to repeat.

@@ -4,7 +4,7 @@ import time
 
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from baton.worker.engine import SequenceError, Work, shape_of
+from baton.worker.engine import Output, SequenceError, Work, shape_of
 from baton.worker.epoch import Epoch, QueuedChunk
 from baton.worker.faults import explain, require_device
 
@@ -21,17 +21,17 @@ def run_step(epoch: Epoch) -> pb.Report | None:
     if not decodes and batch is None:
         return None
     chunks = _plan_chunks(epoch, batch or [])
-    done, token_ids = _compute(epoch, decodes + list(chunks.values()))
+    done, output = _compute(epoch, decodes + list(chunks.values()))
     shape = shape_of(done)
 
-    report = pb.Report(token_ids=token_ids)
+    report = pb.Report(token_ids=output.token_ids, logprobs=output.logprobs)
     for item in done:
         item.sequence.computed = item.end
     if batch is not None:
         report.batch.CopyFrom(_batch_done(epoch, batch, chunks))
     sampled = [item.sequence for item in done if item.samples]
     report.attempts.extend([sequence.attempt for sequence in sampled])
-    for sequence, token_id in zip(sampled, token_ids, strict=True):
+    for sequence, token_id in zip(sampled, output.token_ids, strict=True):
         if sequence.append(token_id):
             epoch.end(sequence, pb.UPDATE_KIND_FINISHED)
     report.updates.extend(epoch.take_updates())
@@ -61,26 +61,28 @@ def _plan_chunks(epoch: Epoch, batch: list[QueuedChunk]) -> dict[int, Work]:
     return planned
 
 
-def _compute(epoch: Epoch, work: list[Work]) -> tuple[list[Work], list[int]]:
+def _compute(epoch: Epoch, work: list[Work]) -> tuple[list[Work], Output]:
     """The work that got done, and its tokens. After an error, halving finds the one at fault."""
     if not work:
-        return [], []
+        return [], Output([])
     try:
-        token_ids = epoch.engine.step(work)
+        result = epoch.engine.step(work)
+        output = result if isinstance(result, Output) else Output(result)
+        token_ids = output.token_ids
         if len(token_ids) != (owed := sum([item.samples for item in work])):
             raise SequenceError(f"the engine returned {len(token_ids)} tokens, not {owed}")
     except Exception as error:
         cause = explain(error) if len(work) == 1 else None
     else:
-        return work, token_ids
+        return work, output
     # Out here the traceback is gone, and with it the device memory that the failed step held.
     require_device(epoch.engine)
     if cause is not None:
         epoch.end(work[0].sequence, pb.UPDATE_KIND_FAILED, cause)
-        return [], []
-    first, first_ids = _compute(epoch, work[: len(work) // 2])
-    second, second_ids = _compute(epoch, work[len(work) // 2 :])
-    return first + second, first_ids + second_ids
+        return [], Output([])
+    first, a = _compute(epoch, work[: len(work) // 2])
+    second, b = _compute(epoch, work[len(work) // 2 :])
+    return first + second, Output(a.token_ids + b.token_ids, a.logprobs + b.logprobs)
 
 
 def _batch_done(epoch: Epoch, batch: list[QueuedChunk], chunks: dict[int, Work]) -> pb.BatchDone:

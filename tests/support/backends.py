@@ -18,6 +18,10 @@ def load(model, **settings):
     return models.load(settings_for(model, **settings), lambda stage: None)
 
 
+def step(backend, slices):
+    return backend.launch(slices)().token_ids
+
+
 def shuffled_tables(backend, lengths, seed=0):
     """A block table for each length, from a pool whose every slot now holds NaN."""
     backend.kv.cache.fill_(float("nan"))
@@ -41,7 +45,7 @@ def generate(backend, prompts, max_tokens, *, chunk_tokens=10**6, samplings=None
             last = computed[i] == len(tokens[i])
             slices.append(Slice(chunk, start, tables[i], samplings[i] if last else None))
             sampled += [i] * last
-        for i, token in zip(sampled, backend.step(slices), strict=True):
+        for i, token in zip(sampled, step(backend, slices), strict=True):
             tokens[i].append(token)
     return [all_tokens[len(prompt) :] for all_tokens, prompt in zip(tokens, prompts, strict=True)]
 

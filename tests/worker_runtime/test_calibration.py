@@ -20,12 +20,13 @@ class ClockedBackend:
         self.card = SimpleNamespace(context_tokens=8192)
         monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: self.now_s))
 
-    def step(self, slices):
+    def launch(self, slices):
         assert max(block for item in slices for block in item.blocks) < self.kv.blocks
         start, tokens = slices[0].start, len(slices[0].token_ids)
         decodes = StepShape(len(slices), len(slices) * (start + 1))
         shape = decodes if tokens == 1 else StepShape().with_chunk(start, start + tokens)
         self.now_s += self.costs.step_ms(shape) / 1000
+        return lambda: None
 
 
 @pytest.mark.parametrize("truth", [GPU, CPU], ids=["gpu", "cpu"])

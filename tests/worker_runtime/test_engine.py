@@ -14,7 +14,7 @@ from tests.support.worker_script import (
     place,
     whole,
 )
-from worker_runtime.toy import reference_answer
+from worker_runtime.toy import reference_answer, reference_logprobs
 
 PROMPT = list(range(50))
 OTHER = list(range(100, 150))
@@ -37,7 +37,9 @@ async def test_hello_describes_the_worker_and_the_tokenizer_matches_its_digest(s
     assert (hello.protocol_version, hello.role) == (1, common_pb2.ROLE_DECODE)
     assert (hello.model.name, hello.model.context_tokens) == ("tiny", 32_768)
     assert hello.budgets.kv_blocks * hello.model.block_tokens == 262_144
-    assert hello.abilities == pb.Abilities(transfer=True, pause=True, prefix_cache=True)
+    assert hello.abilities == pb.Abilities(
+        transfer=True, pause=True, prefix_cache=True, logprobs=True, penalties=True
+    )
     assert hello.step_costs.memory_ms == 6.5
     serialized = worker.tokenizer.SerializeToString(deterministic=True)
     assert hello.model.tokenizer_digest == hashlib.sha256(serialized).hexdigest()
@@ -89,6 +91,24 @@ async def test_a_resumed_answer_keeps_its_seed_and_counts_from_the_prompt(schedu
     worker.order(place(1, PROMPT, answer=answer[:5], temperature=1, seed=-7))
     worker.order(batch((1, 0, 55)), grant(1))
     assert await worker.answer(1) == answer[5:]
+
+
+async def test_logprobs_come_for_those_who_ask_and_penalties_survive_a_resume(scheduler):
+    worker = await scheduler.toy()
+    options = {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 2}
+    penalized = reference_logprobs(PROMPT, 60, ignore_eos=True, logprobs=3, **options)
+    answer = [token_id for token_id, _ in penalized]
+    assert answer != expected(max_tokens=60)
+    resumed = place(2, PROMPT, 60, answer=answer[:20], logprobs=3, **options)
+    worker.order(*whole(1, OTHER, 60), resumed, batch((2, 0, 70)), grant(2))
+    assert await worker.answer(1) == expected(OTHER, 60)
+    assert await worker.answer(2) == answer[20:]
+    reported = [logprobs for report in worker.reports for logprobs in report.logprobs]
+    for got, (token_id, want) in zip(reported, penalized[20:], strict=True):
+        assert [c.token_id for c in (got.chosen, *got.top)] == [token_id, *want.top_token_ids]
+        assert [c.logprob for c in (got.chosen, *got.top)] == pytest.approx(
+            [want.chosen, *want.top]
+        )
 
 
 async def test_a_cached_prefix_is_not_computed_again(scheduler):

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,6 +18,9 @@ from worker_runtime.models.sharing import CudaRegion, HostRegion, Region
 DEVICE_PARCEL_BYTES = 512 << 20  # a larger parcel goes to the host, as the pool leaves little room
 _PIECE_BYTES = 64 << 20  # bounds the temporary of a copy
 _NONCE_BYTES = 16
+
+# By nonce. Two workers may share a process, and CUDA lets none open its own IPC handles.
+_in_this_process: "weakref.WeakValueDictionary[str, Blocks]" = weakref.WeakValueDictionary()
 
 
 class Blocks:
@@ -127,16 +131,20 @@ class PagedKvPool(Blocks):
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
         self._region.data[-_NONCE_BYTES:] = torch.tensor(list(self._nonce), dtype=torch.uint8)
         super().__init__(self._region.data[:-_NONCE_BYTES].view(dtype).view(shape))
+        _in_this_process[self._nonce.hex()] = self
 
     def share(self) -> Mapping[str, Any] | None:
         with self._copying():
             handle = self._region.handle()
-        return handle and {"layout": self._layout, "nonce": self._nonce.hex(), "handle": handle}
+        return {"layout": self._layout, "nonce": self._nonce.hex(), "handle": handle}
 
     def attach(self, shared: Mapping[str, Any]) -> Blocks:
         try:
             if shared["layout"] != self._layout:
                 raise OSError(f"the peer's KV layout is {shared['layout']}, not {self._layout}")
+            neighbour = _in_this_process.get(shared["nonce"])
+            if neighbour and neighbour.cache.device == self.cache.device:
+                return Blocks(neighbour.cache)
             with self._copying():
                 data = self._region.open(shared["handle"])
                 nonce = bytes(data[-_NONCE_BYTES:].tolist())
@@ -148,6 +156,7 @@ class PagedKvPool(Blocks):
             raise OSError(f"cannot map the peer's KV pool: {first_line(error)}") from error
 
     def close(self) -> None:
+        _in_this_process.pop(self._nonce.hex(), None)
         super().close()
         self._region.close()
 

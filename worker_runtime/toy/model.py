@@ -1,14 +1,15 @@
 """The toy model as a backend: `reference.py`, computed in batches through block tables."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.v1 import worker_pb2
-from worker_runtime.backend import ModelCard, Slice
+from worker_runtime.backend import ModelCard, Sampled, Slice
 from worker_runtime.toy import reference
 from worker_runtime.toy.pool import ToyPool
 
@@ -22,6 +23,10 @@ _Words = NDArray[np.uint64]
 
 
 class ToyModel:
+    """A step touches the pool only when it is waited for, so it is as late as a device's."""
+
+    overlaps = True
+
     def __init__(self, blocks: int, block_tokens: int, weights: str = "") -> None:
         self._salt = reference.weights_salt(weights)
         self.card = ModelCard(
@@ -36,19 +41,30 @@ class ToyModel:
         factors = np.full(reference.CONTEXT_TOKENS + block_tokens, reference.RADIX, np.uint64)
         factors[0] = 1
         self._powers = factors.cumprod()
+        self._last_token_ids: list[int] = []
 
     def encode(self, data: bytes) -> int:
         return reference.span_features(data)
 
-    def step(self, slices: Sequence[Slice]) -> list[int]:
-        batch = _Batch(slices, self._block_tokens)
+    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+        return partial(self._run, _Batch(slices, self._block_tokens))
+
+    def _run(self, batch: "_Batch") -> Sampled:
         self._write(batch)
-        digests = self._read(batch)
+        salts = [
+            reference.seed_salt(sampling.seed) if sampling and sampling.temperature > 0 else 0
+            for sampling in batch.samplings
+        ]
+        draws = reference.mix(self._read(batch) ^ np.array(salts, np.uint64))
+        token_ids, logprobs = (draws % reference.VOCAB_SIZE).tolist(), []
         for index, sampling in enumerate(batch.samplings):
-            if sampling and sampling.temperature > 0:
-                digests[index] ^= np.uint64(reference.seed_salt(sampling.seed))
-        tokens = reference.mix(digests) % reference.VOCAB_SIZE
-        return list(compress(tokens.tolist(), batch.samplings))
+            if sampling and (sampling.logprobs is not None or index in batch.histories):
+                history = batch.histories.get(index, ((), 0))
+                token_ids[index], odds = reference.choose(int(draws[index]), sampling, *history)
+                if sampling.logprobs is not None:
+                    logprobs.append(odds)
+        self._last_token_ids = list(compress(token_ids, batch.samplings))
+        return Sampled(self._last_token_ids, logprobs)
 
     def _write(self, batch: "_Batch") -> None:
         indexes = np.arange(len(batch.starts))
@@ -56,6 +72,8 @@ class ToyModel:
         firsts = batch.counts.cumsum() - batch.counts
         positions = np.arange(len(owners)) + (batch.starts - firsts)[owners]
         inputs = batch.token_ids
+        fed = batch.fed_from >= 0
+        inputs[firsts[fed]] = np.array(self._last_token_ids, np.uint64)[batch.fed_from[fed]]
         for index in compress(indexes.tolist(), batch.encoded):
             for start, end, features in batch.encoded[index]:
                 inputs[(owners == index) & (start <= positions) & (positions < end)] = features
@@ -85,7 +103,16 @@ class _Batch:
 
     def __init__(self, slices: Sequence[Slice], block_tokens: int) -> None:
         self._block_tokens = block_tokens
-        token_ids, starts, tables, self.samplings, self.encoded = zip(*slices, strict=True)
+        token_ids, starts, tables, samplings, self.encoded, _, _, fed_from = zip(
+            *slices, strict=True
+        )
+        self.samplings = samplings
+        self.fed_from = np.array([-1 if index is None else index for index in fed_from])
+        self.histories = {
+            index: (list(item.history), item.prompt_tokens)
+            for index, item in enumerate(slices)
+            if item.sampling and item.sampling.penalizes
+        }
         self.token_ids = np.fromiter(chain.from_iterable(token_ids), np.uint64)
         self.starts = np.array(starts)
         self.counts = np.fromiter(map(len, token_ids), np.int64)

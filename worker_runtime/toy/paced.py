@@ -2,7 +2,7 @@
 
 import time
 
-from baton.worker import Work, shape_of
+from baton.worker import Output, Work, shape_of
 from worker_runtime.engine import PagedEngine
 
 
@@ -14,15 +14,15 @@ class PacedEngine(PagedEngine):
 
     _due_s: float | None = None  # when the last step should have ended
 
-    def step(self, work: list[Work]) -> list[int]:
+    def step(self, work: list[Work]) -> Output:
         now_s = time.perf_counter()
         duration_s = self._costs.step_ms(shape_of(work)) / 1000
         # It makes up for half a step at most, or a stall would be followed by a burst.
         began_s = now_s if self._due_s is None else max(self._due_s, now_s - duration_s / 2)
-        token_ids = super().step(work)
+        output = super().step(work)
         self._due_s = began_s + duration_s
         time.sleep(max(0.0, self._due_s - time.perf_counter()))
-        return token_ids
+        return output
 
     def idle(self) -> None:
         self._due_s = None

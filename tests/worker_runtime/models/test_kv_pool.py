@@ -96,6 +96,8 @@ def test_copies_that_do_not_fit_are_refused(checkpoints):
 def test_attach_refuses_what_is_not_the_peers_pool(checkpoints, tmp_path):
     pool, other = load(checkpoints["qwen2"]).kv, load(checkpoints["qwen2"]).kv
     shared = other.share()
+    assert pool.attach(shared).cache.data_ptr() == other.cache.data_ptr()
+    kv_pool._in_this_process.clear()
     assert pool.attach(shared).blocks == 64
     with open(tmp_path / "file", "wb") as file:
         for wrong, message in [

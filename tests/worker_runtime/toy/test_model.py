@@ -1,11 +1,13 @@
+import math
 import os
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.backends import step
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.toy import EOS_TOKEN_ID, ToyModel, reference_answer
+from worker_runtime.toy import EOS_TOKEN_ID, ToyModel, reference_answer, reference_logprobs
 from worker_runtime.toy.pool import ToyPool
 
 
@@ -28,7 +30,7 @@ def test_any_batch_chunk_and_block_size_give_the_reference(prompts, block_tokens
                 Slice(sequences[i][start : computed[i]], start, range(i, 120, 3), samples)
             )
         sampled = [i for i, item in zip(live, slices, strict=True) if item.sampling]
-        for i, token_id in zip(sampled, toy.step(slices), strict=True):
+        for i, token_id in zip(sampled, step(toy, slices), strict=True):
             sequences[i].append(token_id)
     toy.kv.close()
     more = {"temperature": sampling.temperature, "seed": sampling.seed, "ignore_eos": True}
@@ -39,9 +41,9 @@ def test_every_kv_entry_and_the_order_of_blocks_count():
     toy = ToyModel(8, 4)
 
     def next_tokens(blocks):
-        return toy.step([Slice([7], 13, blocks, Sampling(1, seed=seed)) for seed in range(4)])
+        return step(toy, [Slice([7], 13, blocks, Sampling(1, seed=seed)) for seed in range(4)])
 
-    toy.step([Slice(range(13), 0, [0, 1, 2, 3], None)])
+    step(toy, [Slice(range(13), 0, [0, 1, 2, 3], None)])
     right = next_tokens([0, 1, 2, 3])
     assert next_tokens([1, 0, 2, 3]) != right
     for position in range(13):
@@ -62,6 +64,20 @@ def test_weights_span_data_and_a_used_seed_each_change_the_answer():
     assert len({tuple(reference_answer("hello", 8, **more)) for more in changes}) == len(changes)
     assert reference_answer("hello", 8, seed=1) == reference_answer("hello", 8)
     assert ToyModel(1, 4, "v2").card.weights != ToyModel(1, 4).card.weights
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
+def test_a_penalty_makes_repeats_rarer(penalty):
+    plain = reference_answer("hello", 200, ignore_eos=True)
+    penalized = reference_answer("hello", 200, ignore_eos=True, **{penalty: 2})
+    assert len(set(penalized)) > len(set(plain)) + 10
+
+
+def test_logprobs_are_those_of_a_distribution_whose_likeliest_token_is_chosen():
+    for token_id, logprobs in reference_logprobs("hello", 8, logprobs=257):
+        assert (token_id, logprobs.chosen) == (logprobs.top_token_ids[0], max(logprobs.top))
+        assert sorted(logprobs.top_token_ids) == list(range(257))
+        assert sum(map(math.exp, logprobs.top)) == pytest.approx(1)
 
 
 def test_about_one_token_in_257_ends_an_answer():

@@ -35,7 +35,7 @@ class CuedSource:
 
     def __init__(self):
         toy = ToyModel(4, 16)
-        toy.step([Slice(PROMPT, 0, range(4), None)])
+        toy.launch([Slice(PROMPT, 0, range(4), None)])()
         self.pool = toy.kv
         self.shared_pool = json.dumps(self.pool.share())
         self.pieces = [self.pool.words[:2].tobytes(), self.pool.words[2:].tobytes()]

@@ -1,0 +1,37 @@
+"""Sampling and its results, from the protocol's form to the backend's and back."""
+
+from collections.abc import Sequence
+
+from baton.v1 import common_pb2
+from baton.worker import Output
+from worker_runtime.backend import Logprobs, Sampled, Sampling, Slice
+
+
+def sampling_of(wanted: common_pb2.Sampling) -> Sampling:
+    return Sampling(
+        wanted.temperature,
+        wanted.top_k,
+        wanted.top_p if wanted.HasField("top_p") else 1.0,
+        wanted.seed,
+        wanted.presence_penalty,
+        wanted.frequency_penalty,
+        wanted.repetition_penalty if wanted.HasField("repetition_penalty") else 1.0,
+        wanted.logprobs if wanted.HasField("logprobs") else None,
+    )
+
+
+def output_of(sampled: Sampled, slices: Sequence[Slice]) -> Output:
+    if not sampled.logprobs:
+        return Output(sampled.token_ids)
+    asks = [item.sampling.logprobs is not None for item in slices if item.sampling]
+    chosen = [token_id for token_id, asked in zip(sampled.token_ids, asks, strict=True) if asked]
+    logprobs = [_message(*pair) for pair in zip(chosen, sampled.logprobs, strict=True)]
+    return Output(sampled.token_ids, logprobs)
+
+
+def _message(token_id: int, logprobs: Logprobs) -> common_pb2.Logprobs:
+    message = common_pb2.Logprobs()
+    message.chosen.token_id, message.chosen.logprob = token_id, logprobs.chosen
+    for top_id, logprob in zip(logprobs.top_token_ids, logprobs.top, strict=True):
+        message.top.add(token_id=top_id, logprob=logprob)
+    return message
