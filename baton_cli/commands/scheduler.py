@@ -3,13 +3,14 @@ from typing import Annotated
 from baton_cli.flags import Origin, Without
 from baton_cli.service import ProcessSettings, run_service
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server import serve
+from scheduler_svc.server import LeaseSettings, serve
 from scheduler_svc.server.settings import ServerSettings, Source
 
 
 def run(
     server: Annotated[ServerSettings, Without("tls_server_name")],
     core: CoreSettings,
+    leasing: LeaseSettings,
     process: ProcessSettings,
     origin: Origin,
 ) -> None:
@@ -18,4 +19,4 @@ def run(
         return settings["server"], settings["core"]
 
     source = Source(origin.file.path, read) if origin.file else None
-    run_service(serve(server, core, source), process)
+    run_service(serve(server, core, source, leasing), process)
