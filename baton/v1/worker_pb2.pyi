@@ -343,7 +343,9 @@ class Budgets(_message.Message):
     max_sequences: _builtins.int
     """Sequences that may be prefilling, pulling or decoding at once."""
     batch_tokens: _builtins.int
-    """Prompt tokens in one Batch. Without chunking, a longer prompt gets a Batch of its own."""
+    """Prompt tokens in one Batch. Without chunking, a longer prompt gets a Batch of its own. A
+    self-paced worker gets no new prompt while twice this many tokens ahead of it have no output.
+    """
     batches_in_flight: _builtins.int
     """Batches that may be ordered and not yet reported. 0 means 2."""
     host_blocks: _builtins.int

@@ -12,10 +12,10 @@ from math import inf
 from scheduler_svc.core.fleet import Fleet
 from scheduler_svc.core.lane import Lane
 from scheduler_svc.core.lengths import AnswerLengths
-from scheduler_svc.core.messages import Grants, Order, Plan, Release, UpdateKind
+from scheduler_svc.core.messages import Evict, Grants, Order, Plan, Release, UpdateKind
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.queue import Queue
-from scheduler_svc.core.reasons import Cause, Reason, Wait
+from scheduler_svc.core.reasons import Cause, Note, Reason, Wait
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.states import WAITING, State, is_legal
@@ -100,7 +100,9 @@ class Books:
         self.requests[request] = None
         self.tenants.enter(request)
         request.key = self.policy.key(request, self.outlook())
-        first = self.queue.first()
+        if request.home:
+            request.home.own[request] = None
+        first = self._queue_for(request).first()
         if first is not None and first.rank() < request.rank():
             request.wait = Wait(Cause.BEHIND, behind=first.as_other())
         request.record(self.now_s, request.wait)
@@ -130,6 +132,8 @@ class Books:
         self.lane.discard(request)
         self.tenants.exit(request)
         del self.requests[request]
+        if request.home:
+            del request.home.own[request]
         if outcome is Outcome.FINISHED:
             self.answers.observe(len(request.output))
         self.announce_end(request, outcome, detail)
@@ -141,6 +145,10 @@ class Books:
 
     def requeue(self, request: Request, reason: Reason | None = None) -> None:
         """Gives up whatever KV it has. Its tokens, and its place in the order, are kept."""
+        if request.committed:
+            why = f"{reason or 'it lost its KV'}, and a passthrough cannot be resumed"
+            self.end(request, Outcome.CUT_OFF, f"{why}: send it again from the start")
+            return
         self.plan.wasted_tokens += request.kv_tokens
         self._detach(request)
         request.flow.tenant.charge(request, False)
@@ -149,6 +157,9 @@ class Books:
     def return_to_source(self, request: Request, reason: Reason) -> None:
         """Calls off a transfer."""
         assert request.attempt and request.source
+        if request.source.worker.spec.self_paced:  # its ticket may be spent
+            self.requeue(request, reason)
+            return
         del self.transfers[request]
         self.release(request.attempt)
         request.attempt, request.source = request.source, None
@@ -172,14 +183,19 @@ class Books:
             return
         self.changed = True
         if not (request.overdue or request.held or request in self.shelf):
-            attempt = request.attempt
-            unplaced = self.restarts if request.output else self.queue
-            (self.fleet.parked[attempt.worker] if attempt else unplaced).add(request)
+            self._queue_for(request).add(request)
+
+    def _queue_for(self, request: Request) -> Queue:
+        if request.attempt:
+            return self.fleet.parked[request.attempt.worker]
+        if request.home:
+            return self.fleet.brought[request.home]
+        return self.restarts if request.output else self.queue
 
     def time_wait(self, request: Request) -> None:
         """A placed prompt for which no chunk is being computed is waiting too."""
-        attempt = request.attempt
-        idle = request.state is State.PREFILLING and attempt and not attempt.chunks_in_flight
+        attempt = request.attempt if request.state is State.PREFILLING else None
+        idle = attempt and not (attempt.chunks_in_flight or attempt.worker.spec.self_paced)
         exempt = request.overdue or request.held or request in self.shelf
         waiting = bool(idle or request.state in WAITING) and not exempt
         self.lane.track(request, waiting, self.now_s)
@@ -187,6 +203,15 @@ class Books:
     def _unfile(self, request: Request) -> None:
         if request.queue is not None:
             request.queue.remove(request)
+
+    def begin_answer(self, attempt: Attempt) -> None:
+        """Notes the first output that this scheduler has of a request."""
+        request = attempt.request
+        written = max(0, len(request.output) - 1)
+        request.first_token_s = self.now_s
+        request.pace_origin_s = self.now_s - request.tpot_slo_ms / 1e3 * written
+        request.weights = attempt.worker.spec.weights
+        self.plan.began.append(request)
 
     def _detach(self, request: Request) -> None:
         self._unfile(request)
@@ -260,8 +285,16 @@ class Books:
             attempt.leaving = True
             attempt.watch_at = 0
             worker.recount(attempt)
-            self.order_out(attempt, Release(attempt.id))
+            request = attempt.request
+            self.order_out(attempt, Evict(request) if request.home else Release(attempt.id))
             self.changed = True
+
+    def attempt_lost(self, attempt: Attempt) -> None:
+        """Its worker has released it, as ordered or not."""
+        request, ordered = attempt.request, attempt.released
+        self.close(attempt)
+        if attempt.current or request.source is attempt:
+            self.requeue(request, None if ordered else Note(f"{attempt.worker.name} evicted it"))
 
     def close(self, attempt: Attempt) -> None:
         """Takes it off the books. Its worker has let go of it."""

@@ -99,7 +99,9 @@ class _Pass:
         for request in sorted(books.lane.members, key=Request.rank):
             if request.state in WAITING and not request.claim:
                 self._offer(request)
-        queues = [q for q in (books.queue, books.restarts, *books.fleet.parked.values()) if q]
+        fleet = books.fleet
+        every = (books.queue, books.restarts, *fleet.parked.values(), *fleet.brought.values())
+        queues = [queue for queue in every if queue]
         heads = [(head.rank(), index) for index, q in enumerate(queues) if (head := self._first(q))]
         heapify(heads)
         while heads:
@@ -109,8 +111,8 @@ class _Pass:
                 heappush(heads, (head.rank(), index))
 
     def _first(self, queue: Queue) -> Request | None:
-        unplaced = queue is self._books.queue or queue is self._books.restarts
-        return queue.first(self._over_quota if unplaced else (), self._passed)
+        charged = queue in self._books.fleet.parked.values()
+        return queue.first(() if charged else self._over_quota, self._passed)
 
     def _offer(self, request: Request) -> bool:
         """False means that it still waits, and so do those behind it."""
@@ -135,16 +137,16 @@ class _Pass:
             self._over_quota.add(tenant)  # what is left of the quota is kept for it too
         blocks_all = workers.keys() >= books.fleet.prefillers and not books.fleet.draining
         blocks_all &= wait.cause is not Cause.SUSPECT
-        if attempt or blocks_all or len(self._passed) >= _LOOK_AHEAD:
+        if attempt or request.home or blocks_all or len(self._passed) >= _LOOK_AHEAD:
             return False
         self._passed.add(request)  # those behind it may fit where it cannot go
         return True
 
     def _nowhere_to_go(self, request: Request) -> bool:
-        books = self._books
+        books, fleet = self._books, self._books.fleet
         if request.attempt:
             books.requeue(request, Note("no worker can take its KV"))
-        elif books.fleet.ready or (books.fleet.draining and request.output):
+        elif not request.home and (fleet.ready or (fleet.draining and request.output)):
             intake.shelve(books, request)
         else:
             books.note_wait(request, Wait(Cause.NO_WORKER))

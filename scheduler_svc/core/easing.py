@@ -40,7 +40,7 @@ def loosest_unslowed_ms(books: Books, worker: Worker) -> float:
 
     Either way something else keeps the worker stepping, so slowed answers need no timer.
     """
-    if not worker.steps or not (books.prompts_press or worker.eased):
+    if worker.spec.self_paced or not worker.steps or not (books.prompts_press or worker.eased):
         return inf
     if books.prompts_press and worker.prefilling:
         return _LEAST_STEPS_A_TOKEN * worker.steps[-1].duration_ms

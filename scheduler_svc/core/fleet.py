@@ -1,8 +1,10 @@
 """The workers of one model, and which of them may take a request."""
 
 from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
 
-from scheduler_svc.core.messages import Incompatible, Role
+from scheduler_svc.core.messages import ORDINARY, Feature, Incompatible, Role
 from scheduler_svc.core.queue import Queue
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
@@ -11,12 +13,20 @@ from scheduler_svc.core.worker import Attempt, Health, Worker
 _HOPELESS_TRANSFERS = 2
 
 
+class Reach(NamedTuple):
+    """The longest that some worker could prefill, and that some worker could decode."""
+
+    prompt: int = 0
+    sequence: int = 0
+
+
 class Fleet:
     def __init__(self, settings: CoreSettings) -> None:
         self._lending = settings.lending
         self._moving = settings.preemption_mode in ("auto", "move")
         # For each worker, the waiting requests whose KV it holds.
         self.parked: dict[Worker, Queue] = {}
+        self.brought: dict[Worker, Queue] = {}  # and its own requests that wait for leave to run
         self.healthy: list[Worker] = []
         self.prefillers: set[Worker] = set()  # among the healthy
         self.draining = False
@@ -25,9 +35,8 @@ class Fleet:
         self._usual: dict[Worker, bool] | None = None  # `for_prompt` of any ordinary request
         # The most of any worker seen, gone or not: one that left may well come back.
         self.context_tokens = 0
-        self.longest_prompt = 0
-        self.longest_sequence = 0
         self.encoder_tokens = 0
+        self._reach: dict[frozenset[Feature], Reach] = {}  # for every subset of their features
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(self.parked)
@@ -43,22 +52,30 @@ class Fleet:
                     f"{spec.name} has blocks of {spec.block_tokens} tokens and {other.name} of "
                     f"{other.spec.block_tokens}: give all workers of a model one --block-tokens"
                 )
-        self.parked[worker] = Queue()
+        self.parked[worker], self.brought[worker] = Queue(), Queue()
         self.context_tokens = max(self.context_tokens, spec.context_tokens)
         if self._prefills(worker):
-            self.longest_prompt = max(self.longest_prompt, worker.max_length)
             self.encoder_tokens = max(self.encoder_tokens, spec.encoder_tokens)
-        if self._decodes(worker):
-            self.longest_sequence = max(self.longest_sequence, worker.max_length)
+        for size in range(len(spec.features) + 1):
+            for needs in map(frozenset, combinations(spec.features, size)):
+                prompt, sequence = self.reach(needs)
+                self._reach[needs] = Reach(
+                    max(prompt, worker.max_length * self._prefills(worker)),
+                    max(sequence, worker.max_length * self._decodes(worker)),
+                )
         self._refresh()
 
     def remove(self, worker: Worker) -> None:
-        del self.parked[worker]
+        del self.parked[worker], self.brought[worker]
         self._refresh()
 
     def set_health(self, worker: Worker, health: Health) -> None:
         worker.health = health
         self._refresh()
+
+    def reach(self, needs: frozenset[Feature] = frozenset()) -> Reach:
+        """Of the workers that offer all of `needs`."""
+        return self._reach.get(needs, Reach())
 
     def only_other_weights_fit(self, request: Request) -> bool:
         return bool(self.decoders(request, "")) and not self.decoders(request, request.weights)
@@ -70,13 +87,19 @@ class Fleet:
             for worker in self.healthy
             if self._decodes(worker)
             and request.least_length <= worker.max_length
+            and request.needs <= worker.spec.features
             and weights in ("", worker.spec.weights)
         ]
 
     def for_prompt(self, request: Request) -> dict[Worker, bool]:
         """Where it could be prefilled, and for each worker whether it would decode there too."""
+        if home := request.home:
+            return {} if home.health is Health.STALLED else {home: True}
         fits_all = request.length < request.least_length <= self._shortest
-        if request.encoder_spans or request.weights or request.output or not fits_all:
+        plain = request.needs == ORDINARY and not (
+            request.encoder_spans or request.failed_transfers
+        )
+        if request.weights or request.output or not (plain and fits_all):
             return self._for_prompt(request)
         if self._usual is None:
             self._usual = self._for_prompt(request)
@@ -94,11 +117,9 @@ class Fleet:
                 found[worker] = True
             elif peers:
                 found[worker] = False
-        cut_off = request.failed_transfers >= _HOPELESS_TRANSFERS
-        if (found and not cut_off) or not (request.output or self._fits_no_pair(request)):
+        if found and request.failed_transfers < _HOPELESS_TRANSFERS:
             return found
-        # An answer that has outgrown the prefill workers, whose KV does not get through, or whose
-        # weights are being retired, is finished wherever it can be.
+        # What no pair of workers can serve, or hand over, runs whole wherever it can.
         last_resorts = decoders if decoders and self.ready else self._draining_for(request)
         return {worker: True for worker in last_resorts if _can_prefill(worker, request)} or found
 
@@ -123,17 +144,14 @@ class Fleet:
     def may_stay(self, attempt: Attempt) -> bool:
         """Whether it could decode to its end where it is."""
         home = attempt.worker
+        if home.spec.self_paced:
+            return attempt.decodes
         allowed = attempt.decodes or self._decodes(home) or home.health is Health.DRAINING
         return allowed and attempt.request.least_length <= home.max_length
 
-    def _fits_no_pair(self, request: Request) -> bool:
-        """It may fit only a worker that can neither finish its answer nor hand it on."""
-        return any(self._prefills(w) and _can_prefill(w, request) for w in self.healthy) and any(
-            not worker.spec.can_transfer for worker in self.healthy
-        )
-
     def _draining_for(self, request: Request) -> list[Worker]:
-        if self.decoders(request, request.weights):
+        """An answer whose weights are being retired ends where it began."""
+        if not request.output or self.decoders(request, request.weights):
             return []
         return [
             worker
@@ -144,10 +162,13 @@ class Fleet:
         ]
 
     def _prefills(self, worker: Worker) -> bool:
-        return self._lending or worker.role is not Role.DECODE
+        return worker.role is not Role.DECODE or self._lends(worker)
 
     def _decodes(self, worker: Worker) -> bool:
-        return self._lending or worker.role is not Role.PREFILL
+        return worker.role is not Role.PREFILL or self._lends(worker)
+
+    def _lends(self, worker: Worker) -> bool:
+        return self._lending and not worker.spec.self_paced
 
     def _refresh(self) -> None:
         self.healthy = [worker for worker in self if worker.health is Health.HEALTHY]
@@ -168,6 +189,7 @@ def _linked(source: Worker, destination: Worker) -> bool:
         source is not destination
         and source.spec.can_transfer
         and destination.spec.can_transfer
+        and source.spec.self_paced == destination.spec.self_paced
         and source.spec.weights == destination.spec.weights
     )
 
@@ -175,6 +197,7 @@ def _linked(source: Worker, destination: Worker) -> bool:
 def _can_prefill(worker: Worker, request: Request) -> bool:
     return (
         request.length <= worker.max_length
+        and request.needs <= worker.spec.features
         and request.weights in ("", worker.spec.weights)
         and all(len(span) <= worker.spec.encoder_tokens for span in request.encoder_spans)
     )

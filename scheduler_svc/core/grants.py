@@ -61,7 +61,7 @@ def _make_room(books: Books, needy: Attempt, blocks: int) -> None:
     coming = worker.returning_blocks()
     while (short := blocks - worker.free_blocks - coming.blocks) > 0:
         holders = [a for a in worker.attempts.values() if a.blocks and not a.leaving]
-        holders.sort(key=lambda attempt: attempt.request.rank())
+        holders.sort(key=lambda attempt: (not attempt.request.committed, attempt.request.rank()))
         if len(holders) < 2 or not _may_yield(holders[-1]) or not books.can_evict(holders[-1:]):
             return
         victim = holders[-1]
@@ -80,7 +80,7 @@ def _make_room(books: Books, needy: Attempt, blocks: int) -> None:
 def _may_yield(attempt: Attempt) -> bool:
     """A resumed request writes a token before growth can take it again, so nothing thrashes."""
     request = attempt.request
-    if request.state in (State.YIELDING, State.RESTORING):
+    if request.committed or request.state in (State.YIELDING, State.RESTORING):
         return False
     return not attempt.has_slot or len(request.output) > request.yielded_at_tokens
 

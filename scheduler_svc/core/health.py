@@ -28,6 +28,8 @@ def join(books: Books, spec: WorkerSpec, cached_blocks: Iterable[int]) -> Worker
 
 
 def leave(books: Books, worker: Worker) -> None:
+    for request in list(worker.own):
+        books.end(request, Outcome.CUT_OFF, f"{worker.name} was lost")
     _evacuate(books, worker, f"{worker.name} was lost")
     for attempt in list(worker.attempts.values()):
         books.close(attempt)
@@ -58,7 +60,8 @@ def _evacuate(books: Books, worker: Worker, why: str) -> None:
         elif attempt.current or request.source is attempt:
             books.requeue(request, Note(why))
     for request in running:
-        _blame(books, request)
+        if not request.home and request.state is not State.ENDED:
+            _blame(books, request)
 
 
 def _drop_claims(books: Books, worker: Worker) -> None:
@@ -100,7 +103,7 @@ def report_drained(books: Books) -> None:
 
 def _is_needed(books: Books, worker: Worker) -> bool:
     """An answer that was dropped may have nowhere else to go on."""
-    return bool(worker.attempts or worker.claims) or any(
+    return bool(worker.attempts or worker.claims or worker.own) or any(
         request.state is State.QUEUED and worker in books.fleet.for_prompt(request)
         for request in (*books.restarts, *books.lane.members)
     )
@@ -146,9 +149,9 @@ def _debts(worker: Worker) -> Iterator[object]:
     if worker.batches:
         yield ("batch", worker.batches_done)
     for attempt in worker.stopping:
-        if attempt.awaits:
+        if attempt.awaits and not attempt.request.home:  # that one has nowhere else to go
             yield (attempt.id, attempt.awaits, attempt.request.preemptions, attempt.granted)
-    for attempt in worker.decoding:
+    for attempt in () if worker.spec.self_paced else worker.decoding:
         if attempt.awaits is not UpdateKind.PULLED and attempt.granted >= attempt.request.length:
             yield (attempt.id, attempt.request.length)
 

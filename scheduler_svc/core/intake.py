@@ -5,6 +5,7 @@ from itertools import islice
 from math import ceil, inf
 
 from scheduler_svc.core.books import Books
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.reasons import Cause, Wait
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.settings import Targets
@@ -17,6 +18,12 @@ JOIN_GRACE_S = 3.0
 
 _NO_TARGETS = Targets()
 _SHELF_SEARCH = 64
+_FIELDS = {
+    Feature.TOKENS: "prompt, prompt_token_ids or messages",
+    Feature.PASSTHROUGH: "a passthrough",
+    Feature.LOGPROBS: "sampling.logprobs",
+    Feature.PENALTIES: "presence_penalty, frequency_penalty or repetition_penalty",
+}
 
 
 def submit(books: Books, request: Request) -> None:
@@ -28,9 +35,10 @@ def submit(books: Books, request: Request) -> None:
         request.hash_blocks = None
 
     # A resumed answer fitted a worker once, which may not have rejoined yet.
-    if not request.output and sizes_known(books) and (why := _too_large(books, request)):
+    judged = not (request.output or request.home) and sizes_known(books)
+    if judged and (why := _too_large(books, request)):
         _refuse(books, request, Outcome.TOO_LARGE, why)
-    elif why := _make_way(books, request):
+    elif not request.home and (why := _make_way(books, request)):
         _refuse(books, request, Outcome.OVERLOADED, why)
     else:
         books.accept(request)
@@ -79,12 +87,17 @@ def expire_shelf(books: Books) -> None:
 
 
 def sizes_known(books: Books) -> bool:
-    return bool(books.fleet.longest_prompt and books.fleet.longest_sequence)
+    return all(books.fleet.reach())
 
 
 def _check(books: Books, request: Request) -> None:
     """Fixes how long it may grow, once there are workers to measure it against."""
-    if request.limit or not sizes_known(books):
+    if request.limit:
+        return
+    if request.home:
+        _cut_to_size(books, request, request.home.max_length)
+        return
+    if not sizes_known(books):
         return
     longest = min(most for most, _ in _sequence_limits(books, request))
     if request.max_tokens is None and request.output and request.length == longest:
@@ -92,6 +105,8 @@ def _check(books: Books, request: Request) -> None:
         books.end(request, Outcome.FINISHED)  # it was resumed after its last token
     elif _too_large(books, request):
         shelve(books, request)
+    elif request.opaque:
+        _cut_to_size(books, request, min(longest, books.fleet.reach(request.needs).prompt))
     else:
         wanted = request.max_tokens
         request.limit = longest if wanted is None else request.prompt_tokens + wanted
@@ -99,11 +114,20 @@ def _check(books: Books, request: Request) -> None:
             books.end(request, Outcome.FINISHED)
 
 
+def _cut_to_size(books: Books, request: Request, longest: int) -> None:
+    """Whether an opaque request really fits is for its engine to say."""
+    with books.reordering(request):
+        prompt = max(1, min(request.prompt_tokens, longest - 1))
+        books.tenants.resize(request, prompt)
+        request.limit = max(prompt + 1, min(longest, prompt + (request.max_tokens or longest)))
+        del request.output[request.limit - prompt - 1 :]
+
+
 def _sequence_limits(books: Books, request: Request) -> list[tuple[int, str]]:
     fleet = books.fleet
     limits = [
         (fleet.context_tokens, "the model's context"),
-        (fleet.longest_sequence, "the KV cache of the largest worker (--kv-tokens)"),
+        (fleet.reach(request.needs).sequence, "the KV cache of the largest worker (--kv-tokens)"),
     ]
     if quota := books.settings.tenant(request.tenant).kv_quota_tokens:
         limits.append((quota, "the tenant's kv_quota_tokens"))
@@ -112,6 +136,13 @@ def _sequence_limits(books: Books, request: Request) -> list[tuple[int, str]]:
 
 def _too_large(books: Books, request: Request) -> str:
     prompt, fleet = request.prompt_tokens, books.fleet
+    reach = fleet.reach(request.needs)
+    if not all(reach):
+        lacking = [need for need in request.needs if not all(fleet.reach(frozenset({need})))]
+        fields = " together with ".join(_FIELDS[need] for need in sorted(lacking or request.needs))
+        return f"no worker of this model takes {fields}"
+    if request.opaque:
+        return ""
     answer = request.max_tokens or len(request.output) + 1
     for most, name in _sequence_limits(books, request):
         if prompt + answer > most:
@@ -120,10 +151,10 @@ def _too_large(books: Books, request: Request) -> str:
                 f"the prompt ({prompt} tokens) plus {asked} exceeds {name}, which is {most} "
                 "tokens: shorten the prompt or lower max_tokens"
             )
-    if prompt > fleet.longest_prompt:
+    if prompt > reach.prompt:
         return (
             f"the prompt ({prompt} tokens) exceeds the KV cache of the largest prefill worker "
-            f"(--kv-tokens), which is {fleet.longest_prompt} tokens"
+            f"(--kv-tokens), which is {reach.prompt} tokens"
         )
     span = max(map(len, request.encoder_spans), default=0)
     if span > fleet.encoder_tokens:

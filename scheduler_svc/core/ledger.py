@@ -71,11 +71,17 @@ class KvLedger:
         """For blocks that are held."""
         self._written.update(hashes)
 
+    def mark_cached(self, hashes: Sequence[int]) -> None:
+        """For blocks that need not be held."""
+        self._written.update(hashes)
+        self._idle.update((digest, None) for digest in hashes if digest not in self.holders)
+        self._evict()
+
     def mark_missing(self, hashes: Sequence[int]) -> None:
         self._written.difference_update(hashes)
 
     def _evict(self) -> None:
-        while len(self._idle) > self.capacity - self.used:
+        while len(self._idle) > max(0, self.capacity - self.used):
             self._written.discard(self._idle.popitem(last=False)[0])
 
 

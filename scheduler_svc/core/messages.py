@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from baton.costs import StepCosts, StepShape
 
@@ -29,6 +29,18 @@ class Role(StrEnum):
     MIXED = auto()
 
 
+class Feature(StrEnum):
+    """What a request may need, and a worker may offer."""
+
+    TOKENS = auto()
+    PASSTHROUGH = auto()
+    LOGPROBS = auto()
+    PENALTIES = auto()
+
+
+ORDINARY = frozenset({Feature.TOKENS})
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
     name: str
@@ -48,6 +60,9 @@ class WorkerSpec:
     can_transfer: bool = True
     can_pause: bool = True
     can_cache: bool = True
+    can_prefetch: bool = False
+    self_paced: bool = False
+    features: frozenset[Feature] = ORDINARY
 
 
 class UpdateKind(StrEnum):
@@ -59,6 +74,14 @@ class UpdateKind(StrEnum):
     SWAPPED_IN = auto()
     PULLED = auto()
     PULL_FAILED = auto()
+    PREFILLED = auto()
+
+
+class OwnEvent(StrEnum):
+    STARTED = auto()
+    STOPPED = auto()
+    FINISHED = auto()
+    ABORTED = auto()
 
 
 class Update(NamedTuple):
@@ -67,6 +90,8 @@ class Update(NamedTuple):
     duration_ms: float = 0.0
     copied_tokens: int = 0
     error: str = ""
+    ticket: bytes = b""
+    invalid: bool = False
 
 
 class Step(NamedTuple):
@@ -79,12 +104,19 @@ class BatchDone(NamedTuple):
     fresh: Sequence[int]
 
 
+class Relayed(NamedTuple):
+    attempt: int
+    output_tokens: int
+    piece: Any  # the driver's own, which comes back in the plan if it counts
+
+
 class Report(NamedTuple):
     step: Step | None = None
     batch: BatchDone | None = None
     attempts: Sequence[int] = ()
     token_ids: Sequence[int] = ()
     updates: Sequence[Update] = ()
+    relayed: Sequence[Relayed] = ()
 
 
 class Place(NamedTuple):
@@ -94,6 +126,8 @@ class Place(NamedTuple):
     request: Request
     output_tokens: int
     block_hashes: Sequence[int]
+    hand_off: bool = False
+    awaits_pull: bool = False
 
 
 class Chunk(NamedTuple):
@@ -117,6 +151,14 @@ class Pull(NamedTuple):
     source: Worker
     source_attempt: int
     end: int
+    ticket: bytes = b""
+
+
+class Prefetch(NamedTuple):
+    source: Worker
+    source_attempt: int
+    first_block: int
+    block_hashes: Sequence[int]
 
 
 class Pause(NamedTuple):
@@ -135,7 +177,15 @@ class Release(NamedTuple):
     attempt: int
 
 
-Order = Place | Batch | Grants | Pull | Pause | SwapOut | SwapIn | Release
+class Run(NamedTuple):
+    request: Request
+
+
+class Evict(NamedTuple):
+    request: Request
+
+
+Order = Place | Batch | Grants | Pull | Prefetch | Pause | SwapOut | SwapIn | Release | Run | Evict
 
 
 class Copy(NamedTuple):
@@ -152,6 +202,7 @@ class Plan:
 
     orders: dict[Worker, list[Order]] = field(default_factory=dict)
     advanced: list[Request] = field(default_factory=list)  # once for each new token in `output`
+    relayed: list[tuple[Request, Any]] = field(default_factory=list)
     ended: list[Request] = field(default_factory=list)  # every request, exactly once
     drained: list[Worker] = field(default_factory=list)
     wake_at_s: float | None = None  # call `plan` again by then, even if nothing happens

@@ -6,11 +6,11 @@ from math import inf
 from baton.costs import StepShape
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.easing import has_room
-from scheduler_svc.core.messages import Role
+from scheduler_svc.core.messages import Feature, Role
 from scheduler_svc.core.pace import chunk_room, pace_of, prefill_share
 from scheduler_svc.core.request import Rank, Request
 from scheduler_svc.core.starting import blocks_to_start
-from scheduler_svc.core.worker import Claim, Worker
+from scheduler_svc.core.worker import Attempt, Claim, Worker
 
 # Decode is behind once a step takes this share of the request's target. With no target, it is
 # behind once a step takes this many times what the request's would take alone.
@@ -25,6 +25,8 @@ _LATE_SHARE_OF_TIME = 0.85
 # A worker this much slower than the fastest does not ask for prompts, since it would get none and
 # they would only pile up on the others.
 _LEAST_USEFUL_SHARE = 0.1
+# A worker that has most of a prompt's KV already gets it unless another is clearly better.
+_HEIR_DISCOUNT = 0.8
 
 
 @dataclass(slots=True)
@@ -68,6 +70,17 @@ def weigh(books: Books, request: Request, options: list[Option]) -> list[Option]
     return options
 
 
+def likely_decoder(books: Books, attempt: Attempt) -> Worker | None:
+    """Where a prompt would be handed off to, if it were done now."""
+    request, fleet = attempt.request, books.fleet
+    workers = fleet.destinations(attempt) + [attempt.worker] * fleet.may_stay(attempt)
+    options = [need_on(books, request, worker, decodes=True) for worker in workers]
+    options = [o for o in options if o.worker.free_slots and o.need.blocks <= o.worker.free_blocks]
+    for option in options:
+        _weigh_decode(books, request, option)
+    return best(shortlist(options)).worker if options else None
+
+
 def shortlist(options: list[Option]) -> list[Option]:
     """Workers are lent only when those of the right role are all full or behind."""
     own = [option for option in options if not option.lent]
@@ -98,12 +111,21 @@ def _prompts_ahead(worker: Worker, rank: Rank) -> list[Request]:
 
 
 def _is_hungry(books: Books, worker: Worker, request: Request, ahead: list[Request]) -> bool:
+    if worker.spec.self_paced:
+        return _self_paced_backlog(worker, request) < 2 * worker.spec.batch_tokens
     if not (ahead and worker.takes_batch):
         return not ahead  # with its batches all in flight, a worker gets one prompt to have ready
     pace = pace_of(worker, books.now_s, books.settings)
     capped = max(1, int(books.settings.max_prompt_share * worker.spec.batch_tokens))
     taken = sum(min(other.unfilled_tokens, capped) for other in ahead)
     return taken < chunk_room(worker, pace, pace.shape, request, 0)
+
+
+def _self_paced_backlog(worker: Worker, request: Request) -> int:
+    """Prompt tokens ahead of it. A passthrough may show nothing until its end, so is left out."""
+    rank = request.rank()
+    prompts = (attempt.request for attempt in worker.prefilling)
+    return sum(r.length for r in prompts if Feature.PASSTHROUGH not in r.needs and r.rank() < rank)
 
 
 def _weigh_prefill(books: Books, request: Request, option: Option, ahead: list[Request]) -> None:
@@ -143,6 +165,8 @@ def _weigh_decode(books: Books, request: Request, option: Option) -> None:
     # Where steps take about as long at any load, only the slots in use tell workers apart.
     load = worker.slots_used / worker.spec.max_sequences
     option.cost_ms = step_ms * (1 + load) + wait_ms / books.settings.grant_tokens
+    if request.attempt and request.attempt.heir is worker:
+        option.cost_ms *= _HEIR_DISCOUNT
     option.lent = worker.role is Role.PREFILL
     tightest_ms = pace.slack_for(inf).mean
     if tightest_ms < (request.tpot_slo_ms or inf):

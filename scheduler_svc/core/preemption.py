@@ -102,6 +102,8 @@ def _pause(books: Books, attempt: Attempt, reason: Reason) -> None:
 
 
 def set_held(books: Books, request: Request, held: bool) -> None:
+    if request.opaque:
+        return  # it could not be resumed, or has no client here
     if held:
         books.abandon_claim(request)
     with books.reordering(request):

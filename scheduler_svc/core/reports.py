@@ -1,5 +1,6 @@
 """Checks a worker's report against what it was ordered, and enters it in the books."""
 
+from scheduler_svc.core import prefetch, self_paced
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.messages import (
     BatchDone,
@@ -23,18 +24,27 @@ def apply(books: Books, worker: Worker, report: Report) -> None:
     _check_counts(worker, report)
     batch = worker.batches.popleft() if report.batch is not None else None
     worker.batches_done += batch is not None
-    completed = _take_tokens(books, worker, report, batch)
+    updates = report.updates
+    if worker.spec.self_paced:
+        # Its streams end at their own pace, so a report may have a pull's end and what followed.
+        for update in updates:
+            if update.kind is UpdateKind.PULLED:
+                _apply_update(books, worker, update, report)
+        updates = [update for update in updates if update.kind is not UpdateKind.PULLED]
+        completed = self_paced.take_output(books, worker, report)
+    else:
+        completed = _take_tokens(books, worker, report, batch)
     books.plan.output_tokens += len(report.attempts)
     try:
         if batch is not None and report.batch is not None:
             _finish_batch(books, batch, report)
-        for update in report.updates:
+        for update in updates:
             _apply_update(books, worker, update, report)
     finally:
         for request in completed:  # normally its worker has said so by now
             if request.state is not State.ENDED:
                 books.end(request, Outcome.FINISHED)
-    if report.attempts or report.step is not None or batch is not None:
+    if report.attempts or report.relayed or report.step is not None or batch is not None:
         _note_step(books, worker, report)
 
 
@@ -44,7 +54,11 @@ def _check_counts(worker: Worker, report: Report) -> None:
         counts = f"{len(report.attempts)} attempts and {len(report.token_ids)} token_ids"
         raise ProtocolViolation(f"a report has {counts}")
     stepped = set(report.attempts)
-    if len(stepped) != len(report.attempts):
+    if worker.spec.self_paced:
+        stepped.update(piece.attempt for piece in report.relayed)
+    elif report.relayed:
+        raise ProtocolViolation("a report has relayed output, and the worker is not self-paced")
+    elif len(stepped) != len(report.attempts):
         raise ProtocolViolation("a report has two tokens for one attempt")
     if not worker.attempts.keys() >= stepped:
         raise _unknown(min(stepped - worker.attempts.keys()))
@@ -131,6 +145,7 @@ def _finish_batch(books: Books, batch: PendingBatch, report: Report) -> None:
             attempt.missed |= attempt.computed < chunk.end
             _rewind_if_missed(attempt)
             books.time_wait(request)
+            prefetch.send_ahead(books, attempt)
 
 
 def _rewind_if_missed(attempt: Attempt) -> None:
@@ -145,13 +160,10 @@ def _prefilled(books: Books, attempt: Attempt) -> None:
     worker, request = attempt.worker, attempt.request
     attempt.filled = True
     if request.first_token_s is None:
-        request.first_token_s = books.now_s
-        request.pace_origin_s = books.now_s - request.tpot_slo_ms / 1e3 * (len(request.output) - 1)
+        books.begin_answer(attempt)
         request.cached_tokens = min(
             request.prompt_tokens, max(0, request.length - 1 - attempt.fresh)
         )
-        request.weights = worker.spec.weights
-        books.plan.began.append(request)
     worker.recount(attempt)
     if request.state is not State.PREFILLING or request.length == request.limit:
         return
@@ -173,6 +185,9 @@ def _apply_update(books: Books, worker: Worker, update: Update, report: Report) 
         return
     if attempt.released:
         return  # it crossed the order to release
+    if update.kind is UpdateKind.PREFILLED:
+        _ready_to_hand_off(books, attempt, update.ticket)
+        return
     answers = UpdateKind.PULLED if update.kind is UpdateKind.PULL_FAILED else update.kind
     if answers is not attempt.awaits:
         raise ProtocolViolation(f"attempt {attempt.id} is reported {update.kind}, unasked")
@@ -191,18 +206,32 @@ def _apply_update(books: Books, worker: Worker, update: Update, report: Report) 
 
 def _attempt_ended(books: Books, attempt: Attempt, update: Update, report: Report) -> None:
     worker, request = attempt.worker, attempt.request
-    if update.kind is UpdateKind.FINISHED and attempt.id not in report.attempts:
+    finished = update.kind is UpdateKind.FINISHED
+    could_finish = attempt.decodes if worker.spec.self_paced else attempt.id in report.attempts
+    if finished and not could_finish:
         raise ProtocolViolation(f"attempt {attempt.id} is reported finished with no last token")
-    ordered = attempt.released
-    books.close(attempt)
-    if not attempt.current and request.source is not attempt:
-        return
-    if update.kind is UpdateKind.FINISHED or request.length == request.limit:
+    # What a passthrough wrote after it was preempted has been discarded, so it starts again.
+    counts = (attempt.current or request.source is attempt) and not (
+        request.opaque and attempt.released
+    )
+    if counts and (finished or request.length == request.limit):
+        books.close(attempt)
         books.end(request, Outcome.FINISHED)
-    elif update.kind is UpdateKind.FAILED:
-        books.end(request, Outcome.FAILED, f"{worker.name} could not run it: {update.error}")
+    elif counts and update.kind is UpdateKind.FAILED:
+        books.close(attempt)
+        outcome = Outcome.INVALID if update.invalid else Outcome.FAILED
+        books.end(request, outcome, f"{worker.name} could not run it: {update.error}")
     else:
-        books.requeue(request, None if ordered else Note(f"{worker.name} evicted it"))
+        books.attempt_lost(attempt)
+
+
+def _ready_to_hand_off(books: Books, attempt: Attempt, ticket: bytes) -> None:
+    if attempt.decodes or attempt.filled or not attempt.worker.spec.self_paced:
+        raise ProtocolViolation(f"attempt {attempt.id} is reported prefilled, unasked")
+    attempt.ticket = ticket
+    self_paced.prefilled(books, attempt)
+    books.vacate(attempt, blocks=False)
+    books.set_state(attempt.request, State.PREFILLED)
 
 
 def _stopped(books: Books, attempt: Attempt, update: Update) -> None:
@@ -242,8 +271,9 @@ def _note_step(books: Books, worker: Worker, report: Report) -> None:
     if step is not None:
         worker.steps.append(step)
         worker.timing.observe(step)
-        if step.shape.decodes and not worker.starving:
-            worker.reserve.went_well()
+    decoded = worker.spec.self_paced or (step is not None and step.shape.decodes)
+    if decoded and not worker.starving:
+        worker.reserve.went_well()
     ahead_ms = [batch.predicted_ms for batch in worker.batches]
     if not ahead_ms and worker.decoding and step is not None:  # it has begun a step without us
         ahead_ms = [worker.timing.step_ms(step.shape._replace(chunk_tokens=0, chunk_pairs=0.0))]

@@ -9,6 +9,7 @@ from enum import StrEnum, auto
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from scheduler_svc.core.messages import ORDINARY, Feature
 from scheduler_svc.core.reasons import Other, Reason, Record, Wait
 from scheduler_svc.core.states import State
 
@@ -32,6 +33,8 @@ class Outcome(StrEnum):
     TOO_LARGE = auto()  # it could never finish
     OVERLOADED = auto()  # a queue limit
     WEIGHTS_GONE = auto()  # no worker has the weights that began the answer
+    CUT_OFF = auto()  # it lost its worker, and cannot go on elsewhere
+    INVALID = auto()  # its worker found fault with it
     FAILED = auto()
 
 
@@ -48,6 +51,8 @@ class Request:
     ttft_slo_ms: float = 0.0
     tpot_slo_ms: float = 0.0
     encoder_spans: Sequence[range] = ()
+    needs: frozenset[Feature] = ORDINARY
+    home: Worker | None = None  # the engine whose own request it is
     extra_tokens: int = 0  # the memory that it takes beside its prompt, for the queue's limits
     hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
     output: array[int] = field(default_factory=lambda: array("i"))  # not empty if it is resumed
@@ -78,6 +83,7 @@ class Request:
     claim: Worker | None = None  # where room is being freed for it
     overdue: bool = False
     held: bool = False
+    committed: bool = False  # its answer has begun, and cannot be resumed
     waited_s: float = 0.0
     pace_origin_s: float = 0.0  # token n, from 0, is due n * tpot_slo_ms after this
     yielded_at_tokens: int = -1  # its output's length when it last yielded
@@ -92,6 +98,11 @@ class Request:
     @property
     def length(self) -> int:
         return self.prompt_tokens + len(self.output)
+
+    @property
+    def opaque(self) -> bool:
+        """Only its sizes are known, and only roughly. Its `output` is zeros."""
+        return Feature.TOKENS not in self.needs
 
     @property
     def unfilled_tokens(self) -> int:
@@ -119,7 +130,7 @@ class Request:
     @property
     def standing(self) -> float:
         """Its urgency as a victim: nobody may displace the overdue, and anybody a slow reader."""
-        return inf if self.held else -inf if self.overdue else self.urgency
+        return inf if self.held else -inf if self.overdue or self.committed else self.urgency
 
     @property
     def suspect(self) -> bool:

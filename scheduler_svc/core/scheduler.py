@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 
-from scheduler_svc.core import easing, grants, health, intake, preemption, reports
+from scheduler_svc.core import easing, grants, health, intake, preemption, reports, self_paced
 from scheduler_svc.core.batching import order_batches
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.dispatch import dispatch
-from scheduler_svc.core.messages import Plan, Report, WorkerSpec
+from scheduler_svc.core.messages import Feature, OwnEvent, Plan, Report, WorkerSpec
 from scheduler_svc.core.policies import Policy, load_policy
 from scheduler_svc.core.reasons import Cause, Note, Wait
 from scheduler_svc.core.request import Outcome, Request
@@ -83,6 +83,20 @@ class Scheduler:
         if worker in self.books.fleet:
             reports.apply(self._at(now_s), worker, report)
 
+    def count(self, worker: Worker, counts: Iterable[tuple[Request, int]], now_s: float) -> None:
+        """Takes the answers' lengths of requests that were submitted with this `home`."""
+        books = self._at(now_s)
+        for request, output_tokens in counts:
+            if request in worker.own:
+                self_paced.count(books, request, output_tokens)
+        if not worker.starving:
+            worker.reserve.went_well()
+
+    def own_event(self, request: Request, event: OwnEvent, now_s: float) -> None:
+        """Such a request ends only by this, or with its worker's epoch."""
+        if request.state is not State.ENDED:
+            self_paced.own_event(self._at(now_s), request, event)
+
     def plan(self, now_s: float) -> Plan:
         books = self._at(now_s)
         if self._wake_at_s is not None and now_s >= self._wake_at_s:
@@ -136,6 +150,10 @@ class Scheduler:
         """Whether the healthy workers can serve a request from start to end."""
         return self.books.fleet.ready
 
+    def offers(self, feature: Feature) -> bool:
+        """Whether any worker has, even one that has left."""
+        return any(self.books.fleet.reach(frozenset({feature})))
+
     @property
     def workers(self) -> Sequence[Worker]:
         return list(self.books.fleet)
@@ -162,7 +180,9 @@ class Scheduler:
         books = self.books
         placed = (a.request for w in books.fleet for a in w.attempts.values() if a.current)
         claiming = (request for worker in books.fleet for request in worker.claims)
-        queued = (r for q in (books.queue, books.restarts, books.shelf) for r in islice(q, most))
+        queues: list[Iterable[Request]] = [books.queue, books.restarts, books.shelf]
+        queues += books.fleet.brought.values()
+        queued = (request for queue in queues for request in islice(queue, most))
         found = {*placed, *claiming, *queued, *books.lane.members}
         return sorted(found, key=Request.rank)[:most]
 

@@ -1,7 +1,9 @@
 """The orders that start or resume a request on a worker that has room for it."""
 
+from math import inf
+
 from scheduler_svc.core.books import Books
-from scheduler_svc.core.messages import Grants, Place, Pull, SwapIn, UpdateKind
+from scheduler_svc.core.messages import Feature, Grants, Place, Pull, Run, SwapIn, UpdateKind
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.states import State
@@ -24,7 +26,10 @@ def blocks_to_start(settings: CoreSettings, request: Request, worker: Worker, de
     return blocks - worker.kv.pinned(worker.hashes_of(request))
 
 
-def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None:
+def start(
+    books: Books, request: Request, worker: Worker, decodes: bool, *, unasked: bool = False
+) -> None:
+    """`unasked` is for an engine's own request that is running already, and needs no order."""
     books.drop_claim(request)
     books.tenants.start(request)
     if decodes:
@@ -36,6 +41,12 @@ def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None
         attempt.decodes = decodes
     else:
         attempt = _place(books, request, worker, decodes)
+        if not request.home:
+            hand_off, written = not decodes, len(request.output)
+            place = Place(attempt.id, request, written, attempt.hashes, hand_off, bool(parked))
+            books.order(worker, place)
+        elif not unasked:
+            books.order(worker, Run(request))
         state = _pull(books, attempt, parked) if parked else State.PREFILLING
     position = next_grant(books.settings, request) if decodes else request.length
     books.occupy(attempt, position)
@@ -47,7 +58,7 @@ def start(books: Books, request: Request, worker: Worker, decodes: bool) -> None
 
 
 def grant(books: Books, attempt: Attempt, position: int) -> None:
-    """The blocks must already be the attempt's."""
+    """The blocks must already be the attempt's. For a self-paced worker it is only a reserve."""
     worker, request = attempt.worker, attempt.request
     if attempt.filled and attempt.granted < request.length:
         worker.pace_changed = True
@@ -55,6 +66,8 @@ def grant(books: Books, attempt: Attempt, position: int) -> None:
     worker.reserve.update(attempt, True)
     if attempt.filled and not attempt.awaits:
         watch_grant(books.settings, attempt)
+    if worker.spec.self_paced:
+        return
     orders = books.plan.orders.get(worker)
     if orders and isinstance(last := orders[-1], Grants):
         last.attempts.append(attempt.id)
@@ -76,7 +89,10 @@ def _place(books: Books, request: Request, worker: Worker, decodes: bool) -> Att
     request.attempt = worker.attempts[attempt.id] = attempt
     if request.suspect:
         worker.suspects[attempt] = None
-    books.order(worker, Place(attempt.id, request, len(request.output), attempt.hashes))
+    if Feature.LOGPROBS in request.needs:
+        worker.with_logprobs[attempt] = None
+    if worker.spec.self_paced:
+        attempt.ordered = request.length
     return attempt
 
 
@@ -97,6 +113,8 @@ def _pull(books: Books, attempt: Attempt, source: Attempt) -> State:
     attempt.awaits = UpdateKind.PULLED
     expected_s = worker.timing.link.ms(request.length) / 1e3
     patience_s = _SLOW_TRANSFER * expected_s + books.settings.transfer_timeout_s
-    books.transfers[request] = books.now_s + patience_s
-    books.order(worker, Pull(attempt.id, source.worker, source.id, request.length - 1))
+    # A server's transfer cannot be told from its other work, so its worker watches the time.
+    books.transfers[request] = inf if worker.spec.self_paced else books.now_s + patience_s
+    end = request.length - 1
+    books.order(worker, Pull(attempt.id, source.worker, source.id, end, source.ticket))
     return State.TRANSFERRING

@@ -114,6 +114,12 @@ class Tenants:
         self.enter(request)
         request.flow.tenant.charge(request, holding)
 
+    def resize(self, request: Request, prompt_tokens: int) -> None:
+        """For a request that has not started."""
+        self._count_unstarted(request, -1)
+        request.prompt_tokens = prompt_tokens
+        self._count_unstarted(request, 1)
+
     def _flow_of(self, request: Request) -> Flow:
         name, urgency = request.tenant, request.urgency
         if name not in self._tenants:

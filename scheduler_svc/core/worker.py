@@ -49,6 +49,9 @@ class Attempt:
     missed: bool = False  # a chunk was skipped, and so will be the others in flight
     encoded: int = 0  # leading encoder spans that need no more encoding
     filled: bool = False  # no chunks are left: it has its KV, or is fetching it
+    heir: Worker | None = None  # where its finished blocks are sent ahead
+    sent_blocks: int = 0
+    ticket: bytes = b""  # with which another self-paced worker takes its KV
 
     granted: int = 0
     revoked: int = 0  # a grant that was taken back, which tokens on their way may still use
@@ -105,6 +108,7 @@ class Worker:
         self.reserve = Reserve(clip_tokens, spec.block_tokens)
         self.claims: dict[Request, Claim] = {}
         self.claimed_blocks = 0
+        self.own: dict[Request, None] = {}  # the requests that it brought
 
         # Dicts serve as sets with a stable order, which keeps a simulation reproducible.
         self.attempts: dict[int, Attempt] = {}
@@ -117,6 +121,7 @@ class Worker:
         self.aside: dict[Attempt, None] = {}  # sitting out for a prompt in a hurry
         self.aside_for: tuple[Attempt, float] | None = None  # that prompt, and until when
         self.suspects: dict[Attempt, None] = {}
+        self.with_logprobs: dict[Attempt, None] = {}
         self.holders: dict[float, int] = {}  # attempts that keep blocks, by standing
         self.runners: dict[float, int] = {}  # attempts that keep a slot, by standing
 
@@ -151,7 +156,7 @@ class Worker:
 
     @property
     def takes_batch(self) -> bool:
-        return len(self.batches) < self.spec.batches_in_flight
+        return len(self.batches) < self.spec.batches_in_flight and not self.spec.self_paced
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)
@@ -196,6 +201,7 @@ class Worker:
             self.aside.pop(attempt, None)
         if not present:
             self.suspects.pop(attempt, None)
+            self.with_logprobs.pop(attempt, None)
 
         self._tally(*attempt.counted, -1)
         attempt.counted = (attempt.request.standing, holds, runs)

@@ -83,7 +83,7 @@ class Call:
         if job is None:
             return
         self._desk.end(job, CANCELLED)
-        if job.ending and job.ending.finish_reason and len(job.texts) > job.credit:
+        if job.ending and job.ending.finish_reason and (len(job.texts) > job.credit or job.reply):
             # It is complete, but its client does not know, and will send no more credit.
             job.ending = CANCELLED
             self.outbox.touch(job)

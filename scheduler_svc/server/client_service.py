@@ -140,8 +140,13 @@ def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
     response = pb.GenerateResponse(token_ids=message.token_ids, text="".join(message.texts))
     for began in message.began:
         response.weights = began.weights
+    for extra in message.extras:
+        response.logprobs.extend(extra.logprobs)
+        if extra.HasField("reply"):
+            response.reply.CopyFrom(extra.reply)
     for ended in message.ended:
         if ended.finish_reason:
             response.finish_reason = ended.finish_reason
             response.usage.CopyFrom(ended.usage)
-    return [*responses, response] if message.handles or response.finish_reason else responses
+    has_news = message.handles or message.extras or response.finish_reason
+    return [*responses, response] if has_news else responses

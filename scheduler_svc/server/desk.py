@@ -4,7 +4,7 @@ import asyncio
 from array import array
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from math import inf
 from time import monotonic, time_ns
 
@@ -14,7 +14,15 @@ from baton.v1 import scheduler_pb2
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import checks, limits, validation
 from scheduler_svc.server.access import Access
-from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Ending, Refusal, overloaded, refusal
+from scheduler_svc.server.errors import (
+    STOPPING,
+    TIMED_OUT,
+    Ending,
+    Refusal,
+    invalid,
+    overloaded,
+    refusal,
+)
 from scheduler_svc.server.job import UNLIMITED, Job
 from scheduler_svc.server.lobby import Lobby
 from scheduler_svc.server.model import Model, Shared, accept, timer_delay_s
@@ -46,7 +54,7 @@ class Desk:
         self.stopping = False
         self.core_settings = core
         self._settings = settings
-        self._witness = witness
+        self.witness = witness
         self._live: dict[tuple[str, str], Job] = {}
         self._loop = asyncio.get_running_loop()
 
@@ -55,7 +63,7 @@ class Desk:
     ) -> None:
         """The request's end, a refusal too, arrives in the outbox."""
         parent = (start.traceparent, start.tracestate) if start.traceparent else call_trace
-        trace, arrival_s = self._witness.begin(*parent), monotonic()
+        trace, arrival_s = self.witness.begin(*parent), monotonic()
         job = Job(start.handle, outbox, trace, arrival_s, validation.salvage(start.request))
         job.credit = start.credit_tokens or UNLIMITED
         outbox.jobs[job.handle] = job
@@ -77,7 +85,8 @@ class Desk:
             self._set_timer(job)
 
     def live(self) -> Iterable[Job]:
-        return self._live.values()
+        own = (r for model in self.models for worker in model.core.workers for r in worker.own)
+        return chain(self._live.values(), (request.payload for request in own))
 
     def find(self, tenant: str, request_id: str) -> Job:
         """Raises Refusal."""
@@ -101,12 +110,12 @@ class Desk:
         """The only way for a request to end. Any later call for the same one does nothing."""
         if job.ending is not None:
             return
-        job.ending = ending
+        job.ending, job.plain = ending, False
         last_wait = "" if ending.finish_reason else job.why_waiting()
         self._release(job, ending)
         if ending.finish_reason and job.voice:
             _append_text(job, job.voice.flush())
-        self._witness.ended(job, ending, last_wait)
+        self.witness.ended(job, ending, last_wait)
         job.prompt, job.voice, job.ask.encoder_spans = "", None, ()
         job.outbox.touch(job)
 
@@ -120,6 +129,9 @@ class Desk:
                 elif job.request and isinstance(job.prompt, array):
                     self._try(job, partial(vocabulary.check, job.ask, job.prompt))
         model.learn(vocabulary)
+        self.route_strays()
+
+    def route_strays(self) -> None:
         for job in list(self.strays):
             if self.models.knows(job.ask.model) or not job.ask.model:
                 self.strays.remove(job)
@@ -161,6 +173,12 @@ class Desk:
         if may_be_early and not self.models.knows(name):
             self.strays.add(job, "no worker of its model has joined")
             accept(job)
+        elif adapted := self.models.with_adapter(name):
+            if not isinstance(job.prompt, validation.Passthrough):
+                raise invalid(
+                    f"{name!r} is an adapter of {adapted.name!r}, and needs a passthrough"
+                )
+            adapted.admit(job)
         else:
             self.models.find(name).admit(job)
 

@@ -69,7 +69,7 @@ class Fleet:
                 await model.tokenizing.settle(_SETTLE_S)
                 self._make_way(spec.name, epoch)
             try:
-                link = Link(hello, epoch, spec, model, vocabulary)
+                link = Link(hello, epoch, spec, model, vocabulary, self._desk.witness)
             except Incompatible as error:
                 raise refusal(StatusCode.FAILED_PRECONDITION, str(error)) from None
         self._welcome(link)
@@ -128,6 +128,7 @@ class Fleet:
     def _welcome(self, link: Link) -> None:
         self._links[link.name] = link
         self._share_vocabulary(link.model)
+        self._desk.route_strays()
         if len(self._expected_names) < self._settings.expect_workers:
             self._expected_names.add(link.name)
         heartbeat_ms = self._settings.worker_timeout_s * 1000 / _HEARTBEATS_PER_TIMEOUT
@@ -139,7 +140,9 @@ class Fleet:
 
     def _share_vocabulary(self, model: Model) -> None:
         """The newest worker's template applies, and the longest context of any."""
-        if known := [link.vocabulary for link in self._links_of(model)]:
+        links = self._links_of(model)
+        if known := [link.vocabulary for link in links]:
+            model.adapters = frozenset(name for link in links for name in link.adapters)
             longest = max(vocabulary.context_tokens for vocabulary in known)
             model.learn(replace(known[-1], context_tokens=longest))
 

@@ -7,9 +7,9 @@ from grpc import StatusCode
 
 from baton.costs import StepCosts
 from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
-from baton.text import Codec, TokenizerError
+from baton.text import Codec
 from baton.v1 import common_pb2, worker_pb2
-from scheduler_svc.core.messages import Role, WorkerSpec
+from scheduler_svc.core.messages import Feature, Role, WorkerSpec
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid, refusal
 
@@ -27,7 +27,14 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
     _check_identity(hello)
     _check_model(hello.model)
     _check_budgets(hello)
+    _check_abilities(hello)
     model, budgets, abilities = hello.model, hello.budgets, hello.abilities
+    features = {
+        Feature.TOKENS: not abilities.no_tokens,
+        Feature.PASSTHROUGH: abilities.passthrough,
+        Feature.LOGPROBS: abilities.logprobs,
+        Feature.PENALTIES: abilities.penalties,
+    }
     return WorkerSpec(
         name=hello.name,
         role=ROLES[hello.role],
@@ -46,6 +53,9 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
         can_transfer=abilities.transfer,
         can_pause=abilities.pause,
         can_cache=abilities.prefix_cache,
+        can_prefetch=abilities.prefetch,
+        self_paced=abilities.self_paced,
+        features=frozenset(feature for feature, offered in features.items() if offered),
     )
 
 
@@ -55,7 +65,7 @@ def load_codec(message: worker_pb2.Tokenizer, digest: str) -> Codec:
         raise invalid(f"model.tokenizer_digest is {digest}, and the Tokenizer's is {found}")
     try:
         return Codec(message)
-    except TokenizerError as error:
+    except Exception as error:  # whatever it is, sending the same again would not help
         raise invalid(f"tokenizer_json cannot be loaded: {error}") from None
 
 
@@ -72,7 +82,8 @@ def _check_identity(hello: worker_pb2.Hello) -> None:
         raise invalid(f"role must be ROLE_PREFILL, ROLE_DECODE or ROLE_MIXED, not {hello.role}")
     address = checks.name("kv_address", hello.kv_address)
     port = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", address)
-    if hello.abilities.transfer and not (port and 0 < int(port[1]) < 65536):
+    serves_kv = hello.abilities.transfer and not hello.abilities.self_paced
+    if serves_kv and not (port and 0 < int(port[1]) < 65536):
         raise invalid(f"kv_address must be HOST:PORT for abilities.transfer, not {address!r}")
 
 
@@ -84,6 +95,9 @@ def _check_model(model: worker_pb2.ModelInfo) -> None:
     checks.number("model.block_tokens", model.block_tokens, 1, limits.MAX_BLOCK_TOKENS)
     eos = checks.token_array("model.eos_token_ids", model.eos_token_ids, limits.MAX_STOP_TOKENS)
     checks.in_vocabulary("model.eos_token_ids", eos, model.vocab_size)
+    checks.count("model.adapters", len(model.adapters), limits.MAX_ADAPTERS, "names")
+    for adapter in model.adapters:
+        checks.name("model.adapters", adapter, required=True)
     if not re.fullmatch(r"([0-9a-f]{64})?", model.tokenizer_digest):
         raise invalid("model.tokenizer_digest must be empty, or a SHA-256 in lower-case hex")
 
@@ -95,6 +109,18 @@ def _check_budgets(hello: worker_pb2.Hello) -> None:
     most = limits.MAX_BATCHES_IN_FLIGHT
     checks.number("budgets.batches_in_flight", budgets.batches_in_flight, 0, most)
     checks.count("cached_blocks", len(hello.cached_blocks), budgets.kv_blocks, "blocks")
+
+
+def _check_abilities(hello: worker_pb2.Hello) -> None:
+    able = hello.abilities
+    if able.self_paced and (able.chunk or able.pause or able.prefix_cache):
+        raise invalid("abilities.self_paced rules out chunk, pause and prefix_cache")
+    if able.self_paced and hello.budgets.host_blocks:
+        raise invalid("abilities.self_paced rules out budgets.host_blocks")
+    if (able.passthrough or able.no_tokens) and not able.self_paced:
+        raise invalid("abilities.passthrough and no_tokens need self_paced")
+    if able.prefetch and not (able.transfer and able.prefix_cache):
+        raise invalid("abilities.prefetch needs transfer and prefix_cache")
 
 
 def _costs(costs: worker_pb2.StepCosts) -> StepCosts:

@@ -12,6 +12,7 @@ from baton.v1 import scheduler_pb2
 from scheduler_svc.core.reasons import Cause, Wait
 from scheduler_svc.core.request import Request
 from scheduler_svc.server.errors import Ending
+from scheduler_svc.server.reply import Reply
 from scheduler_svc.server.validation import Ask, Prompt
 from scheduler_svc.server.vocabulary import Voice
 
@@ -48,15 +49,42 @@ class Job:
     last_token_id: int = 0
     texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
     loose_text: str = ""  # goes before those, and belongs to tokens that the client has
+    logprobs: dict[int, bytes] | None = None  # of the unsent tokens, by position
+    reply: Reply | None = None  # what is unsent of a passthrough's
 
     # What its client has been told.
     credit: int = UNLIMITED
     accepted: bool = False
     announced: bool = False
     began: bool = False
+    plain: bool = False  # it has begun and not ended, and a token is only an id and a text
     held: bool = False
 
     observed: bool = False  # an engine's own request, whose orders the engine does not enforce
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self.texts or self.reply)
+
+    def new_request(self, prompt_tokens: int) -> Request:
+        """Makes the core's side of it."""
+        ask = self.ask
+        self.prompt_tokens = prompt_tokens
+        self.request = Request(
+            id=ask.request_id,
+            prompt_tokens=prompt_tokens,
+            arrival_s=self.arrival_s,
+            priority=ask.priority,
+            tenant=ask.tenant,
+            max_tokens=ask.max_tokens,
+            ignore_eos=ask.ignore_eos and not ask.stop and not ask.stop_token_ids,
+            ttft_slo_ms=ask.ttft_slo_ms,
+            tpot_slo_ms=ask.tpot_slo_ms,
+            needs=ask.needs,
+            payload=self,
+            tag=self.trace if self.trace.sampled else None,
+        )
+        return self.request
 
     def why_waiting(self) -> str:
         """In words, or empty if it does not wait."""

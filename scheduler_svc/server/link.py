@@ -9,11 +9,13 @@ from grpc import StatusCode
 
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Order, WorkerSpec
-from scheduler_svc.server import wire
+from scheduler_svc.server import logprobs, wire
 from scheduler_svc.server.errors import Ending
 from scheduler_svc.server.limits import MAX_UNSENT_ORDER_BYTES
 from scheduler_svc.server.model import Model
+from scheduler_svc.server.own import OwnRequests
 from scheduler_svc.server.vocabulary import Vocabulary
+from scheduler_svc.server.witness import Witness
 
 _NOT_READING = Ending(
     StatusCode.RESOURCE_EXHAUSTED,
@@ -29,6 +31,7 @@ class Link:
         spec: WorkerSpec,
         model: Model,
         vocabulary: Vocabulary,
+        witness: Witness,
     ) -> None:
         """Joins the core. Raises Incompatible."""
         cached: Iterable[int] = hello.cached_blocks
@@ -38,6 +41,7 @@ class Link:
         self.epoch = epoch
         self.model = model
         self.vocabulary = vocabulary
+        self.adapters = tuple(hello.model.adapters)
         self.silent_checks = 0
         self.ending: Ending | None = None
         self.closed = asyncio.Event()
@@ -45,6 +49,7 @@ class Link:
         self.empty = asyncio.Event()  # it has been drained, or is gone
         self._unsent: deque[tuple[worker_pb2.AttachResponse, int]] = deque()
         self._unsent_bytes = 0
+        self._own = OwnRequests(self.worker, model, witness)
         self._wake = asyncio.Event()
         model.plan_soon()
 
@@ -75,9 +80,16 @@ class Link:
     def report(self, message: worker_pb2.Report) -> None:
         """Raises Refusal or ProtocolViolation."""
         report = wire.read_report(message, self.vocabulary.size)
+        if self.ending is not None:
+            return
+        if message.logprobs or self.worker.with_logprobs:
+            logprobs.keep(message, self.worker, self.vocabulary)
         if any(report):  # not just a heartbeat
             self.model.plan_soon()
             self.model.core.report(self.worker, report, monotonic())
+        if message.HasField("own"):
+            self.model.plan_soon()
+            self._own.take(message.own)
 
     def drain(self) -> None:
         self.model.core.drain(self.worker, monotonic())

@@ -13,15 +13,18 @@ from grpc import StatusCode
 
 from baton.hashing import block_hashes
 from baton.v1.scheduler_pb2 import ModelOffer
-from scheduler_svc.core.messages import Plan
+from baton.v1.worker_pb2 import Relayed
+from scheduler_svc.core.messages import Feature, Plan
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, overloaded
 from scheduler_svc.server.job import Job
-from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS
+from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
 from scheduler_svc.server.lobby import Lobby, extra_tokens
+from scheduler_svc.server.reply import Reply
 from scheduler_svc.server.tokenizing import Result, Tokenizing
+from scheduler_svc.server.validation import Passthrough, prompt_bytes
 from scheduler_svc.server.vocabulary import Vocabulary
 from scheduler_svc.server.witness import Witness
 
@@ -30,15 +33,23 @@ log = logging.getLogger(__name__)
 # A timer this late means that the process was frozen, and reports may be waiting to be read.
 _FROZEN_AFTER_S = 0.5
 _THAW_S = 0.1
+_INT32_MAX = 2**31 - 1
 
 _CODES = {
     Outcome.CANCELLED: StatusCode.CANCELLED,
     Outcome.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED,
     Outcome.TOO_LARGE: StatusCode.INVALID_ARGUMENT,
     Outcome.WEIGHTS_GONE: StatusCode.ABORTED,
+    Outcome.CUT_OFF: StatusCode.ABORTED,
+    Outcome.INVALID: StatusCode.INVALID_ARGUMENT,
     Outcome.FAILED: StatusCode.INTERNAL,
 }
 _OUTCOMES = {StatusCode.OK: Outcome.FINISHED, StatusCode.DEADLINE_EXCEEDED: Outcome.TIMED_OUT}
+_UNREAD = Ending(
+    StatusCode.ABORTED,
+    f"the client left more than {MAX_UNREAD_REPLY_BYTES:,} bytes of its reply unread, and a "
+    "passthrough cannot be paused",
+)
 
 
 @dataclass(repr=False)
@@ -57,6 +68,7 @@ class Model:
     def __init__(self, name: str, aliases: tuple[str, ...], shared: Shared) -> None:
         self.name = name
         self.aliases = aliases
+        self.adapters: frozenset[str] = frozenset()
         self.core = Scheduler(shared.settings, shared.attempt_ids)
         self.lobby = Lobby(shared.settings, shared.end)
         self.tokenizing: Tokenizing | None = None  # once a worker has supplied the vocabulary
@@ -81,8 +93,11 @@ class Model:
         if vocabulary := self.vocabulary:
             codec = vocabulary.codec
             offer.context_tokens = vocabulary.context_tokens
-            offer.tokens, offer.text = True, codec is not None
-            offer.chat = codec is not None and codec.chats
+            offer.adapters.extend(sorted(self.adapters))
+            for feature in Feature:
+                setattr(offer, feature, self.core.offers(feature))
+            offer.text = offer.tokens and codec is not None
+            offer.chat = offer.tokens and codec is not None and codec.chats
         return offer
 
     def learn(self, vocabulary: Vocabulary) -> None:
@@ -98,11 +113,16 @@ class Model:
     def admit(self, job: Job) -> None:
         """Raises Refusal."""
         job.model = self
+        if isinstance(job.prompt, Passthrough):
+            request = job.new_request(job.prompt.prompt_tokens)
+            request.extra_tokens = max(0, prompt_bytes(job.prompt) // 4 - request.prompt_tokens)
+            self.submit(job, request)
+            return
         resume = job.ask.resume
         if isinstance(job.prompt, array) and not (resume and resume.token_ids):
             if vocabulary := self.vocabulary:
                 vocabulary.check(job.ask, job.prompt)
-            self._submit(job, job.prompt)
+            self._submit_tokens(job, job.prompt)
             return
         if self.tokenizing is None:
             self.lobby.add(job, "no worker of its model has joined")
@@ -129,34 +149,24 @@ class Model:
             return
         job.prompt, job.voice, job.loose_text = result.token_ids, result.voice, result.unsent_text
         if result.ending is None:
-            self._submit(job, result.token_ids)
+            self._submit_tokens(job, result.token_ids)
         else:
             job.prompt_tokens = len(result.token_ids)
             accept(job)
             self._shared.end(job, result.ending)
 
-    def _submit(self, job: Job, token_ids: "array[int]") -> None:
+    def _submit_tokens(self, job: Job, token_ids: "array[int]") -> None:
         ask = job.ask
         salt = self._shared.cache_secret + self._shared.settings.cache_salt(ask.tenant)
-        job.prompt_tokens = len(token_ids)
-        job.request = request = Request(
-            id=ask.request_id,
-            prompt_tokens=len(token_ids),
-            arrival_s=job.arrival_s,
-            priority=ask.priority,
-            tenant=ask.tenant,
-            max_tokens=ask.max_tokens,
-            ignore_eos=ask.ignore_eos and not ask.stop and not ask.stop_token_ids,
-            ttft_slo_ms=ask.ttft_slo_ms,
-            tpot_slo_ms=ask.tpot_slo_ms,
-            encoder_spans=tuple(range(at, at + length) for at, length, _ in ask.encoder_spans),
-            extra_tokens=extra_tokens(ask),
-            hash_blocks=partial(_hash_blocks, token_ids, salt, ask.encoder_spans),
-            payload=job,
-            tag=job.trace if job.trace.sampled else None,
-        )
+        request = job.new_request(len(token_ids))
+        request.encoder_spans = tuple(range(at, at + size) for at, size, _ in ask.encoder_spans)
+        request.extra_tokens = extra_tokens(ask)
+        request.hash_blocks = partial(_hash_blocks, token_ids, salt, ask.encoder_spans)
         if ask.resume:
             request.output, request.weights = ask.resume.token_ids, ask.resume.weights
+        self.submit(job, request)
+
+    def submit(self, job: Job, request: Request) -> None:
         self.core.submit(request, monotonic())
         if request.outcome in (None, Outcome.FINISHED):
             accept(job)
@@ -188,11 +198,13 @@ class Model:
         for worker, orders in plan.orders.items():
             worker.payload.send_orders(orders)
         self._relay(plan.advanced)
+        for request, piece in plan.relayed:
+            self._relay_reply(request.payload, piece)
         for request in plan.ended:
             job: Job = request.payload
             request.payload = request.hash_blocks = None  # leaves no cycle for the collector
             if job.ending is None:
-                self._shared.end(job, _ending(request))
+                self._shared.end(job, _ending(request, job))
         for worker in plan.drained:
             worker.payload.report_drained()
         # A timer that is too early costs one idle plan, which is less than moving it every time.
@@ -215,6 +227,19 @@ class Model:
                 self._shared.end(job, STOP)
             elif len(job.texts) >= HOLD_AHEAD_TOKENS and not job.held:
                 self.set_held(job, True)
+
+    def _relay_reply(self, job: Job, piece: Relayed) -> None:
+        if job.ending is not None:
+            return
+        if job.reply is None:
+            job.reply = Reply(piece.reply)
+        job.reply.data += piece.reply.data
+        job.output_tokens = min(max(job.output_tokens, piece.output_tokens), _INT32_MAX)
+        job.prompt_tokens = min(piece.prompt_tokens or job.prompt_tokens, _INT32_MAX)
+        job.outbox.touch(job)
+        if len(job.reply.data) > MAX_UNREAD_REPLY_BYTES:
+            job.reply.data.clear()
+            self._shared.end(job, _UNREAD)
 
     def _set_timer(self, at_s: float) -> None:
         if self._timer is not None:
@@ -254,10 +279,13 @@ def _hash_blocks(
     return block_hashes(token_ids, block_tokens, salt, spans)
 
 
-def _ending(request: Request) -> Ending:
+def _ending(request: Request, job: Job) -> Ending:
     assert request.outcome is not None
     if request.outcome is Outcome.FINISHED:
-        return LENGTH  # a stop has already ended the job, when its token was relayed
+        # A stop token has already ended the job, but a self-paced worker need not report one.
+        full = request.prompt_tokens + job.output_tokens >= request.limit
+        return LENGTH if full else STOP
     if request.outcome is Outcome.OVERLOADED:
         return overloaded(request.detail)
-    return Ending(_CODES[request.outcome], request.detail)
+    quotes = request.outcome is Outcome.INVALID  # a server's own words may
+    return Ending(_CODES[request.outcome], request.detail, quotes_prompt=quotes)

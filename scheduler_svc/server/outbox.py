@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from baton.v1.common_pb2 import Logprobs
 from baton.v1.scheduler_pb2 import GenerateManyResponse
 from scheduler_svc.server.errors import Ending, printable
 from scheduler_svc.server.job import UNLIMITED, Job
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_NEWS
+from scheduler_svc.server.reply import Reply
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_JOBS = 1024
@@ -32,7 +34,7 @@ class Outbox:
 
     def add_credit(self, job: Job, tokens: int) -> None:
         job.credit += tokens
-        if job.texts:
+        if job.has_unsent:
             self.touch(job)
 
     def no_more_commands(self) -> None:
@@ -62,7 +64,7 @@ class Outbox:
         while True:
             while self._changed:
                 message = self._pack()
-                if message.handles or message.accepted or message.ended:
+                if message.handles or message.accepted or message.extras or message.ended:
                     return message
             if self.ending or not (self.jobs or self._more_to_come):
                 return None
@@ -78,7 +80,7 @@ class Outbox:
         room = _MESSAGE_UNITS
         for job in self._next_jobs():
             # Nearly every job, nearly every time, has one more token and nothing else to say.
-            if len(job.texts) == 1 and job.credit and job.began and job.ending is None:
+            if len(job.texts) == 1 and job.credit and job.plain:
                 job.credit -= 1
                 handles.append(job.handle)
                 counts.append(1)
@@ -86,10 +88,12 @@ class Outbox:
                 texts.append(job.texts.pop())
             elif room <= 0:
                 self._changed[job] = None
+            elif job.reply is not None:
+                room -= self._take_reply(job, job.reply, message)
             else:
                 new_ids, text = self._take_news(job, message)
                 if new_ids or text:
-                    room -= len(new_ids) + len(text)
+                    room -= len(new_ids) * _units_a_token(job) + len(text)
                     handles.append(job.handle)
                     counts.append(len(new_ids))
                     token_ids += new_ids
@@ -121,14 +125,29 @@ class Outbox:
         job.credit -= count
         if not job.began:
             _open(job, message, count)
+        if job.logprobs and count:
+            entries = [job.logprobs.pop(position) for position in range(start, start + count)]
+            message.extras.add(handle=job.handle, logprobs=map(Logprobs.FromString, entries))
         if job.ending is not None:
             self._end(job, job.ending, message)
         elif job.held and job.model and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
             job.model.set_held(job, False)
         return token_ids, text
 
+    def _take_reply(self, job: Job, reply: Reply, message: GenerateManyResponse) -> int:
+        _open(job, message, 0)
+        size = 0
+        if reply and job.credit:
+            job.credit -= 1
+            size = reply.take(message.extras.add(handle=job.handle).reply)
+        if reply and job.credit:
+            self._changed[job] = None
+        elif job.ending is not None:
+            self._end(job, job.ending, message)
+        return size
+
     def _end(self, job: Job, ending: Ending, message: GenerateManyResponse) -> None:
-        if job.texts and ending.finish_reason:
+        if job.has_unsent and ending.finish_reason:
             return  # a result waits for the credit to send all of it, and an error does not
         del self.jobs[job.handle]
         message.ended.add(
@@ -142,6 +161,10 @@ class Outbox:
         )
 
 
+def _units_a_token(job: Job) -> int:
+    return 1 if job.ask.logprobs is None else 16 * (1 + job.ask.logprobs)
+
+
 def _open(job: Job, message: GenerateManyResponse, count: int) -> None:
     if job.accepted and not job.announced:
         job.announced = True
@@ -153,4 +176,5 @@ def _open(job: Job, message: GenerateManyResponse, count: int) -> None:
         )
     if count and job.request is not None:
         job.began = True
+        job.plain = job.ending is None and job.logprobs is None
         message.began.add(handle=job.handle, weights=job.request.weights)

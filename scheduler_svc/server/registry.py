@@ -27,7 +27,13 @@ class Registry:
         return iter(self._models)
 
     def knows(self, name: str) -> bool:
-        return name in self._by_name
+        return name in self._by_name or self.with_adapter(name) is not None
+
+    def with_adapter(self, name: str) -> Model | None:
+        """A model's own name goes before another's adapter."""
+        if name in self._by_name:
+            return None
+        return next((model for model in self._models if name in model.adapters), None)
 
     def find(self, name: str) -> Model:
         """The model that a request means. Raises Refusal."""

@@ -5,17 +5,37 @@ import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from baton.protocol import SEED_BITS
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
+from scheduler_svc.core.messages import ORDINARY, Feature
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
 
-Prompt: TypeAlias = "array[int] | str | tuple[Message, ...]"
-
 _INT32_MAX = 2**31 - 1
+_PATHS = ("/v1/chat/completions", "/v1/completions")
+_PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Passthrough:
+    path: str
+    body: bytes
+    prompt_tokens: int
+
+
+Prompt: TypeAlias = "array[int] | str | tuple[Message, ...] | Passthrough"
+
+
+class Penalties(NamedTuple):
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+
+
+_NO_PENALTIES = Penalties()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +60,15 @@ class Ask:
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    penalties: Penalties = _NO_PENALTIES
+    logprobs: int | None = None
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
     encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
     resume: Resume | None = None
     is_chat: bool = False
+    needs: frozenset[Feature] = ORDINARY
 
 
 def parse(
@@ -66,8 +89,15 @@ def parse(
     checks.number("ttft_slo_ms", ask.ttft_slo_ms, 0, limits.MAX_DURATION_MS)
     checks.number("tpot_slo_ms", ask.tpot_slo_ms, 0, limits.MAX_DURATION_MS)
     _read_sampling(request.sampling, ask)
-    _read_stops(request.sampling, ask)
     prompt = _prompt(request)
+    if isinstance(prompt, Passthrough):
+        if request.encoder_spans or request.resume.token_ids:
+            raise invalid("a passthrough takes no encoder_spans, and no tokens to resume from")
+        ask.needs, ask.is_chat = _PASSTHROUGH, prompt.path == _PATHS[0]
+        ask.resume = Resume(array("i"), 0, "") if request.HasField("resume") else None
+        return ask, prompt
+    _read_stops(request.sampling, ask)
+    _read_extras(request.sampling, ask)
     ask.is_chat = isinstance(prompt, tuple)
     if request.encoder_spans:
         ask.encoder_spans = _spans(request.encoder_spans, len(request.prompt_token_ids))
@@ -85,6 +115,8 @@ def salvage(request: scheduler_pb2.GenerateRequest) -> Ask:
 
 def prompt_bytes(prompt: Prompt) -> int:
     """Roughly the memory that it takes, at four bytes a token either way."""
+    if isinstance(prompt, Passthrough):
+        return len(prompt.body)
     if isinstance(prompt, tuple):
         return sum(len(message.role) + len(message.content) for message in prompt)
     return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
@@ -92,11 +124,14 @@ def prompt_bytes(prompt: Prompt) -> int:
 
 def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
     text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
-    if (given := bool(text) + bool(token_ids) + bool(messages)) != 1:
+    passes = request.HasField("passthrough")
+    if (given := bool(text) + bool(token_ids) + bool(messages) + passes) != 1:
         raise invalid(
-            "exactly one of prompt, prompt_token_ids and messages must be set and not empty, "
-            f"and {given} are"
+            "exactly one of prompt, prompt_token_ids, messages and passthrough must be set and "
+            f"not empty, and {given} are"
         )
+    if passes:
+        return _passthrough(request.passthrough)
     if token_ids:
         return checks.token_array("prompt_token_ids", token_ids, limits.MAX_PROMPT_TOKENS)
     if text:
@@ -109,6 +144,32 @@ def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
     )
     checks.count("messages", prompt_bytes(chat), limits.MAX_PROMPT_CHARS, "characters")
     return chat
+
+
+def _passthrough(given: common_pb2.Passthrough) -> Passthrough:
+    if given.path not in _PATHS:
+        raise invalid(f"passthrough.path must be {' or '.join(_PATHS)}")
+    if not (body := given.body):
+        raise invalid("passthrough.body must not be empty")
+    checks.count("passthrough.body", len(body), limits.MAX_PASSTHROUGH_BYTES, "bytes")
+    tokens = min(given.prompt_tokens or len(body) // 4 + 1, limits.MAX_PROMPT_TOKENS)
+    return Passthrough(given.path, body, tokens)
+
+
+def _read_extras(sampling: common_pb2.Sampling, ask: Ask) -> None:
+    """What only some workers can do."""
+    repetition = sampling.repetition_penalty if sampling.HasField("repetition_penalty") else 1.0
+    penalties = Penalties(sampling.presence_penalty, sampling.frequency_penalty, repetition)
+    if penalties != _NO_PENALTIES:
+        checks.number("sampling.presence_penalty", penalties.presence, -2, 2)
+        checks.number("sampling.frequency_penalty", penalties.frequency, -2, 2)
+        if not 0 < repetition <= 10:
+            why = f"must be above 0 and at most 10, not {repetition}"
+            raise invalid(f"sampling.repetition_penalty {why}")
+        ask.penalties, ask.needs = penalties, ask.needs | {Feature.PENALTIES}
+    if sampling.HasField("logprobs"):
+        checks.number("sampling.logprobs", sampling.logprobs, 0, limits.MAX_LOGPROBS)
+        ask.logprobs, ask.needs = sampling.logprobs, ask.needs | {Feature.LOGPROBS}
 
 
 def _read_sampling(sampling: common_pb2.Sampling, ask: Ask) -> None:

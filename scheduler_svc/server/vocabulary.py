@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, Refusal, invalid
-from scheduler_svc.server.validation import Ask, Prompt, Resume
+from scheduler_svc.server.validation import Ask, Passthrough, Prompt, Resume
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +88,7 @@ def prepare(vocabulary: Vocabulary, ask: Ask, prompt: Prompt) -> Prepared:
 
 
 def _tokenize(vocabulary: Vocabulary, prompt: Prompt) -> "array[int]":
+    assert not isinstance(prompt, Passthrough), "it goes straight to the core"
     if isinstance(prompt, array):
         return prompt
     field = "prompt" if isinstance(prompt, str) else "messages"

@@ -12,7 +12,8 @@ from scheduler_svc.core import messages as core
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid, printable
 from scheduler_svc.server.job import Job
-from scheduler_svc.server.limits import MAX_DURATION_MS
+from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
+from scheduler_svc.server.validation import Ask, Passthrough
 from scheduler_svc.server.vocabulary import Vocabulary, Voice
 
 _KV_KEY = secrets.token_bytes(32)
@@ -33,29 +34,17 @@ def write_orders(
 ) -> Iterator[worker_pb2.AttachResponse]:
     message, placed_bytes = worker_pb2.AttachResponse(), 0
     for order in orders:
-        if isinstance(order, core.Place):
-            if placed_bytes > _MESSAGE_BYTES:
-                yield message
-                message, placed_bytes = worker_pb2.AttachResponse(), 0
-            place = message.orders.orders.add().place
-            _write_place(order, vocabulary, place)
-            placed_bytes += place.ByteSize()
-        else:
-            _write_order(order, message.orders.orders.add())
+        places = isinstance(order, core.Place)
+        if places and placed_bytes > _MESSAGE_BYTES:
+            yield message
+            message, placed_bytes = worker_pb2.AttachResponse(), 0
+        _write_order(order, vocabulary, out := message.orders.orders.add())
+        placed_bytes += out.ByteSize() if places else 0
     if orders:
         yield message
 
 
-def _write_order(
-    order: core.Batch
-    | core.Grants
-    | core.Pull
-    | core.Pause
-    | core.SwapOut
-    | core.SwapIn
-    | core.Release,
-    out: worker_pb2.Order,
-) -> None:
+def _write_order(order: core.Order, vocabulary: Vocabulary, out: worker_pb2.Order) -> None:
     match order:
         case core.Grants():
             out.grants.SetInParent()
@@ -65,11 +54,25 @@ def _write_order(
             out.batch.SetInParent()
             for attempt, start, end, encode in order.chunks:
                 out.batch.chunks.add(attempt=attempt, start=start, end=end, encode=encode)
+        case core.Place():
+            _write_place(order, vocabulary, out.place)
+        case core.Pull() if order.source.spec.self_paced:
+            out.pull.attempt, out.pull.end, out.pull.ticket = order.attempt, order.end, order.ticket
         case core.Pull():
             out.pull.attempt, out.pull.end = order.attempt, order.end
             out.pull.source_address = order.source.payload.kv_address
             out.pull.source_attempt = order.source_attempt
             out.pull.source_secret = kv_secret(order.source_attempt)
+        case core.Prefetch():
+            out.prefetch.source_address = order.source.payload.kv_address
+            out.prefetch.source_attempt = order.source_attempt
+            out.prefetch.source_secret = kv_secret(order.source_attempt)
+            out.prefetch.first_block = order.first_block
+            out.prefetch.block_hashes.extend(order.block_hashes)
+        case core.Run():
+            out.run = order.request.payload.handle
+        case core.Evict():
+            out.evict = order.request.payload.handle
         case core.Pause():
             out.pause = order.attempt
         case core.SwapOut():
@@ -85,28 +88,32 @@ def _write_order(
 def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Place) -> None:
     request = order.request
     job: Job = request.payload
-    ask = job.ask
-    assert isinstance(job.prompt, array)
-    job.voice = job.voice or Voice(vocabulary, ask)  # a request that only waits needs none
     out.attempt, out.kv_secret = order.attempt, kv_secret(order.attempt)
     out.request_id, out.prompt_tokens = request.id, request.prompt_tokens
-    out.token_ids.extend((job.prompt + request.output[: order.output_tokens]).tolist())
-    out.block_hashes.extend(order.block_hashes)
-    out.sampling.CopyFrom(
-        common_pb2.Sampling(
-            max_tokens=request.limit - request.prompt_tokens,
-            temperature=ask.temperature,
-            top_k=ask.top_k,
-            top_p=ask.top_p,
-            seed=ask.seed,
-            ignore_eos=ask.ignore_eos,
-            stop_token_ids=sorted(job.voice.stop_ids),
-        )
-    )
-    for start, length, data in ask.encoder_spans:
-        out.encoder_spans.add(start=start, length=length, data=data)
+    out.hand_off, out.awaits_pull = order.hand_off, order.awaits_pull
     if job.trace.sampled:
         out.traceparent = job.trace.traceparent
+    if isinstance(job.prompt, Passthrough):
+        out.passthrough.path, out.passthrough.body = job.prompt.path, job.prompt.body
+        return
+    assert isinstance(job.prompt, array)
+    job.voice = job.voice or Voice(vocabulary, job.ask)  # a request that only waits needs none
+    out.token_ids.extend((job.prompt + request.output[: order.output_tokens]).tolist())
+    out.block_hashes.extend(order.block_hashes)
+    _write_sampling(job.ask, out.sampling)
+    out.sampling.max_tokens = request.limit - request.prompt_tokens
+    out.sampling.stop_token_ids.extend(sorted(job.voice.stop_ids))
+    for start, length, data in job.ask.encoder_spans:
+        out.encoder_spans.add(start=start, length=length, data=data)
+
+
+def _write_sampling(ask: Ask, out: common_pb2.Sampling) -> None:
+    out.temperature, out.top_k, out.top_p = ask.temperature, ask.top_k, ask.top_p
+    out.seed, out.ignore_eos = ask.seed, ask.ignore_eos
+    if core.Feature.PENALTIES in ask.needs:
+        out.presence_penalty, out.frequency_penalty, out.repetition_penalty = ask.penalties
+    if ask.logprobs is not None:
+        out.logprobs = ask.logprobs
 
 
 def read_report(report: worker_pb2.Report, vocab_size: int) -> core.Report:
@@ -123,6 +130,7 @@ def read_report(report: worker_pb2.Report, vocab_size: int) -> core.Report:
         attempts,
         token_ids,
         [_read_update(update) for update in report.updates],
+        [core.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
     )
 
 
@@ -145,5 +153,8 @@ def _read_update(update: worker_pb2.Update) -> core.Update:
     if kind is None:
         raise invalid(f"report.updates.kind {update.kind} is unknown")
     checks.number("report.updates.duration_ms", update.duration_ms, 0, MAX_DURATION_MS)
-    error = printable(update.error)
-    return core.Update(update.attempt, kind, update.duration_ms, update.copied_tokens, error)
+    checks.count("report.updates.ticket", len(update.ticket), MAX_TICKET_BYTES, "bytes")
+    return core.Update(
+        *(update.attempt, kind, update.duration_ms, update.copied_tokens),
+        *(printable(update.error), update.ticket, update.invalid),
+    )

@@ -7,6 +7,7 @@ from functools import partial
 from xxhash import xxh3_64_intdigest
 
 from baton.workload.rows import HASH_BLOCK_TOKENS, RequestRecord, TraceRow
+from scheduler_svc.core.messages import ORDINARY
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
 
@@ -30,6 +31,7 @@ class Client:
         self.received = array("i")
         self.last_token_ms = 0.0
         self.weights = ""
+        self.needs = ORDINARY
         self.poison = False  # it crashes any worker that runs it
 
     @property
@@ -59,6 +61,7 @@ class Client:
             hash_blocks=partial(_block_hashes, row, salt) if row.hash_ids else None,
             output=array("i", self.received),
             weights=self.weights,
+            needs=self.needs,
             payload=self,
         )
         return self.request

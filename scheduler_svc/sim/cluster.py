@@ -18,15 +18,18 @@ from scheduler_svc.core.worker import Worker
 from scheduler_svc.sim import invariants
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.clock import Clock, Wire
+from scheduler_svc.sim.server import ModelServer, News
 from scheduler_svc.sim.violation import require
 from scheduler_svc.sim.worker import ModelWorker
+
+Modelled = ModelWorker | ModelServer
 
 
 @dataclass(eq=False)
 class Stream:
     """One epoch of a worker."""
 
-    worker: ModelWorker
+    worker: Modelled
     booked: Worker
     down: Wire
     up: Wire
@@ -40,7 +43,7 @@ class Cluster:
         self.profile = profile
         self._attempt_ids = count(1)
         self.core = Scheduler(settings, self._attempt_ids)
-        self.workers: dict[str, ModelWorker] = {}
+        self.workers: dict[str, Modelled] = {}
         self.streams: dict[str, Stream] = {}
         self.live: dict[Client, None] = {}
         self.ended = 0
@@ -72,12 +75,13 @@ class Cluster:
 
     # Workers
 
-    def start_worker(self, spec: WorkerSpec) -> ModelWorker:
-        worker = self.workers[spec.name] = ModelWorker(spec, self.profile, self.clock)
+    def start_worker(self, spec: WorkerSpec) -> Modelled:
+        kind = ModelServer if spec.self_paced else ModelWorker
+        worker = self.workers[spec.name] = kind(spec, self.profile, self.clock)
         self.attach(worker)
         return worker
 
-    def attach(self, worker: ModelWorker) -> None:
+    def attach(self, worker: Modelled) -> None:
         name = worker.spec.name
         if old := self.streams.get(name):
             self.cut(name)
@@ -86,6 +90,9 @@ class Cluster:
         down, up = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
         stream = self.streams[name] = booked.payload = Stream(worker, booked, down, up)
         worker.send = lambda report: stream.up.send(partial(self._hear, stream, report))
+        if isinstance(worker, ModelServer):
+            worker.tell = lambda news: stream.up.send(partial(self._hear_news, stream, news))
+            worker.wake()
         self._news = True
 
     def cut(self, name: str, noticed_after_s: float = 0.0) -> None:
@@ -104,13 +111,24 @@ class Cluster:
         self.streams.clear()
         assert self._check, "only a checked run keeps what its clients received"
         self.core = Scheduler(self.settings, self._attempt_ids)
-        for client in self.live:
-            self._bank(client)
-            self.submit(client)
+        for client in list(self.live):
+            if client.request and client.request.opaque and client.received:
+                client.request.outcome = Outcome.CUT_OFF
+                self._end(client.request)
+            else:
+                self._bank(client)
+                self.submit(client)
 
     def _hear(self, stream: Stream, report: Report) -> None:
         if self.streams.get(stream.booked.name) is stream:
             self.tell(self.core.report, stream.booked, report)
+
+    def _hear_news(self, stream: Stream, news: News) -> None:
+        if (
+            self.streams.get(stream.booked.name) is stream
+            and stream.booked in self.core.books.fleet
+        ):
+            self.tell(news, self.core, stream.booked)
 
     def _deliver(self, stream: Stream, orders: list[Order]) -> None:
         if stream.open:
@@ -132,8 +150,12 @@ class Cluster:
         for worker, orders in plan.orders.items():
             worker.payload.down.send(partial(self._deliver, worker.payload, orders))
         self._relay(plan.advanced, now_s + self.profile.message_ms / 1e3)
+        for request, token in plan.relayed:
+            request.payload.received.append(token)
+            request.payload.weights = request.weights
         for request in plan.ended:
-            self._end(request)
+            if not request.home:  # its engine sees to its client
+                self._end(request)
         if plan.wake_at_s is not None and plan.wake_at_s < self._timer_s:
             self._timer_s = plan.wake_at_s
             self.clock.at(plan.wake_at_s, partial(self._wake, plan.wake_at_s))

@@ -6,9 +6,8 @@ from random import Random
 
 from scheduler_svc.core.messages import Plan, ProtocolViolation, Report, UpdateKind
 from scheduler_svc.sim.client import Client
-from scheduler_svc.sim.cluster import Cluster
+from scheduler_svc.sim.cluster import Cluster, Modelled
 from scheduler_svc.sim.violation import Violation
-from scheduler_svc.sim.worker import ModelWorker
 
 _ARRIVALS = (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
 
@@ -60,8 +59,7 @@ class Faults:
             raise Violation(f"{name} was believed about attempt {report.attempts[0]}")
 
     def forget_cache(self, name: str) -> None:
-        pool = self._sim.workers[name].pool
-        pool.evict(len(pool.cache))
+        self._sim.workers[name].lose_memory()
 
     def drain(self, name: str) -> None:
         if stream := self._sim.streams.get(name):
@@ -111,7 +109,7 @@ class Faults:
         else:
             choose(faults)()
 
-    def _rig(self, worker: ModelWorker) -> None:
+    def _rig(self, worker: Modelled) -> None:
         worker.on_poison = partial(self.crash, worker.spec.name)
         worker.transfer_fate = self._transfer_fate
 
@@ -159,6 +157,6 @@ class Faults:
         self._sim.tell(self._sim.core.set_held, client.request, held)
 
 
-def _thaw(worker: ModelWorker) -> None:
+def _thaw(worker: Modelled) -> None:
     worker.frozen = False
     worker.wake()

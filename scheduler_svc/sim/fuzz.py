@@ -14,17 +14,19 @@ from random import Random
 from baton.profile import BUILT_IN
 from baton.workload.rows import TraceRow
 from scheduler_svc.core import policies
-from scheduler_svc.core.messages import Role, WorkerSpec
+from scheduler_svc.core.messages import ORDINARY, Feature, Role, WorkerSpec
 from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults
+from scheduler_svc.sim.server import ModelServer
 from scheduler_svc.sim.violation import require
 
 PROFILE = BUILT_IN["h100-llama3-8b"]
 _FAULTY_S = 0.8
 _SETTLE_S = 120.0
+_SERVERS_EVERY = 5  # seeds
 _SMALLEST_KV_TOKENS = 192
 
 
@@ -32,10 +34,16 @@ def run_seed(seed: int) -> list[Client]:
     """Raises Violation, or whatever else a bug in the core raises."""
     random = Random(seed)
     sim = Cluster(random_settings(random), PROFILE, check=True)
-    for spec in random_workers(random):
-        sim.start_worker(spec)
+    specs = random_workers(random)
+    # Variants draw from their own generator, so a new one leaves the rest of each run as it is.
+    variant = Random(f"variant {seed}")
+    servers = seed % _SERVERS_EVERY == 0
+    for spec in specs:
+        sim.start_worker(as_server(spec, variant) if servers else prefetching(spec, variant))
     faults = Faults(sim, random)
     clients = [random_client(random, index) for index in range(random.randint(4, 20))]
+    if servers:
+        add_server_traffic(sim, clients, variant)
     for client in clients:
         sim.clock.at(client.row.arrival_s, partial(sim.submit, client))
     for _ in range(random.randint(0, 14)):
@@ -56,12 +64,14 @@ def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
         excuses: dict[str, bool] = {
             Outcome.FINISHED: not client.poison,
             Outcome.CANCELLED: client in faults.cancelled,
-            Outcome.TOO_LARGE: wanted > _SMALLEST_KV_TOKENS,
+            Outcome.TOO_LARGE: wanted > _SMALLEST_KV_TOKENS or client.needs != ORDINARY,
             Outcome.OVERLOADED: len(clients) > sim.settings.max_waiting_requests,
             Outcome.WEIGHTS_GONE: faults.rolled_out,
+            Outcome.CUT_OFF: Feature.PASSTHROUGH in client.needs and bool(client.received),
             Outcome.FAILED: client.poison,
         }
         require(excuses[outcome], f"{client.name} ended as {outcome}: {client.record.detail}")
+    require(not sim.core.books.requests, f"these never ended: {list(sim.core.books.requests)}")
     for stream in sim.streams.values():
         require(not stream.worker.pool.used, f"{stream.booked.name} still holds blocks")
 
@@ -123,6 +133,40 @@ def random_workers(random: Random) -> list[WorkerSpec]:
         )
         for number, role in enumerate(roles)
     ]
+
+
+def prefetching(spec: WorkerSpec, random: Random) -> WorkerSpec:
+    """With KV so large that even these short prompts are worth sending ahead."""
+    if not (spec.can_cache and spec.can_transfer) or random.random() < 0.5:
+        return spec
+    return replace(spec, can_prefetch=True, kv_bytes_per_token=8 * spec.kv_bytes_per_token)
+
+
+def as_server(spec: WorkerSpec, random: Random) -> WorkerSpec:
+    passes = spec.role is not Role.MIXED or random.random() < 0.5
+    features = {Feature.TOKENS, Feature.PASSTHROUGH} if passes else {Feature.TOKENS}
+    spec = replace(spec, can_chunk=False, can_pause=False, can_cache=False, host_blocks=0)
+    return replace(spec, self_paced=True, features=frozenset(features))
+
+
+def add_server_traffic(sim: Cluster, clients: list[Client], random: Random) -> None:
+    """Makes some clients pass through, and gives the servers requests of their own."""
+
+    def bring(name: str, client: Client, running: bool) -> None:
+        server = sim.workers[name]
+        assert isinstance(server, ModelServer)
+        server.bring(client, running)
+
+    for client in clients:
+        client.poison = False
+        if random.random() < 0.4:
+            client.needs, client.encoder_spans = frozenset({Feature.PASSTHROUGH}), ()
+    homes = [name for name, worker in sim.workers.items() if worker.spec.role is Role.MIXED]
+    for index in range(len(clients), len(clients) + random.randint(0, 10) * bool(homes)):
+        own = random_client(random, index)
+        sim.clock.at(
+            own.row.arrival_s, partial(bring, random.choice(homes), own, random.random() < 0.2)
+        )
 
 
 def random_client(random: Random, index: int) -> Client:

@@ -30,10 +30,11 @@ def check_answer(client: Client, request: Request) -> None:
     for position, received in enumerate(client.received):
         token = next_token(token, seed)
         require(received == token, f"token {position} of {client.name} is wrong")
-    require(client.received == request.output, f"{client.name} did not get all its tokens")
+    whole = request.opaque or client.received == request.output
+    require(whole, f"{client.name} did not get all its tokens")
     if request.outcome is Outcome.FINISHED:
         due = min(client.answer_tokens, request.limit - request.prompt_tokens)
-        got = len(client.received)
+        got, due = len(client.received), client.answer_tokens if request.opaque else due
         require(got == due, f"{client.name} finished with {got} of {due} tokens")
 
 
@@ -50,7 +51,7 @@ def _check_budgets(worker: Worker) -> None:
         ("slots", worker.slots_used, sum(a.has_slot for a in attempts), spec.max_sequences),
         ("host blocks", worker.host_used, sum(a.host_blocks for a in attempts), spec.host_blocks),
     ):
-        if not booked == real <= budget:
+        if booked != real or (real > budget and not worker.own):  # its own are adopted regardless
             raise Violation(f"{worker.name} has {booked} {what} booked and {real} of {budget} held")
     require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
 

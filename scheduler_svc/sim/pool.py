@@ -43,6 +43,15 @@ class Pool:
     def write(self, hashes: Sequence[int]) -> None:
         self._written.update(hashes)
 
+    def take_in(self, hashes: Sequence[int]) -> int:
+        """Caches those that it lacks, as far as unheld blocks go, and says how many."""
+        new = [d for d in hashes if d not in self._written and d not in self._holders]
+        new = new[: self._blocks - self.used]
+        self.evict(max(0, self.used + len(self.cache) + len(new) - self._blocks))
+        self._written.update(new)
+        self.cache.update(dict.fromkeys(new))
+        return len(new)
+
     def written_from(self, hashes: Sequence[int], block: int) -> int:
         """The first block from `block` on that is not written."""
         while block < len(hashes) and hashes[block] in self._written:

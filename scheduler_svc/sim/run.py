@@ -70,4 +70,5 @@ def _spec(name: str, role: Role, cluster: ClusterSettings, profile: Profile) -> 
         batches_in_flight=cluster.batches_in_flight,
         host_blocks=int(profile.host_gib * 2**30) // max(1, block_bytes),
         can_chunk=cluster.chunking,
+        can_prefetch=True,
     )

@@ -18,6 +18,7 @@ from scheduler_svc.core.messages import (
     Order,
     Pause,
     Place,
+    Prefetch,
     Pull,
     Release,
     Report,
@@ -31,7 +32,7 @@ from scheduler_svc.core.messages import (
 from scheduler_svc.sim.client import Client, next_token
 from scheduler_svc.sim.clock import Clock
 from scheduler_svc.sim.pool import Pool
-from scheduler_svc.sim.violation import require
+from scheduler_svc.sim.violation import Violation, require
 
 
 @dataclass(slots=True, eq=False)
@@ -100,6 +101,9 @@ class ModelWorker:
         self._busy = False
         self._epoch += 1
 
+    def lose_memory(self) -> None:
+        self.pool.evict(len(self.pool.cache))
+
     def wake(self) -> None:
         """Applies what has arrived and starts a step, unless one is running."""
         if self._busy or self.frozen or self.send is None:
@@ -143,8 +147,13 @@ class ModelWorker:
                         require(not sequence.host_blocks, "a swapped-out sequence got a grant")
                         sequence.grant = position
                         self._hold(sequence, position)
-            case _ if sequence := self._sequences.get(order.attempt):
-                self._command(sequence, order)
+            case Prefetch():
+                self._prefetch(order)
+            case Pull() | Pause() | SwapOut() | SwapIn() | Release():
+                if sequence := self._sequences.get(order.attempt):
+                    self._command(sequence, order)
+            case _:
+                raise Violation(f"a worker with no requests of its own was ordered {order}")
 
     def _command(self, sequence: _Sequence, order: Order) -> None:
         match order:
@@ -216,10 +225,7 @@ class ModelWorker:
         source: ModelWorker = order.source.payload.worker
         require(source.spec.weights == self.spec.weights, "KV was ordered across weights")
         tokens = order.end - self._filled_to(sequence)
-        start_s = max(self._clock.now_s, self.link_free_s["in"], source.link_free_s["out"])
-        end_s = self.link_free_s["in"] = source.link_free_s["out"] = (
-            start_s + tokens * self._token_s
-        )
+        start_s, end_s = self._book_link(source, tokens)
         fate = self.transfer_fate()
 
         def land(held: bool) -> None:
@@ -239,6 +245,24 @@ class ModelWorker:
 
         if fate != "hang":
             self._clock.at(end_s + self._round_trip_s, copied, work=True)
+
+    def _prefetch(self, order: Prefetch) -> None:
+        """The blocks count as cached at once. A later pull still waits for them, on the link."""
+        require(self.spec.can_prefetch, "a worker that cannot prefetch was told to")
+        source: ModelWorker = order.source.payload.worker
+        sequence = source._sequences.get(order.source_attempt)
+        if sequence is None or self.transfer_fate() != "ok":
+            return
+        blocks = range(order.first_block, order.first_block + len(order.block_hashes))
+        require(sequence.hashes[blocks.start : blocks.stop] == order.block_hashes, "wrong hashes")
+        require(sequence.computed >= blocks.stop * self.spec.block_tokens, "a prefetch is early")
+        self._book_link(source, self.pool.take_in(order.block_hashes) * self.spec.block_tokens)
+
+    def _book_link(self, source: ModelWorker, tokens: int) -> tuple[float, float]:
+        start_s = max(self._clock.now_s, self.link_free_s["in"], source.link_free_s["out"])
+        end_s = start_s + tokens * self._token_s
+        self.link_free_s["in"] = source.link_free_s["out"] = end_s
+        return start_s, end_s
 
     def _holds(self, order: Pull, client: Client) -> bool:
         sequence = self._sequences.get(order.source_attempt)

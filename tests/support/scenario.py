@@ -7,6 +7,7 @@ they should lead to, up to a blank line. More commands may follow. `#` starts a 
     tenant NAME KEY=VALUE ...
     worker NAME ROLE [blocks= slots= budget= in_flight= host= encoder= weights= can_chunk= ...]
     submit NAME [count= prompt= answer= max= priority= tenant= prefix= ignore_eos= image=10:110 ...]
+    bring NAME on=WORKER [running= ...]     a request that came to a self_paced worker by itself
     show KIND ...               what to print from here on: place batch pull preempt end drained
     run [ms=N | NAME=STATE]     to the end, for a time, or until a request is in a state
     cancel | hold | read NAME, priority NAME VALUE
@@ -26,7 +27,7 @@ import yaml
 from baton.costs import StepCosts
 from baton.profile import Profile
 from baton.workload.rows import TraceRow
-from scheduler_svc.core.messages import Batch, Place, Pull, Role, WorkerSpec
+from scheduler_svc.core.messages import Batch, Feature, Place, Prefetch, Pull, Role, WorkerSpec
 from scheduler_svc.core.reasons import Preempted
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
 from scheduler_svc.sim.client import Client
@@ -123,8 +124,11 @@ class Stage:
         weights="w1",
         token_ms=0.0,
         kv_bytes=PROFILE.kv_bytes_per_token,
+        features="tokens",
         **abilities,
     ):
+        if abilities.get("self_paced"):
+            abilities |= {"can_chunk": False, "can_pause": False, "can_cache": False}
         costs = replace(PROFILE.costs, memory_token_ms=token_ms)
         self.sim.profile = replace(PROFILE, costs=costs, kv_bytes_per_token=kv_bytes)
         spec = WorkerSpec(
@@ -141,18 +145,26 @@ class Stage:
             batches_in_flight=in_flight,
             host_blocks=host,
             encoder_tokens=encoder,
+            features=frozenset(map(Feature, features.split(":"))),
             **abilities,
         )
         self.sim.start_worker(spec)
 
-    def submit(self, name, count=None, prompt=16, answer=2, prefix="", image="", **row):
+    def submit(self, name, count=None, prompt=16, answer=2, prefix="", image="", needs="", **row):
         row["max_tokens"] = row.pop("max", answer)
         hash_ids = [int(part) for part in str(prefix).split(":") if part]
         spans = [range(*map(int, image.split(":")))] if image else []
         for each in [f"{name}{n}" for n in range(count)] if count else [name]:
             trace_row = TraceRow(self.sim.clock.now_s, prompt, answer, hash_ids, **row)
             self._clients[each] = Client(len(self._clients), trace_row, each, spans)
+            if needs:
+                self._clients[each].needs = frozenset(map(Feature, needs.split(":")))
             self.sim.submit(self._clients[each])
+
+    def bring(self, name, on, prompt=16, answer=2, running=False, **row):
+        trace_row = TraceRow(self.sim.clock.now_s, prompt, answer, max_tokens=answer, **row)
+        self._clients[name] = Client(len(self._clients), trace_row, name)
+        self.sim.workers[on].bring(self._clients[name], running)
 
     def poison(self, name):
         self._clients[name].poison = True
@@ -167,7 +179,8 @@ class Stage:
 
         def reached():
             if states:
-                return all(self._clients[n].request.state == s for n, s in states.items())
+                requests = {name: self._clients[name].request for name in states}
+                return all(r and r.state == states[name] for name, r in requests.items())
             return ms is None and not sim.live and not sim.clock.work_in_flight
 
         sim.run(sim.clock.now_s + (_LONGEST_S if ms is None else ms / 1e3), reached)
@@ -196,8 +209,7 @@ class Stage:
         self.sim.workers[name].wake()
 
     def forget(self, name):
-        pool = self.sim.workers[name].pool
-        pool.evict(len(pool.cache))
+        self.sim.workers[name].lose_memory()
 
     def drain(self, name):
         self.sim.tell(self.sim.core.drain, self.sim.streams[name].booked)
@@ -237,7 +249,7 @@ class Stage:
     def _narrate(self, plan):
         for name, client in self._clients.items():
             told = self._told.setdefault(name, [])
-            for record in client.request.history:
+            for record in client.request.history if client.request else ():
                 why = record.reason
                 if isinstance(why, Preempted) and not any(why is earlier for earlier in told):
                     told.append(why)
@@ -265,6 +277,9 @@ class Stage:
                     self._say("place", f"place {request.id} on {worker}")
             case Pull(attempt, source):
                 self._say("pull", f"pull {self._attempts[attempt]} {source.name} -> {worker}")
+            case Prefetch(source, attempt, first, hashes):
+                blocks = f"{self._attempts[attempt]}[{first}:{first + len(hashes)}]"
+                self._say("pull", f"prefetch blocks {blocks} {source.name} -> {worker}")
             case Batch(chunks):
                 ranges = [
                     f"{self._attempts[c.attempt]}[{c.start}:{c.end}]{'+encode' * len(c.encode)}"

@@ -1,0 +1,225 @@
+"""A modelled inference server: a self-paced worker that may have requests of its own."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from baton.costs import StepShape
+from baton.profile import Profile
+from baton.workload.rows import StepMark
+from scheduler_svc.core.messages import (
+    Evict,
+    Order,
+    OwnEvent,
+    Place,
+    Pull,
+    Relayed,
+    Release,
+    Report,
+    Run,
+    Update,
+    UpdateKind,
+    WorkerSpec,
+)
+from scheduler_svc.core.request import Request
+from scheduler_svc.core.scheduler import Scheduler
+from scheduler_svc.core.worker import Worker
+from scheduler_svc.sim.client import Client, next_token
+from scheduler_svc.sim.clock import Clock
+from scheduler_svc.sim.pool import Pool
+from scheduler_svc.sim.violation import Violation, require
+
+# What the real server would do with a message of the worker's.
+News = Callable[[Scheduler, Worker, float], None]
+
+_TOKENS_A_STEP = 2  # as when two steps' tokens reach a worker together
+
+
+@dataclass(slots=True, eq=False)
+class _Stream:
+    place: Place
+    client: Client
+    written: int
+    last_token: int
+    end: int
+    waits: bool  # for a pull, or to be released after its hand-off
+
+
+@dataclass(slots=True, eq=False)
+class _Own:
+    client: Client
+    running: bool
+    written: int = 0
+    request: Request | None = None  # in this epoch
+
+
+class ModelServer:
+    def __init__(self, spec: WorkerSpec, profile: Profile, clock: Clock) -> None:
+        self.spec = spec
+        self.pool = Pool(0)  # its memory is its own business
+        self.marks: list[StepMark] = []
+        self.send: Callable[[Report], None] | None = None
+        self.tell: Callable[[News], None] = lambda news: None
+        self.on_poison: Callable[[], None] = lambda: None
+        self.transfer_fate: Callable[[], str] = lambda: "ok"
+        self.frozen = False
+        self.own: list[_Own] = []
+        self._clock = clock
+        self._step_s = profile.costs.step_ms(StepShape(1)) / 1e3
+        self._streams: dict[int, _Stream] = {}
+        self._tickets: dict[bytes, Client] = {}
+        self._inbox: list[Order] = []
+        self._updates: list[Update] = []
+        self._busy = False
+
+    def bring(self, client: Client, running: bool) -> None:
+        self.own.append(_Own(client, running))
+        self.wake()
+
+    def receive(self, orders: Sequence[Order]) -> None:
+        self._inbox += orders
+        self.wake()
+
+    def detach(self) -> None:
+        """With no scheduler it runs all of its own."""
+        self.send, self.tell = None, lambda news: None
+        for kept in (self._streams, self._tickets, self._inbox, self._updates):
+            kept.clear()
+        for own in self.own:
+            own.running, own.request = True, None
+        self.wake()
+
+    def lose_memory(self) -> None:
+        """It evicts one sequence of each kind unasked."""
+        for attempt in list(self._streams)[-1:]:
+            self._end(attempt, UpdateKind.RELEASED)
+        for own in [own for own in self.own if own.running and own.request][-1:]:
+            self._stop(own)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._busy or self.frozen:
+            return
+        for own in self.own:
+            if self.send and own.request is None:
+                self._announce(own)
+        inbox, self._inbox = self._inbox, []
+        for order in inbox:
+            self._obey(order)
+        self._report(Report())
+        if any(own.running for own in self.own) or any(not s.waits for s in self._streams.values()):
+            self._busy = True
+            self._clock.at(self._clock.now_s + self._step_s, self._step, work=True)
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Place(attempt, request, written):
+                require(request.needs <= self.spec.features, "it was given what it cannot serve")
+                client: Client = request.payload
+                last_token = request.output[written - 1] if written else 0
+                most = request.limit - request.prompt_tokens
+                end = client.answer_tokens if request.opaque else min(most, client.answer_tokens)
+                stream = _Stream(order, client, written, last_token, end, order.awaits_pull)
+                self._streams[attempt] = stream
+                running = sum(not each.waits for each in self._streams.values())
+                require(running <= self.spec.max_sequences, "ordered past its sequence slots")
+            case Pull():
+                self._pull(order)
+            case Release(attempt):
+                if attempt in self._streams:
+                    self._end(attempt, UpdateKind.RELEASED)
+            case Run(request) | Evict(request):
+                for own in [own for own in self.own if own.request is request]:
+                    if isinstance(order, Run):
+                        own.running = True
+                    elif own.running:
+                        self._stop(own)
+            case _:
+                raise Violation(f"a self-paced worker was ordered {order}")
+
+    def _pull(self, order: Pull) -> None:
+        stream = self._streams[order.attempt]
+        source: ModelServer = order.source.payload.worker
+        require(order.ticket, "a pull has no ticket")
+        owner = source._tickets.pop(order.ticket, None)
+        require(owner in (None, stream.client), "a request pulled another's KV")
+        spent = owner is None and order.source_attempt in source._streams
+        require(not spent, "a ticket was used twice")
+        stream.waits = owner is None or self.transfer_fate() != "ok"
+        kind = UpdateKind.PULL_FAILED if stream.waits else UpdateKind.PULLED
+        self._updates.append(Update(order.attempt, kind))
+
+    def _step(self) -> None:
+        self._busy = False
+        attempts: list[int] = []
+        tokens: list[int] = []
+        relayed: list[Relayed] = []
+        for attempt, stream in list(self._streams.items()):
+            if stream.place.hand_off and not stream.waits:
+                stream.waits, ticket = True, b"%d" % attempt
+                self._tickets[ticket] = stream.client
+                self._updates.append(Update(attempt, UpdateKind.PREFILLED, ticket=ticket))
+            for _ in range(0 if stream.waits else min(_TOKENS_A_STEP, stream.end - stream.written)):
+                seed = stream.client.seed(self.spec.weights)
+                stream.last_token = next_token(stream.last_token, seed)
+                stream.written += 1
+                if stream.place.request.opaque:
+                    relayed.append(Relayed(attempt, stream.written, stream.last_token))
+                else:
+                    attempts.append(attempt)
+                    tokens.append(stream.last_token)
+            if stream.written == stream.end and not stream.waits:
+                self._end(attempt, UpdateKind.FINISHED)
+        self._report(Report(attempts=attempts, token_ids=tokens, relayed=relayed))
+        for own in [own for own in self.own if own.running]:
+            self._advance(own)
+        self.wake()
+
+    def _end(self, attempt: int, kind: UpdateKind) -> None:
+        del self._streams[attempt]
+        self._tickets.pop(b"%d" % attempt, None)
+        self._updates.append(Update(attempt, kind))
+
+    def _report(self, report: Report) -> None:
+        report, self._updates = report._replace(updates=self._updates), []
+        if self.send and any(report):
+            self.send(report)
+
+    # Its own requests
+
+    def _announce(self, own: _Own) -> None:
+        client = own.client
+        own.request = client.request = request = Request(
+            *(client.name, client.row.input_length, self._clock.now_s, client.row.priority),
+            tenant=client.row.tenant,
+            max_tokens=client.row.max_tokens,
+            output=array("i", [0]) * own.written,
+            needs=frozenset(),
+            payload=client,
+        )
+        self.tell(partial(_submit, request))
+        if own.running:
+            self._event(own, OwnEvent.STARTED)
+
+    def _advance(self, own: _Own) -> None:
+        own.written += 1
+        if request := own.request:
+            counts = [(request, own.written)]
+            self.tell(lambda core, worker, now_s: core.count(worker, counts, now_s))
+        if own.written >= own.client.answer_tokens:
+            self.own.remove(own)
+            self._event(own, OwnEvent.FINISHED)
+
+    def _stop(self, own: _Own) -> None:
+        own.running = False
+        self._event(own, OwnEvent.STOPPED)
+
+    def _event(self, own: _Own, event: OwnEvent) -> None:
+        if request := own.request:
+            self.tell(lambda core, _, now_s: core.own_event(request, event, now_s))
+
+
+def _submit(request: Request, core: Scheduler, home: Worker, now_s: float) -> None:
+    request.home = home
+    core.submit(request, now_s)
