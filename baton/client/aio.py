@@ -119,6 +119,7 @@ class AsyncClient:
         loop = asyncio.get_running_loop()
         self._channel = open_channel(address, self._certificates, calls.OPTIONS)
         self._stub = scheduler_pb2_grpc.SchedulerServiceStub(self._channel)
+        self._health: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
         self._driver = loop.create_task(self._drive())
 
     def generate(
@@ -168,6 +169,15 @@ class AsyncClient:
         request = build_message(scheduler_pb2.DrainWorkerRequest, worker=worker)
         await self._call(self._stub.DrainWorker, request, timeout_s)
 
+    async def is_ready(self, *, timeout_s: float = 10) -> bool:
+        """What the scheduler's /readyz says, and False if it does not answer. It needs no key."""
+        try:
+            return calls.is_serving(
+                await self._call(self._health.Check, calls.READY_CHECK, timeout_s)
+            )
+        except BatonError:
+            return False
+
     async def wait_ready(self, model: str = "", *, timeout_s: float = 60) -> None:
         """Waits until the scheduler is up and can serve the model or, with none named, any."""
         deadline_s = time.monotonic() + timeout_s
@@ -201,8 +211,7 @@ class AsyncClient:
         except BatonError as error:
             if error.code is not grpc.StatusCode.PERMISSION_DENIED:
                 raise
-        stub: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
-        health = await self._call(stub.Check, calls.health_check(model), timeout_s)
+        health = await self._call(self._health.Check, calls.health_check(model), timeout_s)
         return calls.why_not_serving(health, model)
 
     async def _call(

@@ -16,6 +16,7 @@ from baton.v1 import scheduler_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 READY_POLL_S = 0.05
+READY_CHECK = health_pb2.HealthCheckRequest(service="baton.v1.SchedulerService")
 
 OPTIONS = (
     *CHANNEL_OPTIONS,
@@ -80,11 +81,15 @@ def why_not_ready(cluster: scheduler_pb2.GetClusterResponse, model: str) -> str 
 
 def health_check(model: str) -> health_pb2.HealthCheckRequest:
     """How a key that may not read the cluster asks about a model."""
-    return health_pb2.HealthCheckRequest(service=f"baton.v1.SchedulerService/{model}")
+    return health_pb2.HealthCheckRequest(service=f"{READY_CHECK.service}/{model}")
+
+
+def is_serving(health: health_pb2.HealthCheckResponse) -> bool:
+    return health.status == health.SERVING
 
 
 def why_not_serving(health: health_pb2.HealthCheckResponse, model: str) -> str | None:
-    return None if health.status == health.SERVING else _not_joined(model)
+    return None if is_serving(health) else _not_joined(model)
 
 
 def _not_joined(model: str) -> str:

@@ -121,6 +121,7 @@ class Client:
         )
         self._channel = open_blocking_channel(address, self._certificates, calls.OPTIONS)
         self._stub = scheduler_pb2_grpc.SchedulerServiceStub(self._channel)
+        self._health: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
         self._driver = threading.Thread(target=self._drive, name="baton-client", daemon=True)
         self._driver.start()
 
@@ -170,6 +171,13 @@ class Client:
         request = build_message(scheduler_pb2.DrainWorkerRequest, worker=worker)
         self._call(self._stub.DrainWorker, request, timeout_s)
 
+    def is_ready(self, *, timeout_s: float = 10) -> bool:
+        """What the scheduler's /readyz says, and False if it does not answer. It needs no key."""
+        try:
+            return calls.is_serving(self._call(self._health.Check, calls.READY_CHECK, timeout_s))
+        except BatonError:
+            return False
+
     def wait_ready(self, model: str = "", *, timeout_s: float = 60) -> None:
         """Waits until the scheduler is up and can serve the model or, with none named, any."""
         deadline_s = time.monotonic() + timeout_s
@@ -203,8 +211,7 @@ class Client:
         except BatonError as error:
             if error.code is not grpc.StatusCode.PERMISSION_DENIED:
                 raise
-        stub: Any = health_pb2_grpc.HealthStub(self._channel)  # its type lists no methods
-        health = self._call(stub.Check, calls.health_check(model), timeout_s)
+        health = self._call(self._health.Check, calls.health_check(model), timeout_s)
         return calls.why_not_serving(health, model)
 
     def _call(

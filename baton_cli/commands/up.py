@@ -1,15 +1,17 @@
 import asyncio
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
 
+from baton.gateway import ApiSettings
 from baton.settings import SettingError, Settings, option
-from baton_cli.flags import Only, Origin, Without
+from baton_cli.flags import Origin, Without
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
+from baton_cli.local.front import Front
 from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
@@ -31,15 +33,20 @@ def run(
     worker: Annotated[WorkerSettings, Without("scheduler", "name", "kv_port", "kv_advertise")],
     server: Annotated[ServerSettings, Without("expect_workers")],
     core: CoreSettings,
-    process: Annotated[ProcessSettings, Only("log_level")],
+    api: ApiSettings,
+    process: Annotated[ProcessSettings, Without("exit_with_stdin")],
     config: Path | None,
     origin: Origin,
 ) -> None:
     if server.port and server.port == server.http_port:
         raise SettingError(f"--port and --http-port are both {server.port}; they must differ")
     console = Console(stderr=True)
+
+    def log(name: str, line: str) -> None:
+        say(console, f"{name:<10}| {line}")
+
     cluster = LocalCluster(
-        server,
+        replace(server, http_port=0),  # the one that was asked for is the front's
         core,
         worker,
         process,
@@ -47,10 +54,12 @@ def run(
         decode=size.decode,
         config=config,
         from_file=origin.from_file(),
-        log=lambda name, line: say(console, f"{name:<10}| {line}"),
+        log=log,
     )
+    front = Front(cluster, server, api, process, log)
     hint = shlex.join(["baton", "generate", *_how_to_connect(cluster, server), "--chat", "Hello"])
-    run_until_signal(_serve(cluster, worker.served_model_name or worker.model, hint, console))
+    model = worker.served_model_name or worker.model
+    run_until_signal(_serve(cluster, front, model, hint, console))
 
 
 def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
@@ -67,12 +76,15 @@ def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
     return [*words, "--tls"] if server.tls_cert and not server.tls_ca else words
 
 
-async def _serve(cluster: LocalCluster, model: str, hint: str, console: Console) -> None:
-    async with cluster:
+async def _serve(
+    cluster: LocalCluster, front: Front, model: str, hint: str, console: Console
+) -> None:
+    async with cluster, front.serving():
         say(console, f"Starting {', '.join(part.name for part in cluster.parts)} for {model}")
         await start_with_progress(cluster, console)
         # The one line on standard output, for a script to wait for.
-        ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {cluster.http_address}"
+        ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {front.address}"
         say(Console(), ready, "bold green")
+        say(console, f"The OpenAI API is at {front.url}/v1")
         say(console, f"Try: {hint}")
         await asyncio.Event().wait()

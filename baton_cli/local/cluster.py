@@ -68,6 +68,7 @@ class LocalCluster:
         self.address = join_address(host, server.port)
         self.http_address = join_address(host, server.http_port)
         self._https = server.tls_files() is not None
+        self.http_url = f"{'https' if self._https else 'http'}://{self.http_address}"
         process = replace(process, exit_with_stdin=True)
         # Nested settings, such as the tenants, can come only from the file.
         arguments = ["scheduler", f"--config={config}"] if config else ["scheduler"]

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 
+import openai
 import psutil
 import pytest
 
@@ -56,6 +57,11 @@ def up(tmp_path):
         one.process.communicate()
 
 
+def toy_text(prompt, max_tokens, **sampling):
+    token_ids = reference_answer(prompt, max_tokens, ignore_eos=True, **sampling)
+    return bytes(token for token in token_ids if token < 256).decode(errors="replace")
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -75,7 +81,8 @@ def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
             return connection.getresponse().status == 200
 
     assert is_ready()
-    with Client(cluster.address) as client:
+    sdk = openai.OpenAI(base_url=f"http://{cluster.http_address}/v1", api_key="-", max_retries=0)
+    with Client(cluster.address) as client, sdk:
 
         def workers():
             return {w.name: w for model in client.cluster().models for w in model.workers}
@@ -88,16 +95,54 @@ def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
         client.drain("decode-1")
         wait_until(lambda: "stays stopped" in cluster.log())
         stream = client.generate("go on", model="t", max_tokens=300, ignore_eos=True)
+        chat = {"model": "t", "messages": [{"role": "user", "content": "hi"}], "seed": 1}
+        events = sdk.chat.completions.create(
+            **chat, max_tokens=300, stream=True, extra_body={"ignore_eos": True}
+        )
         for name in ("decode-0", "scheduler"):
             read_tokens(stream, 3)
             dead = cluster.parts()[name]
             dead.kill()
             wait_until(lambda name=name, dead=dead: cluster.parts().get(name, dead) != dead)
         assert stream.result().token_ids == reference_answer("go on", 300, ignore_eos=True)
+        text = "".join(event.choices[0].delta.content or "" for event in events)
+        assert text == toy_text("user: hi\nassistant: ", 300, temperature=1, seed=1)
         wait_until(lambda: set(workers()) == {"decode-0", "prefill-0"})
         wait_until(is_ready)
     assert "decode-0  | restarting in 0.25 s: it was killed by SIGKILL" in cluster.log()
     assert "decode-1" not in cluster.parts()
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # as the package marks /v1/completions
+def test_the_openai_package_works_unchanged(up):
+    cluster = up("--prefill=0", "--toy-step-ms=0")
+    cluster.wait_ready()
+    url = f"http://{cluster.http_address}"
+    usual = {"model": "toy", "extra_body": {"ignore_eos": True}}
+    chat = usual | {"messages": [{"role": "user", "content": "hi"}], "max_completion_tokens": 40}
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as sdk:
+        assert [model.id for model in sdk.models.list()] == ["toy"]
+
+        whole = sdk.chat.completions.create(**chat, n=2, seed=7)
+        texts = [toy_text("user: hi\nassistant: ", 40, temperature=1, seed=s) for s in (7, 8)]
+        assert [choice.message.content for choice in whole.choices] == texts
+        assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (20, 80)
+
+        stop = next(letter for letter in texts[0][5:] if letter.isascii())
+        chat |= {"seed": 7, "stop": stop, "stream_options": {"include_usage": True}}
+        with sdk.chat.completions.stream(**chat) as stream:
+            streamed = stream.get_final_completion()
+        assert streamed.choices[0].message.content == texts[0].partition(stop)[0]
+        assert (streamed.choices[0].finish_reason, streamed.usage.prompt_tokens) == ("stop", 20)
+
+        plain = usual | {"prompt": [[97], [98]], "temperature": 0}
+        texts = [toy_text("a", 16), toy_text("b", 16)]
+        assert [choice.text for choice in sdk.completions.create(**plain).choices] == texts
+        choices = [chunk.choices[0] for chunk in sdk.completions.create(**plain, stream=True)]
+        assert ["".join(c.text for c in choices if c.index == i) for i in (0, 1)] == texts
+
+        with pytest.raises(openai.BadRequestError, match="suffix is not supported"):
+            sdk.completions.create(**plain, suffix="}")
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])

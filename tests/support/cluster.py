@@ -126,6 +126,7 @@ class Cluster:
         port, http_port = reserve_port(HOST, 0), reserve_port(HOST, 0)
         self.address, self.http_url = f"{HOST}:{port}", f"http://{HOST}:{http_port}"
         self.workers: dict[str, Part] = {}
+        self.gateways: list[Part] = []
         self.client = Client(self.address)
         self._ports = {"port": port, "http_port": http_port}
         self.scheduler = self._start_scheduler(flags)
@@ -140,6 +141,17 @@ class Cluster:
         flags = {"threads": 1, "device": "cpu"} | flags | {"name": name}
         self.workers[name] = self._start(name, role, flags, model=model, scheduler=self.address)
         return self.workers[name]
+
+    def add_gateway(self, **flags) -> Part:
+        """Starts `baton gateway`, whose `url` is ready once the cluster is."""
+        port = reserve_port(HOST, 0)
+        name = f"gateway-{len(self.gateways)}"
+        gateway = self._start(name, "gateway", flags, scheduler=self.address, http_port=port)
+        gateway.url = f"http://{HOST}:{port}"
+        self.gateways.append(gateway)
+        wait_until(lambda: "serving" in gateway.log() or gateway.process.poll(), "the gateway")
+        assert gateway.process.poll() is None, gateway.log()
+        return gateway
 
     def add_pair(self, **flags) -> tuple[Part, Part]:
         return self.add("prefill", **flags), self.add("decode", **flags)
@@ -179,7 +191,7 @@ class Cluster:
 
     def close(self):
         self.client.close()
-        for part in (*self.workers.values(), self.scheduler):
+        for part in (*self.gateways, *self.workers.values(), self.scheduler):
             part.kill()
 
     def __enter__(self):
@@ -188,7 +200,7 @@ class Cluster:
     def __exit__(self, failure, *_):
         self.close()
         if failure:
-            for part in (self.scheduler, *self.workers.values()):
+            for part in (self.scheduler, *self.workers.values(), *self.gateways):
                 print(f"--- {part.name}\n{part.log()[-4000:]}")
 
     def _start_scheduler(self, flags):

@@ -1,0 +1,150 @@
+"""Puts the gateway's parts together, starts them and stops them."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import socket
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from baton.channels import join_address
+from baton.client import AsyncClient, BatonError
+from baton.errors import StartupError
+from baton.gateway.api import Api
+from baton.gateway.catalog import Catalog
+from baton.gateway.door import Door
+from baton.gateway.intake import Intake
+from baton.gateway.probes import borrowed_probes, own_probes
+from baton.gateway.settings import ApiSettings, GatewaySettings
+from baton.gateway.visit import Tracer
+from baton.security import is_loopback
+from baton.tls import Certificates, Tls
+from baton.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+KEY_CHECK_S = 10.0
+
+_BACKLOG = 4096
+_GRACE_S = 2.0  # for cut-off answers to send their errors
+_FLUSH_S = 3.0  # for spans
+_OPEN_FILES = 65_536
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """What is not HTTP gets a 400. Its traceback would quote it, and so perhaps a key."""
+    faults = (HttpProcessingError, web.RequestPayloadError)
+    return not (record.exc_info and isinstance(record.exc_info[1], faults))
+
+
+log.addFilter(_is_our_fault)
+
+
+@contextlib.asynccontextmanager
+async def running(
+    settings: GatewaySettings,
+    api: ApiSettings,
+    *,
+    needs_keys: bool = False,
+    scheduler_url: str | None = None,
+) -> AsyncIterator[int]:
+    """Serves inside the block, on the port that it gives. Raises StartupError and SettingError.
+
+    With `needs_keys` the API is closed while the scheduler has no keys, as it is beyond loopback.
+    `scheduler_url` is for a scheduler that shares this port: its probes are served, and whoever
+    starts it has checked that it may listen here.
+    """
+    pair = Tls(cert=settings.https_cert, key=settings.https_key)
+    https = Certificates(pair).for_https() if pair.cert else None
+    exposed = not (settings.insecure or is_loopback(settings.host))
+    async with contextlib.AsyncExitStack() as stack:
+        tracing = Tracing("baton-gateway")
+        stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
+        client = await stack.enter_async_context(_connect(settings, api))
+        catalog, intake = Catalog(client, needs_keys or exposed), Intake(api)
+        stack.callback(catalog.close)
+        door = Door(Api(api, client, catalog, intake), client, intake, Tracer(tracing))
+        if scheduler_url:
+            probes = await stack.enter_async_context(borrowed_probes(scheduler_url))
+        else:
+            probes = own_probes(client, lambda: door.stopping)
+            if exposed:
+                await _check_exposure(settings, catalog)
+        runner = await stack.enter_async_context(_runner([*probes, *door.routes()]))
+        listener = _listen(settings.host, settings.http_port)
+        site = web.SockSite(runner, listener, ssl_context=https, backlog=_BACKLOG)
+        await site.start()
+        try:
+            yield listener.getsockname()[1]
+            door.stopping = True
+            await site.stop()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(intake.idle.wait(), settings.drain_timeout_s)
+        finally:
+            door.closed = True
+            await client.close()
+
+
+def _connect(settings: GatewaySettings, api: ApiSettings) -> AsyncClient:
+    try:
+        return AsyncClient(
+            settings.scheduler, tls=settings.tls_files(), resume_timeout_s=api.resume_timeout_s
+        )
+    except BatonError as error:
+        raise StartupError(error.message) from None
+
+
+async def _check_exposure(settings: GatewaySettings, catalog: Catalog) -> None:
+    """A gateway has no keys of its own, so the scheduler's are its credentials."""
+    deadline_s = time.monotonic() + KEY_CHECK_S
+    while (has_keys := await catalog.scheduler_has_keys()) is None:
+        if time.monotonic() > deadline_s:
+            break
+        await asyncio.sleep(0.1)
+    if not has_keys:
+        cause = "does not answer" if has_keys is None else "has none"
+        raise StartupError(
+            f"cannot listen on {settings.host!r}, which is not loopback, unless the scheduler has "
+            f"keys, and {settings.scheduler} {cause}: change --host, or pass --insecure"
+        )
+
+
+@contextlib.asynccontextmanager
+async def _runner(routes: list[web.RouteDef]) -> AsyncIterator[web.AppRunner]:
+    app = web.Application()
+    app.add_routes(routes)
+    runner = web.AppRunner(
+        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=_GRACE_S
+    )
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await runner.cleanup()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    _allow_many_connections()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, ValueError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number).lower() if number > 0 else "the host is unknown"
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {cause}; change --http-port or --host"
+        ) from None
+
+
+def _allow_many_connections() -> None:
+    """Each open request takes one, and the usual limit on open files is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

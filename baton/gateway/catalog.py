@@ -1,0 +1,84 @@
+"""What the scheduler's models can be asked for, and whether a key may ask at all."""
+
+import asyncio
+import time
+
+from grpc import StatusCode
+
+from baton.client import AsyncClient, BatonError
+from baton.gateway.errors import ApiError
+from baton.v1.scheduler_pb2 import ModelOffer
+
+FRESH_S = 1.0
+MAX_REMEMBERED_KEYS = 4096
+
+_TIMEOUT_S = 5.0
+_OUTAGES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
+
+
+class Catalog:
+    """Asks the scheduler at most once a second for each key, and bridges its outages.
+
+    With `needs_keys`, nobody is let through to a scheduler that would let anyone in.
+    """
+
+    def __init__(self, client: AsyncClient, needs_keys: bool) -> None:
+        self._client = client
+        self._needs_keys = needs_keys
+        self._has_keys: bool | None = None
+        self._offers: dict[str, ModelOffer] = {}  # by every name, of models that have had a worker
+        self._looks: dict[str, tuple[float, asyncio.Task[BatonError | None]]] = {}  # by key
+
+    async def admit(self, key: str) -> None:
+        """Turns a bad key away before its body is read. The scheduler checks it again."""
+        if self._needs_keys and not await self.scheduler_has_keys():
+            if self._has_keys is None:
+                raise ApiError(503, "unavailable", "no scheduler has answered yet")
+            message = "this port is closed while the scheduler has no keys; see --insecure"
+            raise ApiError(403, "keys_needed", message)
+        error = await self._look(key)
+        if error and error.code not in _OUTAGES:
+            raise BatonError(error.code, error.message, error.retry_after_s)
+
+    async def scheduler_has_keys(self) -> bool | None:
+        """As last heard. None: it has never answered."""
+        await self._look("")
+        return self._has_keys
+
+    def find(self, name: str) -> ModelOffer | None:
+        """None: it is unknown, or none of its workers has joined. Empty names the only model."""
+        return self._offers.get(name)
+
+    def close(self) -> None:
+        for _, task in self._looks.values():
+            task.cancel()
+
+    async def _look(self, key: str) -> BatonError | None:
+        now_s = time.monotonic()
+        look = self._looks.get(key)
+        if look is None or (look[1].done() and now_s - look[0] > FRESH_S):
+            self._looks.pop(key, None)
+            if len(self._looks) >= MAX_REMEMBERED_KEYS:
+                del self._looks[next(iter(self._looks))]
+            look = self._looks[key] = (now_s, asyncio.create_task(self._ask(key)))
+        return await asyncio.shield(look[1])  # others may wait for it when this caller has left
+
+    async def _ask(self, key: str) -> BatonError | None:
+        try:
+            offers = await self._client.list_models(api_key=key, timeout_s=_TIMEOUT_S)
+        except BatonError as error:
+            self._has_keys = error.code is StatusCode.UNAUTHENTICATED or self._has_keys
+            return error
+        if not key:
+            self._has_keys = False
+        # A scheduler that has just restarted knows less than this does.
+        if known := [offer for offer in offers if offer.context_tokens]:
+            self._offers = {name: offer for offer in known for name in names_of(offer)}
+            ready = known if len(known) == 1 else [offer for offer in known if offer.ready]
+            if len(ready) == 1:
+                self._offers[""] = ready[0]
+        return None
+
+
+def names_of(offer: ModelOffer) -> list[str]:
+    return [offer.name, *offer.aliases, *offer.adapters]

@@ -1,0 +1,88 @@
+"""Bounds the open requests and the memory that their bodies take."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from baton.gateway.errors import ApiError
+from baton.gateway.settings import ApiSettings
+from baton.gateway.visit import Visit
+
+MAX_HELD_BYTES = 512 * 2**20
+BODY_TIMEOUT_S = 60.0
+
+
+class Intake:
+    def __init__(self, settings: ApiSettings) -> None:
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._settings = settings
+        self._max_body_bytes = settings.max_body_mib * 2**20
+        self._open: set[Visit] = set()
+        self._held_bytes = 0
+
+    def enter(self, visit: Visit) -> None:
+        if len(self._open) >= (most := self._settings.max_open_requests):
+            raise _busy(f"the gateway is at its --max-open-requests of {most:,}")
+        self._open.add(visit)
+        self.idle.clear()
+
+    def leave(self, visit: Visit) -> None:
+        self._open.discard(visit)
+        self._held_bytes -= visit.held_bytes
+        if not self._open:
+            self.idle.set()
+
+    async def read_body(self, visit: Visit) -> dict[str, Any]:
+        self._check_size(visit.request.content_length or 0, "the body")
+        pieces = []
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                async for piece in visit.request.content.iter_any():
+                    self._hold(visit, len(piece), "the body")
+                    pieces.append(piece)
+        except TimeoutError:
+            message = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
+            raise ApiError(408, "body_timeout", message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "invalid_body", "the body is not encoded as it says") from None
+        return _parse(b"".join(pieces))
+
+    def hold_copies(self, visit: Visit, n: int) -> None:
+        """Each choice is a request with its own copy of the prompt."""
+        self._hold(visit, visit.held_bytes * (n - 1), f"the body times n of {n}")
+
+    def _hold(self, visit: Visit, more_bytes: int, what: str) -> None:
+        self._check_size(visit.held_bytes + more_bytes, what)
+        if self._held_bytes + more_bytes > MAX_HELD_BYTES:
+            raise _busy(f"the gateway's open requests take {MAX_HELD_BYTES // 2**20:,} MiB")
+        visit.held_bytes += more_bytes
+        self._held_bytes += more_bytes
+
+    def _check_size(self, size_bytes: int, what: str) -> None:
+        if size_bytes > self._max_body_bytes:
+            message = f"{what} is over the --max-body-mib of {self._settings.max_body_mib}"
+            raise ApiError(413, "request_too_large", f"{message}; send less")
+
+
+def _busy(cause: str) -> ApiError:
+    return ApiError(429, "rate_limit_exceeded", f"{cause}; retry later")
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(data)  # which takes UTF-16 and a byte order mark too
+    except json.JSONDecodeError as error:
+        _refuse(f"is not JSON: {error.msg} at line {error.lineno}, column {error.colno}")
+    except UnicodeDecodeError as error:
+        _refuse(f"is not UTF-8 at byte {error.start}")
+    except (ValueError, RecursionError):
+        _refuse("has a number that is too long, or is nested too deeply")
+    return body if isinstance(body, dict) else _refuse("must be a JSON object")
+
+
+def _refuse(complaint: str) -> NoReturn:
+    raise ApiError(400, "invalid_json", f"the body {complaint}") from None

@@ -1,0 +1,86 @@
+"""Sends a request as it is to a server that Baton schedules, and brings its reply back."""
+
+import json
+from typing import Any
+
+from aiohttp import web
+
+from baton.client import AsyncStream, Passthrough, Reply, RequestOptions
+from baton.gateway.errors import RETRY_AFTER_S, ApiError
+from baton.gateway.fields import INT32_MAX, Json, is_list_of
+from baton.gateway.standing import OWN_FIELDS
+from baton.gateway.visit import EVENT_STREAM, Visit
+from baton.v1.scheduler_pb2 import ModelOffer
+
+# What an image costs depends on the model, and hardly on the size of its file.
+MEDIA_TOKENS = 1024
+
+_BYTES_PER_TOKEN = 4
+_MEDIA = ("image_url", "image_embeds", "input_audio", "audio_url", "video_url", "file")
+_PROMPT_FIELDS = ("messages", "prompt", "suffix", "tools", "functions", "documents")
+
+
+def as_passthrough(path: str, body: Json, offer: ModelOffer | None) -> RequestOptions:
+    """Only the server knows what is valid, so nothing is refused for its estimated size."""
+    sent = {name: value for name, value in body.items() if name not in OWN_FIELDS}
+    if offer and sent.get("model") not in list(offer.adapters):
+        sent["model"] = offer.name  # the server knows none of Baton's aliases
+    try:
+        data = json.dumps(sent, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+        estimate = sum(_tokens(sent[name]) for name in _PROMPT_FIELDS if name in sent)
+    except (ValueError, RecursionError):
+        message = "the body has a number that is not finite, half a character, or too many levels"
+        raise ApiError(400, "invalid_json", message) from None
+    context_tokens = offer.context_tokens if offer else INT32_MAX
+    prompt_tokens = max(min(estimate, context_tokens - 1), 1)
+    output_tokens = _output_tokens(sent)
+    return {
+        "passthrough": Passthrough(path, data, prompt_tokens),
+        "max_tokens": output_tokens and min(output_tokens, context_tokens - prompt_tokens),
+    }
+
+
+async def relay_reply(visit: Visit, stream: AsyncStream) -> web.StreamResponse:
+    first = await stream.read()
+    reply = _checked(first.reply if first else None)
+    if not reply.content_type.startswith(EVENT_STREAM):
+        # Held back until it is whole, so that one that is cut off gets an error's status.
+        reply = _checked((await stream.result()).reply)
+        headers = visit.headers() | {"Content-Type": reply.content_type or "application/json"}
+        if reply.status in (429, 503):
+            headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
+        return web.Response(status=reply.status, body=reply.data, headers=headers)
+    response = await visit.begin(reply.content_type, reply.status)
+    await response.write(reply.data)
+    while piece := await stream.read():
+        if piece.reply:
+            await response.write(piece.reply.data)
+    return response
+
+
+def _checked(reply: Reply | None) -> Reply:
+    if reply is None or not 200 <= reply.status <= 599 or not reply.content_type.isprintable():
+        raise ApiError(502, "bad_reply", "the model's server gave no valid HTTP reply")
+    return reply
+
+
+def _tokens(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value.encode()) // _BYTES_PER_TOKEN + 1
+    if isinstance(value, dict):
+        if value.get("type") in _MEDIA:
+            return MEDIA_TOKENS
+        return len(value) + sum(map(_tokens, value.values()))
+    return sum(map(_tokens, value)) if isinstance(value, list) else 1
+
+
+def _output_tokens(body: Json) -> int | None:
+    """Of all choices together."""
+    each = _count(body.get("max_completion_tokens")) or _count(body.get("max_tokens"))
+    prompt = body.get("prompt")
+    prompts = len(prompt) if isinstance(prompt, list) and not is_list_of(int, prompt) else 1
+    return each and each * prompts * (_count(body.get("n")) or 1)
+
+
+def _count(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,44 @@
+"""A gateway as a process's main job: its signals, and its end."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+
+from baton.channels import join_address
+from baton.gateway.app import running
+from baton.gateway.settings import ApiSettings, GatewaySettings
+from baton.interpreter import tune_interpreter
+from baton.security import is_loopback
+
+log = logging.getLogger(__name__)
+
+
+async def run_process(settings: GatewaySettings, api: ApiSettings) -> None:
+    """The first signal lets open requests finish, and a second cuts them off."""
+    serving, stop = asyncio.Event(), asyncio.Event()
+    task = asyncio.create_task(_serve(settings, api, serving, stop))
+
+    def on_signal() -> None:
+        if stop.is_set() or not serving.is_set():
+            task.cancel()
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+
+
+async def _serve(
+    settings: GatewaySettings, api: ApiSettings, serving: asyncio.Event, stop: asyncio.Event
+) -> None:
+    async with running(settings, api) as port:
+        tune_interpreter()
+        serving.set()
+        url = f"{'https' if settings.https_cert else 'http'}://{join_address(settings.host, port)}"
+        log.info("serving the OpenAI API at %s/v1 for the scheduler at %s", url, settings.scheduler)
+        if not settings.https_cert and not is_loopback(settings.host):
+            log.warning("there is no --https-cert, so prompts and keys arrive in plain text")
+        await stop.wait()
+        log.info("stopping; open requests have %g s to finish", settings.drain_timeout_s)

@@ -1,0 +1,73 @@
+"""What can be set on a gateway."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.channels import check_address
+from baton.security import TlsSettings
+from baton.settings import SettingError, Settings, option
+
+_TIER_STEP = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings(Settings):
+    """How the OpenAI API behaves, in a gateway or under `baton up`."""
+
+    fast_priority: int | None = option(
+        None,
+        "The priority of the service tiers 'priority' and 'fast'. By default, urgent by 10.",
+        minimum=-(2**31),
+        maximum=2**31 - 1,
+    )
+    flex_priority: int | None = option(
+        None,
+        "The priority of the service tier 'flex'. By default, less urgent than 0 by 10.",
+        minimum=-(2**31),
+        maximum=2**31 - 1,
+    )
+    higher_priority_first: bool = option(False, "Treat a higher priority value as more urgent.")
+    # It must fit a gRPC message, with room for a resumed answer.
+    max_body_mib: int = option(32, "The largest body of an HTTP request.", minimum=1, maximum=56)
+    max_open_requests: int = option(
+        16_384, "HTTP requests that may be open at once. More get 429.", minimum=1
+    )
+    resume_timeout_s: float = option(
+        60.0, "How long an HTTP request waits for a scheduler that went away.", minimum=0
+    )
+
+    def tier_priorities(self) -> dict[str, int | None]:
+        """By `service_tier`. None leaves the priority to the scheduler."""
+        urgent = _TIER_STEP if self.higher_priority_first else -_TIER_STEP
+        fast = urgent if self.fast_priority is None else self.fast_priority
+        flex = -urgent if self.flex_priority is None else self.flex_priority
+        usual = dict.fromkeys(("auto", "default", "scale"))
+        return {**usual, "flex": flex, "priority": fast, "fast": fast}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(TlsSettings):
+    """Where a gateway listens, and which scheduler it calls. The --tls flags are for that call."""
+
+    scheduler: str = option("127.0.0.1:50051", "HOST:PORT of the scheduler.")
+    host: str = option("127.0.0.1", "Address to listen on.")
+    http_port: int = option(
+        8080,
+        "Port of the OpenAI API, /healthz and /readyz. 0 picks a free one.",
+        minimum=0,
+        maximum=65535,
+    )
+    https_cert: Path | None = option(None, "PEM file of the certificate to serve HTTPS with.")
+    https_key: Path | None = option(None, "PEM file of that certificate's private key.")
+    insecure: bool = option(
+        False, "Allow listening beyond loopback when the scheduler has no keys."
+    )
+    drain_timeout_s: float = option(
+        30.0, "How long to wait after SIGTERM for open requests to finish.", minimum=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_address(self.scheduler, "--scheduler")
+        if bool(self.https_cert) != bool(self.https_key):
+            raise SettingError("--https-cert and --https-key go together")

@@ -1,0 +1,104 @@
+"""One HTTP request, from its arrival to its reply: its ids, its span and its streams."""
+
+import secrets
+import time
+from typing import Any
+
+from aiohttp import web
+
+from baton.client import AsyncClient, AsyncStream, RequestOptions
+from baton.client.request import Prompt
+from baton.gateway.errors import ApiError
+from baton.gateway.shapes import dumps, event
+from baton.tracing import Span, Tracing
+
+EVENT_STREAM = "text/event-stream"
+
+_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
+_SAMPLED_PARENT = f"00-{1:032x}-{1:016x}-01"
+
+
+class Tracer:
+    """Says which trace context a request's calls to the scheduler carry."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        self.tracing = tracing
+        self.exports = tracing.begin("", _SAMPLED_PARENT).sampled
+
+
+class Visit:
+    def __init__(self, request: web.Request, client: AsyncClient, tracer: Tracer) -> None:
+        self.request = request
+        self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
+        self.model = ""
+        self.held_bytes = 0
+        self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
+        self._client = client
+        self._streams: list[AsyncStream] = []
+        self._start_s = time.monotonic()
+        resource = request.match_info.route.resource
+        self._route = resource.canonical if resource else ""
+        self._name = f"{request.method} {self._route}" if resource else "HTTP"
+        parent, state = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
+        parent, state = (value if value.isascii() else "" for value in (parent, state))
+        self._tracing = tracer.tracing
+        self._trace = self._tracing.begin(self._name, parent, state)
+        # A gateway that exports nothing must not tell the scheduler not to, so it stands aside.
+        parent = self._trace.traceparent if tracer.exports else parent
+        self._context: RequestOptions = {"traceparent": parent, "tracestate": state}
+
+    def generate(self, prompt: Prompt | None, options: RequestOptions) -> AsyncStream:
+        """The first has the visit's id, and others a number after it. All end with the visit."""
+        request_id = f"{self.id}-{len(self._streams)}" if self._streams else self.id
+        options = options | self._context | {"request_id": request_id}
+        self._streams.append(self._client.generate(prompt, **options))
+        return self._streams[-1]
+
+    @property
+    def trace_id(self) -> str:
+        return (self._streams and self._streams[0].trace_id) or self._trace.trace_hex
+
+    def headers(self) -> dict[str, str]:
+        return {"X-Request-Id": self.id, "X-Trace-Id": self.trace_id}
+
+    def json(self, value: object, status: int = 200, **headers: str) -> web.Response:
+        return web.Response(
+            status=status,
+            body=dumps(value).encode(),
+            content_type="application/json",
+            headers=self.headers() | headers,
+        )
+
+    async def begin(self, content_type: str, status: int = 200) -> web.StreamResponse:
+        """Sends the head of a streamed reply. After it, an error can only be an event."""
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = self.headers() | unbuffered | {"Content-Type": content_type}
+        self.response = web.StreamResponse(status=status, headers=headers)
+        await self.response.prepare(self.request)
+        return self.response
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        body = {"error": error.fields() | {"request_id": self.id, "trace_id": self.trace_id}}
+        if self.response is None:
+            return self.json(body, error.status, **error.headers())
+        # The blank line ends any event that a server left half written.
+        await self.response.write(f"\n\n{event(body)}".encode())
+        return self.response
+
+    def end(self, status: int, error_code: str | None) -> None:
+        for stream in self._streams:
+            stream.cancel()
+        if not self._trace.sampled:
+            return
+        attributes: dict[str, Any] = {
+            "http.request.method": self.request.method,
+            "http.route": self._route,
+            "http.response.status_code": status,
+            "gen_ai.response.id": self.id,
+            "gen_ai.request.model": self.model,
+            "error.type": error_code,
+        }
+        kept = {name: value for name, value in attributes.items() if value}
+        times_s = (self._start_s, time.monotonic())
+        span = Span(self._name, self._trace, *times_s, kept, error=error_code, is_server=True)
+        self._tracing.export(lambda: [span])

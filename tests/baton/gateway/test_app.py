@@ -1,0 +1,147 @@
+"""The gateway before a real scheduler: keys, TLS, traces, probes, and stopping."""
+
+import asyncio
+import contextlib
+import ssl
+
+import aiohttp
+import pytest
+
+from baton.errors import StartupError
+from baton.gateway import app
+from tests.support.collector import Collector
+from tests.support.gateway_rig import TEXT, gateway
+from tests.support.secured import ACME, KEYS, Authority, configured
+from tests.support.server_rig import serving, until
+
+ASK = {"prompt": "ab", "max_tokens": 4}
+TRACE_ID, CALLER_ID = "12" * 16, "34" * 8
+
+
+def address(rig):
+    return f"127.0.0.1:{rig.port}"
+
+
+async def test_it_is_ready_when_its_scheduler_is():
+    async with serving() as rig, gateway(address(rig)) as caller:
+        assert [(await caller.get(p)).status for p in ("/healthz", "/readyz")] == [200, 503]
+        await rig.worker()
+        assert [(await caller.get(p)).status for p in ("/readyz", "/health")] == [200, 200]
+
+
+async def test_with_no_scheduler_it_lives_and_says_503(scheduler):
+    await scheduler.stop()
+    async with gateway(scheduler.address) as caller:
+        assert [(await caller.get(p)).status for p in ("/healthz", "/readyz")] == [200, 503]
+        for got in (await caller.get("/v1/models"), await caller.post(TEXT, ASK)):
+            assert (got.status, got.headers["Retry-After"]) == (503, "1")
+
+
+async def test_the_schedulers_refusals_are_put_in_openai_terms():
+    async with serving() as rig, gateway(address(rig)) as caller:
+        await rig.worker()
+        error = (await caller.post(TEXT, ASK | {"top_p": 2})).error
+        assert (error["param"], error["message"][:15]) == ("top_p", "top_p must be a")
+        got = await caller.post(TEXT, ASK | {"max_tokens": 2**22, "stream": True})
+        assert (got.status, got.error["code"]) == (400, "context_length_exceeded")
+        got = await caller.post(TEXT, ASK | {"model": "other"})
+        assert (got.status, got.error["code"]) == (404, "model_not_found")
+
+
+async def test_a_key_decides_the_tenant_and_how_urgent_it_may_be(tmp_path):
+    async with (
+        configured(tmp_path, **KEYS) as rig,
+        gateway(address(rig), needs_keys=True) as caller,
+    ):
+        worker = await rig.worker(steps=0)
+        for value in ("", "Bearer sk-wrong", "Bearer é", f"Basic {ACME}"):
+            headers = {"Authorization": value}
+            listed = await caller.get("/v1/models", headers=headers)
+            for got in (listed, await caller.post(TEXT, b"never read", headers)):
+                assert (got.status, got.error["code"]) == (401, "invalid_api_key")
+        acme = {"Authorization": f"Bearer {ACME}"}
+        assert (await caller.post(TEXT, ASK | {"priority": -6}, acme)).status == 403
+        body = ASK | {"tenant": "globex", "request_id": "r"}
+        call = asyncio.create_task(caller.post(TEXT, body, acme))
+        assert list(await until(rig.requests)) == [("acme", "r")]
+        worker.allow()
+        assert (await call).json["choices"][0]["text"] == "abab"
+
+
+async def test_it_listens_beyond_loopback_only_if_the_scheduler_has_keys(tmp_path, monkeypatch):
+    def stop(*_):
+        raise StartupError("past the guard")
+
+    async def outcome(scheduler, **values):
+        with pytest.raises(StartupError) as caught:
+            async with gateway(scheduler, **values):
+                pass
+        return str(caught.value)
+
+    monkeypatch.setattr(app, "is_loopback", lambda _: False)
+    monkeypatch.setattr(app, "_listen", stop)
+    async with serving() as rig:
+        assert "has none: change --host, or pass --insecure" in await outcome(address(rig))
+        assert await outcome(address(rig), insecure=True) == "past the guard"
+    async with configured(tmp_path, **KEYS) as rig:
+        assert await outcome(address(rig)) == "past the guard"
+    monkeypatch.setattr(app, "KEY_CHECK_S", 0)
+    assert "does not answer" in await outcome(address(rig))
+
+
+async def test_a_port_that_needs_keys_is_closed_while_the_scheduler_has_none(scheduler):
+    async with gateway(scheduler.address, needs_keys=True) as caller:
+        got = await caller.post(TEXT, ASK, {"Authorization": "Bearer any"})
+        assert (got.status, got.error["code"], scheduler.calls) == (403, "keys_needed", 0)
+
+
+async def test_it_serves_https(scheduler, tmp_path):
+    tls = Authority(tmp_path).issue()
+    async with gateway(scheduler.address, https_cert=tls.cert, https_key=tls.key) as caller:
+        got = await caller.get("/v1/models", ssl=ssl.create_default_context(cafile=tls.ca))
+        assert got.json["data"][0]["id"] == "own"
+
+
+@pytest.mark.parametrize("gateway_exports", [True, False])
+async def test_the_callers_trace_goes_on_through_the_gateway(monkeypatch, gateway_exports):
+    with Collector() as collector:
+        for name, value in collector.env.items():
+            monkeypatch.setenv(name, value)
+        async with serving() as rig:
+            if not gateway_exports:
+                monkeypatch.undo()
+            async with gateway(address(rig)) as caller:
+                await rig.worker()
+                got = await caller.post(TEXT, ASK, {"traceparent": f"00-{TRACE_ID}-{CALLER_ID}-01"})
+                fresh = await caller.post(TEXT, ASK)
+    assert got.headers["X-Trace-Id"] == TRACE_ID
+    assert "baton.request" in [span.name for span in collector.spans[fresh.headers["X-Trace-Id"]]]
+    trace = collector.wait_for(TRACE_ID)
+    root = trace.root
+    assert (root.parent_id, root.attributes["gen_ai.response.id"]) == (CALLER_ID, got.json["id"])
+    if gateway_exports:
+        assert (root.name, root.resource["service.name"]) == (f"POST {TEXT}", "baton-gateway")
+        assert trace.names == ["baton.request"]
+    else:
+        assert root.name == "baton.request"
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+async def test_a_stop_lets_open_answers_finish_for_a_while(scheduler, in_time):
+    async with contextlib.AsyncExitStack() as stack:
+        rig = gateway(scheduler.address, drain_timeout_s=60 if in_time else 0)
+        url = (await stack.enter_async_context(rig)).url
+        async with aiohttp.ClientSession() as session:
+            call = asyncio.ensure_future(session.post(url + TEXT, json=ASK | {"stream": True}))
+            start = await scheduler.accept()
+            scheduler.emit(start, [1], "x")
+            response = await call
+            stopping = asyncio.create_task(stack.aclose())
+            with pytest.raises(aiohttp.ClientConnectionError):
+                while True:
+                    await session.get(f"{url}/healthz", headers={"Connection": "close"})
+            if in_time:
+                scheduler.end(start)
+            last = (await response.text()).split("data: ")[-1]
+            assert ("[DONE]" if in_time else "the gateway has stopped") in last
+            await stopping
