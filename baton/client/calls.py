@@ -20,8 +20,6 @@ READY_CHECK = health_pb2.HealthCheckRequest(service="baton.v1.SchedulerService")
 
 OPTIONS = (
     *CHANNEL_OPTIONS,
-    # Despite its name, this is how long one attempt to connect may take. The default is 20 s.
-    ("grpc.min_reconnect_backoff_ms", 5000),
     # Or a new client inherits the backoff of any other that has failed to reach the address.
     ("grpc.use_local_subchannel_pool", 1),
 )
