@@ -1,0 +1,52 @@
+"""Short ways to write orders."""
+
+from baton.conformance.attempt import Attempt
+from baton.conformance.source import Offer
+from baton.v1 import worker_pb2 as pb
+
+
+def place(attempt: Attempt) -> pb.Order:
+    return pb.Order(place=attempt.place)
+
+
+def batch(*chunks: tuple[Attempt, int, int]) -> pb.Order:
+    ranges = [pb.Chunk(attempt=attempt.id, start=start, end=end) for attempt, start, end in chunks]
+    return pb.Order(batch=pb.Batch(chunks=ranges))
+
+
+def grant(attempt: Attempt, position: int | None = None) -> pb.Order:
+    """By default, just enough to finish: the last token never gets KV."""
+    position = attempt.limit - 1 if position is None else position
+    return pb.Order(grants=pb.Grants(attempts=[attempt.id], positions=[position]))
+
+
+def pull(attempt: Attempt, address: str, offer: Offer) -> pb.Order:
+    order = pb.Pull(
+        attempt=attempt.id,
+        source_address=address,
+        source_attempt=offer.attempt,
+        source_secret=offer.whole.secret,
+        end=attempt.length - 1,
+    )
+    return pb.Order(pull=order)
+
+
+def redeem(attempt: Attempt, ticket: bytes) -> pb.Order:
+    end = attempt.place.prompt_tokens - 1
+    return pb.Order(pull=pb.Pull(attempt=attempt.id, end=end, ticket=ticket))
+
+
+def pause(attempt: Attempt) -> pb.Order:
+    return pb.Order(pause=attempt.id)
+
+
+def swap_out(attempt: Attempt) -> pb.Order:
+    return pb.Order(swap_out=attempt.id)
+
+
+def swap_in(attempt: Attempt) -> pb.Order:
+    return pb.Order(swap_in=attempt.id)
+
+
+def release(attempt: Attempt) -> pb.Order:
+    return pb.Order(release=attempt.id)

@@ -1,0 +1,68 @@
+"""Every rule, in the order of checking: each comes after those that it builds on."""
+
+from baton.conformance.rules import (
+    answers,
+    epochs,
+    granting,
+    joining,
+    prefilling,
+    pulling,
+    self_paced,
+    serving,
+    sharing,
+    yielding,
+)
+from baton.conformance.rules.rule import Rule
+
+__all__ = ["HANDSHAKE", "RULES", "Rule"]
+
+HANDSHAKE = (joining.hello, joining.tokenizer)
+
+RULES = (
+    *HANDSHAKE,
+    joining.heartbeats,
+    answers.whole_request,
+    yielding.release,
+    answers.max_tokens,
+    answers.stop_tokens,
+    granting.grant_limit,
+    granting.lock_step,
+    granting.early_grant,
+    granting.zero_grant,
+    granting.step_samples,
+    prefilling.batch_order,
+    prefilling.empty_batch,
+    prefilling.chunks,
+    prefilling.skipped_chunk,
+    answers.side_by_side,
+    answers.recompute,
+    answers.seeds,
+    answers.logprobs,
+    answers.penalties,
+    yielding.crossed_orders,
+    yielding.pause,
+    yielding.pause_in_prefill,
+    yielding.swap,
+    sharing.prefix_sharing,
+    sharing.prefix_cache,
+    serving.kv_read,
+    serving.kv_secret,
+    serving.kv_refusals,
+    serving.kv_confirm,
+    pulling.pull,
+    pulling.slow_pull,
+    pulling.failed_pull,
+    pulling.pull_what_is_lacking,
+    pulling.prefetch,
+    self_paced.passthrough,
+    self_paced.passthrough_error,
+    self_paced.hand_off,
+    self_paced.ticket,
+    self_paced.own_requests,
+    joining.heartbeats_in_steps,
+    epochs.reattach,
+    epochs.new_epoch,
+    epochs.cache_kept,
+    epochs.leaving,
+    epochs.drain,
+)

@@ -1,0 +1,67 @@
+"""Decoding under grants. The audit of each report catches a token that had no leave."""
+
+from baton.conformance import orders
+from baton.conformance.attempt import FINISHED
+from baton.conformance.results import Broken
+from baton.conformance.rules.rule import STEPPED, able, rule
+from baton.conformance.trial import Trial
+
+
+@rule(STEPPED)
+async def grant_limit(t: Trial) -> None:
+    """A sequence decodes up to its grant, which is an absolute position, and no further."""
+    attempt = await t.begin(t.attempt())
+    await t.settle()
+    for tokens in (3, 2):
+        await t.advance(attempt, tokens)
+        await t.settle()
+
+
+@rule(STEPPED)
+async def lock_step(t: Trial) -> None:
+    """Grants of one token give one token each, and the same answer."""
+    reference = await t.reference()
+    attempt = await t.begin(t.attempt())
+    while not attempt.ended:
+        await t.advance(attempt, 1)
+    t.compare(attempt, reference, "in lock-step", "A sequence that waits must keep its state.")
+
+
+@rule(STEPPED)
+async def early_grant(t: Trial) -> None:
+    """A grant that comes before the prompt is computed takes effect afterwards."""
+    attempt = t.attempt()
+    t.place(attempt, orders.grant(attempt))
+    await t.settle()
+    await t.chunk(attempt, 0, attempt.length)
+    what = f"{attempt} to use the grant that came before its last chunk; keep such a grant"
+    await t.until(lambda: attempt.ended, what)
+    await t.expect(attempt, FINISHED)
+
+
+@rule(STEPPED, able("pause"))
+async def zero_grant(t: Trial) -> None:
+    """A grant of 0 stops a sequence until its next grant, with no report."""
+    reference = await t.reference()
+    attempt = await t.begin(t.attempt())
+    t.order(orders.grant(attempt), orders.grant(attempt, 0))
+    await t.settle()
+    await t.finish(attempt)
+    t.compare(attempt, reference, "after a grant of 0", "A stopped sequence keeps its KV.")
+
+
+@rule(STEPPED)
+async def step_samples(t: Trial) -> None:
+    """Each step's report says what the step did, from which the scheduler learns its costs."""
+    attempt = t.attempt(t.new_prompt(8))
+    t.place(attempt)
+    fresh = await t.chunk(attempt, 0, attempt.length)
+    await t.finish(attempt)
+    steps = [beat.step for beat in t.beats if beat.step]
+    told = sum(step.chunk_tokens for step in steps), sum(step.decodes for step in steps)
+    if told != (done := (fresh, len(attempt.output) - 1)):
+        raise Broken(
+            f"Its StepSamples add up to {told[0]} chunk_tokens and {told[1]} decodes, for a "
+            f"request that took {done[0]} and {done[1]}. Set `step` in each step's report. The "
+            "token that a chunk samples is no decode."
+        )

@@ -1,0 +1,84 @@
+"""Plays the worker that KV is pulled from. It serves bytes that the worker under test computed."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from baton.v1 import kv_pb2
+from baton.v1 import worker_pb2 as pb
+from baton.v1.kv_pb2_grpc import KvServiceServicer
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@dataclass(eq=False)
+class Offer:
+    """The KV of one attempt, and what has been asked of it."""
+
+    whole: kv_pb2.KvRange
+    block_tokens: int
+    blocks: list[bytes]
+    lost_after_blocks: int | None = None  # then the attempt is gone, as if it had been released
+    flowing: asyncio.Event = field(default_factory=asyncio.Event)  # a Read waits for it
+    reads: list[kv_pb2.KvRange] = field(default_factory=list)
+
+    @property
+    def attempt(self) -> int:
+        return self.whole.attempt
+
+
+def whole_range(model: pb.ModelInfo, attempt: int, secret: bytes, end: int) -> kv_pb2.KvRange:
+    block_bytes = model.kv_bytes_per_token * model.block_tokens
+    return kv_pb2.KvRange(
+        attempt=attempt, secret=secret, end=end, weights=model.weights, block_bytes=block_bytes
+    )
+
+
+class Source(KvServiceServicer):
+    def __init__(self) -> None:
+        self.offers: dict[int, Offer] = {}
+
+    async def Read(
+        self, request: kv_pb2.ReadRequest, context: _Context
+    ) -> AsyncIterator[kv_pb2.ReadResponse]:
+        wanted = request.range
+        offer = await self._find(wanted, context)
+        offer.reads.append(wanted)
+        await offer.flowing.wait()
+        for index in range(
+            wanted.start // offer.block_tokens, -(-wanted.end // offer.block_tokens)
+        ):
+            if offer.lost_after_blocks is not None and index >= offer.lost_after_blocks:
+                await context.abort(grpc.StatusCode.NOT_FOUND, "the source has lost the attempt")
+            yield kv_pb2.ReadResponse(data=offer.blocks[index])
+
+    async def Locate(
+        self, request: kv_pb2.LocateRequest, context: _Context
+    ) -> kv_pb2.LocateResponse:
+        """It names no pool, which sends the caller to Read."""
+        wanted = request.range
+        size = (await self._find(wanted, context)).block_tokens
+        return kv_pb2.LocateResponse(blocks=range(wanted.start // size, -(-wanted.end // size)))
+
+    async def Confirm(
+        self, request: kv_pb2.ConfirmRequest, context: _Context
+    ) -> kv_pb2.ConfirmResponse:
+        await self._find(request.range, context)
+        return kv_pb2.ConfirmResponse()
+
+    async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Offer:
+        offer = self.offers.get(wanted.attempt)
+        if offer is None or wanted.secret != offer.whole.secret:
+            words = "the range must carry the order's source_attempt and source_secret"
+            await context.abort(grpc.StatusCode.NOT_FOUND, words)
+        whole = offer.whole
+        if (wanted.weights, wanted.block_bytes) != (whole.weights, whole.block_bytes):
+            words = f"the range must carry Hello's weights, and block_bytes {whole.block_bytes}"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, words)
+        if wanted.start % offer.block_tokens or wanted.end > whole.end:
+            words = f"the range must start at a block's start, and end by token {whole.end}"
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, words)
+        return offer
