@@ -86,13 +86,13 @@ class Api:
     ) -> web.StreamResponse:
         if offer and not offer.passthrough:
             raise _refusal(unsupported)
-        stream = visit.generate(None, options | as_passthrough(visit.request.path, body, offer))
+        stream = visit.generate(None, options | as_passthrough(visit.request.path, body))
         try:
             return await relay_reply(visit, stream)
         except BatonError as error:
-            # The model's first worker joined while the request waited.
-            if error.code is StatusCode.INVALID_ARGUMENT and "passthrough" in error.message:
-                raise _refusal(unsupported) if offer is None else error from None
+            # What the model offers became known while the request waited.
+            if error.code is StatusCode.INVALID_ARGUMENT and "takes a passthrough" in error.message:
+                raise _refusal(unsupported) from None
             raise
 
 

@@ -77,7 +77,8 @@ class Door:
             if self.closed:
                 return ApiError(503, "unavailable", "the gateway has stopped; send it again")
             return from_baton(error)
-        log.error("request %s failed", visit.id, exc_info=error)
+        ids = {"request_id": visit.id, "trace_id": visit.trace_id}
+        log.error("a request failed", exc_info=error, extra=ids)
         return ApiError(500, "internal_error", "the gateway failed; its log has the cause")
 
 

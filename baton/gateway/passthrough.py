@@ -10,7 +10,6 @@ from baton.gateway.errors import RETRY_AFTER_S, ApiError
 from baton.gateway.fields import INT32_MAX, Json, is_list_of
 from baton.gateway.standing import OWN_FIELDS
 from baton.gateway.visit import EVENT_STREAM, Visit
-from baton.v1.scheduler_pb2 import ModelOffer
 
 # What an image costs depends on the model, and hardly on the size of its file.
 MEDIA_TOKENS = 1024
@@ -20,24 +19,16 @@ _MEDIA = ("image_url", "image_embeds", "input_audio", "audio_url", "video_url", 
 _PROMPT_FIELDS = ("messages", "prompt", "suffix", "tools", "functions", "documents")
 
 
-def as_passthrough(path: str, body: Json, offer: ModelOffer | None) -> RequestOptions:
-    """Only the server knows what is valid, so nothing is refused for its estimated size."""
+def as_passthrough(path: str, body: Json) -> RequestOptions:
+    """Only the server knows what is valid, so a field that makes no sense counts for nothing."""
     sent = {name: value for name, value in body.items() if name not in OWN_FIELDS}
-    if offer and sent.get("model") not in list(offer.adapters):
-        sent["model"] = offer.name  # the server knows none of Baton's aliases
     try:
         data = json.dumps(sent, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
         estimate = sum(_tokens(sent[name]) for name in _PROMPT_FIELDS if name in sent)
     except (ValueError, RecursionError):
         message = "the body has a number that is not finite, half a character, or too many levels"
         raise ApiError(400, "invalid_json", message) from None
-    context_tokens = offer.context_tokens if offer else INT32_MAX
-    prompt_tokens = max(min(estimate, context_tokens - 1), 1)
-    output_tokens = _output_tokens(sent)
-    return {
-        "passthrough": Passthrough(path, data, prompt_tokens),
-        "max_tokens": output_tokens and min(output_tokens, context_tokens - prompt_tokens),
-    }
+    return {"passthrough": Passthrough(path, data, estimate), "max_tokens": _output_tokens(sent)}
 
 
 async def relay_reply(visit: Visit, stream: AsyncStream) -> web.StreamResponse:
@@ -79,7 +70,7 @@ def _output_tokens(body: Json) -> int | None:
     each = _count(body.get("max_completion_tokens")) or _count(body.get("max_tokens"))
     prompt = body.get("prompt")
     prompts = len(prompt) if isinstance(prompt, list) and not is_list_of(int, prompt) else 1
-    return each and each * prompts * (_count(body.get("n")) or 1)
+    return each and min(each * prompts * (_count(body.get("n")) or 1), INT32_MAX)
 
 
 def _count(value: object) -> int | None:

@@ -27,8 +27,8 @@ class ApiSettings(Settings):
         maximum=2**31 - 1,
     )
     higher_priority_first: bool = option(False, "Treat a higher priority value as more urgent.")
-    # It must fit a gRPC message, with room for a resumed answer.
-    max_body_mib: int = option(32, "The largest body of an HTTP request.", minimum=1, maximum=56)
+    # The scheduler takes no larger prompt or passthrough.
+    max_body_mib: int = option(32, "The largest body of an HTTP request.", minimum=1, maximum=32)
     max_open_requests: int = option(
         16_384, "HTTP requests that may be open at once. More get 429.", minimum=1
     )

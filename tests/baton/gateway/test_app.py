@@ -9,6 +9,7 @@ import pytest
 
 from baton.errors import StartupError
 from baton.gateway import app
+from scheduler_svc.server.settings import ModelEntry
 from tests.support.collector import Collector
 from tests.support.gateway_rig import TEXT, gateway
 from tests.support.secured import ACME, KEYS, Authority, configured
@@ -46,6 +47,14 @@ async def test_the_schedulers_refusals_are_put_in_openai_terms():
         assert (got.status, got.error["code"]) == (400, "context_length_exceeded")
         got = await caller.post(TEXT, ASK | {"model": "other"})
         assert (got.status, got.error["code"]) == (404, "model_not_found")
+
+
+async def test_a_field_is_refused_by_name_even_if_it_came_before_any_worker():
+    async with serving(models={"echo": ModelEntry()}) as rig, gateway(address(rig)) as caller:
+        call = asyncio.create_task(caller.post(TEXT, ASK | {"suffix": "}"}))
+        await rig.state(lambda model: model.waiting)
+        await rig.worker()
+        assert (await call).error["param"] == "suffix"
 
 
 async def test_a_key_decides_the_tenant_and_how_urgent_it_may_be(tmp_path):

@@ -23,8 +23,8 @@ async def passed(caller, scheduler, body, pieces=(b"{}",), *, path=CHAT, end=Sta
 
 
 async def test_the_server_gets_all_but_the_fields_of_baton(caller, scheduler):
-    own = {"model": "alias", "priority": 3, "tenant": "t", "service_tier": "flex"}
-    theirs = TOOLS | {"n": 2, "max_tokens": 50, "temperature": "its own to judge"}
+    own = {"priority": 3, "tenant": "t", "service_tier": "flex"}
+    theirs = TOOLS | {"model": "alias", "n": 2, "max_tokens": 50, "temperature": "its own to judge"}
     request, _ = await passed(caller, scheduler, theirs | own)
     assert (request.passthrough.path, json.loads(request.passthrough.body)) == (CHAT, theirs)
     assert (request.priority, request.tenant, request.sampling.max_tokens) == (3, "t", 100)
@@ -53,15 +53,12 @@ async def test_what_was_offered_is_kept_while_a_new_scheduler_waits_for_workers(
         scheduler.offers = []
 
 
-async def test_an_estimate_goes_by_images_and_never_exceeds_the_context(caller, scheduler):
+async def test_an_estimate_counts_an_image_and_not_its_bytes(caller, scheduler):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 400_000}}
     chat = [{"role": "user", "content": [image, {"type": "text", "text": "four" * 100}]}]
     request, _ = await passed(caller, scheduler, {"model": "served", "messages": chat})
     assert 100 < request.passthrough.prompt_tokens - MEDIA_TOKENS < 120
     assert not request.sampling.HasField("max_tokens")
-    chat[0]["content"] *= 10
-    request, _ = await passed(caller, scheduler, TOOLS | {"messages": chat, "max_tokens": 99})
-    assert request.passthrough.prompt_tokens + request.sampling.max_tokens == 8192
 
 
 async def test_a_reply_comes_back_intact_even_if_it_is_an_error(caller, scheduler):
