@@ -55,8 +55,8 @@ class FakeForCausalLM(torch.nn.Module):
 ModelRegistry.register_model("FakeForCausalLM", FakeForCausalLM)
 
 
-def make_config(*, kv_blocks, context_tokens=CONTEXT_TOKENS, additional=None, **scheduling):
-    """`scheduling` has fields of vLLM's SchedulerConfig. Prefix caching is on, as by default."""
+def make_config(*, kv_blocks, context_tokens=CONTEXT_TOKENS, whole=None, **scheduling):
+    """`whole` has fields of VllmConfig, and `scheduling` of SchedulerConfig."""
     defaults = {"policy": "priority", "max_num_batched_tokens": 8192, "async_scheduling": False}
     return config.VllmConfig(
         device_config=config.DeviceConfig("cpu"),
@@ -76,7 +76,7 @@ def make_config(*, kv_blocks, context_tokens=CONTEXT_TOKENS, additional=None, **
             enable_prefix_caching=True,
             num_gpu_blocks_override=kv_blocks + 1,  # vLLM keeps one block as a placeholder
         ),
-        additional_config=additional or {},
+        **whole or {},
     )
 
 

@@ -1,0 +1,245 @@
+"""Speaks for an engine's own requests: announces them, obeys the orders, and reports the news.
+
+It runs on the engine's thread, and never blocks a step that has work.
+"""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Protocol
+
+from baton.protocol import MAX_DURATION_MS
+from baton.v1 import worker_pb2 as pb
+from baton.vllm.network import Epoch, Network
+from baton.vllm.settings import PluginSettings
+
+log = logging.getLogger(__name__)
+
+COUNT_EVERY_S = 0.05
+MAX_ANNOUNCED = 1000  # in one report
+# Arrivals that are closer together than this share the report that follows the next step.
+_BURST_S = 0.001
+# An engine whose requests are all held goes round its loop with nothing to do. This slows it down.
+_NAP_S = 0.002
+
+
+class Request(Protocol):
+    """What is read of an engine's request."""
+
+    request_id: str
+    arrival_time: float  # as from time.time()
+
+    @property
+    def num_output_tokens(self) -> int: ...
+
+
+class Engine(Protocol):
+    """What the agent can do to an engine. An observer does none of it."""
+
+    def has_started(self, request: Request) -> bool:
+        """Whether it runs, or has KV for some other reason."""
+
+    def hold(self, requests: Sequence[Request]) -> None:
+        """Keeps requests that have not started from starting."""
+
+    def release(self, request: Request) -> None:
+        """Lets it start, if it is held."""
+
+    def preempt(self, request: Request) -> bool:
+        """Frees the KV of one that has started. False: that cannot be done yet."""
+
+
+@dataclass(slots=True, eq=False)
+class _Own:
+    handle: int
+    request: Request
+    announcement: pb.OwnRequest
+    counted: int = 0  # the tokens of its answer that the scheduler knows of
+
+
+class Agent:
+    def __init__(self, engine: Engine, network: Network, settings: PluginSettings) -> None:
+        self._engine, self._network, self._settings = engine, network, settings
+        self._enforcing = not settings.observe
+        self._handles = count(1)
+        self._by_id: dict[str, _Own] = {}
+        self._by_handle: dict[int, _Own] = {}
+        self._idle_since_s: float | None = None
+        self._counted_s = self._sent_s = 0.0
+        self._begin(None)
+
+    def _begin(self, epoch: Epoch | None) -> None:
+        """Forgets all that was agreed in the last epoch."""
+        self._epoch = epoch
+        self._with_leave: set[_Own] = set()
+        self._starting: dict[_Own, int] = {}  # no token since they got leave, and those before
+        self._owing: set[_Own] = set()  # evicted, and not yet able to stop
+        self._announced: list[pb.OwnRequest] = []
+        self._counts: dict[int, int] = {}
+        self._events: list[pb.OwnEvent] = []
+
+    def add(self, request: Request, announcement: pb.OwnRequest) -> None:
+        """Call it once the engine has queued the request."""
+        self._follow_epoch()
+        own = _Own(next(self._handles), request, announcement)
+        announcement.handle, announcement.observed = own.handle, not self._enforcing
+        self._by_id[request.request_id] = self._by_handle[own.handle] = own
+        if self._epoch is None:
+            return
+        if self._enforcing:
+            self._engine.hold([request])
+        self._announce(own)
+        # An engine takes arrivals during a step, so the answer can be here before the next.
+        if time.monotonic() - self._sent_s > _BURST_S:
+            self._send()
+
+    def end(self, request_id: str, *, finished: bool) -> None:
+        own = self._by_id.pop(request_id, None)
+        if own is None:
+            return
+        del self._by_handle[own.handle]
+        if self._epoch is not None:
+            self._give_up_leave(
+                own, pb.OWN_EVENT_KIND_FINISHED if finished else pb.OWN_EVENT_KIND_ABORTED
+            )
+
+    def preempted(self, request_id: str) -> None:
+        """Call it when the engine has put a request back in its queue."""
+        own = self._by_id.get(request_id)
+        if not self._enforcing or own is None or own not in self._with_leave:
+            return
+        if not self._engine.has_started(own.request):  # after a reset of its cache, it has
+            self._evict(own)
+
+    def before_step(self, *, only_held: bool) -> None:
+        """`only_held` says that the engine has requests, and may run none of them."""
+        if only_held:
+            self._send()
+            self._network.has_orders.wait(_NAP_S)
+        self._network.has_orders.clear()
+        self._follow_epoch()
+        if self._epoch is None:
+            return
+        for own in list(self._owing):
+            self._evict(own)
+        while self._epoch.orders:
+            self._obey(self._epoch.orders.popleft())
+        self._limit_idling(only_held and not self._with_leave)
+
+    def after_step(self) -> None:
+        if self._epoch is None:
+            return
+        now_s = time.monotonic()
+        for own, before in list(self._starting.items()):
+            if own.request.num_output_tokens > before:
+                del self._starting[own]
+                self._count(own)
+        if now_s - self._counted_s >= COUNT_EVERY_S:
+            self._counted_s = now_s
+            for own in self._with_leave.difference(self._starting):
+                self._count(own)
+        self._send()
+
+    def close(self) -> None:
+        self._send()
+        self._network.close()
+
+    def _follow_epoch(self) -> None:
+        epoch = self._network.epoch
+        if epoch is self._epoch:
+            return
+        self._begin(epoch)
+        self._idle_since_s = None
+        if epoch is not None:
+            self._announce_all()
+        elif self._enforcing:
+            log.warning("Baton is gone, so vLLM schedules by itself until it is back")
+            for own in self._by_id.values():
+                self._engine.release(own.request)
+
+    def _announce_all(self) -> None:
+        """Those that run go first, so that the scheduler gives their room to nobody else."""
+        waiting = []
+        for own in self._by_id.values():
+            if self._enforcing and self._engine.has_started(own.request):
+                self._announce(own)
+                self._take_leave(own)
+            else:
+                waiting.append(own)
+        if self._enforcing:
+            self._engine.hold([own.request for own in waiting])
+        for own in waiting:
+            self._announce(own)
+        self._send()
+
+    def _announce(self, own: _Own) -> None:
+        if len(self._announced) >= MAX_ANNOUNCED:
+            self._send()
+        own.announcement.output_tokens = own.counted = own.request.num_output_tokens
+        age_ms = (time.time() - own.request.arrival_time) * 1e3
+        own.announcement.age_ms = min(max(age_ms, 0.0), MAX_DURATION_MS)
+        self._announced.append(own.announcement)
+
+    def _obey(self, order: pb.Order) -> None:
+        match order.WhichOneof("order"):
+            case "run" if own := self._by_handle.get(order.run):
+                if own in self._owing:  # the scheduler changed its mind, and still wants an answer
+                    self._give_up_leave(own, pb.OWN_EVENT_KIND_STOPPED)
+                self._give_leave(own)
+            case "evict" if (own := self._by_handle.get(order.evict)) and own in self._with_leave:
+                self._evict(own)
+
+    def _give_leave(self, own: _Own) -> None:
+        self._with_leave.add(own)
+        self._starting[own] = own.request.num_output_tokens
+        if self._enforcing:
+            self._engine.release(own.request)
+
+    def _take_leave(self, own: _Own) -> None:
+        self._give_leave(own)
+        self._events.append(pb.OwnEvent(handle=own.handle, kind=pb.OWN_EVENT_KIND_STARTED))
+
+    def _evict(self, own: _Own) -> None:
+        if self._enforcing:
+            if self._engine.has_started(own.request) and not self._engine.preempt(own.request):
+                self._owing.add(own)
+                return
+            self._engine.hold([own.request])
+        self._give_up_leave(own, pb.OWN_EVENT_KIND_STOPPED)
+
+    def _give_up_leave(self, own: _Own, kind: "pb.OwnEventKind.ValueType") -> None:
+        self._with_leave.discard(own)
+        self._starting.pop(own, None)
+        self._owing.discard(own)
+        self._count(own)
+        self._events.append(pb.OwnEvent(handle=own.handle, kind=kind))
+
+    def _limit_idling(self, idle: bool) -> None:
+        """The last defence against a scheduler that answers, and yet gives no leave."""
+        if not idle:
+            self._idle_since_s = None
+        elif self._idle_since_s is None:
+            self._idle_since_s = time.monotonic()
+        elif time.monotonic() - self._idle_since_s >= self._settings.idle_hold_s:
+            log.warning("Baton kept vLLM idle for BATON_IDLE_HOLD_S, so its requests start unasked")
+            for own in self._by_id.values():
+                self._take_leave(own)
+            self._send()
+
+    def _count(self, own: _Own) -> None:
+        if (tokens := own.request.num_output_tokens) != own.counted:
+            self._counts[own.handle] = own.counted = tokens
+
+    def _send(self) -> None:
+        if self._epoch is None or not (self._announced or self._counts or self._events):
+            return
+        report = pb.Report()
+        report.own.announced.extend(self._announced)
+        report.own.handles.extend(list(self._counts))
+        report.own.output_tokens.extend(list(self._counts.values()))
+        report.own.events.extend(self._events)
+        self._announced, self._counts, self._events = [], {}, []
+        self._sent_s = time.monotonic()
+        self._epoch.send(report)

@@ -1,0 +1,137 @@
+"""The plug-in's network thread. All that the engine's thread sees of it is the current epoch."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections import deque
+
+import grpc
+
+from baton.channels import open_channel
+from baton.errors import StartupError
+from baton.settings import SettingError
+from baton.v1 import worker_pb2 as pb
+from baton.vllm.settings import PluginSettings, in_variables
+from baton.worker.link import Link, Send
+
+log = logging.getLogger(__name__)
+
+RETRY_REFUSED_S = 30.0
+_LOOK_FOR_WELCOME_S = 0.02
+_GOODBYE_S = 0.5
+_NO_ANSWER = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
+
+
+class Epoch:
+    """One stream to the scheduler."""
+
+    def __init__(self, send: Send) -> None:
+        self.send = send
+        # No limit is needed: the scheduler has at most two orders out for each live request.
+        self.orders: deque[pb.Order] = deque()
+
+
+class _Link(Link):
+    @property
+    def welcomed(self) -> bool:
+        return self._stream is not None and self._stream.welcomed
+
+
+class Network:
+    """Stays attached to the scheduler. Nothing that goes wrong here reaches the engine."""
+
+    tokenizer = None
+
+    def __init__(self, settings: PluginSettings, hello: pb.Hello) -> None:
+        self.epoch: Epoch | None = None  # only while the scheduler has welcomed it, and answers
+        self.has_orders = threading.Event()
+        self._hello = hello
+        self._target = settings.target()
+        self._silence_timeout_s = settings.silence_timeout_s
+        self._link = _Link(self._target, self)
+        self._newest = Epoch(lambda report: None)
+        self._watching: asyncio.Task[None] | None = None
+        self._loop = asyncio.new_event_loop()
+        self._silent: asyncio.Future[None] = self._loop.create_future()
+        self._task = self._loop.create_task(self._stay_attached())
+        self._thread = threading.Thread(target=self._run, name="baton-network", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """The last reports get a moment to go out."""
+        with contextlib.suppress(RuntimeError):  # the thread has already ended
+            self._loop.call_soon_threadsafe(self._leave)
+        self._thread.join(2 * _GOODBYE_S)
+
+    # What follows runs on the network thread.
+
+    async def begin_epoch(self, send: Send) -> pb.Hello:
+        self._end_epoch()
+        self._newest = Epoch(send)
+        self._watching = asyncio.create_task(self._watch(self._newest))
+        return self._hello
+
+    def deliver(self, orders: pb.Orders) -> None:
+        self._newest.orders.extend(orders.orders)
+        self.has_orders.set()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._task]))
+
+    def _leave(self) -> None:
+        self._loop.call_later(_GOODBYE_S if self._link.leave() else 0, self._task.cancel)
+
+    def _end_epoch(self) -> None:
+        self.epoch = None
+        if self._watching is not None:
+            self._watching.cancel()
+
+    async def _stay_attached(self) -> None:
+        while True:
+            try:
+                if await self._attach():
+                    return
+            except (StartupError, SettingError) as error:
+                log.error("vLLM schedules by itself: %s", in_variables(str(error)))
+                await asyncio.sleep(RETRY_REFUSED_S)
+            except Exception:
+                log.exception("vLLM schedules by itself, as its link to Baton failed")
+                await asyncio.sleep(RETRY_REFUSED_S)
+
+    async def _attach(self) -> bool:
+        """Returns True once drained, and False if the scheduler went silent."""
+        self._link = _Link(self._target, self)
+        self._silent = silent = self._loop.create_future()
+        attached = asyncio.create_task(self._link.run())
+        try:
+            await asyncio.wait([attached, silent], return_when=asyncio.FIRST_COMPLETED)
+            if not silent.done():
+                attached.result()
+            return not silent.done()
+        finally:
+            self._end_epoch()
+            attached.cancel()
+            await asyncio.wait([attached])
+
+    async def _watch(self, epoch: Epoch) -> None:
+        """Shows the epoch to the engine, from its Welcome until the scheduler goes silent."""
+        while not self._link.welcomed:  # noqa: ASYNC110  (a link does not tell)
+            await asyncio.sleep(_LOOK_FOR_WELCOME_S)
+        self.epoch = epoch
+        async with open_channel(self._target.address, self._target.certificates) as channel:
+            while await self._answers(channel):  # noqa: ASYNC110
+                await asyncio.sleep(self._silence_timeout_s / 2)
+        log.warning("Baton gave no answer in %g s", self._silence_timeout_s)
+        self._silent.set_result(None)
+
+    async def _answers(self, channel: grpc.aio.Channel) -> bool:
+        """A full cluster sends no orders either, and gRPC answers pings while a process hangs."""
+        check: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        try:
+            await check(b"", timeout=self._silence_timeout_s, wait_for_ready=True)
+        except grpc.aio.AioRpcError as error:
+            return error.code() not in _NO_ANSWER
+        return True

@@ -1,0 +1,127 @@
+"""vLLM's scheduler, which starts a request only with Baton's leave and preempts when told to.
+
+A request without leave is held: vLLM knows it and counts it as waiting, but it is in none of
+vLLM's queues. Everything else, such as batching and the KV cache, stays vLLM's own.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import vllm.outputs
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
+
+from baton.vllm import describing, labels
+from baton.vllm.agent import Agent
+from baton.vllm.network import Network
+from baton.vllm.settings import read_settings
+
+log = logging.getLogger(__name__)
+
+_CUT_SHORT = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+
+
+class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its base is Any
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        _log_through_vllm()
+        self._settings = read_settings(os.environ, vllm_config.additional_config)
+        describing.check_tested(vllm.__version__, vllm_config, self._settings)
+        self._held: set[Request] = set()
+        self._complaints: set[str] = set()
+        super().__init__(vllm_config, *args, **kwargs)
+        self.network = Network(self._settings, describing.hello(self, self._settings))
+        self._agent = Agent(self, self.network, self._settings)
+
+    # What vLLM calls.
+
+    def add_request(self, request: Request) -> None:
+        is_new = request.request_id not in self.requests
+        super().add_request(request)
+        # A session of streamed input keeps its KV between turns, and its prompt grows.
+        if not is_new or request.resumable:
+            return
+        announcement = describing.announcement(request, self.max_model_len, self._settings.tenant)
+        try:
+            sampling = request.sampling_params
+            announcement.MergeFrom(labels.from_xargs(sampling and sampling.extra_args))
+        except labels.LabelError as error:
+            if not self._settings.observe:
+                self._refuse(request, str(error))
+                return
+            if str(error) not in self._complaints:
+                self._complaints.add(str(error))
+                log.warning("outside observe mode a request would be refused: %s", error)
+        self._agent.add(request, announcement)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        only_held = bool(self._held) and not any(super().get_request_counts())
+        self._agent.before_step(only_held=only_held)
+        output = super().schedule(*args, **kwargs)
+        for request_id in output.preempted_req_ids or ():
+            self._agent.preempted(request_id)
+        self._agent.after_step()
+        return output
+
+    def get_request_counts(self) -> tuple[int, int]:
+        """Held requests keep the engine stepping, or it would sleep through their leave."""
+        running, waiting = super().get_request_counts()
+        return running, waiting + len(self._held)
+
+    def shutdown(self) -> None:
+        self._agent.close()
+        super().shutdown()
+
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        # vLLM would have picked the base class by this setting.
+        base = AsyncScheduler if self.scheduler_config.async_scheduling else Scheduler
+        base._update_after_schedule(self, scheduler_output)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        """Every request ends here, however it ends."""
+        self._held.discard(request)
+        self._agent.end(request.request_id, finished=request.status not in _CUT_SHORT)
+        return super()._free_request(request, *args, **kwargs)
+
+    def _refuse(self, request: Request, message: str) -> None:
+        """This is how a bad grammar gets back to its client, after the next step."""
+        self.hold([request])
+        error = vllm.outputs.RequestError(code="validation_error", message=message)
+        self.grammar_compile_error_reqs[request.request_id] = error
+
+    # What the agent calls.
+
+    def has_started(self, request: Request) -> bool:
+        return bool(request.status == RequestStatus.RUNNING or self._holds_kv_blocks(request))
+
+    def hold(self, requests: Sequence[Request]) -> None:
+        for queue in (self.waiting, self.kv_holding_waiting, self.async_kv_waiting):
+            if queue:
+                queue.remove_requests(requests)
+        self.deferred_waiting.difference_update(requests)
+        self._held.update(requests)
+
+    def release(self, request: Request) -> None:
+        if request in self._held:
+            self._held.remove(request)
+            self._enqueue_waiting_request(request)
+
+    def preempt(self, request: Request) -> bool:
+        """Tokens that are still on the device reach the client, before the request runs again."""
+        if request.status != RequestStatus.RUNNING:
+            return False  # a connector is loading its KV, and vLLM cannot call that off
+        self.running.remove(request)
+        self._preempt_request(request, time.monotonic(), self.requires_kv_delivery)
+        return True
+
+
+def _log_through_vllm() -> None:
+    ours, theirs = logging.getLogger("baton"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.level)
