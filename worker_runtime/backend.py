@@ -70,12 +70,19 @@ class Slice(NamedTuple):
     fed_from: int | None = None
 
 
+class Extent(NamedTuple):
+    """Where some memory lies, for a transport that reads and writes it directly."""
+
+    address: int
+    size_bytes: int
+    gpu: int | None  # None: host memory
+
+
 class KvPool(Protocol):
     """The memory behind the blocks. It knows nothing of who owns them.
 
-    A *parcel* is a private copy of some blocks, in a form of the pool's choosing. `gather`,
-    `scatter` and the host copies run on the step loop's thread, and `gather` also on transfer
-    threads during a step. The rest run on transfer threads.
+    A *parcel* is a private copy of some blocks, an array whose first index is the block. Any method
+    may be called on any thread while a step runs. A copy is complete when its method returns.
     """
 
     @property
@@ -84,19 +91,32 @@ class KvPool(Protocol):
     @property
     def block_bytes(self) -> int: ...
 
+    @property
+    def planes(self) -> int:
+        """The pool is this many arrays, each with a part of every block. A parcel joins those."""
+
     def gather(self, blocks: Sequence[int]) -> Any:
-        """Copies blocks into a parcel. The copy is complete when this returns."""
+        """Copies blocks into a parcel."""
 
     def scatter(self, parcel: Any, blocks: Sequence[int | None]) -> None:
         """Writes a parcel, on the device or the host, to `blocks`. None skips that block."""
 
+    def new_parcel(self, blocks: int, on_host: bool) -> Any:
+        """One with any content."""
+
+    def copy(self, parcel: Any) -> Any: ...
+
     def to_host(self, parcel: Any) -> Any:
         """The same parcel, taking no device memory."""
 
-    def to_bytes(self, parcel: Any) -> bytes: ...
+    def to_device(self, parcel: Any) -> Any:
+        """The same parcel, where it is quickest to scatter."""
 
-    def from_bytes(self, data: bytes) -> Any:
-        """The parcel of `len(data) // block_bytes` blocks that `to_bytes` wrote."""
+    def bytes_of(self, parcel: Any) -> memoryview:
+        """The memory of a parcel on the host, to read or to write."""
+
+    def extent(self, parcel: Any = None) -> Extent:
+        """Of a parcel, or else of the pool."""
 
     def share(self) -> Mapping[str, Any] | None:
         """JSON data with which another process on this machine can `attach`, if any can."""

@@ -1,9 +1,11 @@
 """Who holds which KV block, and the prefix cache. It never touches the blocks' memory."""
 
 from array import array
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from baton.worker import SequenceError
 
@@ -47,9 +49,23 @@ class BlockManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
+    def has(self, digest: int) -> bool:
+        entry = self._shared.get(digest)
+        return entry is not None and entry.filled == self.block_tokens
+
+    def filled(self, table: BlockTable, index: int) -> int:
+        """At least how many leading tokens of one of the table's blocks are written."""
+        if index < len(table.shared):
+            return table.shared[index].filled
+        return table.tokens - index * self.block_tokens
+
+    def fitting(self, hashes: Sequence[int]) -> int:
+        """How many of the leading hashes `open` has room for."""
+        return bisect_right(list(accumulate(map(self._unheld, hashes))), self.available)
+
     def open(self, hashes: Sequence[int]) -> BlockTable:
         """A table that shares the block of each hash, whether or not it is written yet."""
-        self._require(sum(h not in self._shared or h in self._cached for h in hashes))
+        self._require(sum(map(self._unheld, hashes)))
         for digest in hashes:  # first, or a miss could evict a later hit
             self._cached.pop(digest, None)
         for digest in hashes:
@@ -98,6 +114,15 @@ class BlockManager:
         table.tokens = max(table.tokens, index * size)
         return table.tokens
 
+    def safe_end(self, table: BlockTable, end: int) -> int:
+        """How much of a copy up to `end` may land while a step runs.
+
+        Not a last block that is only begun, if a step may be filling it for another holder.
+        """
+        index, begun = divmod(end, self.block_tokens)
+        contested = index < len(table.shared) and table.shared[index].holders > 1
+        return end - begun if contested and table.shared[index].filled < begun else end
+
     def landing_blocks(self, table: BlockTable, start: int, end: int) -> list[int | None]:
         """Where a copy of the tokens from `start` to `end` goes, block by block.
 
@@ -108,10 +133,12 @@ class BlockManager:
         size = self.block_tokens
         landing: list[int | None] = []
         for index in range(start // size, self.blocks_for(end)):
-            is_shared = index < len(table.shared)
-            has = table.shared[index].filled if is_shared else table.tokens - index * size
-            landing.append(table.blocks[index] if has < min(size, end - index * size) else None)
+            lacks = self.filled(table, index) < min(size, end - index * size)
+            landing.append(table.blocks[index] if lacks else None)
         return landing
+
+    def _unheld(self, digest: int) -> bool:
+        return digest not in self._shared or digest in self._cached
 
     def _require(self, blocks: int) -> None:
         if blocks > self.available:

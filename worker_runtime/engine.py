@@ -1,7 +1,7 @@
 """Baton's own engine: a backend, paged KV with a prefix cache, and transfers between workers."""
 
 import dataclasses
-from functools import partial
+from collections.abc import Callable
 
 from baton.costs import StepCosts
 from baton.v1 import worker_pb2 as pb
@@ -10,11 +10,15 @@ from worker_runtime.backend import Backend, Encoded, Encoder, Sampling, Slice
 from worker_runtime.memory import KvMemory
 from worker_runtime.sampling import output_of, sampling_of
 from worker_runtime.settings import WorkerSettings
+from worker_runtime.swapping import Swapper
 from worker_runtime.transfer.puller import Puller
 from worker_runtime.transfer.server import KvServer
 from worker_runtime.transfer.service import KvService
 
 _MAX_UINT32 = 2**32 - 1
+_NOT_KNOWN_YET = (0,)
+
+_EncodedSpans = dict[int, Encoded]  # by the span's index
 
 
 class PagedEngine(Engine):
@@ -22,6 +26,7 @@ class PagedEngine(Engine):
         self, backend: Backend, costs: StepCosts, settings: WorkerSettings, server: KvServer
     ) -> None:
         self.tokenizer = backend.card.tokenizer
+        self.overlaps = backend.overlaps and settings.overlap
         self._backend = backend
         self._encoder = backend if isinstance(backend, Encoder) else None
         self._costs = costs
@@ -36,8 +41,9 @@ class PagedEngine(Engine):
             settings.kv_timeout_s,
             server.certificates,
         )
-        self._sampling: dict[int, Sampling] = {}
-        self._encoded: dict[int, dict[int, Encoded]] = {}  # by attempt, then by span index
+        self._swapper = Swapper(self._memory)
+        # By attempt: its sampling, the tokens of its prompt, and its spans if it has any.
+        self._asked: dict[int, tuple[Sampling, int, _EncodedSpans | None]] = {}
 
     def describe(self) -> pb.Hello:
         settings, card, pool = self._settings, self._backend.card, self._backend.kv
@@ -65,6 +71,7 @@ class PagedEngine(Engine):
                 transfer=True,
                 pause=True,
                 prefix_cache=True,
+                prefetch=True,
                 logprobs=True,
                 penalties=True,
             ),
@@ -74,43 +81,60 @@ class PagedEngine(Engine):
         )
 
     def place(self, sequence: Sequence) -> None:
-        if sequence.place.encoder_spans and not self._encoder:
+        place = sequence.place
+        if place.encoder_spans and not self._encoder:
             raise SequenceError("the prompt has encoder spans, and the model has no encoder")
         self._memory.place(sequence)
-        self._sampling[sequence.attempt] = sampling_of(sequence.place.sampling)
-        if sequence.place.encoder_spans:
-            self._encoded[sequence.attempt] = {}
+        encoded = {} if place.encoder_spans else None
+        self._asked[sequence.attempt] = sampling_of(place.sampling), place.prompt_tokens, encoded
 
     def release(self, sequence: Sequence) -> None:
         self._memory.release(sequence.attempt)
-        del self._sampling[sequence.attempt]
-        self._encoded.pop(sequence.attempt, None)
+        del self._asked[sequence.attempt]
 
     def held_tokens(self, sequence: Sequence) -> int:
         return self._memory.manager.catch_up(self._memory.residents[sequence.attempt].table)
 
     def step(self, work: list[Work]) -> Output:
-        manager, residents = self._memory.manager, self._memory.residents
-        slices, tables = [], []
-        for item in work:
-            sequence, attempt = item.sequence, item.sequence.attempt
-            table = residents[attempt].table
-            manager.grow(table, item.end)
-            token_ids = sequence.token_ids[item.start : item.end]
-            sampling = self._sampling[attempt] if item.samples else None
-            encoded = self._encode(item) if attempt in self._encoded else ()
-            history = sequence.token_ids, sequence.place.prompt_tokens
-            slices.append(Slice(token_ids, item.start, table.blocks, sampling, encoded, *history))
-            tables.append(table)
-        sampled = self._backend.launch(slices)()
-        for table, item in zip(tables, work, strict=True):
-            manager.mark_written(table, item.end)
-        return output_of(sampled, slices)
+        return self.launch(work)()
 
-    def _encode(self, item: Work) -> list[Encoded]:
+    def launch(self, work: list[Work]) -> Callable[[], Output]:
+        slices = self._slices(work)
+        wait = self._backend.launch(slices)
+        return lambda: output_of(wait(), slices)
+
+    def written(self, work: list[Work]) -> None:
+        mark_written, residents = self._memory.manager.mark_written, self._memory.residents
+        for item in work:
+            mark_written(residents[item.sequence.attempt].table, item.end)
+
+    def _slices(self, work: list[Work]) -> list[Slice]:
+        """This loop runs once for every token."""
+        manager, residents, asked = self._memory.manager, self._memory.residents, self._asked
+        block_tokens, slices = manager.block_tokens, []
+        for item in work:
+            sequence, start, end = item.sequence, item.start, item.end
+            table = residents[sequence.attempt].table
+            sampling, prompt_tokens, encoded = asked[sequence.attempt]
+            if end > len(table.blocks) * block_tokens:
+                manager.grow(table, end)
+            slices.append(
+                Slice(
+                    sequence.token_ids[start:end] if item.fed_from is None else _NOT_KNOWN_YET,
+                    start,
+                    table.blocks,
+                    sampling if item.samples else None,
+                    () if encoded is None else self._encode(item, encoded),
+                    sequence.token_ids,
+                    prompt_tokens,
+                    item.fed_from,
+                )
+            )
+        return slices
+
+    def _encode(self, item: Work, ready: _EncodedSpans) -> list[Encoded]:
         """Also encodes a span that was not ordered, as when an earlier chunk was skipped."""
         assert self._encoder is not None, "place refuses spans without an encoder"
-        ready = self._encoded[item.sequence.attempt]
         for index, span in enumerate(item.sequence.place.encoder_spans):
             span_end = span.start + span.length
             if span_end <= item.start:
@@ -119,19 +143,17 @@ class PagedEngine(Engine):
                 ready[index] = Encoded(span.start, span_end, self._encoder.encode(span.data))
         return [encoded for encoded in ready.values() if encoded.start < item.end]
 
-    def swap_out(self, sequence: Sequence) -> int:
-        return self._memory.swap_out(sequence.attempt)
+    async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
+        return await self._swapper.swap_out(sequence, commit)
 
-    def swap_in(self, sequence: Sequence) -> int:
-        return self._memory.swap_in(sequence)
+    async def swap_in(self, sequence: Sequence, commit: Commit) -> int:
+        return await self._swapper.swap_in(sequence, commit)
 
     async def pull(self, sequence: Sequence, order: pb.Pull, commit: Commit) -> int:
-        start = sequence.computed - sequence.computed % self._settings.block_tokens
-        if sequence.computed >= order.end:
-            return 0
-        land = partial(self._memory.land, sequence.attempt)
-        await self._puller.pull(order, start, lambda parcel: commit(partial(land, parcel)))
-        return order.end - start
+        return await self._puller.pull(order, commit)
+
+    async def prefetch(self, order: pb.Prefetch, commit: Commit) -> None:
+        await self._puller.prefetch(order, commit)
 
     def check_device(self) -> None:
         # An error that poisons a GPU makes every later call on it fail, this small one included.
@@ -144,6 +166,7 @@ class PagedEngine(Engine):
         await self._server.stop()
         await self._service.close()
         await self._puller.close()
+        await self._swapper.close()
 
     def close(self) -> None:
         self._backend.kv.close()

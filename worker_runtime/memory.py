@@ -1,16 +1,13 @@
 """The KV of every sequence on a worker: on the device, on the host, or on its way in."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from baton.worker import Sequence
 from worker_runtime.backend import KvPool
 from worker_runtime.blocks import BlockManager, BlockTable
-
-# A swap passes through device memory, so it goes in pieces of at most this size.
-_SWAP_PIECE_BYTES = 64 * 2**20
 
 _versions = itertools.count(1)
 
@@ -36,14 +33,21 @@ def pieces(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
     return ((first, min(first + step, end)) for first in range(start, end, step))
 
 
+def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for start, end in spans:
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
+    return runs
+
+
 class KvMemory:
-    """Changed only on the model's thread. The KV service reads `residents` meanwhile."""
+    """Changed only on the model's thread. Copies and the KV service read it meanwhile."""
 
     def __init__(self, pool: KvPool, block_tokens: int) -> None:
         self.pool = pool
         self.manager = BlockManager(pool.blocks, block_tokens)
         self.residents: dict[int, Resident] = {}
-        self._swapped: dict[int, list[Parcel]] = {}
+        self.swapped: dict[int, list[Parcel]] = {}
 
     def piece_tokens(self, piece_bytes: int) -> int:
         """The tokens in as many whole blocks as fit, and at least in one."""
@@ -53,6 +57,22 @@ class KvMemory:
         first, last = start // self.manager.block_tokens, self.manager.blocks_for(end)
         return table.blocks[first:last].tolist()
 
+    def lacks(self, table: BlockTable, start: int, end: int) -> list[tuple[int, int]]:
+        """The runs of blocks from `start` to `end`, as tokens, that a copy would have to bring."""
+        size = self.manager.block_tokens
+        missing = (
+            (first, last)
+            for first, last in pieces(start, end, size)
+            if self.manager.filled(table, first // size) < last - first
+        )
+        return _joined(missing)
+
+    def uncached(self, hashes: list[int], start: int) -> list[tuple[int, int]]:
+        """The same for blocks that no sequence here has yet, the first of which is at `start`."""
+        size = self.manager.block_tokens
+        spans = pieces(start, start + len(hashes) * size, size)
+        return _joined(s for s, h in zip(spans, hashes, strict=True) if not self.manager.has(h))
+
     def place(self, sequence: Sequence) -> None:
         # The last token must be computed for its logits, so no cache may supply it.
         usable = (len(sequence.token_ids) - 1) // self.manager.block_tokens
@@ -60,34 +80,42 @@ class KvMemory:
         self.residents[sequence.attempt] = Resident(table, sequence.place.kv_secret)
 
     def release(self, attempt: int) -> None:
-        self._swapped.pop(attempt, None)
+        self.swapped.pop(attempt, None)
         # Unlisted before its blocks are freed, so that a reader's later check cannot miss a reuse.
         if resident := self.residents.pop(attempt, None):
             self.manager.close(resident.table)
 
+    def put_away(self, attempt: int, parcels: list[Parcel]) -> None:
+        """Trades the sequence's blocks for their copies on the host."""
+        self.release(attempt)
+        self.swapped[attempt] = parcels
+
+    def take_back(self, sequence: Sequence) -> None:
+        """Gives it blocks again. The caller lands the parcels."""
+        self.place(sequence)
+        del self.swapped[sequence.attempt]
+
     def land(self, attempt: int, parcel: Parcel) -> int:
         """Writes the parcel where it is lacking, and returns how many tokens that was."""
-        table = self.residents[attempt].table
-        landing = self.manager.landing_blocks(table, parcel.start, parcel.end)
-        spans = pieces(parcel.start, parcel.end, self.manager.block_tokens)
+        return self._land(self.residents[attempt].table, parcel)
+
+    def land_in_cache(self, hashes: list[int], data: Any) -> None:
+        """Keeps as many of a parcel's leading blocks as there is room for."""
+        hashes = hashes[: self.manager.fitting(hashes)]
+        table = self.manager.open(hashes)
+        try:
+            self._land(
+                table, Parcel(0, len(hashes) * self.manager.block_tokens, data[: len(hashes)])
+            )
+        finally:
+            self.manager.close(table)
+
+    def _land(self, table: BlockTable, parcel: Parcel) -> int:
+        end = self.manager.safe_end(table, parcel.end)
+        landing = self.manager.landing_blocks(table, parcel.start, end)
+        spans = pieces(parcel.start, end, self.manager.block_tokens)
         tokens = sum(b - a for (a, b), to in zip(spans, landing, strict=True) if to is not None)
         if tokens:
-            self.pool.scatter(parcel.data, landing)
-        self.manager.mark_written(table, parcel.end)
+            self.pool.scatter(parcel.data[: len(landing)], landing)
+        self.manager.mark_written(table, end)
         return tokens
-
-    def swap_out(self, attempt: int) -> int:
-        """Shared blocks are copied too, since they may be evicted before the sequence is back."""
-        table = self.residents[attempt].table
-        parcels = []
-        for start, end in pieces(0, table.tokens, self.piece_tokens(_SWAP_PIECE_BYTES)):
-            on_device = self.pool.gather(self.blocks_between(table, start, end))
-            parcels.append(Parcel(start, end, self.pool.to_host(on_device)))
-        self.release(attempt)
-        self._swapped[attempt] = parcels
-        return table.tokens
-
-    def swap_in(self, sequence: Sequence) -> int:
-        self.place(sequence)
-        parcels = self._swapped.pop(sequence.attempt)
-        return sum(self.land(sequence.attempt, parcel) for parcel in parcels)

@@ -61,6 +61,9 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     host_swap_gib: float = option(
         4.0, "Host memory that swapped-out KV may take. 0 turns swapping off.", minimum=0
     )
+    overlap: bool = option(
+        True, "Launch each step while the one before still runs, on a GPU or toy."
+    )
     chunking: bool = option(True, "Let the scheduler split a prompt over several steps.")
     batches_in_flight: int = option(
         2, "Prefill batches that may be ordered ahead.", minimum=1, maximum=64

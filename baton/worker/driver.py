@@ -10,8 +10,8 @@ from baton.worker.engine import Engine
 from baton.worker.epoch import Epoch
 from baton.worker.identity import identity
 from baton.worker.link import Send
+from baton.worker.pipeline import Pipeline
 from baton.worker.spans import AttemptSpans
-from baton.worker.step import run_step
 from baton.worker.thread import ModelThread
 
 
@@ -46,20 +46,9 @@ class Driver:
         hello.CopyFrom(self._engine.describe())
         hello.MergeFrom(self._identity)
         self._epoch = Epoch(self._engine, hello.model, self._spans, self._thread, self._loop)
-        self._thread.keep_stepping(partial(self._step, self._epoch, send))
+        self._thread.keep_stepping(Pipeline(self._epoch, hello.step_costs, self._thread, send).turn)
         return hello
 
     def _apply(self, orders: pb.Orders) -> None:
         assert self._epoch is not None, "orders follow a Hello"
         self._epoch.apply(orders)
-
-    @staticmethod
-    def _step(epoch: Epoch, send: Send) -> bool:
-        if updates := epoch.take_updates():
-            send(pb.Report(updates=updates))
-        report = run_step(epoch)
-        if report is None:
-            epoch.engine.idle()
-        else:
-            send(report)
-        return report is not None

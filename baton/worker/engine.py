@@ -10,8 +10,9 @@ from baton.costs import StepShape
 from baton.v1 import common_pb2, worker_pb2
 from baton.worker.sequence import Sequence
 
-# Runs a function on the model's thread between two steps, unless its pull has ended by then. The
-# future is done in either case. Functions run in order, and one that raises ends the pull.
+# Runs a function on the model's thread, unless its copy has ended by then. The future is done in
+# either case. Functions run in order, and one that raises ends the copy. A step may be under way,
+# if the engine overlaps, but none that writes memory which has been released.
 Commit = Callable[[Callable[[], object]], "asyncio.Future[None]"]
 
 
@@ -31,6 +32,9 @@ class Work:
     end: int
     samples: bool  # it reaches the sequence's end, so the step owes it a token
     encode: tuple[int, ...] = ()  # indexes of the encoder spans to encode first
+    # For a decode whose token the step launched just before is still to give: its index in that
+    # step's `token_ids`. Only if the engine overlaps, and never for a sequence with penalties.
+    fed_from: int | None = None
 
 
 @dataclass(slots=True)
@@ -44,10 +48,10 @@ class Output:
 
 def shape_of(work: list[Work]) -> StepShape:
     """The sizes that a step's time depends on. Call it before the step's tokens are appended."""
-    contexts = [item.end for item in work if item.sequence.prefilled]
+    contexts = [item.end for item in work if item.sequence.prefilled or item.fed_from is not None]
     shape = StepShape(len(contexts), sum(contexts))
-    for item in work:
-        if not item.sequence.prefilled:
+    for item in work if len(contexts) < len(work) else ():
+        if not item.sequence.prefilled and item.fed_from is None:
             shape = shape.with_chunk(item.start, item.end)
     return shape
 
@@ -61,6 +65,8 @@ class Engine(ABC):
 
     #: Sent when the scheduler asks. None: the model takes and returns token ids only.
     tokenizer: worker_pb2.Tokenizer | None = None
+    #: Whether it implements `launch`, so that a step can be planned while the last one runs.
+    overlaps: bool = False
 
     @abstractmethod
     def describe(self) -> worker_pb2.Hello:
@@ -76,6 +82,17 @@ class Engine(ABC):
         If it raises, it is called again with each half of the work, so it must be safe to repeat.
         """
 
+    def launch(self, work: list[Work]) -> Callable[[], Output]:
+        """Starts what `step` does, and returns a function that waits for it, on another thread.
+
+        Steps must run in the order launched. At most two are under way, and a sequence may be
+        released while the second still computes it. After an error, `step` gets the work.
+        """
+        raise NotImplementedError("an engine that overlaps must implement launch")
+
+    def written(self, work: list[Work]) -> None:
+        """The work's KV is complete, and is about to be reported."""
+
     def place(self, sequence: Sequence) -> None:
         """Takes on a sequence. It computes nothing yet."""
 
@@ -86,12 +103,15 @@ class Engine(ABC):
         """How many leading tokens have KV by now, counting what a prefix cache supplies."""
         return sequence.computed
 
-    def swap_out(self, sequence: Sequence) -> int:
-        """Moves the KV to the host, and returns the tokens copied. Goes with `host_blocks`."""
+    async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
+        """Moves the KV to the host, and returns the tokens copied. Goes with `host_blocks`.
+
+        The sequence is in no step meanwhile. Its blocks are freed through `commit`.
+        """
         raise SequenceError("this worker cannot swap")
 
-    def swap_in(self, sequence: Sequence) -> int:
-        """Moves the KV back, and returns the tokens copied."""
+    async def swap_in(self, sequence: Sequence, commit: Commit) -> int:
+        """Moves the KV back, through `commit`, and returns the tokens copied."""
         raise SequenceError("this worker cannot swap")
 
     async def pull(self, sequence: Sequence, order: worker_pb2.Pull, commit: Commit) -> int:
@@ -102,8 +122,8 @@ class Engine(ABC):
         """
         raise SequenceError("this worker cannot pull KV")
 
-    def idle(self) -> None:
-        """Called when there is nothing to step, before the thread waits for orders."""
+    async def prefetch(self, order: worker_pb2.Prefetch, commit: Commit) -> None:
+        """Fetches blocks into the cache, through `commit`. Goes with `abilities.prefetch`."""
 
     def check_device(self) -> None:
         """Called after an error. Raises if the device is unusable, which ends the worker."""

@@ -3,27 +3,35 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
 from functools import partial
 
 from baton.v1 import worker_pb2 as pb
+from baton.worker.copying import Copying, Gate
 from baton.worker.engine import Engine, SequenceError
 from baton.worker.faults import explain, require_device
-from baton.worker.pulling import Pulling
 from baton.worker.sequence import Sequence
 from baton.worker.spans import AttemptSpans
+from baton.worker.step import QueuedChunk, Step
 from baton.worker.thread import ModelThread
 
+MAX_PREFETCHES = 1024  # one more is ignored, which costs only time
 
-@dataclass(slots=True)
-class QueuedChunk:
-    order: pb.Chunk
-    revoked: bool = False
+_Action = Callable[[Sequence], None]
+_COPY_SPANS = {
+    pb.UPDATE_KIND_PULLED: "worker.pull",
+    pb.UPDATE_KIND_PULL_FAILED: "worker.pull",
+    pb.UPDATE_KIND_SWAPPED_OUT: "worker.swap_out",
+    pb.UPDATE_KIND_SWAPPED_IN: "worker.swap_in",
+}
 
 
 class Epoch:
-    """Lives on the model's thread. Nothing in it outlasts the stream that it was made for."""
+    """Lives on the model's thread. Nothing in it outlasts the stream that it was made for.
+
+    An order for a sequence that is in a step or a swap is deferred until that has ended. It takes
+    the grant at once, and keeps the sequence out of further steps.
+    """
 
     def __init__(
         self,
@@ -34,12 +42,17 @@ class Epoch:
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self.engine = engine
+        self.spans = spans
         self.sequences: dict[int, Sequence] = {}
-        self.batches: deque[list[QueuedChunk]] = deque()
-        self.pulls: dict[int, Pulling] = {}
+        self.batches: deque[list[QueuedChunk]] = deque()  # until they are reported
+        self.steps: deque[Step] = deque()  # under way, oldest first
+        self.deferred: dict[int, deque[_Action]] = {}
+        self.pulls: dict[int, Copying] = {}
+        self.swaps: dict[int, Copying] = {}
+        self.gate = Gate(thread)
+        self._prefetches: set[Copying] = set()
         self._updates: list[pb.Update] = []
         self._model = model
-        self._spans = spans
         self._thread = thread
         self._loop = loop
 
@@ -53,19 +66,34 @@ class Epoch:
                 case "grants":
                     self._grant(order.grants)
                 case "pull":
-                    self._with(order.pull.attempt, partial(self._pull, order.pull))
+                    self._order(order.pull.attempt, partial(self._pull, order.pull))
+                case "prefetch":
+                    self._prefetch(order.prefetch)
                 case "pause":
-                    self._with(order.pause, self._pause)
+                    self._stop(order.pause, self._pause)
                 case "swap_out":
-                    self._with(order.swap_out, self._swap_out)
+                    self._stop(order.swap_out, self._swap_out)
                 case "swap_in":
-                    self._with(order.swap_in, self._swap_in)
+                    self._order(order.swap_in, self._swap_in)
                 case "release":
-                    self._with(order.release, partial(self.end, kind=pb.UPDATE_KIND_RELEASED))
+                    self._stop(order.release, partial(self.end, kind=pb.UPDATE_KIND_RELEASED))
+
+    def obey_deferred(self) -> None:
+        for attempt in list(self.deferred):
+            self._obey(attempt)
 
     def take_updates(self) -> list[pb.Update]:
         updates, self._updates = self._updates, []
         return updates
+
+    def next_batch(self) -> list[QueuedChunk] | None:
+        """The oldest that is in no step under way."""
+        launched = sum(step.batch is not None for step in self.steps)
+        return self.batches[launched] if launched < len(self.batches) else None
+
+    def detained(self) -> Container[int]:
+        """The attempts that may not decode now, whatever their grant."""
+        return {*self.deferred, *self.pulls}
 
     def refresh(self, sequence: Sequence) -> None:
         """Takes note of shared KV that others have written since the last look."""
@@ -73,26 +101,54 @@ class Epoch:
             sequence.computed = self.engine.held_tokens(sequence)
 
     def end(self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", error: str = "") -> None:
-        if pulling := self.pulls.pop(sequence.attempt, None):
-            pulling.cancel()
+        attempt = sequence.attempt
+        if copying := self.pulls.pop(attempt, None) or self.swaps.pop(attempt, None):
+            copying.cancel()
+        if self._in_a_step(attempt):
+            self.gate.close()
         self.engine.release(sequence)
-        del self.sequences[sequence.attempt]
-        self._updates.append(pb.Update(attempt=sequence.attempt, kind=kind, error=error))
-        self._spans.end(sequence, kind, error)
+        sequence.live = False
+        del self.sequences[attempt]
+        self.deferred.pop(attempt, None)
+        self._updates.append(pb.Update(attempt=attempt, kind=kind, error=error))
+        self.spans.end(attempt, kind, error)
 
     def close(self) -> None:
+        while self.steps:
+            self.steps.popleft().ended.wait()
         self.batches.clear()
+        for prefetch in self._prefetches:
+            prefetch.cancel()
         for sequence in list(self.sequences.values()):
             self.end(sequence, pb.UPDATE_KIND_RELEASED)
+        self.gate.open()
 
-    def _with(self, attempt: int, action: Callable[[Sequence], None]) -> None:
-        sequence = self.sequences.get(attempt)
-        if sequence is None:
-            return  # it has ended, and the order crossed the report that says so
-        if error := self._try(action, sequence):
-            self.end(sequence, pb.UPDATE_KIND_FAILED, error)
+    def _in_a_step(self, attempt: int) -> bool:
+        return any(step.has(attempt) for step in self.steps)
 
-    def _try(self, action: Callable[[Sequence], None], sequence: Sequence) -> str | None:
+    def _stop(self, attempt: int, action: _Action) -> None:
+        if sequence := self.sequences.get(attempt):
+            sequence.grant = 0
+            for batch in self.batches:
+                for chunk in batch:
+                    chunk.revoked |= chunk.order.attempt == attempt
+        self._order(attempt, action)
+
+    def _order(self, attempt: int, action: _Action) -> None:
+        if attempt in self.sequences:  # or it has ended, and the order crossed that report
+            self.deferred.setdefault(attempt, deque()).append(action)
+            self._obey(attempt)
+
+    def _obey(self, attempt: int) -> None:
+        while attempt in self.deferred and not (attempt in self.swaps or self._in_a_step(attempt)):
+            sequence, action = self.sequences[attempt], self.deferred[attempt].popleft()
+            if not self.deferred[attempt]:
+                del self.deferred[attempt]
+            self.spans.stopped(attempt)
+            if error := self._try(action, sequence):
+                self.end(sequence, pb.UPDATE_KIND_FAILED, error)
+
+    def _try(self, action: _Action, sequence: Sequence) -> str | None:
         try:
             action(sequence)
         except Exception as error:
@@ -111,7 +167,7 @@ class Epoch:
             self._updates.append(failed)
         else:
             self.sequences[place.attempt] = sequence
-            self._spans.start(sequence)
+            self.spans.start(sequence)
 
     def _admit(self, sequence: Sequence) -> None:
         # On a GPU, an id past the vocabulary would take the whole device down.
@@ -127,64 +183,88 @@ class Epoch:
             if sequence := self.sequences.get(attempt):
                 sequence.grant = position
 
-    def _revoke(self, sequence: Sequence) -> None:
-        sequence.grant = 0
-        for batch in self.batches:
-            for chunk in batch:
-                chunk.revoked |= chunk.order.attempt == sequence.attempt
-
     def _pause(self, sequence: Sequence) -> None:
-        self._revoke(sequence)
         self._updates.append(pb.Update(attempt=sequence.attempt, kind=pb.UPDATE_KIND_PAUSED))
 
     def _swap_out(self, sequence: Sequence) -> None:
-        self._revoke(sequence)
         self._abandon_pull(sequence, "the sequence was swapped out")
+        if sequence.swapped:
+            self._note_copy(sequence, pb.UPDATE_KIND_SWAPPED_OUT)
+            return
         self.refresh(sequence)
-        started = time.perf_counter()
-        copied = 0 if sequence.swapped else self.engine.swap_out(sequence)
         sequence.swapped = True
-        self._note_copy(sequence, pb.UPDATE_KIND_SWAPPED_OUT, started, copied)
+        copy = partial(self.engine.swap_out, sequence)
+        ended = partial(self._swap_ended, sequence, pb.UPDATE_KIND_SWAPPED_OUT)
+        # It writes nothing to the device, so it need not pass the gate.
+        self.swaps[sequence.attempt] = Copying(copy, self._loop, self._thread.post, ended)
 
     def _swap_in(self, sequence: Sequence) -> None:
-        started = time.perf_counter()
-        copied = self.engine.swap_in(sequence) if sequence.swapped else 0
-        sequence.swapped = False
-        self._note_copy(sequence, pb.UPDATE_KIND_SWAPPED_IN, started, copied)
+        if not sequence.swapped:
+            self._note_copy(sequence, pb.UPDATE_KIND_SWAPPED_IN)
+            return
+        copy = partial(self.engine.swap_in, sequence)
+        ended = partial(self._swap_ended, sequence, pb.UPDATE_KIND_SWAPPED_IN)
+        self.swaps[sequence.attempt] = Copying(copy, self._loop, self.gate.post, ended)
+
+    def _swap_ended(
+        self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", swap: Copying, error: str | None
+    ) -> None:
+        del self.swaps[sequence.attempt]
+        if error is not None:
+            require_device(self.engine)
+            self.end(sequence, pb.UPDATE_KIND_FAILED, error)
+            return
+        sequence.swapped = kind == pb.UPDATE_KIND_SWAPPED_OUT
+        self._note_copy(sequence, kind, swap)
+        self._obey(sequence.attempt)
 
     def _pull(self, order: pb.Pull, sequence: Sequence) -> None:
         self._abandon_pull(sequence, "a newer pull replaced it")
         if sequence.swapped or order.end != len(sequence.token_ids) - 1:
-            self._note_failed_pull(sequence, "a pull fills all but the last token, on the device")
+            error = "a pull fills all but the last token, on the device"
+            self._note_copy(sequence, pb.UPDATE_KIND_PULL_FAILED, error=error)
             return
         self.refresh(sequence)
-        pulling = Pulling(self.engine, self._thread, partial(self._pull_ended, sequence))
-        self.pulls[sequence.attempt] = pulling
-        pulling.start(sequence, order, self._loop)
+        copy = partial(self.engine.pull, sequence, order)
+        ended = partial(self._pull_ended, sequence)
+        self.pulls[sequence.attempt] = Copying(copy, self._loop, self.gate.post, ended)
 
-    def _pull_ended(self, sequence: Sequence, copied: int, error: str | None) -> None:
-        started = self.pulls.pop(sequence.attempt).started
+    def _pull_ended(self, sequence: Sequence, pull: Copying, error: str | None) -> None:
+        del self.pulls[sequence.attempt]
         if error is not None:
             require_device(self.engine)
-            self._note_failed_pull(sequence, error)
+            self._note_copy(sequence, pb.UPDATE_KIND_PULL_FAILED, pull, error)
             return
         sequence.computed = len(sequence.token_ids) - 1
         sequence.prefilled = True
-        self._note_copy(sequence, pb.UPDATE_KIND_PULLED, started, copied)
+        self._note_copy(sequence, pb.UPDATE_KIND_PULLED, pull)
 
     def _abandon_pull(self, sequence: Sequence, reason: str) -> None:
-        if pulling := self.pulls.pop(sequence.attempt, None):
-            pulling.cancel()
-            self._note_failed_pull(sequence, reason)
+        if pull := self.pulls.pop(sequence.attempt, None):
+            pull.cancel()
+            self._note_copy(sequence, pb.UPDATE_KIND_PULL_FAILED, pull, reason)
 
-    def _note_failed_pull(self, sequence: Sequence, error: str) -> None:
-        kind = pb.UPDATE_KIND_PULL_FAILED
-        self._updates.append(pb.Update(attempt=sequence.attempt, kind=kind, error=error))
+    def _prefetch(self, order: pb.Prefetch) -> None:
+        if len(self._prefetches) < MAX_PREFETCHES:
+            copy = partial(self.engine.prefetch, order)
+            self._prefetches.add(Copying(copy, self._loop, self.gate.post, self._prefetch_ended))
+
+    def _prefetch_ended(self, prefetch: Copying, error: str | None) -> None:
+        self._prefetches.remove(prefetch)
+        if error is not None:
+            require_device(self.engine)
 
     def _note_copy(
-        self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", started: float, tokens: int
+        self,
+        sequence: Sequence,
+        kind: "pb.UpdateKind.ValueType",
+        copying: Copying | None = None,
+        error: str = "",
     ) -> None:
-        ms = (time.perf_counter() - started) * 1000
-        self._updates.append(
-            pb.Update(attempt=sequence.attempt, kind=kind, duration_ms=ms, copied_tokens=tokens)
-        )
+        update = pb.Update(attempt=sequence.attempt, kind=kind, error=error)
+        if copying:
+            if not error:
+                update.duration_ms = (time.monotonic() - copying.started_s) * 1000
+                update.copied_tokens = copying.copied_tokens
+            self.spans.copied(_COPY_SPANS[kind], copying.started_s, update)
+        self._updates.append(update)

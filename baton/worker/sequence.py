@@ -1,6 +1,6 @@
 """One attempt at a request, as a worker holds it."""
 
-from baton.v1 import worker_pb2
+from baton.v1 import common_pb2, worker_pb2
 
 
 class Sequence:
@@ -10,7 +10,9 @@ class Sequence:
         "attempt",
         "computed",
         "grant",
+        "live",
         "max_length",
+        "penalized",
         "place",
         "prefilled",
         "stop_token_ids",
@@ -25,7 +27,9 @@ class Sequence:
         self.computed = 0  # tokens that have KV, from the start and with no gap
         self.grant = 0  # it may decode while `computed` is below this
         self.prefilled = False  # it has sampled from its last chunk, or was pulled
-        self.swapped = False
+        self.swapped = False  # from the start of a swap out to the end of the swap in
+        self.live = True  # until it ends
+        self.penalized = _has_penalties(place.sampling)
         self.stop_token_ids = frozenset(place.sampling.stop_token_ids)
         max_tokens = place.sampling.max_tokens or context_tokens
         self.max_length = min(place.prompt_tokens + max_tokens, context_tokens)
@@ -35,3 +39,8 @@ class Sequence:
         self.token_ids.append(token_id)
         self.prefilled = True
         return token_id in self.stop_token_ids or len(self.token_ids) >= self.max_length
+
+
+def _has_penalties(sampling: common_pb2.Sampling) -> bool:
+    repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
+    return bool(repeats or sampling.presence_penalty or sampling.frequency_penalty)

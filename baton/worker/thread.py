@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -15,20 +16,27 @@ class ModelThread:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._step: Callable[[], bool] = lambda: False
+        self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._turn: Callable[[], float | None] = lambda: None
         self._stopping = False
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        # A daemon, so that neither a download nor a stuck step keeps the process from exiting.
+        # Daemons, so that neither a download nor a stuck step keeps the process from exiting.
+        self._helper = threading.Thread(target=self._help, name="model-helper", daemon=True)
+        self._helper.start()
         threading.Thread(target=self._run, name="model", daemon=True).start()
 
-    def keep_stepping(self, step: Callable[[], bool]) -> None:
-        """`step` says whether it found work. When it finds none, the thread waits for a job."""
-        self._step = step
+    def keep_stepping(self, turn: Callable[[], float | None]) -> None:
+        """`turn` is called after jobs, or after the seconds that it last returned, if any."""
+        self._turn = turn
 
     def post(self, job: Callable[[], object]) -> None:
         """Jobs run in the order posted. One that raises ends the thread."""
         self._jobs.put(job)
+
+    def help(self, errand: Callable[[], object]) -> None:
+        """Has a second thread run something that blocks, and takes a turn once it has."""
+        self._errands.put(errand)
 
     def call(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """Like `post`, but the job's result or exception goes to the caller."""
@@ -47,6 +55,8 @@ class ModelThread:
     def stop(self, last_job: Callable[[], None]) -> None:
         def run() -> None:
             self._stopping = True
+            self._errands.put(None)
+            self._helper.join()
             last_job()
 
         self.post(run)
@@ -63,15 +73,25 @@ class ModelThread:
         else:
             self._ended.set_result(None)
 
+    def _help(self) -> None:
+        while errand := self._errands.get():
+            errand()
+            self.post(lambda: None)
+
     def _work(self) -> None:
-        busy = False
+        wait_s: float | None = None
         while True:
-            if not busy:
-                self._jobs.get()()
+            if wait_s != 0:
+                self._next_job(wait_s)()
             # Only the jobs that are there now, so that a stream of them cannot hold up steps.
             for _ in range(self._jobs.qsize()):
                 if not self._stopping:
                     self._jobs.get()()
             if self._stopping:
                 return
-            busy = self._step()
+            wait_s = self._turn()
+
+    def _next_job(self, wait_s: float | None) -> Callable[[], object]:
+        with contextlib.suppress(queue.Empty):
+            return self._jobs.get(timeout=wait_s)
+        return lambda: None

@@ -38,7 +38,7 @@ async def test_hello_describes_the_worker_and_the_tokenizer_matches_its_digest(s
     assert (hello.model.name, hello.model.context_tokens) == ("tiny", 32_768)
     assert hello.budgets.kv_blocks * hello.model.block_tokens == 262_144
     assert hello.abilities == pb.Abilities(
-        transfer=True, pause=True, prefix_cache=True, logprobs=True, penalties=True
+        transfer=True, pause=True, prefix_cache=True, prefetch=True, logprobs=True, penalties=True
     )
     assert hello.step_costs.memory_ms == 6.5
     serialized = worker.tokenizer.SerializeToString(deterministic=True)
@@ -157,9 +157,10 @@ async def test_a_paused_sequence_survives_a_swap_while_its_blocks_are_reused(sch
     worker = await scheduler.toy(kv_tokens=4 * 16)
     worker.order(place(1, PROMPT))
     await worker.run_batch((1, 0, computed))
-    worker.order(pb.Order(pause=1), pb.Order(swap_out=1), grant(1), *whole(2, OTHER))
+    worker.order(pb.Order(pause=1), pb.Order(swap_out=1), grant(1))
     await worker.next_update(1, "PAUSED")
     assert (await worker.next_update(1, "SWAPPED_OUT")).copied_tokens == computed
+    worker.order(*whole(2, OTHER))
     assert await worker.answer(2) == expected(OTHER)
     worker.order(pb.Order(swap_in=1), batch((1, computed, 50)))
     assert (await worker.next_update(1, "SWAPPED_IN")).copied_tokens == computed
@@ -174,6 +175,38 @@ async def test_swapping_in_leaves_a_shared_block_that_another_has_filled_further
     await worker.run_batch((2, 16, 28))
     worker.order(pb.Order(swap_in=1), batch((2, 28, 50)), grant(2))
     assert await worker.answer(2) == expected()
+
+
+async def test_swapping_in_never_writes_a_begun_block_that_a_step_may_be_filling(scheduler):
+    worker = await scheduler.toy()
+    worker.order(place(1, PROMPT))
+    await worker.run_batch((1, 0, 20))
+    worker.order(pb.Order(swap_out=1))
+    await worker.next_update(1, "SWAPPED_OUT")
+    worker.order(place(2, PROMPT), pb.Order(swap_in=1), grant(1))
+    assert await worker.run_batch((1, 20, 50)) == ([16], [0])
+    await worker.next_update(1, "SWAPPED_IN")
+    worker.order(batch((1, 16, 50)))
+    assert await worker.answer(1) == expected()
+
+
+async def test_a_chunk_waits_for_the_step_that_is_writing_its_prefix(scheduler):
+    worker = await scheduler.toy(toy_step_ms=20)
+    worker.order(*whole(3, OTHER), place(1, PROMPT), place(2, PROMPT), grant(2))
+    worker.order(batch((1, 0, 48)), batch((2, 48, 50)))
+    assert await worker.answer(2) == expected()
+    assert [list(done.fresh) for done in worker.batches] == [[50], [48], [2]]
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+async def test_answers_that_stop_early_keep_the_logprobs_of_the_others_in_line(scheduler, overlap):
+    worker = await scheduler.toy(toy_step_ms=3, overlap=overlap)
+    stopping = place(1, PROMPT, logprobs=0, stop_token_ids=[expected()[3]])
+    worker.order(stopping, place(2, OTHER, logprobs=0), grant(1), grant(2))
+    worker.order(batch((1, 0, 50), (2, 0, 50)))
+    assert [await worker.answer(1), await worker.answer(2)] == [expected()[:4], expected(OTHER)]
+    for report in worker.reports:
+        assert [logprobs.chosen.token_id for logprobs in report.logprobs] == report.token_ids
 
 
 async def test_orders_for_an_attempt_that_has_ended_are_ignored(scheduler):

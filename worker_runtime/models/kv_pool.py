@@ -2,23 +2,24 @@
 
 import math
 import secrets
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from worker_runtime.backend import Extent
 from worker_runtime.models.checkpoint import first_line
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.sharing import CudaRegion, HostRegion, Region
 
-DEVICE_PARCEL_BYTES = 512 << 20  # a larger parcel goes to the host, as the pool leaves little room
-_PIECE_BYTES = 64 << 20  # bounds the temporary of a copy
 _NONCE_BYTES = 16
 
+_per_thread = threading.local()
 # By nonce. Two workers may share a process, and CUDA lets none open its own IPC handles.
 _in_this_process: "weakref.WeakValueDictionary[str, Blocks]" = weakref.WeakValueDictionary()
 
@@ -28,87 +29,91 @@ class Blocks:
 
     Layers come first so that one layer's attention stays within few pages. In a parcel blocks
     come first, so that its bytes can be cut between any two. Every copy is complete on return. On
-    a GPU copies have their own stream, and so do not queue behind a step.
+    a GPU each thread copies on a stream of its own, and so waits for neither a step nor another.
     """
 
     def __init__(self, cache: Tensor) -> None:
         self.cache = cache
-        self.blocks = cache.shape[1]
+        self.planes, self.blocks = cache.shape[:2]
         self.block_bytes = cache.nbytes // self.blocks
-        self._stream = None
-        if cache.is_cuda:
-            self._stream = torch.cuda.Stream(cache.device)  # type: ignore[no-untyped-call]
-        self._piece_blocks = max(1, _PIECE_BYTES // self.block_bytes)
+        self._device = cache.device
         # A copy's cost is by the element, so take the widest that divides a block's layer.
-        words = cache.flatten(2)
-        wide = words.shape[2] * words.itemsize % 8 == 0
-        self._by_block = words.view(torch.int64 if wide else torch.int32).transpose(0, 1)
+        rows = cache.flatten(2).flatten(0, 1)
+        wide = rows.shape[1] * rows.itemsize % 8 == 0
+        self._rows = rows.view(torch.int64 if wide else torch.int32)  # a block's layer each
 
     def gather(self, blocks: Sequence[int]) -> Tensor:
-        source = self._by_block  # our own reference, in case another thread closes the pool
+        rows = self._rows  # our own reference, in case another thread closes the pool
         with self._copying():
-            index = _index(source, blocks)
-            parcel = self._new_parcel(len(blocks))
-            for first in range(0, len(blocks), self._piece_blocks):
-                piece = slice(first, first + self._piece_blocks)
-                parcel[piece].copy_(source[index[piece]])
-        return parcel
+            parcel = rows.index_select(0, self._index(rows, blocks))
+        return parcel.view(len(blocks), self.planes, rows.shape[1])
 
     def scatter(self, parcel: Tensor, blocks: Sequence[int | None]) -> None:
         if len(parcel) != len(blocks):
             raise ValueError(f"a parcel of {len(parcel)} blocks cannot fill {len(blocks)}")
-        pool = self._by_block
+        rows = self._rows
+        targets = {index: block for index, block in enumerate(blocks) if block is not None}
         with self._copying():
-            for first in range(0, len(blocks), self._piece_blocks):
-                piece = slice(first, first + self._piece_blocks)
-                values = parcel[piece].to(self.cache.device)
-                targets = {i: block for i, block in enumerate(blocks[piece]) if block is not None}
-                if len(targets) < len(values):
-                    values = values[list(targets)]
-                pool[_index(pool, list(targets.values()))] = values
+            values = parcel.to(self._device)
+            if len(targets) < len(values):
+                values = values[list(targets)]
+            rows[self._index(rows, list(targets.values()))] = values.flatten(0, 1)
+
+    def new_parcel(self, blocks: int, on_host: bool) -> Tensor:
+        shape = (blocks, self.planes, self._rows.shape[1])
+        with self._copying():
+            if on_host:
+                return torch.empty(shape, dtype=self._rows.dtype, pin_memory=self._rows.is_cuda)
+            return self._rows.new_empty(shape)
+
+    def copy(self, parcel: Tensor) -> Tensor:
+        with self._copying():
+            return parcel.clone()
 
     def to_host(self, parcel: Tensor) -> Tensor:
         if parcel.is_cpu:
             return parcel
         with self._copying():
-            return self._host_parcel(len(parcel)).copy_(parcel)
+            return self.new_parcel(len(parcel), on_host=True).copy_(parcel)
 
-    def to_bytes(self, parcel: Tensor) -> bytes:
-        return self.to_host(parcel).numpy().tobytes()
-
-    def from_bytes(self, data: bytes) -> Tensor:
-        count, extra = divmod(len(data), self.block_bytes)
-        if extra:
-            raise ValueError(f"{len(data)} bytes are not whole blocks of {self.block_bytes}")
+    def to_device(self, parcel: Tensor) -> Tensor:
         with self._copying():
-            parcel = self._host_parcel(count)
-        parcel.numpy().reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
-        return parcel
+            return parcel.to(self._device)
+
+    def bytes_of(self, parcel: Tensor) -> memoryview:
+        return parcel.numpy().reshape(-1).view(np.uint8).data
+
+    def extent(self, parcel: Tensor | None = None) -> Extent:
+        memory = self._rows if parcel is None else parcel
+        return Extent(memory.data_ptr(), memory.nbytes, memory.device.index)
 
     def close(self) -> None:
         """Lets go of the memory. A copy that is under way keeps it mapped until it ends."""
-        self.cache = self._by_block = self._by_block.new_empty(0, *self._by_block.shape[1:])
+        self.cache = self._rows = self._rows.new_empty(0, self._rows.shape[1])
 
-    def _new_parcel(self, count: int) -> Tensor:
-        if count * self.block_bytes <= DEVICE_PARCEL_BYTES:
-            with suppress(torch.OutOfMemoryError):
-                return self._by_block.new_empty(count, *self._by_block.shape[1:])
-        return self._host_parcel(count)
-
-    def _host_parcel(self, count: int) -> Tensor:
-        shape = (count, *self._by_block.shape[1:])
-        return torch.empty(shape, dtype=self._by_block.dtype, pin_memory=self.cache.is_cuda)
+    def _index(self, rows: Tensor, blocks: Sequence[int]) -> Tensor:
+        """The rows of the blocks, in a parcel's order."""
+        # Checked here, because on a GPU a bad index would end the whole process.
+        count = len(rows) // self.planes
+        if len(blocks) and not 0 <= min(blocks) <= max(blocks) < count:
+            raise IndexError(f"blocks {min(blocks)} to {max(blocks)} in a pool of {count}")
+        index = np.array(blocks, np.int64)[:, None] + np.arange(self.planes) * count
+        return torch.from_numpy(index.reshape(-1)).to(self._device)
 
     @contextmanager
     def _copying(self) -> Iterator[None]:
-        if self._stream is None:
+        if self._device.type != "cuda":
             yield
             return
         # The current device belongs to the thread, and transfer threads have not chosen one.
-        torch.cuda.set_device(self._stream.device)
-        with torch.cuda.stream(self._stream):
+        torch.cuda.set_device(self._device)
+        streams = vars(_per_thread).setdefault("streams", {})
+        if self._device not in streams:
+            # torch lends streams from one small pool for each priority, and steps use the other.
+            streams[self._device] = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(streams[self._device]):
             yield
-        self._stream.synchronize()
+        streams[self._device].synchronize()
 
 
 class PagedKvPool(Blocks):
@@ -159,10 +164,3 @@ class PagedKvPool(Blocks):
         _in_this_process.pop(self._nonce.hex(), None)
         super().close()
         self._region.close()
-
-
-def _index(pool: Tensor, blocks: Sequence[int]) -> Tensor:
-    # Checked here, because on a GPU a bad index would end the whole process.
-    if len(blocks) and not 0 <= min(blocks) <= max(blocks) < len(pool):
-        raise IndexError(f"blocks {min(blocks)} to {max(blocks)} in a pool of {len(pool)}")
-    return torch.tensor(blocks, dtype=torch.int64, device=pool.device)

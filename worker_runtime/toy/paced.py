@@ -1,28 +1,34 @@
 """Makes the toy model's steps last as long as its costs say."""
 
 import time
+from collections.abc import Callable
 
 from baton.worker import Output, Work, shape_of
 from worker_runtime.engine import PagedEngine
 
 
 class PacedEngine(PagedEngine):
-    """Steps that follow each other end one step's time apart, with all the work between counted in.
+    """Like a device, it starts a step when that is launched and the one before has ended.
 
-    Time spent idle is not counted in, so a wait for orders costs what it would on a real model.
+    So any time in which the worker has launched nothing is lost, as on a real model.
     """
 
-    _due_s: float | None = None  # when the last step should have ended
+    _free_at_s = 0.0
 
-    def step(self, work: list[Work]) -> Output:
-        now_s = time.perf_counter()
+    def launch(self, work: list[Work]) -> Callable[[], Output]:
         duration_s = self._costs.step_ms(shape_of(work)) / 1000
-        # It makes up for half a step at most, or a stall would be followed by a burst.
-        began_s = now_s if self._due_s is None else max(self._due_s, now_s - duration_s / 2)
-        output = super().step(work)
-        self._due_s = began_s + duration_s
-        time.sleep(max(0.0, self._due_s - time.perf_counter()))
-        return output
+        compute = super().launch(work)
+        due_s = self._free_at_s = max(self._free_at_s, time.monotonic()) + duration_s
 
-    def idle(self) -> None:
-        self._due_s = None
+        def wait() -> Output:
+            _sleep_until(due_s - duration_s / 2)  # so that a copy can come before or after a write
+            output = compute()
+            _sleep_until(due_s)
+            return output
+
+        return wait
+
+
+def _sleep_until(at_s: float) -> None:
+    if (left_s := at_s - time.monotonic()) > 0:
+        time.sleep(left_s)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from worker_runtime.backend import Extent
+
 Blocks = NDArray[np.uint64]
 
 _WORD = np.dtype("<u8")
@@ -16,6 +18,8 @@ _WORD = np.dtype("<u8")
 
 class ToyPool:
     """On Linux it is a memfd, which has no name in any folder and so dies with its process."""
+
+    planes = 1
 
     def __init__(self, blocks: int, block_tokens: int) -> None:
         self.blocks = blocks
@@ -26,23 +30,35 @@ class ToyPool:
         if hasattr(os, "memfd_create"):
             self._fd = os.memfd_create(f"baton-kv-{self._nonce}")
             os.ftruncate(self._fd, blocks * self.block_bytes)
-        self.words = self.from_bytes(mmap.mmap(self._fd, blocks * self.block_bytes))
+        self.words = self._view(mmap.mmap(self._fd, blocks * self.block_bytes))
 
     def gather(self, blocks: Sequence[int]) -> Blocks:
         return self.words.take(blocks, axis=0)
 
     def scatter(self, parcel: Blocks, blocks: Sequence[int | None]) -> None:
-        kept = [block is not None for block in blocks]
-        self.words[[block for block in blocks if block is not None]] = parcel[kept]
+        targets = [block for block in blocks if block is not None]
+        if len(targets) < len(blocks):
+            parcel = parcel[[block is not None for block in blocks]]
+        self.words[targets] = parcel
+
+    def new_parcel(self, blocks: int, on_host: bool) -> Blocks:
+        return np.empty((blocks, self._block_tokens), _WORD)
+
+    def copy(self, parcel: Blocks) -> Blocks:
+        return parcel.copy()
 
     def to_host(self, parcel: Blocks) -> Blocks:
         return parcel
 
-    def to_bytes(self, parcel: Blocks) -> bytes:
-        return parcel.tobytes()
+    def to_device(self, parcel: Blocks) -> Blocks:
+        return parcel
 
-    def from_bytes(self, data: bytes | mmap.mmap) -> Blocks:
-        return np.frombuffer(data, _WORD).reshape(-1, self._block_tokens)
+    def bytes_of(self, parcel: Blocks) -> memoryview:
+        return parcel.reshape(-1).view(np.uint8).data
+
+    def extent(self, parcel: Blocks | None = None) -> Extent:
+        words = self.words if parcel is None else parcel
+        return Extent(words.ctypes.data, words.nbytes, None)
 
     def share(self) -> Mapping[str, Any] | None:
         if self._fd < 0:
@@ -55,12 +71,15 @@ class ToyPool:
         _require_pool(path, shared["nonce"])
         with open(path, "rb") as file:
             _require_pool(f"/proc/self/fd/{file.fileno()}", shared["nonce"])
-            return _MappedPool(self.from_bytes(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+            return _MappedPool(self._view(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
 
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
             self._fd = -1
+
+    def _view(self, memory: mmap.mmap) -> Blocks:
+        return np.frombuffer(memory, _WORD).reshape(-1, self._block_tokens)
 
 
 class _MappedPool:

@@ -10,13 +10,17 @@ from typing import Any
 
 import grpc
 
-from baton.channels import open_channel
+from baton.channels import CHANNEL_OPTIONS, open_channel
 from baton.tls import Certificates
+from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import SequenceError
 from worker_runtime.backend import KvPool, PeerPool
 
 MAX_PEERS = 64
+
+# A connection of its own, or a new channel would inherit the last one's wait to reconnect.
+_OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
 
 
 class CannotMap(SequenceError):
@@ -29,6 +33,10 @@ class Peer:
     def __init__(self, channel: grpc.aio.Channel, pool: KvPool, copier: Executor) -> None:
         self.channel = channel
         self.stub = KvServiceStub(self.channel)
+        # Its responses are left as bytes. See frames.py.
+        self.read = channel.unary_stream(
+            "/baton.v1.KvService/Read", kv_pb2.ReadRequest.SerializeToString
+        )
         self.mappable = True
         self.users = 0
         self.idle = asyncio.Event()
@@ -106,7 +114,7 @@ class Peers:
         if len(self._known) >= MAX_PEERS:
             _, (_, watch) = self._known.popitem(last=False)
             watch.cancel()
-        peer = Peer(open_channel(address, self._certificates), self._pool, self._copier)
+        peer = Peer(open_channel(address, self._certificates, _OPTIONS), self._pool, self._copier)
         watch = asyncio.create_task(peer.lost())
         self._known[address] = (peer, watch)
         keeper = asyncio.create_task(self._keep(address, peer, watch))

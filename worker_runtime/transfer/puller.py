@@ -1,27 +1,26 @@
 """The destination's side of a transfer."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 
 from baton.channels import tls_advice
 from baton.tls import Certificates
-from baton.v1 import kv_pb2, worker_pb2
-from baton.worker import SequenceError
-from worker_runtime.memory import KvMemory, Parcel
+from baton.v1 import kv_pb2
+from baton.v1 import worker_pb2 as pb
+from baton.worker import Commit, SequenceError
+from worker_runtime.memory import KvMemory, Parcel, pieces
 from worker_runtime.transfer.peers import CannotMap, Peer, Peers
-from worker_runtime.transfer.transports import GrpcTransport, LocalTransport, Piece, Transport
+from worker_runtime.transfer.prefetch import Lines
+from worker_runtime.transfer.staging import Land, Landed, Staging
+from worker_runtime.transfer.transports import DirectTransport, GrpcTransport, Transport
 
 log = logging.getLogger(__name__)
 
-# Parcels wait for the end of a step, in device memory. All pulls together stage at most this.
-_STAGING_BYTES = 256 * 2**20
-
-Land = Callable[[Parcel], "asyncio.Future[None]"]
+_Runs = list[tuple[int, int]]
 
 
 class Puller:
@@ -41,25 +40,51 @@ class Puller:
         # One thread, so that a mapping is never closed under a copy that a cancel left running.
         self._copier = ThreadPoolExecutor(1, "kv-pull")
         self._peers = Peers(memory.pool, self._copier, certificates)
-        self._local = LocalTransport(memory, timeout_s)
+        self._direct = DirectTransport(memory, timeout_s)
         self._grpc = GrpcTransport(memory, self._copier, timeout_s)
-        self._staged_bytes = 0
-        self._unstaged = asyncio.Event()
+        self._staging = Staging(memory)
+        self._lines = Lines()
 
-    async def pull(self, order: worker_pb2.Pull, start: int, land: Land) -> None:
-        """Hands `land` the tokens from `start` to the order's end, in order and with no gap."""
+    async def pull(self, order: pb.Pull, commit: Commit) -> int:
+        """Fetches what the sequence lacks once prefetches are in, and returns how many tokens."""
+        memory = self._memory
+        table = memory.residents[order.attempt].table
+        async with self._lines.turn(order):
+            runs = memory.lacks(table, 0, order.end)
+            land = partial(memory.land, order.attempt)
+            await self._fetch(order, runs, lambda parcel: commit(partial(land, parcel)))
+        commit(partial(memory.manager.catch_up, table))
+        return sum(end - start for start, end in runs)
+
+    async def prefetch(self, order: pb.Prefetch, commit: Commit) -> None:
+        memory, size = self._memory, self._memory.manager.block_tokens
+        hashes, offset = list(order.block_hashes), order.first_block * size
+
+        def land(parcel: Parcel) -> Landed:
+            named = hashes[(parcel.start - offset) // size : (parcel.end - offset) // size]
+            return commit(partial(memory.land_in_cache, named, parcel.data))
+
+        async with self._lines.turn(order) as worth_it:
+            if worth_it:
+                runs = memory.uncached(hashes[: memory.manager.fitting(hashes)], offset)
+                if landed := await self._fetch(order, runs, land):
+                    await asyncio.shield(landed)
+
+    async def _fetch(self, order: pb.Pull | pb.Prefetch, runs: _Runs, land: Land) -> Landed | None:
+        if not runs:
+            return None
         wanted = kv_pb2.KvRange(
             attempt=order.source_attempt,
             secret=order.source_secret,
-            start=start,
-            end=order.end,
+            start=runs[0][0],
+            end=runs[-1][1],
             weights=self._weights,
             block_bytes=self._memory.pool.block_bytes,
         )
         source = order.source_address
         try:
             with self._peers.use(source) as peer:
-                await self._pull_from(peer, wanted, land)
+                return await self._fetch_from(peer, wanted, runs, land)
         except grpc.aio.AioRpcError as error:
             details = error.details() or ""
             advice = tls_advice(details, self._certificates)
@@ -77,46 +102,23 @@ class Puller:
         await self._peers.close()
         await asyncio.to_thread(self._copier.shutdown)
 
-    async def _pull_from(self, peer: Peer, wanted: kv_pb2.KvRange, land: Land) -> None:
+    async def _fetch_from(
+        self, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, land: Land
+    ) -> Landed | None:
         if self._transport != "grpc" and peer.mappable:
             try:
-                return await self._copy(self._local, peer, wanted, land)
+                return await self._copy(self._direct, peer, wanted, runs, land)
             except CannotMap:
-                if self._transport == "local":
+                if self._transport != "auto":
                     raise
                 log.info("a source's memory cannot be mapped, so its KV comes by gRPC")
                 peer.mappable = False
-        return await self._copy(self._grpc, peer, wanted, land)
+        return await self._copy(self._grpc, peer, wanted, runs, land)
 
     async def _copy(
-        self, transport: Transport, peer: Peer, wanted: kv_pb2.KvRange, land: Land
-    ) -> None:
-        block_tokens = self._memory.manager.block_tokens
-        start = wanted.start
-        async with contextlib.aclosing(transport.fetch(peer, wanted)) as pieces:
-            async for piece in pieces:
-                end = start + piece.blocks * block_tokens
-                if end - block_tokens >= wanted.end:
-                    raise SequenceError("the source sent more blocks than were asked for")
-                await self._stage(piece, start, min(end, wanted.end), land)
-                start = end
-        if start < wanted.end:
-            raise SequenceError(f"the source stopped at token {start} of {wanted.end}")
-
-    async def _stage(self, piece: Piece, start: int, end: int, land: Land) -> None:
-        """Does not wait for the landing, or each piece would take a step."""
-        size = piece.blocks * self._memory.pool.block_bytes
-        while self._staged_bytes and self._staged_bytes + size > _STAGING_BYTES:
-            self._unstaged.clear()
-            await self._unstaged.wait()
-        self._staged_bytes += size
-        try:
-            landed = land(Parcel(start, end, await piece.stage()))
-        except BaseException:
-            self._unstage(size)
-            raise
-        landed.add_done_callback(lambda _: self._unstage(size))
-
-    def _unstage(self, size: int) -> None:
-        self._staged_bytes -= size
-        self._unstaged.set()
+        self, transport: Transport, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, land: Land
+    ) -> Landed | None:
+        piece_tokens = self._memory.piece_tokens(transport.piece_bytes)
+        spans = (span for start, end in runs for span in pieces(start, end, piece_tokens))
+        fetch = await transport.open(peer, wanted)
+        return await self._staging.move(spans, fetch, land, transport.at_once)

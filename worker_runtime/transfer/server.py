@@ -7,7 +7,6 @@ import grpc
 from baton.channels import SERVER_OPTIONS, add_port, join_address
 from baton.errors import StartupError
 from baton.tls import Certificates
-from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
 from worker_runtime.transfer.service import KvService
 
 
@@ -34,7 +33,8 @@ class KvServer:
         self.address = advertised_address(host, port, advertise)
 
     async def start(self, service: KvService) -> None:
-        add_KvServiceServicer_to_server(service, self._server)
+        handler = grpc.method_handlers_generic_handler("baton.v1.KvService", service.handlers())
+        self._server.add_generic_rpc_handlers([handler])
         await self._server.start()
 
     async def stop(self) -> None:

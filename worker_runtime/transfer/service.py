@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from baton.v1 import kv_pb2
-from baton.v1.kv_pb2_grpc import KvServiceServicer
 from worker_runtime.memory import KvMemory, Resident, pieces
+from worker_runtime.transfer import frames
 
 _PIECE_BYTES = 4 * 2**20
 
@@ -21,7 +21,7 @@ _NOT_HELD = "this worker does not hold that KV, or the secret is wrong"
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class KvService(KvServiceServicer):
+class KvService:
     """It takes no lock and never holds up a step: it reads first and checks afterwards."""
 
     def __init__(self, memory: KvMemory, weights: str) -> None:
@@ -31,9 +31,18 @@ class KvService(KvServiceServicer):
         self._shared_pool = json.dumps(dict(shared)) if shared else ""
         self._readers = ThreadPoolExecutor(2, "kv-read")
 
-    async def Read(
-        self, request: kv_pb2.ReadRequest, context: _Context
-    ) -> AsyncIterator[kv_pb2.ReadResponse]:
+    def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        """As the generated code has them, but that `Read` serializes for itself."""
+        unary = grpc.unary_unary_rpc_method_handler
+        locate = kv_pb2.LocateRequest.FromString, kv_pb2.LocateResponse.SerializeToString
+        confirm = kv_pb2.ConfirmRequest.FromString, kv_pb2.ConfirmResponse.SerializeToString
+        return {
+            "Read": grpc.unary_stream_rpc_method_handler(self.Read, kv_pb2.ReadRequest.FromString),
+            "Locate": unary(self.Locate, *locate),
+            "Confirm": unary(self.Confirm, *confirm),
+        }
+
+    async def Read(self, request: kv_pb2.ReadRequest, context: _Context) -> AsyncIterator[bytes]:
         wanted = request.range
         resident = await self._find(wanted, context)
         loop = asyncio.get_running_loop()
@@ -42,7 +51,7 @@ class KvService(KvServiceServicer):
             data = await loop.run_in_executor(self._readers, self._read, blocks)
             if self._memory.residents.get(wanted.attempt) is not resident:
                 await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
-            yield kv_pb2.ReadResponse(data=data)
+            yield data
 
     async def Locate(
         self, request: kv_pb2.LocateRequest, context: _Context
@@ -67,7 +76,7 @@ class KvService(KvServiceServicer):
 
     def _read(self, blocks: list[int]) -> bytes:
         pool = self._memory.pool
-        return pool.to_bytes(pool.gather(blocks))
+        return frames.wrap(pool.bytes_of(pool.to_host(pool.gather(blocks))))
 
     async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Resident:
         resident = self._memory.residents.get(wanted.attempt)

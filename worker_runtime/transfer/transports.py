@@ -1,80 +1,101 @@
 """The ways in which a destination gets a range of KV from its source."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import grpc
 
 from baton.v1 import kv_pb2
 from baton.worker import SequenceError
-from worker_runtime.memory import KvMemory, pieces
+from worker_runtime.memory import KvMemory
+from worker_runtime.transfer import frames
 from worker_runtime.transfer.peers import Peer
-
-_LOCAL_PIECE_BYTES = 64 * 2**20
-
-
-class Piece(NamedTuple):
-    """The next blocks of a range. They take no device memory until `stage` makes their parcel."""
-
-    blocks: int
-    stage: Callable[[], Awaitable[Any]]
+from worker_runtime.transfer.staging import Fetch
 
 
 class Transport(Protocol):
-    def fetch(self, peer: Peer, wanted: kv_pb2.KvRange) -> AsyncGenerator[Piece, None]:
-        """The range's pieces, in order. A staged parcel is one that the source has vouched for."""
+    piece_bytes: int
+    at_once: int  # pieces of one range
+
+    async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
+        """What fetches pieces of the range. It gives only bytes that the source has vouched for."""
 
 
 class GrpcTransport:
     """Streams the bytes. It works between any two workers."""
 
+    piece_bytes = 16 * 2**20
+    at_once = 4
+
     def __init__(self, memory: KvMemory, copier: Executor, timeout_s: float) -> None:
-        self._pool = memory.pool
+        self._memory = memory
         self._copier = copier
         self._timeout_s = timeout_s
 
-    async def fetch(self, peer: Peer, wanted: kv_pb2.KvRange) -> AsyncGenerator[Piece, None]:
-        call: Any = peer.stub.Read(kv_pb2.ReadRequest(range=wanted))
+    async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
+        return partial(self._fetch, peer, wanted)
+
+    async def _fetch(self, peer: Peer, wanted: kv_pb2.KvRange, start: int, end: int) -> Any:
+        pool, loop = self._memory.pool, asyncio.get_running_loop()
+        request = kv_pb2.ReadRequest(range=wanted)
+        request.range.start, request.range.end = start, end
+        blocks = self._memory.manager.blocks_for(end - start)
+        parcel = await loop.run_in_executor(self._copier, pool.new_parcel, blocks, True)
+        call = peer.read(request)
         try:
-            while True:
-                async with asyncio.timeout(self._timeout_s):
-                    response = await call.read()
-                if response is grpc.aio.EOF:
-                    return
-                data = response.data
-                blocks, rest = divmod(len(data), self._pool.block_bytes)
-                if rest or not blocks:
-                    raise SequenceError("the source sent a piece that is not whole blocks")
-                yield Piece(blocks, partial(self._stage, data))
+            await self._receive(call, pool.bytes_of(parcel))
         finally:
             call.cancel()
+        return await loop.run_in_executor(self._copier, pool.to_device, parcel)
 
-    async def _stage(self, data: bytes) -> Any:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._copier, self._pool.from_bytes, data)
+    async def _receive(self, call: Any, into: memoryview) -> None:
+        filled = 0
+        while True:
+            async with asyncio.timeout(self._timeout_s):
+                message = await call.read()
+            if message is grpc.aio.EOF:
+                break
+            data = frames.unwrap(message)
+            if not data or len(data) % self._memory.pool.block_bytes:
+                raise SequenceError("the source sent a piece that is not whole blocks")
+            if filled + len(data) > len(into):
+                raise SequenceError("the source sent more blocks than were asked for")
+            into[filled : filled + len(data)] = data
+            filled += len(data)
+        if filled < len(into):
+            raise SequenceError(f"the source stopped after {filled} of {len(into)} bytes")
 
 
-class LocalTransport:
+class DirectTransport:
     """Copies straight from the source's pool, and then asks whether the blocks were still its."""
 
+    piece_bytes = 32 * 2**20
+    at_once = 2
+
     def __init__(self, memory: KvMemory, timeout_s: float) -> None:
-        self._piece_blocks = memory.piece_tokens(_LOCAL_PIECE_BYTES) // memory.manager.block_tokens
+        self._memory = memory
         self._timeout_s = timeout_s
 
-    async def fetch(self, peer: Peer, wanted: kv_pb2.KvRange) -> AsyncGenerator[Piece, None]:
-        request = kv_pb2.LocateRequest(range=wanted)
-        found = await peer.stub.Locate(request, timeout=self._timeout_s)
+    async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
+        found = await peer.stub.Locate(self._locating(peer, wanted), timeout=self._timeout_s)
+        blocks_for = self._memory.manager.blocks_for
+        if len(found.blocks) != blocks_for(wanted.end - wanted.start):
+            raise SequenceError("the source located another number of blocks than was asked for")
         confirm = kv_pb2.ConfirmRequest(range=wanted, version=found.version)
-        for first, last in pieces(0, len(found.blocks), self._piece_blocks):
-            stage = partial(self._stage, peer, found.pool, found.blocks[first:last], confirm)
-            yield Piece(last - first, stage)
 
-    async def _stage(
-        self, peer: Peer, shared_pool: str, blocks: Sequence[int], confirm: kv_pb2.ConfirmRequest
-    ) -> Any:
-        parcel = await peer.gather(shared_pool, blocks)
-        await peer.stub.Confirm(confirm, timeout=self._timeout_s)
-        return parcel
+        async def fetch(start: int, end: int) -> Any:
+            blocks = found.blocks[blocks_for(start - wanted.start) : blocks_for(end - wanted.start)]
+            parcel = await self._copy(peer, found, blocks)
+            await peer.stub.Confirm(confirm, timeout=self._timeout_s)
+            return parcel
+
+        return fetch
+
+    def _locating(self, peer: Peer, wanted: kv_pb2.KvRange) -> kv_pb2.LocateRequest:
+        return kv_pb2.LocateRequest(range=wanted)
+
+    async def _copy(self, peer: Peer, found: kv_pb2.LocateResponse, blocks: Sequence[int]) -> Any:
+        return await peer.gather(found.pool, blocks)

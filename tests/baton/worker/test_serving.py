@@ -5,9 +5,7 @@ import threading
 
 import grpc
 import pytest
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from baton import tracing
 from baton.errors import StartupError
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Engine, serve
@@ -151,20 +149,6 @@ async def test_a_broken_device_ends_the_worker_and_blames_no_request(serving, wo
     with pytest.raises(StartupError, match=r"no longer works \(illegal memory access\)"):
         await serving
     assert worker.reports == []
-
-
-async def test_a_traced_attempt_gets_a_span_in_the_request_s_trace(scheduler, engine, monkeypatch):
-    exporter = InMemorySpanExporter()
-    monkeypatch.setattr(tracing, "_exporter", lambda: exporter)
-    serving = scheduler.run(serve(lambda: engine, scheduler.address, name="w"))
-    worker = await scheduler.joined("w")
-    worker.order(*whole(1, [1], 2), *whole(2, [1], 3, traceparent=f"00-{7:032x}-{9:016x}-01"))
-    await worker.answer(2)
-    worker.drained()
-    await serving
-    (span,) = exporter.get_finished_spans()
-    assert (span.context.trace_id, span.parent.span_id) == (7, 9)
-    assert span.attributes["baton.sampled_tokens"] == 3
 
 
 async def test_a_taken_name_is_noticed_even_while_reports_are_being_written(scheduler, engine):

@@ -56,8 +56,7 @@ def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, devic
 
 @ON_EACH_DEVICE
 @pytest.mark.parametrize("route", ["direct", "host", "bytes"])
-def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, monkeypatch, device, route):
-    monkeypatch.setattr(kv_pool, "_PIECE_BYTES", 1)  # each block is a piece
+def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, device, route):
     pool = load(checkpoints["qwen3"], device=device, dtype="bfloat16", block_tokens=3).kv
     before = pool.cache.normal_().cpu().clone()
     parcel = pool.gather([5, 1, 8])
@@ -66,7 +65,9 @@ def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, monkeypa
         assert parcel.is_cpu
         assert device == "cpu" or parcel.is_pinned()
     elif route == "bytes":
-        parcel = pool.from_bytes(pool.to_bytes(parcel))
+        received = pool.new_parcel(3, on_host=True)
+        pool.bytes_of(received)[:] = pool.bytes_of(pool.to_host(parcel))
+        parcel = pool.to_device(received)
     expected = pool.cache.zero_().cpu().clone()
     pool.scatter(parcel, [0, None, 2])
     expected[:, [0, 2]] = before[:, [5, 8]]
@@ -76,10 +77,10 @@ def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, monkeypa
 def test_a_parcels_bytes_can_be_cut_between_blocks(checkpoints):
     pool = load(checkpoints["qwen2"]).kv
     pool.cache.normal_()
-    data = pool.to_bytes(pool.gather([4, 6]))
+    data = pool.bytes_of(pool.gather([4, 6]))
     assert len(data) == 2 * pool.block_bytes == 2 * (2 * 16 * 2 * 2 * 12 * 4)
-    assert data[pool.block_bytes :] == pool.to_bytes(pool.gather([6]))
-    assert pool.to_bytes(pool.from_bytes(b"")) == pool.to_bytes(pool.gather([])) == b""
+    assert data[pool.block_bytes :] == pool.bytes_of(pool.gather([6]))
+    assert pool.bytes_of(pool.gather([])) == b""
 
 
 def test_copies_that_do_not_fit_are_refused(checkpoints):
@@ -87,8 +88,6 @@ def test_copies_that_do_not_fit_are_refused(checkpoints):
     for block in (-1, pool.blocks):
         with pytest.raises(IndexError, match="pool of 64"):
             pool.gather([block])
-    with pytest.raises(ValueError, match="not whole blocks"):
-        pool.from_bytes(b"abc")
     with pytest.raises(ValueError, match="cannot fill 2"):
         pool.scatter(pool.gather([0]), [1, 2])
 

@@ -1,12 +1,14 @@
-"""Pacing, on a clock that only the test and the worker's own sleeps move."""
+"""Pacing, on a clock that only the test and the engine's own sleeps move."""
+
+from types import SimpleNamespace
 
 import pytest
 
-from baton.costs import StepShape
-from baton.profile import load_profile
-from baton.v1 import worker_pb2 as pb
-from tests.support.worker_script import ScriptedScheduler, grant, place, whole
-from worker_runtime.toy import paced
+from baton.costs import StepCosts
+from baton.worker import Sequence, Work
+from tests.support.worker_script import place
+from worker_runtime.settings import WorkerSettings
+from worker_runtime.toy import ToyModel, paced
 
 
 class LateClock:
@@ -14,7 +16,7 @@ class LateClock:
 
     now_s = 0.0
 
-    def perf_counter(self):
+    def monotonic(self):
         return self.now_s
 
     def sleep(self, seconds):
@@ -27,23 +29,27 @@ def clock(monkeypatch):
     return paced.time
 
 
-async def test_steps_last_what_the_profile_says_and_late_timers_do_not_add_up(clock):
-    async with ScriptedScheduler() as scheduler:
-        worker = await scheduler.toy(profile="h100-llama3-8b")
-        worker.order(*whole(1, [7] * 2000, 100))
-        await worker.answer(1)
-    shapes = [StepShape().with_chunk(0, 2000), *(StepShape(1, n) for n in range(2001, 2100))]
-    total_ms = sum(map(load_profile("h100-llama3-8b").costs.step_ms, shapes))
-    assert clock.now_s * 1000 == pytest.approx(total_ms + 0.2)
+@pytest.fixture
+def launch():
+    """Launches a step of 2 tokens, which costs 3 ms."""
+    costs, server = StepCosts(memory_ms=1, memory_token_ms=1), SimpleNamespace(certificates=None)
+    engine = paced.PacedEngine(ToyModel(1, 16), costs, WorkerSettings(model="toy"), server)
+    sequence = Sequence(place(1, [7, 7]).place, 10)
+    engine.place(sequence)
+    yield lambda: engine.launch([Work(sequence, 0, 2, True)])
+    engine.close()
 
 
-async def test_a_wait_for_orders_is_not_made_up_for(clock):
-    async with ScriptedScheduler() as scheduler:
-        worker = await scheduler.toy(toy_step_ms=3)
-        worker.order(place(1, [7], 2))
-        await worker.run_batch((1, 0, 1))
-        worker.order(pb.Order(pause=1))
-        await worker.next_update(1, "PAUSED")  # a turn of the loop with nothing to step
-        worker.order(grant(1))
-        await worker.answer(1)
+def test_steps_launched_ahead_follow_each_other_and_late_timers_do_not_add_up(clock, launch):
+    wait = launch()
+    for _ in range(99):
+        wait, last = launch(), wait
+        last()
+    wait()
+    assert clock.now_s * 1000 == pytest.approx(100 * 3 + 0.2)
+
+
+def test_time_with_nothing_launched_is_lost(clock, launch):
+    launch()()
+    launch()()
     assert clock.now_s * 1000 == pytest.approx(2 * 3.2)

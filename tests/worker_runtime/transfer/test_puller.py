@@ -13,13 +13,13 @@ from baton.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
-from baton.worker import SequenceError
+from baton.worker import Sequence, SequenceError
 from tests.support.secured import Authority
 from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
 from worker_runtime.backend import Slice
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy import ToyModel, reference_answer
-from worker_runtime.transfer import peers, puller, service, transports
+from worker_runtime.transfer import peers, puller, service, staging, transports
 
 PROMPT, OTHER = list(range(50)), list(range(100, 150))
 ANSWER = reference_answer(PROMPT, 8, ignore_eos=True)
@@ -126,8 +126,9 @@ async def test_kv_moves_between_processes_by_both_transports_and_after_a_restart
 @both_transports
 async def test_pulls_in_small_pieces_share_little_staging_room(scheduler, monkeypatch, transport):
     monkeypatch.setattr(service, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(transports, "_LOCAL_PIECE_BYTES", 1)
-    monkeypatch.setattr(puller, "_STAGING_BYTES", 1)
+    monkeypatch.setattr(transports.DirectTransport, "piece_bytes", 1)
+    monkeypatch.setattr(transports.GrpcTransport, "piece_bytes", 1)
+    monkeypatch.setattr(staging, "_STAGING_BYTES", 3 * 128)
     monkeypatch.setattr(peers, "MAX_PEERS", 1)
     addresses = [await prefill(await scheduler.toy(name)) for name in ("a", "b")]
     worker = await scheduler.toy(kv_transport=transport)
@@ -227,7 +228,12 @@ async def test_local_does_not_fall_back(scheduler, cued):
 
 @pytest.mark.parametrize(
     ("sizes", "cause"),
-    [([0], "whole"), ([129], "whole"), ([128], "stopped at token 16"), ([5 * 128], "more blocks")],
+    [
+        ([0], "whole"),
+        ([129], "whole"),
+        ([128], "after 128 of 512 bytes"),
+        ([5 * 128], "more blocks"),
+    ],
 )
 async def test_a_stream_of_the_wrong_length_fails_the_pull(scheduler, cued, sizes, cause):
     cued.pieces = [bytes(size) for size in sizes]
@@ -239,8 +245,10 @@ async def test_a_stream_of_the_wrong_length_fails_the_pull(scheduler, cued, size
 
 async def test_a_source_without_tls_gets_no_secret_and_the_cause_is_logged(cued, tmp_path, caplog):
     certificates = Certificates(Authority(tmp_path).issue())
-    pulling = puller.Puller(KvMemory(ToyModel(4, 16).kv, 16), "w", "auto", 30, certificates)
+    memory = KvMemory(ToyModel(4, 16).kv, 16)
+    memory.place(Sequence(place(2, PROMPT).place, 100))
+    pulling = puller.Puller(memory, "w", "auto", 30, certificates)
     with pytest.raises(SequenceError, match="it does not use TLS"):
-        await pulling.pull(pull(2, cued.address, 1, 50).pull, 0, None)
+        await pulling.pull(pull(2, cued.address, 1, 50).pull, None)
     await pulling.close()
     assert cued.locates == 0 and f"cannot pull KV from {cued.address}" in caplog.text

@@ -109,8 +109,9 @@ def test_any_range_gets_its_own_blocks_or_the_fitting_status(run, source, start,
 def test_a_copy_is_not_confirmed_if_the_blocks_were_away_in_between(run, source):
     version = run(source.ask("Locate")).version
     assert run(source.ask("Confirm", version)) == kv_pb2.ConfirmResponse()
-    source.memory.swap_out(1)
-    source.memory.swap_in(source.sequence)
+    source.memory.put_away(1, [])
+    source.memory.take_back(source.sequence)
+    source.memory.manager.mark_written(source.memory.residents[1].table, 40)
     assert run(source.ask("Confirm", version)) == "NOT_FOUND"
 
 

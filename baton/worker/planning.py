@@ -1,0 +1,65 @@
+"""What goes into a step, for every role: each sequence that can use its grant, and a batch."""
+
+from baton.worker.engine import Work
+from baton.worker.epoch import Epoch
+from baton.worker.step import QueuedChunk, Step
+
+
+def plan_step(epoch: Epoch, running: Step | None) -> Step | None:
+    """The step that follows `running`. None: there is none, or not before that has ended."""
+    decodes = _decodes(epoch, running)
+    if decodes is None:
+        return None
+    batch = epoch.next_batch()
+    chunks = _chunks(epoch, batch or [], running)
+    if chunks is None:
+        if running:
+            return None
+        batch, chunks = None, {}  # it waits for a swap, which decodes need not do
+    if decodes or chunks or (batch is not None and not running):
+        return Step(decodes, chunks, batch)
+    return None
+
+
+def _decodes(epoch: Epoch, running: Step | None) -> list[Work] | None:
+    """None: one of them needs its last token on the host. This loop runs once for every token."""
+    awaited = running.token_indexes if running else {}
+    detained = epoch.detained()
+    decodes = []
+    for attempt, sequence in epoch.sequences.items():
+        if attempt in detained:
+            continue
+        if attempt in awaited:
+            start = len(sequence.token_ids)
+            if start < sequence.grant and start + 1 < sequence.max_length:
+                if sequence.penalized:
+                    return None
+                decodes.append(Work(sequence, start, start + 1, True, (), awaited[attempt]))
+        elif sequence.prefilled and sequence.computed < sequence.grant and not sequence.swapped:
+            decodes.append(Work(sequence, sequence.computed, sequence.computed + 1, True))
+    return decodes
+
+
+def _chunks(epoch: Epoch, batch: list[QueuedChunk], running: Step | None) -> dict[int, Work] | None:
+    """What is left to compute of each chunk, by attempt. None: that cannot be told yet."""
+    planned = {}
+    for chunk in batch:
+        order, attempt = chunk.order, chunk.order.attempt
+        sequence = epoch.sequences.get(attempt)
+        if sequence is None or chunk.revoked or attempt in epoch.pulls:
+            continue
+        if attempt in epoch.deferred or attempt in epoch.swaps:
+            return None
+        if running and attempt in running.token_indexes:
+            return None
+        if sequence.swapped or (sequence.prefilled and sequence.computed < sequence.grant):
+            continue
+        epoch.refresh(sequence)
+        start, length = sequence.computed, len(sequence.token_ids)
+        if running and attempt in running.chunks:
+            start = max(start, running.chunks[attempt].end)
+        if start < order.start and running and running.chunks:
+            return None  # another prompt may be writing the prefix that it lacks
+        if order.start <= start < (end := min(order.end, length)):
+            planned[attempt] = Work(sequence, start, end, end == length, tuple(order.encode))
+    return planned
