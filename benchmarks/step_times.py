@@ -160,7 +160,7 @@ def baton_step_ms(bench: Bench, backend: TorchBackend, point: Point) -> float:
         )
         for index in range(point.sequences)
     ]
-    return bench.median_ms(lambda: backend.step(slices))
+    return bench.median_ms(lambda: backend.launch(slices)())
 
 
 def time_baton(model: str, device: str, points: list[Point]) -> tuple[Bench, list[float]]:

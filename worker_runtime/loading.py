@@ -1,31 +1,54 @@
 """Turns settings into a backend and the costs of its steps."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 from baton.costs import StepCosts
 from baton.profile import load_profile
 from worker_runtime import models
 from worker_runtime.backend import Backend, LoadError
 from worker_runtime.calibration import calibrate
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy import ToyModel
 
 log = logging.getLogger(__name__)
 
+Timed = tuple[Backend, StepCosts]
+Load = Callable[[], Timed]
+
 _TOY_KV_TOKENS = 262_144
 _MAX_TOY_KV_TOKENS = 2**27
 
 
-def load_backend(settings: WorkerSettings) -> tuple[Backend, StepCosts]:
+def load_backend(settings: WorkerSettings) -> Timed:
     if settings.model == "toy":
         return _load_toy(settings)
     log.info("loading %s", settings.model)
-    backend = models.load(settings, lambda text: log.info("%s", text))  # this imports torch
+    return _timed(partial(models.load, settings, _progress), settings)  # this imports torch
+
+
+def load_pair(settings: WorkerSettings, pair: PairSettings) -> dict[str, Load]:
+    """Loads what "decode" and "prefill" share, and returns what loads the rest of each."""
+    if settings.model == "toy":
+        return dict.fromkeys(("decode", "prefill"), partial(_load_toy, settings))
+    log.info("loading %s", settings.model)
+    makers = models.load_pair(settings, pair, _progress)
+    return {role: partial(_timed, make, settings) for role, make in makers.items()}
+
+
+def _progress(stage: str) -> None:
+    log.info("%s", stage)
+
+
+def _timed(make: Callable[[], Backend], settings: WorkerSettings) -> Timed:
+    backend = make()
     log.info("timing a few steps")
     return backend, calibrate(backend, settings)
 
 
-def _load_toy(settings: WorkerSettings) -> tuple[Backend, StepCosts]:
+def _load_toy(settings: WorkerSettings) -> Timed:
     kv_tokens = settings.kv_tokens or _TOY_KV_TOKENS
     if not settings.block_tokens <= kv_tokens <= _MAX_TOY_KV_TOKENS:
         raise LoadError(

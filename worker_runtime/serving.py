@@ -3,15 +3,18 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from baton import worker
 from baton.channels import MAX_MESSAGE_BYTES
 from baton.settings import SettingError
 from baton.tls import Certificates
 from baton.v1 import common_pb2
+from baton.worker.link import Target
+from baton.worker.serving import run_worker
+from baton.worker.stopping import Stopper
 from worker_runtime.backend import LoadError
 from worker_runtime.engine import PagedEngine
-from worker_runtime.loading import load_backend
+from worker_runtime.loading import Load, load_backend
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy.paced import PacedEngine
 from worker_runtime.transfer.server import KvServer
@@ -20,6 +23,15 @@ log = logging.getLogger(__name__)
 
 
 async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> None:
+    stopper = Stopper(settings.drain_timeout_s)
+    with stopper.handling_signals():
+        await run(settings, role, partial(load_backend, settings), stopper)
+
+
+async def run(
+    settings: WorkerSettings, role: "common_pb2.Role.ValueType", load: Load, stopper: Stopper
+) -> None:
+    """One worker's life. It calls `load` on the thread that will run its steps."""
     settings.check_exposure(settings.kv_host, "--kv-host")
     key, tls, among_workers = _key_reader(settings), settings.tls_files(), None
     if tls:
@@ -33,14 +45,9 @@ async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> 
         settings.tls_require_client_cert,
     )
     try:
-        await worker.serve(
-            lambda: _load(settings, server),
-            settings.scheduler,
-            role=role,
-            name=settings.name,
-            drain_timeout_s=settings.drain_timeout_s,
-            tls=tls,
-            key=key,
+        target = Target.of(settings.scheduler, tls, key)
+        await run_worker(
+            lambda: _engine(settings, load, server), target, settings.name, role, stopper
         )
     finally:
         await server.stop()
@@ -61,8 +68,8 @@ def _key_reader(settings: WorkerSettings) -> Callable[[], str | None]:
     return read
 
 
-def _load(settings: WorkerSettings, server: KvServer) -> PagedEngine:
-    backend, costs = load_backend(settings)
+def _engine(settings: WorkerSettings, load: Load, server: KvServer) -> PagedEngine:
+    backend, costs = load()
     pool = backend.kv
     if pool.block_bytes >= MAX_MESSAGE_BYTES and settings.kv_transport != "local":
         raise LoadError(

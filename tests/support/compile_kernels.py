@@ -1,32 +1,39 @@
 """Compiles, with no GPU, each kernel that the GPU runner launches for a model's shape.
 
-    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON
+    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [tuned | every]
 
 It runs apart from the tests because a process cannot both interpret and compile. Launches are
 recorded and not run. It prints what was compiled, and what serving would have compiled later.
+With `tuned`, start-up takes each variant that it tries. With `every`, those are all compiled.
 """
 
+import dataclasses
 import json
 import random
 import sys
 
 import torch
+import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.models import sampler
-from worker_runtime.models.batch import Batch
+from worker_runtime.models import gpu_ops, gpu_tuning
 from worker_runtime.models.config import parse_config
-from worker_runtime.models.gpu_runner import GpuRunner, TritonOps
+from worker_runtime.models.dense_context import DenseContext
+from worker_runtime.models.gpu_runner import GpuRunner
+from worker_runtime.models.kv_pool import PagedKvPool
+from worker_runtime.models.torch_backend import TorchBackend
 from worker_runtime.models.transformer import Transformer
 from worker_runtime.settings import ModelSettings
 
 
-class Shapes(TritonOps):
-    """Weights and products that have a shape and cost no time."""
+class Shapes:
+    """Weights that have a shape and cost no time, and a lane that runs what it captures once."""
+
+    sms = 132
 
     def __init__(self, dtype):
         self.dtype = dtype
@@ -34,8 +41,12 @@ class Shapes(TritonOps):
     def read(self, name, *shape):
         return torch.empty(shape, dtype=self.dtype)
 
-    def linear(self, weight, bias):
-        return lambda x: x.new_zeros(len(x), len(weight))
+    def enter(self):
+        pass
+
+    def capture(self, run):
+        out = run()
+        return lambda: out
 
 
 def record_launches(target):
@@ -47,44 +58,69 @@ def record_launches(target):
         bound, specialization, options = bind(*args, **kwargs)
         packed = kernel._pack_args(backend, kwargs, bound, specialization, options)
         launches[f"{kernel.__name__} {specialization} {options}"] = (kernel, *packed)
+        if kernel.__name__ == "_best_of_tile":
+            bound["tokens_ptr"].zero_()  # they are used as indices
 
     JITFunction.run = record
+    F.linear = lambda x, weight, bias: x.new_empty(len(x), len(weight))
     return launches
 
 
-def serve(runner, model):
+def take_every_variant(ops, changes, trial, lane):
+    for change in changes:
+        ops = change(ops)
+        trial.prepare(ops)()
+    return ops
+
+
+def dense_attention(queries, keys, values):
+    return torch.empty_like(queries), torch.empty(*queries.shape[:3], 1)
+
+
+def serve(backend):
     rng = random.Random(0)
-    for decodes, chunks in [(1, []), (3, []), (16, []), (17, []), (0, [16]), (5, [2, 1, 33])]:
-        sampling = Sampling(1.0, rng.choice([0, 5]))
-        counts = [1] * decodes + chunks
-        slices = [Slice([0] * n, rng.randrange(999), [0] * 99, sampling) for n in counts]
-        logits = model.head(runner.forward(Batch.of(slices, 16)))
-        sampler.sample(logits, [sampling] * len(slices), counts, runner.pick)
+    steps = [(1, []), (3, []), (16, []), (17, []), (0, [16]), (5, [2, 1, 33]), (3, [499, 97])]
+    for decodes, chunks in steps:
+        sampling = Sampling(1.0, rng.choice([0, 5]), presence_penalty=rng.choice([0, 1]))
+        slices = [
+            Slice([0] * count, rng.randrange(2048, 4000), [0] * 999, sampling, history=[0])
+            for count in [1] * decodes + chunks
+        ]
+        backend.launch(slices)()
 
 
-def main(capability, dtype_name, config_json):
+def describe(kernel, options, signature, constants, attributes, target):
+    source = ASTSource(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=target, options=options.__dict__)
+    looked_for = ("wgmma", "mma.sync", "cp.async", "griddepcontrol.wait")
+    return {
+        "name": kernel.__name__,
+        "shared_bytes": compiled.metadata.shared,
+        "instructions": [name for name in looked_for if name in compiled.asm["ptx"]],
+    }
+
+
+def main(capability, dtype_name, config_json, variants=None):
     target, dtype = GPUTarget("cuda", int(capability), 32), getattr(torch, dtype_name)
-    launches = record_launches(target)
-    config = parse_config(json.loads(config_json) | {"num_hidden_layers": 2})
-    model = Transformer(config, Shapes(dtype), Shapes(dtype))
-    cache = torch.empty(2, 1, 16, 2, config.kv_heads, config.head_dim, dtype=dtype)
-    settings = ModelSettings(max_sequences=16, batch_tokens=64)
-    runner = GpuRunner(model, cache, settings, programs=1056, capture=lambda run: run)
-    warmed = dict(launches)
-    serve(runner, model)
-    report = {"late": sorted(launches.keys() - warmed.keys()), "kernels": []}
-    for kernel, options, signature, constants, attributes in warmed.values():
-        source = ASTSource(kernel, signature, constants, attributes)
-        compiled = triton.compile(source, target=target, options=options.__dict__)
-        ptx = compiled.asm["ptx"]
-        report["kernels"].append(
-            {
-                "name": kernel.__name__,
-                "shared_bytes": compiled.metadata.shared,
-                "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in ptx],
-            }
-        )
-    print(json.dumps(report))
+    launches, shapes = record_launches(target), Shapes(dtype)
+    config = parse_config(json.loads(config_json) | {"num_hidden_layers": 1})
+    model = Transformer(config, shapes, lambda weight: weight)
+    pool = PagedKvPool(config, 1, 16, torch.device("cpu"), dtype)
+    ops = gpu_ops.GpuOps.plain(config, dtype.itemsize, shapes.sms)
+    tried = {}
+    if variants:
+        gpu_tuning.choose, gpu_tuning._is_hopper = take_every_variant, lambda _: target.arch >= 90
+        ops = dataclasses.replace(ops, dense=DenseContext(attention=dense_attention))
+        ops = gpu_tuning.tune(ops, model, pool.cache, shapes, 528)
+        tried = dict(launches)
+        launches.clear()
+    settings = ModelSettings(max_sequences=16, batch_tokens=512)
+    runner = GpuRunner(model, pool.cache, settings, ops, shapes)
+    warmed = tried | launches
+    serve(TorchBackend(None, pool, model, runner))
+    compiled = warmed if variants == "every" else launches
+    kernels = [describe(*launch, target) for launch in compiled.values()]
+    print(json.dumps({"late": sorted(launches.keys() - warmed.keys()), "kernels": kernels}))
 
 
 if __name__ == "__main__":

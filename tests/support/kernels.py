@@ -1,12 +1,15 @@
 """Runs the GPU path on a GPU if there is one, and otherwise in Triton's interpreter."""
 
+import dataclasses
 import os
 
 import torch
 
 from tests.support.backends import settings_for
-from worker_runtime.models.gpu_runner import GpuRunner, TritonOps
-from worker_runtime.models.loader import assemble
+from worker_runtime.models.dense_context import cudnn_attention
+from worker_runtime.models.gpu_ops import GpuOps
+from worker_runtime.models.gpu_runner import GpuRunner
+from worker_runtime.models.loader import assemble, load_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
@@ -25,23 +28,40 @@ def assert_close(actual, expected):
     )
 
 
+def torchs_attention(queries, keys, values):
+    """cuDNN's where it can run, and otherwise the CPU's, which takes and gives the same."""
+    if queries.is_cuda and queries.itemsize == 2:
+        return cudnn_attention(queries, keys, values)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return [part.to(DEVICE) for part in attend(queries.cpu(), keys.cpu(), values.cpu())]
+
+
 class GraphlessPlatform:
-    """The GPU's platform, but a replay calls the captured function again on the same buffers."""
+    """The GPU's platform and lane, but a replay calls the function again on the same buffers."""
 
     device = DEVICE
-    ops = TritonOps()
+    sms = 1
 
-    def __init__(self, settings):
+    def __init__(self, settings, variants=None):
         self.settings = settings
+        self.variants = variants or {}
         self.replayed_rows = []
+
+    def pack(self, weight):
+        return weight
 
     def working_bytes(self, config, dtype):
         return 0
 
     def runner(self, model, cache):
-        return GpuRunner(model, cache, self.settings, programs=6, capture=self._capture)
+        ops = GpuOps.plain(model.config, cache.itemsize, self.sms)
+        ops = dataclasses.replace(ops, **self.variants)
+        return GpuRunner(model, cache, self.settings, ops, self)
 
-    def _capture(self, run):
+    def enter(self):
+        pass
+
+    def capture(self, run):
         def replay():
             out = run()
             self.replayed_rows.append(len(out))
@@ -50,7 +70,9 @@ class GraphlessPlatform:
         return replay
 
 
-def load_with_kernels(model, **settings):
+def load_with_kernels(model, variants=None, **settings):
     defaults = {"dtype": "float32", "batch_tokens": 12, "max_sequences": 4}
-    platform = GraphlessPlatform(settings_for(model, **defaults | settings))
-    return assemble(platform.settings, platform, lambda stage: None), platform
+    settings = settings_for(model, **defaults | settings)
+    platform = GraphlessPlatform(settings, variants)
+    loaded = load_model(settings, platform, lambda stage: None)
+    return assemble(settings, platform, loaded, lambda stage: None), platform

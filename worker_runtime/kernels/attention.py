@@ -1,108 +1,122 @@
-"""Attention that reads keys and values through block tables.
+"""Causal attention that reads keys and values through block tables.
 
 `queries` and `out` are [rows, heads, head_dim]. `cache` is one layer's
-[blocks, block_tokens, 2, kv_heads, head_dim]. A row's block table begins at
-`tables[table_starts[row]]`. One program serves all the query heads of a KV head, so they share each
-read. A slot past a sequence's end is never loaded, so it may hold anything.
+[blocks, block_tokens, 2, kv_heads, head_dim], and already has the new tokens' KV. A slot past a
+sequence's end is never loaded, so it may hold anything.
+
+A run of `count` rows from `first_row` has `count * group` queries for each KV head, token by token,
+so that the heads of a group share each read. A *tile* is `Tiling.queries` of them, from `offset`.
+A decode is a run of one row, and differs from a chunk only in the size of its tile.
+
+A *part* is a tile and the keys from `begin` to `end`, and is one program's work for each KV head:
+
+    first_row, count, offset, the run's first position, begin, end, table_start, partial
+
+If `partial` is negative, the part is its tile's only one and writes the result. Otherwise it writes
+that partial result, and a *merge* joins them:
+
+    first_row, count, offset, first partial, last partial + 1
+
+A part or merge of zeros does nothing, which is how a graph's fixed grid is filled.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_LEAST_DOT = 16  # tl.dot takes no smaller side
-_MERGED_PARTS = 16
+from worker_runtime.kernels.early import await_inputs, launched
+
+LEAST_DOT = 16  # tl.dot takes no smaller side
+_MERGED = 32  # partial results, of one query each, that a program holds at once
 
 
-def decode_attention(
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    log_mass: Tensor  # [rows, heads]: log2 of the softmax's denominator, for `kernels.fold`
+
+    @classmethod
+    def like(cls, queries: Tensor) -> "Attended":
+        log_mass = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        return cls(torch.empty_like(queries), log_mass)
+
+
+def attend(
     queries: Tensor,
     cache: Tensor,
     tables: Tensor,
-    table_starts: Tensor,
     parts: Tensor,
-    part_bounds: Tensor,
-    out: Tensor,
+    merges: Tensor,
+    result: Attended,
+    tiling: Tiling,
+    decodes: bool,
+    early: bool = False,
 ) -> None:
-    """Attention for the leading rows, each the one new token of its sequence.
-
-    Contexts are split into `parts` of (row, begin, end), which run in parallel. A row's parts are
-    those from `part_bounds[row]` to `part_bounds[row + 1]`. A row with none gets zeros.
-    """
-    heads, head_dim = queries.shape[1:]
-    shape = _shape(queries, cache)
-    partial = queries.new_empty(len(parts), heads, head_dim, dtype=torch.float32)
-    log_mass = queries.new_empty(len(parts), heads, dtype=torch.float32)
-    _decode_part[(len(parts) * shape["KV_HEADS"],)](
-        queries,
-        cache,
-        tables,
-        table_starts,
-        parts,
-        partial,
-        log_mass,
-        PADDED_GROUP=max(_LEAST_DOT, triton.next_power_of_2(shape["GROUP"])),
-        num_warps=4,
-        **shape,
-    )
-    _merge_parts[(len(part_bounds) - 1, heads)](
-        partial, log_mass, part_bounds, out, heads, head_dim, shape["PADDED_DIM"], _MERGED_PARTS
-    )
-
-
-def prefill_attention(
-    queries: Tensor,
-    cache: Tensor,
-    tables: Tensor,
-    table_starts: Tensor,
-    positions: Tensor,
-    tiles: Tensor,
-    out: Tensor,
-) -> None:
-    """Causal attention for chunks, whose own KV is already in the cache.
-
-    A chunk of n rows has n * group queries for each KV head, token by token. Each of `tiles` is
-    (the chunk's first row, n, offset), and takes `tile_queries(cache)` of them from that offset.
-    """
-    shape = _shape(queries, cache)
-    _prefill_tile[(len(tiles) * shape["KV_HEADS"],)](
-        queries,
-        cache,
-        tables,
-        table_starts,
-        positions,
-        tiles,
-        out,
-        TILE_QUERIES=tile_queries(cache),
-        num_warps=4 if _is_wide(cache) else 8,
-        **shape,
-    )
-
-
-def tile_queries(cache: Tensor) -> int:
-    return 32 if _is_wide(cache) else 128
-
-
-def _is_wide(cache: Tensor) -> bool:
-    """Whether tiles must be small to fit in shared memory."""
-    return cache.itemsize > 2 or cache.shape[-1] > 128
-
-
-def _shape(queries: Tensor, cache: Tensor) -> dict[str, Any]:
+    """Writes `result` for the rows that `parts` cover. Partials are numbered below `len(parts)`."""
     _, block_tokens, _, kv_heads, head_dim = cache.shape
-    return {
-        "SCALE": math.log2(math.e) / math.sqrt(head_dim),  # scores are powers of 2
+    group = queries.shape[1] // kv_heads
+    live = group if decodes else tiling.queries  # the rest of a decode's tile is padding
+    shape = {
         "KV_HEADS": kv_heads,
-        "GROUP": queries.shape[1] // kv_heads,
+        "GROUP": group,
         "HEAD_DIM": head_dim,
-        "PADDED_DIM": max(_LEAST_DOT, triton.next_power_of_2(head_dim)),
-        "BLOCK_TOKENS": block_tokens,
-        "TILE_KEYS": 32 if _is_wide(cache) else 64,
-        "num_stages": 2 if _is_wide(cache) else 3,
+        "PADDED_DIM": max(LEAST_DOT, triton.next_power_of_2(head_dim)),
+        "LIVE": live,
+        **launched(early),
     }
+    partials = (len(parts) if len(merges) else 1, kv_heads, live)
+    partial = queries.new_empty(*partials, head_dim, dtype=torch.float32)
+    partial_mass = queries.new_empty(partials, dtype=torch.float32)
+    _attend_part[(len(parts) * kv_heads,)](
+        queries,
+        cache,
+        tables,
+        parts,
+        *result,
+        partial,
+        partial_mass,
+        SCALE=math.log2(math.e) / math.sqrt(head_dim),  # scores are powers of 2
+        BLOCK_TOKENS=block_tokens,
+        TILE_QUERIES=tiling.queries,
+        TILE_KEYS=tiling.keys,
+        DECODES=decodes,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **shape,
+    )
+    if len(merges):
+        # A decode has few queries and many parts, and a chunk the reverse.
+        width = 1 if decodes else LEAST_DOT
+        _merge_parts[(len(merges) * kv_heads, live // width)](
+            partial, partial_mass, merges, *result, WIDTH=width, DEPTH=_MERGED // width, **shape
+        )
+
+
+@triton.jit
+def _locate(tile_ptr, kv_head, member, KV_HEADS: tl.constexpr, GROUP: tl.constexpr):
+    """For members of a tile: their token in the run, their [row, head] index, and if they exist."""
+    query = tl.load(tile_ptr + 2) + member
+    token = query // GROUP
+    row = (tl.load(tile_ptr) + token).to(tl.int64)
+    return token, (row * KV_HEADS + kv_head) * GROUP + query % GROUP, token < tl.load(tile_ptr + 1)
+
+
+@triton.jit
+def _write(out_ptr, log_mass_ptr, index, exists, weighted, peak, mass, HEAD_DIM: tl.constexpr):
+    dims = tl.arange(0, weighted.shape[1])[None, :]
+    out = (weighted / mass[:, None]).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + index[:, None] * HEAD_DIM + dims, out, exists[:, None] & (dims < HEAD_DIM))
+    tl.store(log_mass_ptr + index, peak + tl.log2(mass), exists)
 
 
 @triton.jit
@@ -142,7 +156,7 @@ def _accumulate(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(context[None, :] <= last_visible, scores, float("-inf"))
-        # Every query sees a key of the first tile, so from there on the peak is finite.
+        # Every query sees the part's first key, so from there on the peak is finite.
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -155,127 +169,96 @@ def _accumulate(
 
 
 @triton.jit
-def _decode_part(
+def _attend_part(
     queries_ptr,
     cache_ptr,
     tables_ptr,
-    table_starts_ptr,
     parts_ptr,
-    partial_ptr,
+    out_ptr,
     log_mass_ptr,
+    partial_ptr,
+    partial_mass_ptr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    LIVE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
+    DECODES: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    row = tl.load(parts_ptr + 3 * part)
-    begin, end = tl.load(parts_ptr + 3 * part + 1), tl.load(parts_ptr + 3 * part + 2)
-    if begin < end:  # a graph's grid has room for more parts than most steps need
-        member, dims = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)[None, :]
-        inside = (member < GROUP)[:, None] & (dims < HEAD_DIM)
-        source = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
+    await_inputs(EARLY)
+    part_ptr, kv_head = parts_ptr + tl.program_id(0) // KV_HEADS * 8, tl.program_id(0) % KV_HEADS
+    member, dims = tl.arange(0, TILE_QUERIES), tl.arange(0, PADDED_DIM)[None, :]
+    token, index, exists = _locate(part_ptr, kv_head, member, KV_HEADS, GROUP)
+    start, begin, end = tl.load(part_ptr + 3), tl.load(part_ptr + 4), tl.load(part_ptr + 5)
+    table_ptr, partial = tables_ptr + tl.load(part_ptr + 6), tl.load(part_ptr + 7)
+    if begin < end:
+        inside = exists[:, None] & (dims < HEAD_DIM)
+        queries = tl.load(queries_ptr + index[:, None] * HEAD_DIM + dims, inside, 0.0)
+        head_ptr = cache_ptr + kv_head * HEAD_DIM
+        weighted = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
+        peak = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
+        mass = tl.zeros([TILE_QUERIES], tl.float32)
+        diagonal = begin
+        if not DECODES:  # a decode waits for memory, so masks cost it less than a second loop
+            seen_by_all = tl.minimum(end, start + tl.load(part_ptr + 2) // GROUP + 1)
+            diagonal += (seen_by_all - begin) // TILE_KEYS * TILE_KEYS
+            weighted, peak, mass = _accumulate(
+                weighted, peak, mass, queries, head_ptr, table_ptr, begin, diagonal, None,
+                SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
+            )  # fmt: skip
+        last_visible = tl.minimum(start + token, end - 1)[:, None]
         weighted, peak, mass = _accumulate(
-            tl.zeros([PADDED_GROUP, PADDED_DIM], tl.float32),
-            tl.full([PADDED_GROUP], float("-inf"), tl.float32),
-            tl.zeros([PADDED_GROUP], tl.float32),
-            tl.load(queries_ptr + source[:, None] * HEAD_DIM + dims, inside, 0.0),
-            cache_ptr + kv_head * HEAD_DIM,
-            tables_ptr + tl.load(table_starts_ptr + row),
-            begin,
-            end,
-            end - 1,
-            SCALE,
-            KV_HEADS,
-            HEAD_DIM,
-            BLOCK_TOKENS,
-            TILE_KEYS,
-        )
-        target = tl.program_id(0).to(tl.int64) * GROUP + member
-        tl.store(partial_ptr + target[:, None] * HEAD_DIM + dims, weighted / mass[:, None], inside)
-        tl.store(log_mass_ptr + target, peak + tl.log2(mass), member < GROUP)
+            weighted, peak, mass, queries, head_ptr, table_ptr, diagonal, end, last_visible,
+            SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
+        )  # fmt: skip
+        if partial < 0:
+            _write(out_ptr, log_mass_ptr, index, exists, weighted, peak, mass, HEAD_DIM)
+        else:
+            at = (partial.to(tl.int64) * KV_HEADS + kv_head) * LIVE + member
+            _write(partial_ptr, partial_mass_ptr, at, exists, weighted, peak, mass, HEAD_DIM)
 
 
 @triton.jit
 def _merge_parts(
     partial_ptr,
+    partial_mass_ptr,
+    merges_ptr,
+    out_ptr,
     log_mass_ptr,
-    part_bounds_ptr,
-    out_ptr,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    TILE_PARTS: tl.constexpr,
-):
-    row, head = tl.program_id(0), tl.program_id(1)
-    begin, end = tl.load(part_bounds_ptr + row), tl.load(part_bounds_ptr + row + 1)
-    dims = tl.arange(0, PADDED_DIM)
-    weighted = tl.zeros([PADDED_DIM], tl.float32)
-    peak = tl.full([], float("-inf"), tl.float32)
-    mass = tl.zeros([], tl.float32)
-    for first in range(begin, end, TILE_PARTS):
-        part = first + tl.arange(0, TILE_PARTS)
-        source = part.to(tl.int64) * HEADS + head
-        log_mass = tl.load(log_mass_ptr + source, part < end, float("-inf"))
-        inside = (part < end)[:, None] & (dims < HEAD_DIM)[None, :]
-        partial = tl.load(partial_ptr + source[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
-        new_peak = tl.maximum(peak, tl.max(log_mass, 0))
-        weights, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
-        weighted = weighted * decay + tl.sum(partial * weights[:, None], 0)
-        mass = mass * decay + tl.sum(weights, 0)
-        peak = new_peak
-    # The heaviest part weighs 1, so the floor changes only a row with no parts.
-    merged = (weighted / tl.maximum(mass, 1.0)).to(out_ptr.dtype.element_ty)
-    tl.store(out_ptr + (row.to(tl.int64) * HEADS + head) * HEAD_DIM + dims, merged, dims < HEAD_DIM)
-
-
-@triton.jit
-def _prefill_tile(
-    queries_ptr,
-    cache_ptr,
-    tables_ptr,
-    table_starts_ptr,
-    positions_ptr,
-    tiles_ptr,
-    out_ptr,
-    SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-    TILE_QUERIES: tl.constexpr,
+    LIVE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    first_row = tl.load(tiles_ptr + 3 * tile)
-    count, offset = tl.load(tiles_ptr + 3 * tile + 1), tl.load(tiles_ptr + 3 * tile + 2)
-    start = tl.load(positions_ptr + first_row)
-    table_ptr = tables_ptr + tl.load(table_starts_ptr + first_row)
-    head_ptr = cache_ptr + kv_head * HEAD_DIM
-
-    query = offset + tl.arange(0, TILE_QUERIES)[:, None]
-    token, dims = query // GROUP, tl.arange(0, PADDED_DIM)[None, :]
-    inside = (token < count) & (dims < HEAD_DIM)
-    head = ((first_row + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + query % GROUP
-    queries = tl.load(queries_ptr + head * HEAD_DIM + dims, inside, 0.0)
-
-    # Keys before the diagonal need no mask, and they are nearly all of a long context.
-    diagonal = (start + offset // GROUP + 1) // TILE_KEYS * TILE_KEYS
-    end = start + tl.minimum(count, (offset + TILE_QUERIES - 1) // GROUP + 1)
-    weighted = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
-    peak = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
-    mass = tl.zeros([TILE_QUERIES], tl.float32)
-    weighted, peak, mass = _accumulate(
-        weighted, peak, mass, queries, head_ptr, table_ptr, 0, diagonal, None,
-        SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
-    )  # fmt: skip
-    weighted, peak, mass = _accumulate(
-        weighted, peak, mass, queries, head_ptr, table_ptr, diagonal, end, start + token,
-        SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
-    )  # fmt: skip
-    tl.store(out_ptr + head * HEAD_DIM + dims, (weighted / mass[:, None]).to(queries.dtype), inside)
+    await_inputs(EARLY)
+    merge_ptr, kv_head = merges_ptr + tl.program_id(0) // KV_HEADS * 5, tl.program_id(0) % KV_HEADS
+    member = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    _, index, exists = _locate(merge_ptr, kv_head, member, KV_HEADS, GROUP)
+    begin, end = tl.load(merge_ptr + 3), tl.load(merge_ptr + 4)
+    if begin < end:
+        dims = tl.arange(0, PADDED_DIM)[None, None, :]
+        weighted = tl.zeros([WIDTH, PADDED_DIM], tl.float32)
+        peak = tl.full([WIDTH], -1e30, tl.float32)
+        mass = tl.zeros([WIDTH], tl.float32)
+        for first in range(begin, end, DEPTH):
+            part = first + tl.arange(0, DEPTH)[:, None]
+            at = (part.to(tl.int64) * KV_HEADS + kv_head) * LIVE + member[None, :]
+            written = (part < end) & exists[None, :]
+            log_mass = tl.load(partial_mass_ptr + at, written, -1e30)
+            inside = written[:, :, None] & (dims < HEAD_DIM)
+            partial = tl.load(partial_ptr + at[:, :, None] * HEAD_DIM + dims, inside, 0.0)
+            new_peak = tl.maximum(peak, tl.max(log_mass, 0))
+            weights, decay = tl.exp2(log_mass - new_peak[None, :]), tl.exp2(peak - new_peak)
+            weighted = weighted * decay[:, None] + tl.sum(partial * weights[:, :, None], 0)
+            mass = mass * decay + tl.sum(weights, 0)
+            peak = new_peak
+        _write(out_ptr, log_mass_ptr, index, exists, weighted, peak, mass, HEAD_DIM)

@@ -5,14 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker_runtime.kernels.early import await_inputs, launched
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, early: bool = False
+) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual`, and that sum."""
     rows, size = x.shape
     normed, total = torch.empty_like(x), torch.empty_like(x)
     padded = triton.next_power_of_2(size)
     warps = min(max(padded // 512, 1), 16)
-    _add_norm[(rows,)](x, residual, weight, normed, total, eps, size, padded, num_warps=warps)
+    _add_norm[(rows,)](
+        x, residual, weight, normed, total, eps, size, padded, num_warps=warps, **launched(early)
+    )
     return normed, total
 
 
@@ -26,7 +32,9 @@ def _add_norm(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    await_inputs(EARLY)
     columns = tl.arange(0, PADDED)
     inside = columns < SIZE
     at = tl.program_id(0).to(tl.int64) * SIZE + columns

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker_runtime.kernels.early import await_inputs, launched
+
 _TILE_HEADS = 16
 
 
@@ -15,6 +17,7 @@ def rotate_and_store(
     sin: Tensor,
     slots: Tensor,
     cache: Tensor,
+    early: bool = False,
 ) -> Tensor:
     """Returns the queries, [rows, heads, head_dim]. A row whose slot is negative stores nothing.
 
@@ -38,6 +41,7 @@ def rotate_and_store(
         HALF=head_dim // 2,
         PADDED_HALF=triton.next_power_of_2(head_dim // 2),
         TILE_HEADS=_TILE_HEADS,
+        **launched(early),
     )
     return queries
 
@@ -57,7 +61,9 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     TILE_HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
+    await_inputs(EARLY)
     # A row of `qkv` is query heads, key heads, then value heads, and a slot is the last two.
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]

@@ -1,21 +1,26 @@
-"""Gumbel-max sampling in one read of the logits. `models.sampler.pick` is its reference."""
+"""Gumbel-max sampling in one read of the logits. `models.cpu_sampling.pick` is its reference."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker_runtime.kernels.cutoffs import cutoffs
+
 _TILE = 2048
 
 
-def pick(logits: Tensor, temperatures: Tensor, cutoffs: Tensor, keys: Tensor) -> Tensor:
-    """Each row's largest `logit + temperature * noise`, among logits that reach its cutoff."""
+def pick(
+    logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, keys: Tensor
+) -> Tensor:
+    """Each row's largest `logit + temperature * noise`, among logits that pass its filters."""
     rows, vocab_size = logits.shape
     tiles = triton.cdiv(vocab_size, _TILE)
     scores = logits.new_empty(rows, tiles, dtype=torch.float32)
     tokens = logits.new_empty(rows, tiles, dtype=torch.int32)
+    least = cutoffs(logits, temperatures, top_ks, top_ps)
     _best_of_tile[(rows, tiles)](
-        logits, temperatures, cutoffs, keys, scores, tokens, vocab_size, _TILE
+        logits, temperatures, least, keys, scores, tokens, vocab_size, _TILE
     )
     return tokens.gather(1, scores.argmax(dim=1, keepdim=True)).squeeze(1)
 

@@ -1,22 +1,39 @@
 """Llama, Qwen2 and Qwen3 in torch, behind `worker_runtime.backend.Backend`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from worker_runtime.backend import Backend, LoadError
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import ModelSettings
 
 
 def load(settings: ModelSettings, progress: Callable[[str], None]) -> Backend:
     """Returns the model ready to step, and tells `progress` of each stage. Raises LoadError."""
+    with _importing_torch():
+        from worker_runtime.models.loader import load_backend
+    return load_backend(settings, progress)
+
+
+def load_pair(
+    settings: ModelSettings, pair: PairSettings, progress: Callable[[str], None]
+) -> dict[str, Callable[[], Backend]]:
+    """Loads one copy of the weights. For "decode" and "prefill", returns what makes its backend."""
+    with _importing_torch():
+        from worker_runtime.models.pair_loader import load_shared
+    return load_shared(settings, pair, progress)
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
     _limit_spinning()
     try:
-        from worker_runtime.models.loader import load_backend
+        yield
     except ModuleNotFoundError as error:
         raise LoadError(
             f"a real model needs {error.name}: install baton-scheduler[worker], or use --model toy"
         ) from error
-    return load_backend(settings, progress)
 
 
 def _limit_spinning() -> None:

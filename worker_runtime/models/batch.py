@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from worker_runtime.backend import Slice
 
@@ -19,7 +20,7 @@ class Batch:
     block_tokens: int
     tables: Ints  # the slices' block tables, end to end
     # For each row:
-    token_ids: Ints
+    token_ids: Ints  # `~fed_from` where the token is not known yet
     positions: Ints
     slots: Ints
     table_starts: Ints
@@ -41,10 +42,11 @@ class Batch:
         positions = starts[owners] + offsets
         table_starts = (blocks.cumsum() - blocks)[owners]
         ends = counts.cumsum()
+        token_ids = (s.token_ids if s.fed_from is None else [~s.fed_from] for s in slices)
         return cls(
             block_tokens=block_tokens,
             tables=tables,
-            token_ids=np.fromiter(chain.from_iterable(s.token_ids for s in slices), np.int64),
+            token_ids=np.fromiter(chain.from_iterable(token_ids), np.int64),
             positions=positions,
             slots=find_slots(tables, table_starts, positions, block_tokens),
             table_starts=table_starts,
@@ -52,6 +54,15 @@ class Batch:
             counts=counts,
             sampled_rows=ends[[s.sampling is not None for s in slices]] - 1,
         )
+
+    def feed(self, token_ids: Tensor, previous: Tensor) -> None:
+        """Fills in the device's copy of `token_ids` from the tokens that the last step sampled."""
+        last = ~int(self.token_ids.min())
+        if last >= len(previous):  # on a GPU, a bad index would end the whole process
+            raise IndexError(f"fed from token {last} of a step that sampled {len(previous)}")
+        if last >= 0:
+            fed = previous.index_select(0, (~token_ids).clamp_(min=0))
+            token_ids.copy_(fed.where(token_ids < 0, token_ids))
 
 
 def find_slots(tables: Ints, table_starts: Ints, positions: Ints, block_tokens: int) -> Ints:

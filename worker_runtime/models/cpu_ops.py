@@ -7,25 +7,35 @@ from torch import Tensor
 from worker_runtime.models.transformer import Linear
 
 
+def pack(weight: Tensor) -> Tensor:
+    """BLAS packs weights anew in every call, which for a few rows costs as much as the product."""
+    if weight.dtype != torch.float32 or not _has_onednn():
+        return weight
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    return packed
+
+
 class CpuOps:
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if weight.dtype != torch.float32 or not _has_onednn():
-            return lambda x: F.linear(x, weight, bias)
-        # BLAS packs the weights anew in every call, which for a few rows costs as much as the
-        # product. oneDNN lets that be done once.
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x: multiply(x, packed, bias, "none", [], "")
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if not linear.weight.is_mkldnn:
+            return F.linear(x, *linear)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, *linear, "none", [], "")
+        return product
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = self.linear(x, gate_up).chunk(2, dim=1)
+        return F.silu(gate).mul_(up)
 
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         total = x + residual
-        return F.rms_norm(total, weight.shape, weight, eps), total
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return F.silu(gate).mul_(up)
+        if total.dtype != torch.float32:
+            return F.rms_norm(total, weight.shape, weight, eps), total
+        # On a CPU, rms_norm is a dozen operations and three temporaries of the input's size.
+        length = torch.linalg.vector_norm(total, dim=1, keepdim=True)
+        scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / len(weight))
+        return (total * scale.rsqrt_()).mul_(weight), total
 
 
 def _has_onednn() -> bool:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker_runtime.models import rope, sampler
+from worker_runtime.models import cpu_ops, cpu_sampling, rope
 from worker_runtime.models.batch import Batch, Ints, find_slots
 from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.cpu_ops import CpuOps
+from worker_runtime.models.staging import Staging
 from worker_runtime.models.transformer import Transformer
 
 # Products are at full speed by this many rows. It also bounds a mask, of rows times context.
@@ -23,7 +23,7 @@ _GROUP_PADDING_TOKENS = 256  # attending to this many costs about as much as one
 
 class CpuPlatform:
     device = torch.device("cpu")
-    ops = CpuOps()
+    pack = staticmethod(cpu_ops.pack)
 
     def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
         return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
@@ -34,19 +34,23 @@ class CpuPlatform:
 
 class CpuRunner:
     pass_tokens = PASS_TOKENS
-    pick = staticmethod(sampler.pick)
+    overlaps = False
+    pick = staticmethod(cpu_sampling.pick)
 
     def __init__(self, model: Transformer, cache: Tensor) -> None:
         self._model = model
+        self._ops = cpu_ops.CpuOps()
         self._cache = cache.flatten(1, 2).unbind()
 
-    def forward(self, batch: Batch) -> Tensor:
-        attention = GatheredAttention(self._model, self._cache, batch)
-        token_ids, rows = torch.from_numpy(batch.token_ids), torch.from_numpy(batch.sampled_rows)
-        return self._model.forward(token_ids, attention, rows)
+    def enter(self) -> None:
+        """Any thread will do as it is."""
 
-    def wait(self) -> None:
-        """Nothing is ever in flight on a CPU."""
+    def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
+        attention = GatheredAttention(self._model, self._cache, batch)
+        token_ids, rows = staging.upload(batch.token_ids), staging.upload(batch.sampled_rows)
+        batch.feed(token_ids, previous)
+        hidden = self._model.forward(token_ids, self._ops, attention, rows)
+        return self._model.logits(hidden, self._ops)
 
 
 class Group(NamedTuple):

@@ -1,181 +1,127 @@
-"""Runs a forward pass with the Triton kernels, and replays decode steps from CUDA graphs.
+"""Runs forward passes on a GPU, and replays the small ones from CUDA graphs.
 
-`GpuRunner` is given its way to capture a graph, so Triton's interpreter can run it on a CPU.
+All that only CUDA can do is behind `Lane`, so Triton's interpreter can run this on a CPU.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from worker_runtime.backend import LoadError, Sampling, Slice
-from worker_runtime.kernels import activation, attention, norm, sampling
-from worker_runtime.kernels.rope import rotate_and_store
-from worker_runtime.models import rope, sampler
+from worker_runtime.backend import Sampling, Slice
+from worker_runtime.kernels import sampling
+from worker_runtime.models import sampler
 from worker_runtime.models.batch import Batch, Ints
-from worker_runtime.models.checkpoint import first_line
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.gpu_plan import Plan, make_plan, pack, pad_plan, unpack
-from worker_runtime.models.transformer import Linear, Transformer
+from worker_runtime.models.dense_context import context_slots
+from worker_runtime.models.gpu_ops import GpuOps
+from worker_runtime.models.gpu_plan import Plan, fits, graph_room, pack, pad_plan, unpack
+from worker_runtime.models.staging import Staging
+from worker_runtime.models.transformer import Transformer
 from worker_runtime.settings import ModelSettings
 
-# Records a function whose inputs stay at fixed addresses, and returns one that repeats it.
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of its kernels
 
 _MAX_PASS_TOKENS = 16384
-_GRAPH_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, GRAPH_TOKENS + 1, 32))
+_MIXED_ROWS = (16, *range(32, GRAPH_TOKENS + 1, 32))
 _GRAPH_PLAN_INTS = 1 << 21  # a step with more blocks than this is far too long to need a graph
-_PROGRAMS_PER_SM = 8
-_RUNTIME_BYTES = 768 << 20  # graphs, cuBLAS workspaces, compiled kernels and parcels
 
 
-class TritonOps:
-    add_norm = staticmethod(norm.add_norm)
-    swiglu = staticmethod(activation.swiglu)
+class Lane(Protocol):
+    """A stream, and the SMs that serve it."""
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return lambda x: F.linear(x, weight, bias)
+    @property
+    def sms(self) -> int: ...
+
+    def enter(self) -> None:
+        """Makes it the calling thread's."""
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Records a function whose inputs stay at fixed addresses, and returns its replay."""
+
+    def time_ms(self, run: Callable[[], Tensor], graphed: bool) -> float: ...
 
 
-class GpuPlatform:
-    ops = TritonOps()
-
-    def __init__(self, settings: ModelSettings, device: torch.device) -> None:
-        self.device = device
-        self._settings = settings
-        self._gpu = torch.cuda.get_device_properties(device)
-        if self._gpu.major < 8:
-            raise LoadError(
-                f"{self._gpu.name} has compute capability {self._gpu.major}.{self._gpu.minor}, "
-                "and Triton needs 8.0: use a newer GPU, or --device cpu"
-            )
-        torch.cuda.set_device(device)
-
-    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
-        rows = self._settings.max_sequences
-        # Graphs keep activations of their own.
-        tokens = pass_tokens(self._settings) + min(rows, _GRAPH_ROWS[-1])
-        elements = tokens * config.activations_per_token + rows * config.vocab_size
-        sort_bytes = min(rows, sampler.SORTED_ROWS) * config.vocab_size * 48  # indices and scratch
-        return elements * dtype.itemsize + sort_bytes + _RUNTIME_BYTES
-
-    def runner(self, model: Transformer, cache: Tensor) -> "GpuRunner":
-        capture = functools.partial(_capture_graph, torch.cuda.graph_pool_handle())
-        programs = self._gpu.multi_processor_count * _PROGRAMS_PER_SM
-        try:
-            return GpuRunner(model, cache, self._settings, programs, capture)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # what Triton raises has no common base class
-            raise LoadError(
-                f"cannot build the GPU kernels ({first_line(error)}): "
-                "check that Triton has a C compiler and Python's headers, or use --device cpu"
-            ) from error
+class Graph(NamedTuple):
+    room: Plan[int]
+    inputs: Plan[Tensor]
+    replay: Callable[[], Tensor]
 
 
 class GpuRunner:
+    overlaps = True
     pick = staticmethod(sampling.pick)
 
     def __init__(
-        self,
-        model: Transformer,
-        cache: Tensor,
-        settings: ModelSettings,
-        programs: int,
-        capture: Capture,
+        self, model: Transformer, cache: Tensor, settings: ModelSettings, ops: GpuOps, lane: Lane
     ) -> None:
-        """`programs` is how many it takes to keep the device busy."""
         self.pass_tokens = pass_tokens(settings)
         self._model = model
-        self._cache = cache.unbind()
-        self._device = cache.device
-        self._block_tokens = settings.block_tokens
-        self._spare_parts = max(1, programs // model.config.kv_heads)
+        self._cache = cache
+        self._ops = ops
+        self._lane = lane
         self._graph_input = cache.new_zeros(_GRAPH_PLAN_INTS, dtype=torch.int32)
-        self._graphs: dict[int, Callable[[], Tensor]] = {}
-        self._warm_up()
         # Largest first, so that the others fit in the memory that it leaves in their shared pool.
-        for rows in reversed(graph_rows(settings.max_sequences)):
-            self._graphs[rows] = self._capture(rows, capture)
+        rooms = sorted(self._rooms(settings), reverse=True)
+        self._graphs = [self._capture(room) for room in rooms][::-1]
+        # So that decodes alone never take a graph that has chunks' kernels.
+        self._graphs.sort(key=lambda graph: graph.room.chunk_parts > 0)
+        self._warm_up()
 
-    def forward(self, batch: Batch) -> Tensor:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # Triton launches on the calling thread's device
-        plan, rows = self._plan(batch), len(batch.token_ids)
-        bucket = min((size for size in self._graphs if size >= rows), default=None)
-        if bucket is not None and len(batch.sampled_rows) == rows:  # all are decodes
-            packed = self._pack(pad_plan(plan, bucket, self._spare_parts))
-            if len(packed) <= len(self._graph_input):
-                self._graph_input[: len(packed)].copy_(packed, non_blocking=True)
-                return self._graphs[bucket]()[:rows]
-        on_device = unpack(self._pack(plan).to(self._device, non_blocking=True), plan)
-        return self._run(on_device, on_device.sampled_rows)
+    def enter(self) -> None:
+        self._lane.enter()
 
-    def wait(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.current_stream(self._device).synchronize()
+    def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
+        plan, far_runs = self._ops.plan(batch)
+        graph = None if far_runs else self._graph_for(plan)
+        if graph is None:
+            inputs = unpack(staging.upload(pack(plan)), plan)
+            far = [(run, staging.upload(context_slots(batch, run))) for run in far_runs]
+            batch.feed(inputs.token_ids, previous)
+            hidden = self._ops.forward(self._model, self._cache, inputs, far, inputs.sampled_rows)
+        else:
+            staging.upload(pack(pad_plan(plan, graph.room)), into=self._graph_input)
+            batch.feed(graph.inputs.token_ids, previous)
+            rows = graph.inputs.sampled_rows[: len(plan.sampled_rows)]
+            hidden = graph.replay().index_select(0, rows)
+        return self._model.logits(hidden, self._ops)
 
-    def _plan(self, batch: Batch) -> Plan[Ints]:
-        config = self._model.config
-        tile_queries = attention.tile_queries(self._cache[0])
-        return make_plan(batch, config.heads // config.kv_heads, tile_queries, self._spare_parts)
+    def _graph_for(self, plan: Plan[Ints]) -> Graph | None:
+        if len(plan.tables) > len(self._graph_input) // 2:  # the rest of a plan is far smaller
+            return None
+        return next((graph for graph in self._graphs if fits(plan, graph.room)), None)
 
-    def _pack(self, plan: Plan[Ints]) -> Tensor:
-        return pack(plan, pinned=self._device.type == "cuda")
+    def _rooms(self, settings: ModelSettings) -> Iterator[Plan[int]]:
+        sequences, geometry = settings.max_sequences, self._ops.geometry
+        for rows in {min(rows, sequences) for rows in _DECODE_ROWS}:
+            yield graph_room(rows, rows, False, geometry)
+        for rows in {min(rows, self.pass_tokens) for rows in _MIXED_ROWS}:
+            yield graph_room(rows, min(rows, sequences), True, geometry)
 
-    def _run(self, plan: Plan[Tensor], sampled_rows: Tensor | None) -> Tensor:
-        eps = self._model.config.norm_eps
-        cos, sin = rope.rotation(self._model.frequencies, plan.positions)
-
-        def attend(layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
-            cache = self._cache[layer]
-            queries = rotate_and_store(qkv, qk_norm, eps, cos, sin, plan.slots, cache)
-            out = torch.empty_like(queries)
-            paged = (queries, cache, plan.tables, plan.table_starts)
-            if len(plan.parts):
-                attention.decode_attention(*paged, plan.parts, plan.part_bounds, out)
-            if len(plan.tiles):
-                attention.prefill_attention(*paged, plan.positions, plan.tiles, out)
-            return out.flatten(1)
-
-        return self._model.forward(plan.token_ids, attend, sampled_rows)
+    def _capture(self, room: Plan[int]) -> Graph:
+        plan = pad_plan(self._ops.plan(self._batch([Slice([0], 0, [0], None)]))[0], room)
+        packed = torch.from_numpy(pack(plan))
+        self._graph_input[: len(packed)].copy_(packed)
+        inputs = unpack(self._graph_input, plan)
+        run = functools.partial(self._ops.forward, self._model, self._cache, inputs)
+        return Graph(room, inputs, self._lane.capture(run))
 
     def _warm_up(self) -> None:
-        """Compiles every kernel, and runs the largest pass so that a lack of memory shows now."""
-        samplings = [Sampling(1.0, top_k=2), Sampling(1.0, top_p=0.5)]
-        chunk = [0] * max(2, self.pass_tokens - 1)
-        slices = [Slice([0], 0, [0], samplings[0]), Slice(chunk, 0, chunk, samplings[1])]
-        logits = self._model.head(self.forward(Batch.of(slices, self._block_tokens)))
-        sampler.sample(logits, samplings, [0, 0], self.pick)
+        """Compiles what no graph has, and runs the largest pass, so a lack of memory shows now."""
+        chunk, samplings = [0] * self.pass_tokens, [Sampling(1.0, top_k=2, top_p=0.5)]
+        staging = Staging(self._cache.device)
+        batch = self._batch([Slice(chunk, 0, chunk, samplings[0])])
+        logits = self.forward(batch, staging, self._graph_input[:0])
+        for kind in (logits, logits.float()):  # penalized logits are float32
+            sampler.sample(kind, samplings, [0], self.pick, staging)
+        staging.end()
+        staging.wait()
 
-    def _capture(self, rows: int, capture: Capture) -> Callable[[], Tensor]:
-        one = Batch.of([Slice([0], 0, [0], Sampling())], self._block_tokens)
-        plan = pad_plan(self._plan(one), rows, self._spare_parts)
-        packed = self._pack(plan)
-        self._graph_input[: len(packed)].copy_(packed)
-        return capture(functools.partial(self._run, unpack(self._graph_input, plan), None))
+    def _batch(self, slices: list[Slice]) -> Batch:
+        return Batch.of(slices, self._cache.shape[2])
 
 
 def pass_tokens(settings: ModelSettings) -> int:
     return min(settings.batch_tokens + settings.max_sequences, _MAX_PASS_TOKENS)
-
-
-def graph_rows(max_sequences: int) -> list[int]:
-    return sorted({min(rows, max_sequences) for rows in _GRAPH_ROWS})
-
-
-def _capture_graph(
-    pool: "torch.cuda._POOL_HANDLE", run: Callable[[], Tensor]
-) -> Callable[[], Tensor]:
-    run()  # cuBLAS chooses and loads its kernels for a new shape, which it cannot do in a capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-        out = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return out
-
-    return replay

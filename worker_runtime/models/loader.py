@@ -1,7 +1,10 @@
 """Puts a backend together from the settings, with the cheap checks first."""
 
+import importlib.util
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -19,13 +22,29 @@ from worker_runtime.models.transformer import Transformer
 from worker_runtime.models.weights import RandomWeights, StoredWeights, Weights
 from worker_runtime.settings import ModelSettings
 
+Progress = Callable[[str], None]
 
-def load_backend(settings: ModelSettings, progress: Callable[[str], None]) -> TorchBackend:
+
+class Loaded(NamedTuple):
+    """A model on its device, for one backend or several."""
+
+    card: ModelCard
+    model: Transformer
+    dtype: torch.dtype
+    blocks: int  # that there is room for in each pool
+
+
+def load_backend(settings: ModelSettings, progress: Progress) -> TorchBackend:
     device = choose_device(settings.device)
-    if settings.threads is not None:
-        torch.set_num_threads(settings.threads)
+    with explaining_failures(settings, device):
+        platform = _platform(settings, device)
+        return assemble(settings, platform, load_model(settings, platform, progress), progress)
+
+
+@contextmanager
+def explaining_failures(settings: ModelSettings, device: torch.device) -> Iterator[None]:
     try:
-        return assemble(settings, _platform(settings, device), progress)
+        yield
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise LoadError(
             f"{device} ran out of memory while loading {settings.model}: "
@@ -35,17 +54,18 @@ def load_backend(settings: ModelSettings, progress: Callable[[str], None]) -> To
         raise LoadError(f"cannot load {settings.model} on {device}: {first_line(error)}") from error
 
 
-def assemble(
-    settings: ModelSettings, platform: Platform, progress: Callable[[str], None]
-) -> TorchBackend:
+def load_model(
+    settings: ModelSettings, platform: Platform, progress: Progress, pools: int = 1
+) -> Loaded:
+    _set_threads(settings)
     device = platform.device
     dtype = choose_dtype(settings.dtype, device)
     free_bytes = memory.free_bytes(device)  # first of all, before sibling workers take any
     checkpoint = _find(settings, progress)
     raw = checkpoint.config() if checkpoint else BUILT_IN[settings.model]
     config = parse_config(raw)
-    working_bytes = platform.working_bytes(config, dtype)
-    blocks = memory.plan_blocks(settings, config, device, dtype, free_bytes, working_bytes)
+    working_bytes = pools * platform.working_bytes(config, dtype)
+    blocks = memory.plan_blocks(settings, config, device, dtype, free_bytes, working_bytes, pools)
     eos = eos_token_ids(checkpoint.json("generation_config.json") if checkpoint else {}, raw)
     tokenizer = read_tokenizer(checkpoint) if checkpoint else worker_pb2.Tokenizer()
 
@@ -55,15 +75,26 @@ def assemble(
     else:
         weights = RandomWeights(device, dtype)
     progress(f"loading weights on {device} in {_name(dtype)}")
-    model = Transformer(config, weights, platform.ops)
+    model = Transformer(config, weights, platform.pack)
     fingerprint = _fingerprint(config, weights, dtype)
     card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, eos, tokenizer)
+    return Loaded(card, model, dtype, blocks)
 
+
+def assemble(
+    settings: ModelSettings, platform: Platform, loaded: Loaded, progress: Progress
+) -> TorchBackend:
+    """Call it on the thread that will launch steps, which owns CPU threads and cuDNN's plans."""
+    _set_threads(settings)
+    card, model, dtype, blocks = loaded
     progress(f"allocating {blocks * settings.block_tokens} tokens of KV")
-    pool = PagedKvPool(config, blocks, settings.block_tokens, device, dtype)
+    pool = PagedKvPool(model.config, blocks, settings.block_tokens, platform.device, dtype)
     progress("warming up")
     backend = TorchBackend(card, pool, model, platform.runner(model, pool.cache))
-    backend.step([Slice([0], 0, [0], Sampling())])
+    # CUDA loads a kernel when it is first used, so use those of penalties, logprobs and feeding.
+    everything = Sampling(presence_penalty=1, logprobs=1)
+    backend.launch([Slice([0], 0, [0], everything, history=[0])])()
+    backend.launch([Slice([0], 0, [0], Sampling(), fed_from=0)])()
     return backend
 
 
@@ -82,6 +113,8 @@ def choose_device(name: str) -> torch.device:
             f"--device {name} is not there: torch {torch.__version__} sees {gpus} CUDA devices; "
             "check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu"
         )
+    if not importlib.util.find_spec("triton"):
+        raise LoadError("a GPU needs Triton: install it, or use --device cpu")
     return torch.device("cuda", index)
 
 
@@ -94,14 +127,17 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def _platform(settings: ModelSettings, device: torch.device) -> Platform:
     if device.type == "cpu":
         return CpuPlatform()
-    try:
-        from worker_runtime.models.gpu_runner import GpuPlatform
-    except ImportError as error:
-        raise LoadError(f"a GPU needs Triton ({error}): install it, or use --device cpu") from error
-    return GpuPlatform(settings, device)
+    from worker_runtime.models.cuda import CudaLane, GpuPlatform
+
+    return GpuPlatform(settings, CudaLane(device))
 
 
-def _find(settings: ModelSettings, progress: Callable[[str], None]) -> Checkpoint | None:
+def _set_threads(settings: ModelSettings) -> None:
+    if settings.threads is not None:
+        torch.set_num_threads(settings.threads)
+
+
+def _find(settings: ModelSettings, progress: Progress) -> Checkpoint | None:
     """The model's files. A built-in shape has none."""
     if settings.model not in BUILT_IN:
         return Checkpoint(settings.model, progress)

@@ -60,12 +60,13 @@ def plan_blocks(
     dtype: torch.dtype,
     free: int,
     working_bytes: int,
+    pools: int = 1,
 ) -> int:
-    """The pool's size, given the memory that was `free` before any weights were loaded.
+    """The size of each pool, given the memory that was `free` before any weights were loaded.
 
     Workers that start together all see that same figure, so their shares add up.
     """
-    block_bytes = config.kv_elements_per_token * dtype.itemsize * settings.block_tokens
+    block_bytes = pools * config.kv_elements_per_token * dtype.itemsize * settings.block_tokens
     model_bytes = weight_bytes(config, device, dtype) + working_bytes
     if model_bytes + block_bytes > free:
         raise LoadError(

@@ -1,33 +1,42 @@
 """The `Backend` of a real model: forward passes, then sampling."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from worker_runtime.backend import ModelCard, Sampled, Slice
+from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.kv_pool import PagedKvPool
+from worker_runtime.models.logprobs import start_logprobs
+from worker_runtime.models.penalties import penalize
 from worker_runtime.models.sampler import sample
-from worker_runtime.models.transformer import Ops, Transformer
+from worker_runtime.models.staging import Staging
+from worker_runtime.models.transformer import Transformer
 
 
 class Runner(Protocol):
     """Runs one model over one pool."""
 
     pass_tokens: int
+    overlaps: bool
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Writes the batch's KV, and returns the head's input for its sampled rows."""
+    def enter(self) -> None:
+        """Points the calling thread at the runner's device and stream."""
 
-    def pick(self, logits: Tensor, temperatures: Tensor, cutoffs: Tensor, keys: Tensor) -> Tensor:
+    def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
+        """Writes the batch's KV, and returns the logits of its sampled rows.
+
+        `previous` has the tokens that the step before sampled, for `Batch.feed`.
+        """
+
+    def pick(
+        self, logits: Tensor, temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, keys: Tensor
+    ) -> Tensor:
         """See `sampler.Pick`."""
-
-    def wait(self) -> None:
-        """Returns once the device has done all that was asked of it."""
 
 
 class Platform(Protocol):
@@ -36,8 +45,8 @@ class Platform(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    @property
-    def ops(self) -> Ops: ...
+    def pack(self, weight: Tensor) -> Tensor:
+        """An [outputs, inputs] matrix in the layout that multiplies fastest."""
 
     def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
         """The memory to leave free for a step."""
@@ -46,36 +55,68 @@ class Platform(Protocol):
         """A runner with nothing left to compile. It may write to any block."""
 
 
-@dataclass(frozen=True)
 class TorchBackend:
-    card: ModelCard
-    kv: PagedKvPool
-    model: Transformer
-    runner: Runner
-
-    @property
-    def overlaps(self) -> bool:
-        return False
-
-    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
-        sampled = Sampled(self.step(slices))
-        return lambda: sampled
+    def __init__(
+        self, card: ModelCard, kv: PagedKvPool, model: Transformer, runner: Runner
+    ) -> None:
+        self.card = card
+        self.kv = kv
+        self.model = model
+        self.runner = runner
+        self.overlaps = runner.overlaps
+        # One for the step that runs, and one for the step that is launched meanwhile.
+        self._stagings = itertools.cycle([Staging(kv.cache.device), Staging(kv.cache.device)])
+        self._no_tokens = self._previous = kv.cache.new_empty(0, dtype=torch.int64)
 
     @torch.inference_mode()
-    def step(self, slices: Sequence[Slice]) -> list[int]:
-        tokens: list[int] = []
-        for sampled, logits in self.logits(slices):
-            samplings = [s.sampling for s in sampled if s.sampling is not None]
-            positions = [s.start + len(s.token_ids) for s in sampled]
-            tokens += sample(logits, samplings, positions, self.runner.pick).tolist()
-        # Even with no token to fetch: once a step is reported, a peer may read its KV.
-        self.runner.wait()
-        return tokens
+    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+        staging = self._begin()
+        try:
+            results = [self._sample(*part, staging) for part in self._forward(slices, staging)]
+            tokens = torch.cat([self._no_tokens, *(part for part, _ in results)])
+            on_host = staging.download(tokens)
+        finally:
+            staging.end()
+        self._previous = tokens
 
-    def logits(self, slices: Sequence[Slice]) -> Iterator[tuple[list[Slice], Tensor]]:
-        """Runs the slices, and yields those that sample with their logits, pass by pass."""
+        def wait() -> Sampled:
+            staging.wait()  # even with no token: once a step is reported, a peer may read its KV
+            return Sampled(on_host.tolist(), [found for _, read in results for found in read()])
+
+        return wait
+
+    def step(self, slices: Sequence[Slice]) -> list[int]:
+        return self.launch(slices)().token_ids
+
+    @torch.inference_mode()
+    def logits(self, slices: Sequence[Slice]) -> list[tuple[list[Slice], Tensor]]:
+        """Runs a step to its end. Returns the slices that sample with their logits, by pass."""
+        staging = self._begin()
+        parts = list(self._forward(slices, staging))
+        staging.end()
+        staging.wait()
+        return parts
+
+    def _begin(self) -> Staging:
+        self.runner.enter()
+        staging = next(self._stagings)
+        staging.begin()
+        return staging
+
+    def _forward(
+        self, slices: Sequence[Slice], staging: Staging
+    ) -> Iterator[tuple[list[Slice], Tensor]]:
         block_tokens = self.kv.cache.shape[2]
         for part in passes(slices, self.runner.pass_tokens):
-            hidden = self.runner.forward(Batch.of(part, block_tokens))
+            logits = self.runner.forward(Batch.of(part, block_tokens), staging, self._previous)
             if sampled := [s for s in part if s.sampling is not None]:
-                yield sampled, self.model.head(hidden)
+                yield sampled, logits
+
+    def _sample(
+        self, slices: list[Slice], logits: Tensor, staging: Staging
+    ) -> tuple[Tensor, Callable[[], list[Logprobs]]]:
+        samplings = [s.sampling for s in slices if s.sampling is not None]
+        positions = [s.start + len(s.token_ids) for s in slices]
+        penalized = penalize(logits, slices, staging)
+        tokens = sample(penalized, samplings, positions, self.runner.pick, staging)
+        return tokens, start_logprobs(logits, tokens, samplings, staging)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,23 +12,28 @@ from worker_runtime.models import rope
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.weights import Weights
 
-Linear = Callable[[Tensor], Tensor]
+Pack = Callable[[Tensor], Tensor]  # see `Platform.pack`
 
 # Takes a layer's index, its fused QKV rows and its qk-norm weights. Writes the new keys and values
 # to the pool, and returns each token's attention output.
 Attention = Callable[[int, Tensor, Tensor | None], Tensor]
 
 
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs], packed
+    bias: Tensor | None
+
+
 class Ops(Protocol):
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Prepares an [outputs, inputs] matrix once, in the layout that multiplies fastest."""
+    def linear(self, x: Tensor, linear: Linear) -> Tensor: ...
+
+    def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
+        """The SwiGLU of the product's two halves."""
 
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
         """The RMS norm of `x + residual`, and that sum."""
-
-    def swiglu(self, gate_up: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -43,36 +48,44 @@ class Layer:
 
 
 class Transformer:
-    def __init__(self, config: ModelConfig, weights: Weights, ops: Ops) -> None:
+    """It holds only weights, so two workers can share it."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, pack: Pack) -> None:
         self.config = config
-        self._ops = ops
         table = (config.vocab_size, config.hidden_size)
         self._embedding = weights.read("model.embed_tokens.weight", *table)
-        self._layers = [_read_layer(config, weights, ops, i) for i in range(config.layers)]
+        self._layers = [_read_layer(config, weights, pack, i) for i in range(config.layers)]
         self._norm = weights.read("model.norm.weight", config.hidden_size)
         head = self._embedding if config.tied_embeddings else weights.read("lm_head.weight", *table)
-        self.head = ops.linear(head, None)
+        self._head = Linear(pack(head), None)
         self.frequencies = rope.frequencies(config).to(head.device)
 
-    def forward(self, token_ids: Tensor, attention: Attention, rows: Tensor | None) -> Tensor:
-        """The input of `head` for the tokens at `rows`, or for all of them."""
-        ops, eps = self._ops, self.config.norm_eps
+    def forward(
+        self, token_ids: Tensor, ops: Ops, attention: Attention, rows: Tensor | None
+    ) -> Tensor:
+        """The input of `logits` for the tokens at `rows`, or for all of them."""
+        eps = self.config.norm_eps
         x = F.embedding(token_ids, self._embedding)
         residual = torch.zeros_like(x)
         for index, layer in enumerate(self._layers):
             x, residual = ops.add_norm(x, residual, layer.attention_norm, eps)
-            x = attention(index, layer.qkv(x), layer.qk_norm)
+            x = attention(index, ops.linear(x, layer.qkv), layer.qk_norm)
             if rows is not None and layer is self._layers[-1]:
                 # All KV is written, so the other tokens have nothing more to give.
                 x, residual = x.index_select(0, rows), residual.index_select(0, rows)
                 if not len(rows):
                     return residual
-            x, residual = ops.add_norm(layer.out(x), residual, layer.mlp_norm, eps)
-            x = layer.down(ops.swiglu(layer.gate_up(x)))
+            x, residual = ops.add_norm(ops.linear(x, layer.out), residual, layer.mlp_norm, eps)
+            x = ops.linear(ops.gated(x, layer.gate_up), layer.down)
         return ops.add_norm(x, residual, self._norm, eps)[0]
 
+    def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
+        if not len(hidden):
+            return hidden.new_empty(0, self.config.vocab_size)
+        return ops.linear(hidden, self._head)
 
-def _read_layer(config: ModelConfig, weights: Weights, ops: Ops, index: int) -> Layer:
+
+def _read_layer(config: ModelConfig, weights: Weights, pack: Pack, index: int) -> Layer:
     def read(name: str, *shape: int) -> Tensor:
         return weights.read(f"model.layers.{index}.{name}", *shape)
 
@@ -81,7 +94,7 @@ def _read_layer(config: ModelConfig, weights: Weights, ops: Ops, index: int) -> 
         parts = [(f"{module}.{name}_proj", size) for name, size in outputs.items()]
         weight = torch.cat([read(f"{name}.weight", size, inputs) for name, size in parts])
         bias = torch.cat([read(f"{name}.bias", size) for name, size in parts]) if biased else None
-        return ops.linear(weight, bias)
+        return Linear(pack(weight), bias)
 
     def head_norm(name: str, heads: int) -> Tensor:
         return read(f"self_attn.{name}_norm.weight", config.head_dim).expand(heads, -1)

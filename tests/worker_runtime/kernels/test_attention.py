@@ -1,15 +1,18 @@
+import dataclasses
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
+from tests.support.kernels import DEVICE, DTYPES, assert_close, randn, torchs_attention
 from worker_runtime.backend import Slice
-from worker_runtime.kernels import attention
 from worker_runtime.models.batch import Batch
-from worker_runtime.models.gpu_plan import make_plan, pack, pad_plan, unpack
+from worker_runtime.models.dense_context import DenseContext, context_slots
+from worker_runtime.models.gpu_ops import GpuOps
+from worker_runtime.models.gpu_plan import graph_room, pack, pad_plan, unpack
 
 SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_tokens"),
@@ -31,7 +34,7 @@ class Case:
         free = random.Random(0).sample(range(1, sum(needs) + 1), sum(needs))
         shape = (sum(needs) + 1, block_tokens, 2, kv_heads, head_dim)
         self.cache = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
-        self.group = heads // kv_heads
+        self.config = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=head_dim)
         slices, queries, expected = [], [], []
         for seed, ((start, count), need) in enumerate(zip(spans, needs, strict=True)):
             table = [free.pop() for _ in range(need)]
@@ -44,16 +47,16 @@ class Case:
         self.batch = Batch.of(slices, block_tokens)
         self.queries, self.expected = torch.cat(queries), torch.cat(expected)
 
-    def plan(self, spare_parts):
-        return make_plan(self.batch, self.group, attention.tile_queries(self.cache), spare_parts)
-
-    def run(self, plan):
-        plan = unpack(pack(plan, pinned=False).to(DEVICE), plan)
-        out = self.queries.new_full((len(plan.slots), *self.queries.shape[1:]), torch.nan)
-        paged = (self.queries, self.cache, plan.tables, plan.table_starts)
-        attention.decode_attention(*paged, plan.parts, plan.part_bounds, out)
-        attention.prefill_attention(*paged, plan.positions, plan.tiles, out)
-        return out
+    def check(self, sms, graph_rows=None, **variants):
+        """Returns the plan, and the runs whose far context was attended to densely."""
+        ops = dataclasses.replace(GpuOps.plain(self.config, self.cache.itemsize, sms), **variants)
+        plan, runs = ops.plan(self.batch)
+        if graph_rows:
+            plan = pad_plan(plan, graph_room(graph_rows, graph_rows, True, ops.geometry))
+        far = [(run, torch.tensor(context_slots(self.batch, run), device=DEVICE)) for run in runs]
+        inputs = unpack(torch.tensor(pack(plan), device=DEVICE), plan)
+        assert_close(ops.attend(self.queries, self.cache, inputs, far), self.expected)
+        return plan, runs
 
 
 def dense_attention(queries, kv, start):
@@ -68,18 +71,31 @@ def dense_attention(queries, kv, start):
 def test_decodes_and_chunks_match_dense_attention(heads, kv_heads, head_dim, block_tokens, dtype):
     spans = [(0, 1), (128, 1), (0, 5), (62, 1 + 128 * kv_heads // heads), (63, 1)]
     case = Case(spans, heads, kv_heads, head_dim, block_tokens, dtype)
-    assert_close(case.run(case.plan(spare_parts=2)), case.expected)
+    case.check(sms=1)
 
 
 def test_a_long_context_is_merged_from_many_parts(dtype):
-    case = Case([(1200, 1), (3, 1)], 2, 1, 16, 16, dtype)
-    plan = case.plan(spare_parts=64)
-    assert plan.part_bounds.tolist() == [0, 19, 20]
-    assert_close(case.run(plan), case.expected)
+    plan, _ = Case([(2200, 1), (3, 1)], 2, 1, 16, 16, dtype).check(sms=8)
+    assert plan.decode_merges.tolist() == [[0, 1, 0, 0, 35]]
 
 
-def test_rows_that_pad_a_graph_get_zeros(dtype):
-    case = Case([(70, 1)], 2, 1, 16, 16, dtype)
-    out = case.run(pad_plan(case.plan(spare_parts=4), rows=4, spare_parts=4))
-    assert_close(out[:1], case.expected)
-    assert not out[1:].any()
+def test_a_short_chunk_after_a_long_context_is_split_too(dtype):
+    plan, _ = Case([(3, 2), (1030, 7)], 3, 1, 16, 16, dtype).check(sms=8)
+    assert plan.chunk_merges.tolist() == [[2, 7, 0, 0, 3]]
+
+
+def test_what_pads_a_graph_changes_nothing(dtype):
+    Case([(70, 1), (5, 3)], 2, 1, 16, 16, dtype).check(sms=1, graph_rows=8)
+
+
+def test_far_contexts_are_attended_to_densely_in_fixed_shapes(dtype):
+    shapes = set()
+
+    def attention(queries, keys, values):
+        shapes.add((queries.shape[2], keys.shape[2]))
+        return torchs_attention(queries, keys, values)
+
+    case = Case([(9, 1), (200, 8 + 3), (70, 2), (63, 4)], 6, 2, 16, 7, dtype)
+    _, runs = case.check(sms=1, dense=DenseContext((4, 8), (128, 64), attention))
+    assert runs == [(1, 8, 192), (9, 3, 192)]
+    assert shapes == {(8, 128), (8, 64), (4, 128), (4, 64)}

@@ -9,34 +9,37 @@ from worker_runtime.models.config import BUILT_IN
 
 pytest.importorskip("triton")
 
-KERNELS = [
+PLAIN = {
     "_add_norm",
+    "_attend_part",
     "_best_of_tile",
-    "_decode_part",
+    "_cutoffs",
     "_merge_parts",
-    "_prefill_tile",
     "_rotate_and_store",
     "_swiglu",
-]
+}
 SHARED_BYTES = {90: 227 << 10, 89: 99 << 10}  # the most that one program may have
 LLAMA = BUILT_IN["llama3-8b"]
 
 
-def compile_kernels(root, capability, dtype, config):
+def compile_kernels(root, capability, dtype, config, *variants):
     command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    out = subprocess.check_output([*command, json.dumps(config)], cwd=root, env=env)
+    out = subprocess.check_output([*command, json.dumps(config), *variants], cwd=root, env=env)
     report = json.loads(out)
     assert report["late"] == [], "warm-up left these to compile while serving"
-    assert sorted(kernel["name"] for kernel in report["kernels"]) == KERNELS
+    assert {kernel["name"] for kernel in report["kernels"]} >= PLAIN
     assert max(kernel["shared_bytes"] for kernel in report["kernels"]) <= SHARED_BYTES[capability]
-    return {kernel["name"]: kernel["instructions"] for kernel in report["kernels"]}
+    return [{kernel["name"], *kernel["instructions"]} for kernel in report["kernels"]]
 
 
-def test_warm_up_compiles_every_kernel_once_for_hopper(pytestconfig):
-    instructions = compile_kernels(pytestconfig.rootpath, 90, "bfloat16", LLAMA)
-    assert {"wgmma", "cp.async"} <= set(instructions["_prefill_tile"])
-    assert {"mma.sync", "cp.async"} <= set(instructions["_decode_part"])
+def test_start_up_compiles_all_that_serving_needs_on_hopper(pytestconfig):
+    kernels = compile_kernels(pytestconfig.rootpath, 90, "bfloat16", LLAMA, "tuned")
+    early = {"cp.async", "griddepcontrol.wait"}
+    assert {"_attend_part", "wgmma", *early} in kernels
+    assert {"_attend_part", "mma.sync", *early} in kernels
+    assert {"_thin_product", "mma.sync", *early} in kernels
+    assert {"_fold"} in kernels
 
 
 @pytest.mark.slow

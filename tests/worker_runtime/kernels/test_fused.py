@@ -5,8 +5,8 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
-from worker_runtime.kernels import activation, norm, rope, sampling
-from worker_runtime.models import sampler
+from worker_runtime.kernels import activation, cutoffs, norm, rope, sampling, thin
+from worker_runtime.models import cpu_sampling
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -55,13 +55,38 @@ def test_rope_stores_kv_in_its_slots_and_nowhere_else(dtype, heads, kv_heads, he
 def test_the_sampling_kernel_picks_what_the_cpu_picks(dtype):
     logits = randn(12, 4500, dtype=dtype)
     temperatures = torch.tensor([0, 0.5, 1, 1e9] * 3, device=DEVICE)
-    cutoffs = torch.tensor([-torch.inf, -torch.inf, 2] * 4, device=DEVICE)
+    top_ks = torch.tensor([0] * 11 + [40], dtype=torch.int32, device=DEVICE)
+    top_ps = torch.tensor([1.0] * 10 + [0.3, 1], device=DEVICE)
     keys = torch.tensor([-(2**63), 2**63 - 1, *range(-5, 5)], device=DEVICE)
-    given = (logits, temperatures, cutoffs, keys)
-    assert sampling.pick(*given).tolist() == sampler.pick(*(t.cpu() for t in given)).tolist()
+    given = (logits, temperatures, top_ks, top_ps, keys)
+    assert sampling.pick(*given).tolist() == cpu_sampling.pick(*(t.cpu() for t in given)).tolist()
 
 
 def test_logits_of_nan_still_give_a_token_in_the_vocabulary(dtype):
     logits = torch.full((1, 2100), torch.nan, dtype=dtype, device=DEVICE)
     one = torch.ones(1, device=DEVICE)
-    assert 0 <= sampling.pick(logits, one, -torch.inf * one, one.long()).item() < 2100
+    assert 0 <= sampling.pick(logits, one, 0 * one.int(), one, one.long()).item() < 2100
+
+
+@pytest.mark.parametrize(
+    ("shift", "temperature", "top_k", "top_p"),
+    [(0, 1, 5, 1), (-9, 0.5, 0, 0.9), (0, 2, 200, 0.8), (3, 1, 0, 0), (0, 1, 299, 1)],
+)
+def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(dtype, shift, temperature, top_k, top_p):
+    logits = randn(1, 300, dtype=dtype).round(decimals=1) + shift  # with ties
+    logits[0, :3] = -torch.inf
+    given = [
+        torch.tensor([value], device=DEVICE) for value in (1.0 * temperature, top_k, 1.0 * top_p)
+    ]
+    row = logits[0].float().cpu()
+    expected = cpu_sampling.cutoff(row.numpy(), temperature, top_k, top_p)
+    assert torch.equal(row >= cutoffs.cutoffs(logits, *given).cpu(), row >= expected)
+
+
+@pytest.mark.parametrize(("rows", "gated"), [(1, False), (16, True)])
+def test_a_thin_product_is_torchs(dtype, rows, gated):
+    x, weight = randn(rows, 64, dtype=dtype), randn(80, 64, dtype=dtype, seed=1) / 8
+    expected = F.linear(x.double(), weight.double())
+    if gated:
+        expected = F.silu(expected[:, :40]) * expected[:, 40:]
+    assert_close(thin.product(x, weight, gated, thin.Tiling(32, 32, 4, 2)), expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables
+from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables, step
 from tests.support.checkpoints import (
     FAMILIES,
     SMOLLM2,
@@ -58,7 +58,7 @@ def test_logits_with_optional_biases(tmp_path, family, config):
 def test_half_precision_is_near_float32(checkpoints, dtype, error):
     backend = load(checkpoints["qwen3"], dtype=dtype)
     prompt, [table] = PROMPTS[2], shuffled_tables(backend, [16])
-    assert backend.step([Slice(prompt[:-1], 0, table, None)]) == []
+    assert step(backend, [Slice(prompt[:-1], 0, table, None)]) == []
     actual = logits(backend, [Slice(prompt[-1:], 15, table, GREEDY)])
     expected = reference_logits(checkpoints["qwen3"], prompt)[-1:]
     torch.testing.assert_close(actual, expected, atol=error, rtol=0)
@@ -69,7 +69,7 @@ def test_two_slices_may_write_one_shared_block_and_a_step_may_be_repeated(checkp
     prompts = [PROMPTS[2] + [1, 2], PROMPTS[2] + [3, 4, 5]]
     slices = [Slice(prompt, 0, [9, own], GREEDY) for own, prompt in enumerate(prompts)]
     expected = [reference_answer(checkpoints["qwen2"], prompt, 1)[0] for prompt in prompts]
-    assert [backend.step(slices), backend.step(slices)] == [expected, expected]
+    assert [step(backend, slices), step(backend, slices)] == [expected, expected]
 
 
 def test_a_sampled_answer_is_the_same_alone_in_a_batch_and_recomputed(checkpoints):

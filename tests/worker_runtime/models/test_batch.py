@@ -1,11 +1,23 @@
+import itertools
+
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.cpu_runner import group_slices
-from worker_runtime.models.gpu_plan import make_plan, pack, pad_plan, unpack
+from worker_runtime.models.gpu_plan import (
+    Geometry,
+    Run,
+    fits,
+    graph_room,
+    make_plan,
+    pack,
+    pad_plan,
+    unpack,
+)
 
 quick = settings(derandomize=True, max_examples=40, deadline=None)
 
@@ -44,17 +56,36 @@ def test_short_sequences_attend_together_and_are_not_padded_to_a_long_one():
     assert [group.tolist() for group in groups] == [[1], [0, 2, 3]]
 
 
-@quick
-@given(st.lists(st.integers(1, 20000), min_size=1, max_size=8), st.integers(1, 200))
-def test_any_decodes_fit_a_graphs_fixed_layout(lengths, spare_parts):
-    def padded(lengths):
-        return pad_plan(make_plan(decodes(lengths), 4, 128, spare_parts), 8, spare_parts)
+spans = st.tuples(st.integers(0, 20000), st.one_of(st.just(1), st.integers(2, 64)))
 
-    plan = unpack(pack(padded(lengths), pinned=False), like=padded([1]))
+
+@quick
+@given(st.lists(spans, min_size=1, max_size=8), st.integers(1, 200), st.sampled_from([1, 3, 4]))
+def test_any_small_step_fits_a_graph_and_each_tile_sees_each_key_once(spans, spare, group):
+    geometry = Geometry(group, 128, spare, spare)
+    rows = sum(count for _, count in spans)
+    room = graph_room(rows, 8, rows > len(spans), geometry)
+
+    def padded(spans):
+        batch = Batch.of([Slice([0] * n, start, range(2000), None) for start, n in spans], 16)
+        runs = [Run(*run) for run in zip(batch.first_rows, batch.counts, strict=True) if run[1] > 1]
+        plan = make_plan(batch, runs, geometry)
+        assert fits(plan, room)
+        return pad_plan(plan, room)
+
+    plan = unpack(torch.tensor(pack(padded(spans))), like=padded([(0, 1)]))
     assert all(view.data_ptr() % 16 == 0 for view in plan)
-    bounds = plan.part_bounds.tolist()
-    for row, length in enumerate(lengths + [0] * (8 - len(lengths))):
-        parts = plan.parts[bounds[row] : bounds[row + 1]].tolist()
-        assert all(owner == row and begin < end for owner, begin, end in parts)
-        assert [begin for _, begin, _ in parts] + [length] == [0] + [end for *_, end in parts]
-    assert not plan.parts[bounds[-1] :].any()
+    queries = 0
+    for parts, merges in (plan[4:6], plan[6:8]):
+        joined = {tuple(merge[:3]): list(range(*merge[3:])) for merge in merges.tolist()}
+        live = sorted(part for part in parts.tolist() if any(part))
+        for tile, own in itertools.groupby(live, lambda part: tuple(part[:3])):
+            _, counts, offsets, starts, begins, ends, _, partials = map(
+                list, zip(*own, strict=True)
+            )
+            size = min(128, counts[0] * group - offsets[0])
+            assert [*begins, starts[0] + (offsets[0] + size - 1) // group + 1] == [0, *ends]
+            assert begins[-1] <= starts[0] + offsets[0] // group
+            assert partials == joined.get(tile, [-1])
+            queries += size
+    assert queries == rows * group

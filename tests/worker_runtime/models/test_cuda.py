@@ -28,7 +28,7 @@ def test_graphs_give_transformers_tokens_on_another_thread(checkpoints, family, 
     with ThreadPoolExecutor(1) as thread:
         answers = thread.submit(generate, backend, PROMPTS, 12, chunk_tokens=100).result()
     assert answers == [reference_answer(checkpoints[family], prompt, 12) for prompt in PROMPTS]
-    assert len(replays) == 11
+    assert len(replays) == 14  # three mixed steps, and then decodes alone
 
 
 def test_sampling_agrees_with_the_cpu_and_compiles_nothing(checkpoints, monkeypatch):

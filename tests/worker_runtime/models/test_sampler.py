@@ -2,15 +2,19 @@ import pytest
 import torch
 
 from worker_runtime.backend import Sampling
-from worker_runtime.models import sampler
+from worker_runtime.models import cpu_sampling, sampler
+from worker_runtime.models.staging import Staging
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
 DRAWS = 3000
+STAGING = Staging(torch.device("cpu"))
 
 
 def sample(logits, samplings, positions=None):
     logits = logits.expand(len(samplings), -1)
-    return sampler.sample(logits, samplings, positions or [0] * len(samplings), sampler.pick)
+    positions = positions or [0] * len(samplings)
+    STAGING.begin()
+    return sampler.sample(logits, samplings, positions, cpu_sampling.pick, STAGING)
 
 
 @pytest.mark.parametrize(

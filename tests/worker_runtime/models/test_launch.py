@@ -1,0 +1,110 @@
+"""Steps launched ahead, penalties and logprobs, with torch's operations and with the kernels."""
+
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from tests.support.backends import GREEDY, load, shuffled_tables, step
+from tests.support.checkpoints import VOCAB_SIZE, random_prompt, reference_answer, reference_logits
+from worker_runtime.backend import Sampling, Slice
+from worker_runtime.models import staging
+from worker_runtime.models.penalties import penalize
+
+
+@pytest.fixture(scope="module")
+def model(checkpoints):
+    return checkpoints["qwen3"]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "cpu",
+        pytest.param("kernels", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def backend(request, model):
+    if request.param != "kernels":
+        return load(model, device=request.param, dtype="float32", max_sequences=4)
+    from tests.support.kernels import load_with_kernels
+
+    return load_with_kernels(model)[0]
+
+
+def test_a_step_launched_ahead_is_fed_the_tokens_of_the_one_before(backend, model):
+    prompts = [random_prompt(length) for length in (3, 4, 2)]
+    first, second, late = shuffled_tables(backend, [9, 9, 9])
+    expected = [reference_answer(model, prompt, 3) for prompt in prompts]
+    one = backend.launch(
+        [Slice(prompts[0], 0, first, GREEDY), Slice(prompts[1], 0, second, GREEDY)]
+    )
+    two = backend.launch(
+        [
+            Slice([0], 4, second, GREEDY, fed_from=1),
+            Slice([0], 3, first, GREEDY, fed_from=0),
+            Slice(prompts[2], 0, late, GREEDY),
+        ]
+    )
+    assert one().token_ids == [expected[0][0], expected[1][0]]
+    known = Slice([expected[0][1]], 4, first, GREEDY)
+    three = backend.launch([known, Slice([0], 2, late, GREEDY, fed_from=2)])
+    assert two().token_ids == [expected[1][1], expected[0][1], expected[2][0]]
+    assert three().token_ids == [expected[0][2], expected[2][1]]
+
+
+def test_a_token_that_the_last_step_did_not_sample_is_refused_on_the_host(backend):
+    step(backend, [Slice([1], 0, [0], GREEDY)])
+    with pytest.raises(IndexError, match="token 1 of a step that sampled 1"):
+        backend.launch([Slice([0], 1, [0], GREEDY, fed_from=1)])
+
+
+def test_logprobs_are_the_models_own_whatever_the_sampling(backend, model):
+    prompt = random_prompt(3)
+    hot = Sampling(50, top_k=99, seed=1, repetition_penalty=5, logprobs=3)
+    samplings = [hot, GREEDY, Sampling(logprobs=0), Sampling(logprobs=20)]
+    slices = [Slice(prompt, 0, [i], s, (), prompt, 3) for i, s in enumerate(samplings)]
+    tokens, found = backend.launch(slices)()
+    expected = reference_logits(model, prompt)[-1].log_softmax(0)
+    assert tokens[0] != tokens[1]
+    for row, logprobs in zip((0, 2, 3), found, strict=True):
+        top, top_ids = expected.topk(samplings[row].logprobs)
+        assert logprobs.chosen == pytest.approx(expected[tokens[row]].item(), abs=1e-4)
+        assert logprobs.top_token_ids == top_ids.tolist()
+        assert logprobs.top == pytest.approx(top.tolist(), abs=1e-4)
+
+
+def penalized(logits, history, prompt_tokens, sampling):
+    """transformers' repetition penalty, then the other two as OpenAI's reference defines them."""
+    repeat = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    logits = repeat(torch.tensor([history]), logits[None].float())[0]
+    counts = torch.tensor(history[prompt_tokens:], dtype=int).bincount(minlength=len(logits))
+    return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+
+
+def test_a_penalized_answer_is_the_references(backend, model):
+    sampling = Sampling(presence_penalty=0.5, frequency_penalty=-2, repetition_penalty=0.5)
+    history, [table], start = random_prompt(8), shuffled_tables(backend, [12]), 0
+    for _ in range(4):
+        expected = penalized(reference_logits(model, history)[-1], history, 8, sampling).argmax()
+        assert step(backend, [Slice(history[start:], start, table, sampling, (), history, 8)]) == [
+            expected
+        ]
+        start, history = len(history), [*history, int(expected)]
+    assert history[8:] != reference_answer(model, history[:8], 4)
+
+
+def test_each_row_gets_its_own_penalties_in_float32(monkeypatch):
+    monkeypatch.setattr(staging, "_BUFFER_BYTES", 100)  # so that they outgrow it
+    logits = torch.randn(4, VOCAB_SIZE, generator=torch.Generator().manual_seed(0)).bfloat16()
+    history = [7, 8, 9, 7, 7, 3, 4, 4, 257, 0]
+    samplings = [
+        Sampling(repetition_penalty=1.3),
+        GREEDY,
+        Sampling(presence_penalty=0.01, frequency_penalty=-0.7),
+        Sampling(presence_penalty=-2, frequency_penalty=2, repetition_penalty=0.1),
+    ]
+    slices = [Slice([0], 9, [0], s, (), history, row + 1) for row, s in enumerate(samplings)]
+    expected = [penalized(logits[row], history, row + 1, s) for row, s in enumerate(samplings)]
+    actual = penalize(logits, slices, staging.Staging(logits.device))
+    torch.testing.assert_close(actual, torch.stack(expected))

@@ -1,0 +1,48 @@
+"""Two backends over one copy of the weights, each with its own pool and its own part of a GPU."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from worker_runtime.backend import Backend
+from worker_runtime.models import loader
+from worker_runtime.models.cpu_runner import CpuPlatform
+from worker_runtime.models.torch_backend import Platform
+from worker_runtime.pair_settings import PairSettings
+from worker_runtime.settings import ModelSettings
+
+
+def load_shared(
+    settings: ModelSettings, pair: PairSettings, progress: loader.Progress
+) -> dict[str, Callable[[], Backend]]:
+    device = loader.choose_device(settings.device)
+    with loader.explaining_failures(settings, device):
+        decode, prefill = _platforms(settings, pair, device, progress)
+        loaded = loader.load_model(settings, decode, progress, pools=2)
+
+    def assemble(platform: Platform, blocks: int) -> Backend:
+        with loader.explaining_failures(settings, device):
+            return loader.assemble(settings, platform, loaded._replace(blocks=blocks), progress)
+
+    prefill_blocks = loaded.blocks
+    if settings.kv_tokens is None:
+        prefill_blocks = max(1, int(2 * loaded.blocks * pair.prefill_kv_share))
+    return {
+        "decode": partial(assemble, decode, 2 * loaded.blocks - prefill_blocks),
+        "prefill": partial(assemble, prefill, prefill_blocks),
+    }
+
+
+def _platforms(
+    settings: ModelSettings, pair: PairSettings, device: torch.device, progress: loader.Progress
+) -> tuple[Platform, Platform]:
+    if device.type == "cpu":
+        progress("there is no GPU to split, so both workers share the CPU")
+        return CpuPlatform(), CpuPlatform()
+    from worker_runtime.models.cuda import GpuPlatform
+    from worker_runtime.models.green import split_lanes
+
+    torch.cuda.set_device(device)
+    decode, prefill = split_lanes(device, pair.decode_sms)
+    return GpuPlatform(settings, decode), GpuPlatform(settings, prefill)
