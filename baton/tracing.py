@@ -5,32 +5,29 @@ that exports them, so a slow or absent collector costs it nothing.
 """
 
 import logging
-import os
 import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import SpanExporter
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.proto.trace.v1 import trace_pb2
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from baton import otlp
 from baton.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-Attributes = Mapping[str, str | bool | int | float | Sequence[str]]
+Attributes = otlp.Attributes
 
 _MAX_HEADER_CHARS = 512  # what W3C asks a receiver to carry on
-_SCOPE = InstrumentationScope("baton")
 _PROPAGATOR = TraceContextTextMapPropagator()
 
 
@@ -52,7 +49,7 @@ class TraceIds(NamedTuple):
         return f"00-{self.trace_id:032x}-{self.span_id:016x}-{self.sampled:02x}"
 
     def child(self) -> "TraceIds":
-        return self._replace(span_id=_random_id(64), parent_id=self.span_id)
+        return TraceIds(self.trace_id, _random_id(64), self.span_id, self.sampled, self.tracestate)
 
 
 class Span(NamedTuple):
@@ -75,9 +72,9 @@ class Tracing:
         # The library would log every malformed header that a caller sends.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         try:
-            exporter = _exporter()
+            exporter = otlp.Exporter.if_configured("traces")
             self._sampler = TracerProvider(shutdown_on_exit=False).sampler
-            self._sender = exporter and _Sender(exporter, _resource(service_name))
+            self._sender = exporter and _Sender(exporter, service_name)
         except (ValueError, RuntimeError, OSError) as error:
             raise StartupError(f"cannot set up tracing from OTEL_* variables: {error}") from None
 
@@ -111,12 +108,12 @@ class Tracing:
 class _Sender:
     """Unlike the SDK's batch processor, it queues whole traces, so a burst leaves none in part."""
 
-    def __init__(self, exporter: SpanExporter, resource: Resource) -> None:
+    def __init__(self, exporter: otlp.Exporter, service_name: str) -> None:
         self._exporter = exporter
-        self._resource = resource
-        self._delay_s = _positive("OTEL_BSP_SCHEDULE_DELAY", 500) / 1000
-        self._max_traces = _positive("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)
-        self._batch_spans = _positive("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)
+        self._resource = otlp.resource(service_name)
+        self._delay_s = otlp.positive("OTEL_BSP_SCHEDULE_DELAY", 500) / 1000
+        self._max_traces = otlp.positive("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)
+        self._batch_spans = otlp.positive("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)
         self._queue: deque[Callable[[], Iterable[Span]]] = deque()
         self._dropping = False
         self._closing = threading.Event()
@@ -142,85 +139,48 @@ class _Sender:
             closing = self._closing.wait(self._delay_s)
             while self._queue:
                 try:
-                    self._exporter.export(self._next_batch())
+                    self._exporter.send(self._next_batch(), self._closing)
                 except Exception:
                     log.exception("could not export traces")
             self._dropping = False
-        self._exporter.shutdown()
 
-    def _next_batch(self) -> list[ReadableSpan]:
+    def _next_batch(self) -> ExportTraceServiceRequest:
         offset_ns = time.time_ns() - time.monotonic_ns()
-        spans: list[Span] = []
-        while self._queue and len(spans) < self._batch_spans:
-            spans += self._queue.popleft()()
-        return [_readable(span, self._resource, offset_ns) for span in spans]
+        request = ExportTraceServiceRequest()
+        group = request.resource_spans.add(resource=self._resource)
+        scope = group.scope_spans.add(scope={"name": "baton"})
+        while self._queue and len(scope.spans) < self._batch_spans:
+            for span in self._queue.popleft()():
+                _encode(span, scope.spans.add(), offset_ns)
+        return request
 
 
-def _readable(span: Span, resource: Resource, offset_ns: int) -> ReadableSpan:
-    def wall_ns(at_s: float) -> int:
-        return int(at_s * 1e9) + offset_ns
-
+def _encode(span: Span, message: trace_pb2.Span, offset_ns: int) -> None:
     ids = span.ids
-    failed = span.error is not None
-    return ReadableSpan(
-        name=span.name,
-        context=_context(ids, ids.span_id),
-        parent=_context(ids, ids.parent_id, span.is_server) if ids.parent_id else None,
-        resource=resource,
-        attributes=span.attributes,
-        events=[Event(name, attributes, wall_ns(at_s)) for at_s, name, attributes in span.events],
-        links=[trace.Link(_context(to, to.span_id), attributes) for to, attributes in span.links],
-        kind=trace.SpanKind.SERVER if span.is_server else trace.SpanKind.INTERNAL,
-        status=trace.Status(trace.StatusCode.ERROR, span.error) if failed else trace.Status(),
-        start_time=wall_ns(span.start_s),
-        end_time=wall_ns(span.end_s),
-        instrumentation_scope=_SCOPE,
-    )
-
-
-def _context(ids: TraceIds, span_id: int, is_remote: bool = False) -> trace.SpanContext:
-    flags = trace.TraceFlags(int(ids.sampled))
-    return trace.SpanContext(ids.trace_id, span_id, is_remote, flags, ids.tracestate)
+    message.name = span.name
+    message.trace_id = ids.trace_id.to_bytes(16)
+    message.span_id = ids.span_id.to_bytes(8)
+    message.kind = message.SPAN_KIND_SERVER if span.is_server else message.SPAN_KIND_INTERNAL
+    message.start_time_unix_nano = int(span.start_s * 1e9) + offset_ns
+    message.end_time_unix_nano = int(span.end_s * 1e9) + offset_ns
+    message.attributes.extend(otlp.pairs(span.attributes))
+    if ids.parent_id:
+        message.parent_span_id = ids.parent_id.to_bytes(8)
+    if ids.tracestate:
+        message.trace_state = ids.tracestate.to_header()
+    if span.error is not None:
+        message.status.code = trace_pb2.Status.STATUS_CODE_ERROR
+        message.status.message = otlp.utf8(span.error)
+    for at_s, name, attributes in span.events:
+        at_ns = int(at_s * 1e9) + offset_ns
+        message.events.add(name=name, time_unix_nano=at_ns, attributes=otlp.pairs(attributes))
+    for to, attributes in span.links:
+        message.links.add(
+            trace_id=to.trace_id.to_bytes(16),
+            span_id=to.span_id.to_bytes(8),
+            attributes=otlp.pairs(attributes),
+        )
 
 
 def _random_id(bits: int) -> int:
     return random.getrandbits(bits) or 1
-
-
-def _resource(service_name: str) -> Resource:
-    resource = Resource.create()
-    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
-        return resource.merge(Resource({SERVICE_NAME: service_name}))
-    return resource
-
-
-def _exporter() -> SpanExporter | None:
-    endpoint = _otlp_variable("ENDPOINT")
-    disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-    if not endpoint or disabled or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
-        return None
-    address = urlsplit(endpoint)
-    looks_like_http = address.port == 4318 or address.path.endswith("/v1/traces")
-    protocol = _otlp_variable("PROTOCOL") or ("http/protobuf" if looks_like_http else "grpc")
-    # Imported here because each takes a while, and at most one is needed.
-    if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter()
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-        return over_http.OTLPSpanExporter()
-    raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf, not {protocol!r}")
-
-
-def _otlp_variable(name: str) -> str:
-    for_traces = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
-    return (for_traces or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")).strip()
-
-
-def _positive(name: str, default: int) -> int:
-    value = os.environ.get(name, "").strip() or str(default)
-    if not value.isdecimal() or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
