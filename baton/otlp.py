@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 import grpc
 from google.protobuf.message import Message
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.util.re import parse_env_headers
@@ -111,6 +111,7 @@ class Exporter:
         metadata = tuple(self._headers.items())
 
         def post(data: bytes) -> None:
+            export: grpc.UnaryUnaryMultiCallable[bytes, bytes]
             export = channel.unary_unary(_GRPC_METHODS[self._signal])
             try:
                 export(data, self._timeout_s, metadata, compression=compression)
@@ -180,7 +181,7 @@ def _any(value: Value) -> AnyValue:
         return AnyValue(int_value=value)
     if isinstance(value, str | int):
         return AnyValue(string_value=utf8(str(value)))
-    return AnyValue(array_value={"values": [_any(each) for each in value]})
+    return AnyValue(array_value=ArrayValue(values=map(_any, value)))
 
 
 def utf8(text: str) -> str:

@@ -1,6 +1,5 @@
 """What the commands that run a service share: logging, the event loop, and a parent's death."""
 
-import logging
 import os
 import signal
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 import uvloop
 
 from baton.settings import Settings, option
+from baton_cli.logs import set_up_logging
 
 _ORPHAN_GRACE_S = 3.0
 
@@ -23,20 +23,16 @@ class ProcessSettings(Settings):
     log_level: str = option(
         "info", "The least severe messages to log.", choices=("debug", "info", "warning", "error")
     )
+    log_format: str = option(
+        "text", "json writes one object a line, for a log collector.", choices=("text", "json")
+    )
     exit_with_stdin: bool = option(
         False, "Stop when standard input closes, as a pipe from a parent does when that dies."
     )
 
 
 def run_service(serve: Coroutine[Any, Any, None], process: ProcessSettings) -> None:
-    logging.basicConfig(
-        level=process.log_level.upper(),
-        format="%(asctime)s %(levelname)s %(message)s",
-        datefmt="%H:%M:%S",
-    )
-    if process.log_level != "debug":
-        for chatty in ("httpx", "httpx2"):  # a line for each request to a model hub
-            logging.getLogger(chatty).setLevel(logging.WARNING)
+    set_up_logging(process.log_level, process.log_format)
     if process.exit_with_stdin:
         threading.Thread(target=_exit_with_stdin, name="baton-stdin", daemon=True).start()
     uvloop.run(serve)

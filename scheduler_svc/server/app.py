@@ -21,7 +21,7 @@ from baton.security import is_loopback
 from baton.settings import SettingError
 from baton.tls import Certificates
 from baton.tracing import Tracing
-from baton.v1 import scheduler_pb2, worker_pb2
+from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import probes, rpc
@@ -31,14 +31,20 @@ from scheduler_svc.server.desk import Desk
 from scheduler_svc.server.errors import printable
 from scheduler_svc.server.fleet import Fleet
 from scheduler_svc.server.insight import Insight
+from scheduler_svc.server.insight.census import Census
+from scheduler_svc.server.insight.meter import Meter
+from scheduler_svc.server.insight.pushing import pushing
+from scheduler_svc.server.insight.recorder import Recorder
+from scheduler_svc.server.insight.scraping import Scrapes
+from scheduler_svc.server.insight.service import InsightService
 from scheduler_svc.server.keyring import Keyring
-from scheduler_svc.server.recorder import Recorder
 from scheduler_svc.server.reloading import Reloadable, Reloader
 from scheduler_svc.server.settings import ServerSettings, Source
 from scheduler_svc.server.worker_service import WorkerService
 
 log = logging.getLogger(__name__)
 
+_SERVICE_NAME = "baton-scheduler"
 _GRACE_S = 2.0  # for calls to send their last messages
 _FLUSH_S = 3.0  # for spans and recorded lines
 _HEALTH_REFRESH_S = 0.25
@@ -72,18 +78,22 @@ async def running(
     except SettingError as error:
         raise StartupError(str(error)) from None
     async with AsyncExitStack() as stack:
-        tracing = Tracing("baton-scheduler")
-        stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
-        recorder = Recorder(settings.record_trace) if settings.record_trace else None
-        if recorder:
-            stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
-        desk = Desk(settings, core, access, Insight(tracing, recorder), crash)
+        insight = _insight(settings, stack)
+        desk = Desk(settings, core, access, insight, crash)
+        stack.callback(asyncio.create_task(insight.watch(desk)).cancel)
+        census = Census(desk)
+        meter = Meter(insight, desk, census)
+        await stack.enter_async_context(pushing(meter, _SERVICE_NAME))
         fleet = Fleet(settings, desk)
         workers = WorkerService(fleet, access)
         https = certificates.for_https() if certificates else None
-        http_port = await stack.enter_async_context(_http(settings, fleet, https))
+        app = probes.http_app(fleet)
+        app.router.add_get("/metrics", Scrapes(meter, access).answer)
+        http_port = await stack.enter_async_context(_http(settings, app, https))
         grpc_port = await stack.enter_async_context(
-            _grpc(settings, desk, fleet, workers, certificates)
+            _grpc(
+                settings, desk, fleet, workers, InsightService(insight, desk, census), certificates
+            )
         )
         current, apply = Reloadable(core, access.keyring), partial(_take_on, desk, workers)
         reloader = Reloader(settings, current, source, certificates, apply)
@@ -93,6 +103,15 @@ async def running(
         _warn_of_gaps(settings, access.keyring)
         _warn_of_keyless_tenants(current)
         yield Ports(grpc_port, http_port)
+
+
+def _insight(settings: ServerSettings, stack: AsyncExitStack) -> Insight:
+    tracing = Tracing(_SERVICE_NAME)
+    stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
+    recorder = Recorder(settings.record_trace) if settings.record_trace else None
+    if recorder:
+        stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
+    return Insight(tracing, recorder)
 
 
 def _take_on(desk: Desk, workers: WorkerService, new: Reloadable) -> None:
@@ -117,12 +136,10 @@ def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:
 
 @asynccontextmanager
 async def _http(
-    settings: ServerSettings, fleet: Fleet, https: ssl.SSLContext | None
+    settings: ServerSettings, app: web.Application, https: ssl.SSLContext | None
 ) -> AsyncIterator[int]:
     listener = _listen(settings.host, settings.http_port, "--http-port")
-    runner = web.AppRunner(
-        probes.http_app(fleet), logger=probes.http_log, access_log=None, shutdown_timeout=_GRACE_S
-    )
+    runner = web.AppRunner(app, logger=probes.http_log, access_log=None, shutdown_timeout=_GRACE_S)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, ssl_context=https).start()
@@ -137,17 +154,20 @@ async def _grpc(
     desk: Desk,
     fleet: Fleet,
     workers: WorkerService,
+    insight: InsightService,
     certificates: Certificates | None,
 ) -> AsyncIterator[int]:
     server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
     clients, checks = SchedulerService(desk, fleet), probes.Health(fleet, desk)
-    for service, servicer in (
-        (scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"], clients),
-        (worker_pb2.DESCRIPTOR.services_by_name["WorkerService"], workers),
-    ):
+    services = {
+        scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"]: clients,
+        worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: workers,
+        insight_pb2.DESCRIPTOR.services_by_name["InsightService"]: insight,
+    }
+    for service, servicer in services.items():
         rpc.register(server, service, servicer, desk.access)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = (probes.CLIENT_SERVICE, probes.WORKER_SERVICE, health.SERVICE_NAME)
+    names = (*(service.full_name for service in services), health.SERVICE_NAME)
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
     port = _add_port(server, settings, certificates)
     await checks.refresh()

@@ -25,6 +25,10 @@ async def trace_of(collector, answer):
     return trace
 
 
+def reasons(trace):
+    return [s.attributes["baton.wait.reason"] for s in trace.children if s.name == "baton.queue"]
+
+
 async def test_a_request_has_one_trace_whose_phases_tile_its_time(collector):
     async with serving(lending=False) as rig:
         many = rig.many()
@@ -32,7 +36,7 @@ async def test_a_request_has_one_trace_whose_phases_tile_its_time(collector):
         prefill = await rig.worker("p", "prefill")
         await rig.worker("d", "decode")
         trace = await trace_of(collector, await many.result(handle))
-    assert [(span.name, span.attributes.get("baton.worker")) for span in trace.children] == [
+    assert trace.steps == [
         ("baton.queue", None),
         ("baton.prefill", "p"),
         ("baton.queue", "p"),
@@ -74,7 +78,7 @@ async def test_a_preemption_names_its_winner_and_the_two_traces_link_to_each_oth
         won = await trace_of(collector, await many.result(winner))
     again = ["baton.prefill"] * (mode == "recompute")
     before = ["baton.queue", "baton.prefill", "baton.decode"]
-    assert lost.names == [*before, "baton.preemption", *again, "baton.decode"]
+    assert [name for name, _ in lost.steps] == [*before, "baton.preemption", *again, "baton.decode"]
     assert (many.answers[victim].text, many.answers[victim].ended.usage.preemptions) == (
         "ababab",
         1,
@@ -82,11 +86,45 @@ async def test_a_preemption_names_its_winner_and_the_two_traces_link_to_each_oth
     span = lost.only("baton.preemption")
     assert span.attributes["baton.preemption.mode"] == mode
     assert span.attributes["baton.preemption.winner.id"] == "urgent"
-    assert span.attributes["baton.preemption.cost_ms.pause"] == 0
-    assert span.attributes["baton.preemption.cost_ms.recompute"] > 0
+    assert span.attributes["baton.preemption.predicted_ms.pause"] == 0
+    assert span.attributes["baton.preemption.predicted_ms.recompute"] > 0
+    assert span.attributes["baton.preemption.cost_ms"] > 0
+    parts = lost.below(span)
+    parts.assert_tiled()
+    assert parts.names[0] == "baton.yield" and "baton.queue" in parts.names
+    assert (parts.names[-1] == "baton.restore") == (mode == "swap")
     assert [link[:2] for link in span.links] == [(won.root.trace_id, won.root.span_id)]
     assert [link[:2] for link in won.root.links] == [(lost.root.trace_id, lost.root.span_id)]
-    assert won.children[0].attributes["baton.wait.reason"] == "displaced v (priority 10)"
+    done = {"pause": "paused", "swap": "swapped out", "recompute": "dropped"}[mode]
+    assert f"w had no free sequence slot; {done} v (priority 10)" in reasons(won)
+
+
+async def test_a_request_that_grows_into_anothers_room_is_linked_with_it_too(collector):
+    async with serving(reserve_clip_tokens=0, grant_tokens=4) as rig:
+        worker = await rig.worker(kv_blocks=5, steps=0)
+        many = rig.many()
+        handles = [await many.open(ask(text, max_tokens=60)) for text in (b"first", b"last")]
+        worker.allow()
+        won, lost = [await trace_of(collector, await many.result(each)) for each in handles]
+    preemption = next(span for span in lost.children if span.name == "baton.preemption")
+    assert preemption.attributes["baton.preemption.for_growth"]
+    assert preemption.links[0][:2] == (won.root.trace_id, won.root.span_id)
+    assert won.only("baton.decode").links[0][:2] == (lost.root.trace_id, lost.root.span_id)
+
+
+async def test_each_wait_is_a_span_that_says_behind_whom_or_short_of_what(collector):
+    async with serving() as rig:
+        worker = await rig.worker(kv_blocks=8, steps=1)
+        many = rig.many()
+        await many.open(ask(b"a" * 90, max_tokens=3), tokens=1)
+        await many.open(ask(b"b" * 90, max_tokens=3, request_id="ahead"))
+        last = await many.open(ask(b"c" * 90, max_tokens=3))
+        worker.allow()
+        trace = await trace_of(collector, await many.result(last))
+    behind, short = (span.attributes for span in trace.children[:2])
+    assert (behind["baton.wait.cause"], behind["baton.wait.behind.id"]) == ("behind", "ahead")
+    assert (short["baton.wait.cause"], short["baton.wait.short_blocks"]) == ("kv", 4)
+    assert short["baton.wait.reason"] == "w was short by 4 blocks"
 
 
 async def test_every_bad_end_has_a_complete_trace_with_its_status(collector, caplog):
@@ -113,7 +151,7 @@ async def test_every_bad_end_has_a_complete_trace_with_its_status(collector, cap
         *["NOT_FOUND", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL"],
     ]
     assert all(trace.root.error for trace in traces)
-    assert traces[5].only("baton.queue").attributes["baton.wait.reason"].endswith("sequence slot")
+    assert reasons(traces[5])[-1].endswith("sequence slot")
     assert traces[6].names[-1] == "baton.decode"
     assert "secret" in answers[1].ended.message
     assert "secret" not in repr(traces) + caplog.text

@@ -10,20 +10,16 @@ import time
 from array import array
 from hashlib import blake2b
 
-from grpc import StatusCode
-
 from baton.errors import StartupError
 from baton.workload.rows import HASH_BLOCK_TOKENS
 from scheduler_svc.server.errors import Ending
+from scheduler_svc.server.insight.story import CUT_OFF
 from scheduler_svc.server.job import Job
 
 log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN_LINES = 16_384
 _ID_BYTES = 6  # so that any JSON reader keeps an id exact
-
-# Their clients resume them, and that is when they are recorded.
-_CUT_OFF = (StatusCode.UNAVAILABLE, StatusCode.ABORTED)
 
 
 class Recorder:
@@ -48,7 +44,7 @@ class Recorder:
         ask, prompt = job.ask, job.prompt
         if not (job.request and job.output_tokens and isinstance(prompt, array)):
             return
-        if ending.code in _CUT_OFF or not self._has_room():
+        if ending.code in CUT_OFF or not self._has_room():
             return
         optional = {
             "max_tokens": ask.max_tokens,

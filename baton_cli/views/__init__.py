@@ -1,0 +1,1 @@
+"""What `baton status`, `baton top` and `baton explain` show."""

@@ -1,0 +1,154 @@
+"""A request's trace, as a view of its phases. docs/tracing.md describes the result."""
+
+from collections.abc import Iterator
+
+from baton.otlp import Value
+from baton.tracing import Attributes, Span, TraceIds
+from scheduler_svc.core.reasons import Displaced, Preempted, Wait
+from scheduler_svc.server.errors import printable
+from scheduler_svc.server.insight.phases import QUEUE, Phase, phases_of
+from scheduler_svc.server.insight.sentences import why_it_waited
+from scheduler_svc.server.insight.story import Story
+from scheduler_svc.server.job import Job
+
+ROOT = "baton.request"
+
+_Values = dict[str, Value]
+_Link = tuple[TraceIds, Attributes]
+
+
+def asked(job: Job) -> _Values:
+    """What a trace says of a request, and its story does not keep."""
+    ask, method = job.ask, job.outbox.method
+    call: _Values = {
+        "rpc.system": "grpc",
+        "rpc.service": f"baton.v1.{'Worker' if method == 'Attach' else 'Scheduler'}Service",
+        "rpc.method": method,
+        "gen_ai.operation.name": "chat" if ask.is_chat else "text_completion",
+        "gen_ai.provider.name": "baton",
+    }
+    optional: dict[str, Value | None] = {
+        "gen_ai.request.model": ask.model or (job.model.name if job.model else ""),
+        "gen_ai.request.max_tokens": ask.max_tokens,
+        "gen_ai.request.top_k": ask.top_k,
+        "gen_ai.response.model": job.model.name if job.model and job.request else "",
+    }
+    if method != "Attach":  # an engine does not say how its own requests are sampled
+        call["gen_ai.request.temperature"] = ask.temperature
+        call["gen_ai.request.top_p"] = ask.top_p
+        call["gen_ai.request.seed"] = ask.seed
+    return call | _given(optional)
+
+
+def build(story: Story, asked: _Values) -> Iterator[Span]:
+    """The root, and children that tile its time."""
+    children = [span for phase in phases_of(story) for span in _spans(phase, story.ids, story)]
+    yield Span(
+        ROOT,
+        *(story.ids, story.arrival_s, story.end_s, asked | _answered(story)),
+        links=[link for child in children for link in child.links],
+        error=story.error,
+        is_server=True,
+    )
+    yield from children
+
+
+def _answered(story: Story) -> _Values:
+    assert story.ending is not None
+    values: _Values = {
+        "rpc.grpc.status_code": story.ending.code.value[0],
+        "gen_ai.response.id": story.request_id,
+        "gen_ai.usage.input_tokens": story.prompt_tokens,
+        "gen_ai.usage.output_tokens": story.output_tokens,
+        "baton.priority": story.priority,
+        "baton.cached_tokens": story.cached_tokens,
+        "baton.preemptions": story.preemptions,
+    }
+    if story.ending.finish_reason:
+        values["gen_ai.response.finish_reasons"] = (story.state,)
+    else:
+        values["error.type"] = story.state
+    optional: dict[str, Value | None] = {
+        "baton.tenant": story.tenant,
+        "baton.ttft_slo_ms": story.ttft_slo_ms,
+        "baton.tpot_slo_ms": story.tpot_slo_ms,
+        "baton.ttft_ms": story.ttft_ms,
+        "baton.tpot_ms": story.tpot_ms,
+        "baton.missed": story.missed,
+        "baton.resumed": story.resumed,
+        "baton.observed": story.observed,
+    }
+    return values | _given(optional)
+
+
+def _spans(phase: Phase, parent: TraceIds, story: Story) -> Iterator[Span]:
+    values: _Values = {"baton.worker": phase.worker} if phase.worker else {}
+    if isinstance(phase.reason, Preempted):
+        values |= _preemption(phase.reason, phase.cost_ms)
+    elif phase.name == QUEUE:
+        values |= _wait(phase)
+    if story.observed:
+        values["baton.observed"] = True
+    ids = parent.child()
+    events, links = list(_events(phase)), list(_links(phase))
+    yield Span(phase.name, ids, phase.start_s, phase.end_s, values, events, links)
+    for part in phase.parts:
+        yield from _spans(part, ids, story)
+
+
+def _wait(phase: Phase) -> _Values:
+    reason = phase.reason
+    values: _Values = {"baton.wait.reason": why_it_waited(phase)}
+    details: dict[str, Value | None] = {"baton.wait.last_reason": printable(phase.last_wait)}
+    if isinstance(reason, Wait):
+        details["baton.wait.cause"] = str(reason.cause)
+        details["baton.wait.worker"] = reason.worker
+        details["baton.wait.short_blocks"] = reason.short_blocks
+        if reason.behind:
+            values["baton.wait.behind.id"] = reason.behind.id
+            values["baton.wait.behind.priority"] = reason.behind.priority
+    elif isinstance(reason, Displaced):
+        details["baton.wait.cause"] = "victims"
+        details["baton.wait.short_blocks"] = reason.short_blocks
+    else:
+        details["baton.wait.cause"] = "other" if reason else "turn"
+    return values | _given(details)
+
+
+def _preemption(reason: Preempted, cost_ms: float) -> _Values:
+    return {
+        "baton.preemption.mode": str(reason.mode),
+        "baton.preemption.winner.id": reason.winner.id,
+        "baton.preemption.winner.priority": reason.winner.priority,
+        "baton.preemption.short_blocks": reason.short_blocks,
+        "baton.preemption.for_growth": reason.for_growth,
+        "baton.preemption.cost_ms": cost_ms,
+        **{f"baton.preemption.predicted_ms.{mode}": ms for mode, ms in reason.costs_ms.items()},
+    }
+
+
+def _events(phase: Phase) -> Iterator[tuple[float, str, Attributes]]:
+    for record in phase.notes:
+        yield record.at_s, "baton.note", {"baton.reason": printable(str(record.reason))}
+    for victim in phase.victims:
+        values: _Values = {
+            "baton.preemption.mode": str(victim.how.mode),
+            "baton.preemption.victim.id": victim.request.id,
+            "baton.preemption.victim.priority": victim.request.priority,
+        }
+        yield victim.at_s, "baton.displaced", values
+
+
+def _links(phase: Phase) -> Iterator[_Link]:
+    role, others = "victim", [victim.request for victim in phase.victims]
+    if isinstance(phase.reason, Displaced):
+        others = list(phase.reason.victims)
+    elif isinstance(phase.reason, Preempted):
+        role, others = "winner", [phase.reason.winner]
+    for other in others:
+        if isinstance(other.tag, TraceIds):
+            yield other.tag, {"baton.link": role, "gen_ai.response.id": other.id}
+
+
+def _given(values: dict[str, Value | None]) -> _Values:
+    return {name: value for name, value in values.items() if value}

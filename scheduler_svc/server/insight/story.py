@@ -1,0 +1,119 @@
+"""What is known of one request, with nothing that keeps its prompt or its call alive."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from baton.tracing import TraceIds
+from baton.v1 import scheduler_pb2
+from scheduler_svc.core.reasons import Other, Preempted, Record
+from scheduler_svc.server.errors import Ending, printable
+from scheduler_svc.server.job import Job
+
+# Their clients resume them, and that is when their answers count.
+CUT_OFF = (StatusCode.UNAVAILABLE, StatusCode.ABORTED)
+
+
+class Victim(NamedTuple):
+    """A preemption, as its winner saw it."""
+
+    at_s: float
+    request: Other
+    how: Preempted
+
+
+class Story(NamedTuple):
+    request_id: str
+    tenant: str
+    priority: int
+    model: str
+    ids: TraceIds
+    arrival_s: float
+    end_s: float  # the present, if it is live
+    ending: Ending | None
+    history: Sequence[Record]
+    victims: Sequence[Victim]
+    lobby_wait: str  # why it waited before the core had it
+    last_wait: str  # why it was waiting at `end_s`
+    ttft_ms: float | None
+    tpot_ms: float | None  # of an answer that was written from its start
+    ttft_slo_ms: float
+    tpot_slo_ms: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    preemptions: int
+    resumed: bool
+    observed: bool
+
+    @property
+    def duration_ms(self) -> float:
+        return (self.end_s - self.arrival_s) * 1000
+
+    @property
+    def awaited_ms(self) -> float:
+        """The time to its first token, or all its time if it has had none."""
+        return self.duration_ms if self.ttft_ms is None else self.ttft_ms
+
+    @property
+    def missed_ttft(self) -> bool:
+        return 0 < self.ttft_slo_ms < self.awaited_ms and not self.resumed
+
+    @property
+    def missed(self) -> bool:
+        return self.missed_ttft or 0 < self.tpot_slo_ms < (self.tpot_ms or 0)
+
+    @property
+    def state(self) -> str:
+        if self.ending is None:
+            return str(self.history[-1].state) if self.history else "queued"
+        if reason := self.ending.finish_reason:
+            return scheduler_pb2.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
+        return self.ending.code.name
+
+    @property
+    def error(self) -> str | None:
+        """Safe for a log, a span or an operator."""
+        if self.ending is None or self.ending.finish_reason:
+            return None
+        if self.ending.quotes_prompt:
+            return "the prompt was refused"
+        return printable(self.ending.message)
+
+
+def story_of(job: Job, now_s: float, last_wait: str = "", victims: Sequence[Victim] = ()) -> Story:
+    ask, request, ending = job.ask, job.request, job.ending
+    targets = request or ask  # the core fills in those of the priority
+    ttft_ms = tpot_ms = None
+    if request and request.first_token_s is not None:
+        ttft_ms = (request.first_token_s - job.arrival_s) * 1000
+        if job.output_tokens > 1 and ask.resume is None:
+            tpot_ms = (now_s - request.first_token_s) * 1000 / (job.output_tokens - 1)
+    if ending and ending.message:  # it may quote the prompt, or much that the client sent
+        ending = ending._replace(message="" if ending.quotes_prompt else printable(ending.message))
+    # By position, which takes half the time, as this runs for every request.
+    return Story(
+        ask.request_id,
+        ask.tenant,
+        ask.priority,
+        job.model.name if job.model else ask.model,
+        job.trace,
+        job.arrival_s,
+        now_s,
+        ending,
+        request.history if request else (),
+        victims,
+        job.lobby_wait,
+        last_wait,
+        ttft_ms,
+        tpot_ms,
+        targets.ttft_slo_ms,
+        targets.tpot_slo_ms,
+        job.prompt_tokens,
+        request.cached_tokens if request else 0,
+        job.output_tokens,
+        request.preemptions if request else 0,
+        ask.resume is not None,
+        job.observed,
+    )
