@@ -46,6 +46,10 @@ class Phase:
     def duration_ms(self) -> float:
         return (self.end_s - self.start_s) * 1000
 
+    @property
+    def is_moment(self) -> bool:
+        return not (self.reason or self.notes) and self.end_s - self.start_s < _NEXT_PLAN_S
+
 
 def phases_of(story: Story) -> list[Phase]:
     """They cover its time, with no gap and no overlap."""
@@ -97,17 +101,13 @@ def _merge_moments(phases: list[Phase]) -> list[Phase]:
     for phase in phases[1:]:
         last = merged[-1]
         both_wait = last.name == phase.name == QUEUE and not isinstance(phase.reason, Preempted)
-        if both_wait and _is_moment(last):
+        if both_wait and last.is_moment:
             phase.start_s, merged[-1] = last.start_s, phase
-        elif both_wait and _is_moment(phase):
+        elif both_wait and phase.is_moment:
             last.end_s = phase.end_s
         else:
             merged.append(phase)
     return merged
-
-
-def _is_moment(phase: Phase) -> bool:
-    return not (phase.reason or phase.notes) and phase.end_s - phase.start_s < _NEXT_PLAN_S
 
 
 def _made_room_in(phase: Phase, victim: Victim) -> bool:

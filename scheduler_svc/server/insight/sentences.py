@@ -69,8 +69,9 @@ def why_it_waited(phase: Phase) -> str:
         return _displaced(phase, reason)
     if isinstance(reason, Wait) and reason.cause in _PAST:
         return _PAST[reason.cause].format(reason)
-    said = printable(str(reason or phase.last_wait))
-    return _LOBBY_PAST.get(said, said) or "its turn had not come"
+    if said := printable(str(reason or phase.last_wait)):
+        return _LOBBY_PAST.get(said, said)
+    return "for the scheduler's next decision" if phase.is_moment else "its turn had not come"
 
 
 def _sentence(phase: Phase, prompt_of: Story | None, ongoing: bool) -> str:
