@@ -1,0 +1,35 @@
+"""One dialect for each kind of server, and telling which kind a server is."""
+
+from baton.adapter.dialects.base import Ask, Dialect, Facts, Output, TokenDialect
+from baton.adapter.dialects.llama import Llama
+from baton.adapter.dialects.sglang import Sglang
+from baton.adapter.dialects.vllm import Vllm
+from baton.adapter.events import Json
+from baton.adapter.server import Server
+from baton.adapter.settings import EngineSettings
+from baton.errors import StartupError
+
+__all__ = ["Ask", "Dialect", "Facts", "Output", "TokenDialect", "detect"]
+
+_DIALECTS = (Vllm, Sglang, Llama, Dialect)
+
+
+async def detect(server: Server, settings: EngineSettings) -> Dialect:
+    """Raises ServerError and StartupError."""
+    cards: list[Json] = (await server.json("/v1/models"))["data"]
+    card = _choose([card for card in cards if not card.get("parent")], settings.server_model)
+    if settings.dialect == "auto":
+        kind = next((d for d in _DIALECTS if d.owner == card.get("owned_by")), Dialect)
+    else:
+        kind = next(d for d in _DIALECTS if d.name == settings.dialect)
+    return kind(server, card, [each["id"] for each in cards if each.get("parent")])
+
+
+def _choose(cards: list[Json], wanted: str | None) -> Json:
+    names = ", ".join(repr(card["id"]) for card in cards[:16]) or "none"
+    if wanted:
+        cards = [card for card in cards if card["id"] == wanted]
+    # vLLM lists a model once for each of its names.
+    if len({card.get("root") or card["id"] for card in cards}) != 1:
+        raise StartupError(f"set --server-model to one of the server's models: {names}")
+    return cards[0]

@@ -1,0 +1,111 @@
+"""What the adapter needs to know of a kind of server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import NamedTuple
+
+from baton.adapter.events import Json
+from baton.adapter.server import Server
+from baton.text import Codec
+from baton.v1 import common_pb2
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+
+
+class Facts(NamedTuple):
+    """What a server tells of itself."""
+
+    context_tokens: int | None = None
+    max_sequences: int | None = None
+    kv_tokens: int | None = None
+    vocab_size: int | None = None
+    tokenizer: str | None = None  # where it loaded its own from
+    variant: str = ""  # tells builds of one model apart, such as quantizations
+
+
+class Ask(NamedTuple):
+    """A sequence to continue."""
+
+    token_ids: Sequence[int]
+    written: int  # how many of those are the answer so far
+    max_tokens: int  # new ones
+    sampling: common_pb2.Sampling
+    traceparent: str = ""
+    kv_transfer: Json | None = None
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.sampling.logprobs if self.sampling.HasField("logprobs") else None
+
+    @property
+    def top_p(self) -> float:
+        return self.sampling.top_p or 1.0
+
+    @property
+    def repetition_penalty(self) -> float:
+        return self.sampling.repetition_penalty or 1.0
+
+
+class Output(NamedTuple):
+    token_ids: Sequence[int]
+    logprobs: Sequence[common_pb2.Logprobs] = ()
+    finish: str | None = None  # "stop" or "length", once the server has ended the answer
+
+
+class Dialect:
+    """Any server with OpenAI's routes. It takes pass-through requests only."""
+
+    name = "openai"
+    owner = "openai"  # the `owned_by` in its list of models
+    health_path = "/v1/models"
+
+    def __init__(self, server: Server, card: Json, adapters: list[str]) -> None:
+        self.server = server
+        self.card = card
+        self.model = str(card["id"])
+        self.adapters = adapters
+
+    async def facts(self) -> Facts:
+        names = ("max_model_len", "context_length", "context_window")
+        return Facts(next(filter(None, map(self.card.get, names)), None))
+
+    async def try_out(self) -> None:
+        """Has the server write one token. A health route may say yes of one that cannot."""
+        messages = [{"role": "user", "content": "Hi"}]
+        await self.server.fetch(CHAT, {"model": self.model, "messages": messages, "max_tokens": 1})
+
+    def adapter_model(self, adapter: str) -> str:
+        """The `model` that selects an adapter."""
+        return adapter
+
+
+class TokenDialect(Dialect, ABC):
+    """A server that takes and returns token ids, so that an answer can be resumed."""
+
+    health_path = "/health"
+    has_logprobs = True
+
+    async def try_out(self) -> None:
+        # A base model has no chat template.
+        await self.server.fetch(COMPLETIONS, {"model": self.model, "prompt": "Hi", "max_tokens": 1})
+
+    async def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        return list((await self.server.json("/tokenize", body))["tokens"])
+
+    def learn(self, codec: Codec, vocab_size: int) -> None:
+        """Called once before `generate`, and off the loop."""
+
+    @abstractmethod
+    def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+        """Sets every sampling field, as a server has defaults of its own for those left out."""
+
+
+def logprobs_of(
+    token_id: int, logprob: float, candidates: Iterable[tuple[int, float]], count: int
+) -> common_pb2.Logprobs:
+    entry = common_pb2.Logprobs(chosen=common_pb2.Candidate(token_id=token_id, logprob=logprob))
+    for candidate, value in sorted(candidates, key=lambda pair: -pair[1])[:count]:
+        entry.top.add(token_id=candidate, logprob=value)
+    return entry

@@ -1,0 +1,93 @@
+"""vLLM: /v1/completions, with `return_token_ids`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton.adapter.dialects.base import COMPLETIONS, Ask, Facts, Output, TokenDialect, logprobs_of
+from baton.adapter.errors import Busy, Refused
+from baton.adapter.events import Json
+from baton.v1 import common_pb2
+
+_MAX_NUM_SEQS = 256  # it does not tell, and this is the lower of its defaults for a GPU
+
+
+class Vllm(TokenDialect):
+    name = owner = "vllm"
+
+    async def facts(self) -> Facts:
+        return Facts(
+            context_tokens=self.card.get("max_model_len"),
+            max_sequences=_MAX_NUM_SEQS,
+            kv_tokens=await self._kv_tokens(),
+            tokenizer=self.card.get("root"),
+        )
+
+    async def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+        events = self.server.events(COMPLETIONS, self.body(ask), ask.traceparent)
+        async with aclosing(events):
+            async for event in events:
+                for choice in event["choices"]:
+                    yield _output(choice, ask.logprobs)
+
+    def body(self, ask: Ask) -> Json:
+        sampling = ask.sampling
+        body = {
+            "model": self.model,
+            "prompt": list(ask.token_ids),
+            "max_tokens": ask.max_tokens,
+            "stream": True,
+            "return_token_ids": True,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": ask.top_p,
+            "min_p": 0.0,
+            "seed": 2**63 - 1 if sampling.seed == -1 else sampling.seed,  # -1 would mean none
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "repetition_penalty": ask.repetition_penalty,
+            "ignore_eos": sampling.ignore_eos,
+            "stop_token_ids": list(sampling.stop_token_ids),
+        }
+        if ask.logprobs is not None:
+            body |= {"logprobs": ask.logprobs, "return_tokens_as_token_ids": True}
+        return body | ({"kv_transfer_params": ask.kv_transfer} if ask.kv_transfer else {})
+
+    async def _kv_tokens(self) -> int | None:
+        """Summed over its data-parallel engines."""
+        try:
+            text = (await self.server.fetch("/metrics")).decode()
+        except Refused:
+            return None
+        lines = [line for line in text.splitlines() if line.startswith("vllm:cache_config_info")]
+        families = text_string_to_metric_families("\n".join(lines))
+        return sum(_capacity(s.labels) for family in families for s in family.samples) or None
+
+
+def _capacity(labels: dict[str, str]) -> int:
+    tokens, blocks, block_tokens = (
+        int(labels[name]) if labels.get(name, "").isdecimal() else 0
+        for name in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
+    )
+    return tokens or blocks * block_tokens
+
+
+def _output(choice: Json, count: int | None) -> Output:
+    finish = choice.get("finish_reason")
+    if finish == "abort":
+        raise Busy("the server aborted the request")
+    token_ids = choice.get("token_ids") or []
+    if count is None or not token_ids:
+        return Output(token_ids, (), finish)
+    return Output(token_ids, _logprobs(token_ids, choice["logprobs"], count), finish)
+
+
+def _logprobs(token_ids: list[int], given: Json, count: int) -> list[common_pb2.Logprobs]:
+    """Each of its `top_logprobs` has the chosen token as well as the likeliest."""
+    tops = [
+        [(int(name.removeprefix("token_id:")), value) for name, value in top.items()]
+        for top in given["top_logprobs"]
+    ]
+    rows = zip(token_ids, given["token_logprobs"], tops, strict=True)
+    return [logprobs_of(*row, count) for row in rows]

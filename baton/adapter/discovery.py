@@ -1,0 +1,102 @@
+"""Works out what to tell the scheduler, from the flags and from what the server tells."""
+
+import hashlib
+import logging
+from typing import NamedTuple
+
+from baton.adapter import pairing
+from baton.adapter.dialects import Dialect, Facts, TokenDialect, detect
+from baton.adapter.errors import Refused, understanding
+from baton.adapter.server import Server
+from baton.adapter.settings import EngineSettings
+from baton.adapter.vocabulary import Load, Vocabulary, find_vocabulary
+from baton.errors import StartupError
+from baton.v1 import worker_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# Only the unit of the budget. The server's own blocks are its business.
+_BLOCK_TOKENS = 16
+
+
+class Offer(NamedTuple):
+    dialect: Dialect
+    hello: pb.Hello  # but for its identity
+    tokenizer: pb.Tokenizer | None
+
+
+async def discover(server: Server, settings: EngineSettings, load: Load) -> Offer:
+    """Raises ServerError if it may help to wait, and otherwise StartupError."""
+    with understanding():
+        dialect = await _reach(server, settings)
+        facts = await dialect.facts()
+        context_tokens, budgets = _room(facts, settings)
+        await dialect.try_out()
+        if settings.role != "mixed":
+            await pairing.require_connector(dialect, settings.role)
+        vocabulary = await find_vocabulary(dialect, facts, settings.tokenizer, load)
+        model = _model(dialect, facts, vocabulary, settings)
+    model.context_tokens = context_tokens
+    abilities = pb.Abilities(
+        self_paced=True,
+        passthrough=True,
+        no_tokens=vocabulary is None,
+        transfer=settings.role != "mixed",
+    )
+    if vocabulary and isinstance(dialect, TokenDialect):
+        abilities.penalties, abilities.logprobs = True, dialect.has_logprobs
+    log.info(
+        "%s at %s serves %r: a context of %d tokens, %d sequences, and KV for %d tokens",
+        *(dialect.name, server.url, model.name, context_tokens),
+        *(budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
+    )
+    hello = pb.Hello(model=model, budgets=budgets, abilities=abilities)
+    return Offer(dialect, hello, vocabulary.tokenizer if vocabulary else None)
+
+
+async def _reach(server: Server, settings: EngineSettings) -> Dialect:
+    try:
+        dialect = await detect(server, settings)
+    except Refused as error:
+        raise Refused(f"/v1/models is not there ({error}); check --url") from None
+    await server.fetch(dialect.health_path)
+    return dialect
+
+
+def _room(facts: Facts, settings: EngineSettings) -> tuple[int, pb.Budgets]:
+    context_tokens = settings.context_tokens or facts.context_tokens
+    sequences = settings.max_sequences or facts.max_sequences
+    if not (context_tokens and sequences):
+        flags = {"--context-tokens": context_tokens, "--max-sequences": sequences}
+        unknown = " and ".join(flag for flag, value in flags.items() if not value)
+        raise StartupError(f"the server does not tell all of its limits; set {unknown}")
+    if kv_tokens := settings.kv_tokens or facts.kv_tokens:
+        kv_blocks = _blocks(kv_tokens)
+    else:
+        kv_blocks = min(sequences * _blocks(context_tokens), 2**31 // _BLOCK_TOKENS)
+    return context_tokens, pb.Budgets(
+        kv_blocks=kv_blocks, max_sequences=sequences, batch_tokens=settings.batch_tokens
+    )
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // _BLOCK_TOKENS)
+
+
+def _model(
+    dialect: Dialect, facts: Facts, vocabulary: Vocabulary | None, settings: EngineSettings
+) -> pb.ModelInfo:
+    name = settings.served_model_name or dialect.model
+    # Not from the path of its files, which replicas need not share.
+    digest = hashlib.sha256(f"{name}\n{facts.variant}".encode()).hexdigest()
+    model = pb.ModelInfo(
+        name=name,
+        weights=settings.weights or f"{dialect.name}-{digest[:16]}",
+        block_tokens=_BLOCK_TOKENS,
+        vocab_size=1,
+        adapters=settings.adapter or dialect.adapters,
+    )
+    if vocabulary:
+        model.vocab_size = settings.vocab_size or vocabulary.size
+        model.eos_token_ids.extend(settings.eos_token_id or vocabulary.eos_token_ids)
+    return model

@@ -1,0 +1,133 @@
+"""The adapter's life: wait for the server, attach, and leave again whenever the server is down."""
+
+import asyncio
+import contextlib
+import logging
+
+from baton.adapter.discovery import Offer, discover
+from baton.adapter.errors import Denied, Refused, ServerError
+from baton.adapter.health import Health
+from baton.adapter.runner import Runner
+from baton.adapter.server import Server
+from baton.adapter.settings import EngineSettings
+from baton.adapter.vocabulary import Load
+from baton.adapter.worker import Worker
+from baton.errors import StartupError
+from baton.keys import read_key
+from baton.settings import SettingError
+from baton.tracing import Tracing
+from baton.v1 import common_pb2
+from baton.worker.identity import identity
+from baton.worker.link import Link, Target
+from baton.worker.stopping import Stopper
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 1.0
+LEAVE_S = 1.0  # for the scheduler to let the worker go
+_LAST_WAIT_S = 1.0  # for the collector
+
+
+async def serve(settings: EngineSettings, load: Load) -> None:
+    """Returns once drained, or on a signal. Raises StartupError and SettingError."""
+    stopper = Stopper(settings.drain_timeout_s)
+    with stopper.handling_signals():
+        await stopper.until_first(run_adapter(settings, load, stopper))
+
+
+async def run_adapter(settings: EngineSettings, load: Load, stopper: Stopper) -> None:
+    """`serve` without the signals."""
+    target = Target.of(settings.scheduler, settings.tls_files(), _WorkerKey(settings))
+    async with contextlib.AsyncExitStack() as stack:
+        server = Server(settings)
+        stack.push_async_callback(server.close)
+        tracing = Tracing("baton-engine")
+        stack.callback(tracing.close, _LAST_WAIT_S)
+        offer = await _wait_for(server, settings, load, has_worked=False)
+        while await _Shift(offer, settings, target, tracing).run(stopper):
+            await asyncio.sleep(RETRY_S)
+            offer = await _wait_for(server, settings, load, has_worked=True)
+
+
+async def _wait_for(
+    server: Server, settings: EngineSettings, load: Load, has_worked: bool
+) -> Offer:
+    """Everything is asked again, as a server that comes back may be another."""
+    logged = ""
+    while True:
+        try:
+            server.reload_credentials()
+            return await discover(server, settings, load)
+        except (ServerError, SettingError) as error:
+            # Once it has worked, these are more likely a rotation or a restart that is under way.
+            if isinstance(error, Denied | Refused) and not has_worked:
+                raise StartupError(f"cannot use {server.url}: {error}") from None
+            if str(error) != logged:
+                log.info("waiting for the server at %s (%s)", server.url, logged := str(error))
+        await asyncio.sleep(RETRY_S)
+
+
+class _WorkerKey:
+    """Read for each attempt to attach, so that it can be rotated."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._source = (settings.worker_key, settings.worker_key_file, "--worker-key")
+        self._key = read_key(*self._source)
+
+    def __call__(self) -> str | None:
+        try:
+            self._key = read_key(*self._source)
+        except SettingError as error:
+            log.error("keeping the old key: %s", error)
+        return self._key
+
+
+class _Link(Link):
+    stopping = False  # the process is, so it will not come back
+
+    def leave(self) -> bool:
+        self.stopping = True
+        return super().leave()
+
+    def step_out(self) -> bool:
+        return super().leave()
+
+
+class _Shift:
+    """From joining the scheduler to leaving it."""
+
+    def __init__(
+        self, offer: Offer, settings: EngineSettings, target: Target, tracing: Tracing
+    ) -> None:
+        self._health = Health(offer.dialect, self._step_out)
+        # Each has an instance of its own, or the scheduler would go on draining the next.
+        role = getattr(common_pb2, f"ROLE_{settings.role.upper()}")
+        who = identity(settings.name, role, offer.tokenizer)
+        self._worker = Worker(offer, who, Runner(offer, settings, self._health), tracing)
+        self._link = _Link(target, self._worker)
+        self._deadline = asyncio.timeout(None)
+        self._down = False
+
+    async def run(self, stopper: Stopper) -> bool:
+        """Returns whether to come back once the server has."""
+        stopper.links.append(self._link)
+        watch = asyncio.create_task(self._health.watch())
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with self._deadline:
+                    await self._link.run()
+        finally:
+            watch.cancel()
+            self._health.close()
+            self._worker.close("")
+            stopper.links.remove(self._link)
+        return self._down and not self._link.stopping
+
+    def _step_out(self, cause: str) -> None:
+        """Drains first, so that requests are not sent back here, nor blamed for a lost worker."""
+        if not self._down:
+            self._down = True
+            log.warning("leaving the scheduler until the server is back (%s)", cause)
+            wait_s = LEAVE_S if self._link.step_out() else 0
+            self._worker.close(cause)
+            self._deadline.reschedule(asyncio.get_running_loop().time() + wait_s)

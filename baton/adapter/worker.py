@@ -1,0 +1,102 @@
+"""Turns the scheduler's orders into tasks, one for each request to the server."""
+
+import asyncio
+import logging
+
+from baton.adapter.attempt import Attempt
+from baton.adapter.discovery import Offer
+from baton.adapter.news import News
+from baton.adapter.runner import Runner
+from baton.tracing import Tracing
+from baton.v1 import worker_pb2 as pb
+from baton.worker.link import Send
+
+log = logging.getLogger(__name__)
+
+_HOLDING = (pb.UPDATE_KIND_PREFILLED, pb.UPDATE_KIND_PULL_FAILED)  # they last until released
+
+
+class Worker:
+    def __init__(self, offer: Offer, identity: pb.Hello, runner: Runner, tracing: Tracing) -> None:
+        self.tokenizer = offer.tokenizer
+        self._hello = pb.Hello()
+        self._hello.MergeFrom(offer.hello)
+        self._hello.MergeFrom(identity)
+        self._runner = runner
+        self._tracing = tracing
+        self._attempts: dict[int, Attempt] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._closed_because: str | None = None
+        self._given_back: set[str] = set()  # request ids, in the moment from closing to leaving
+
+    async def begin_epoch(self, send: Send) -> pb.Hello:
+        self._release_all("")
+        self._news = News(send)
+        return self._hello
+
+    def deliver(self, orders: pb.Orders) -> None:
+        for order in orders.orders:
+            match order.WhichOneof("order"):
+                case "place":
+                    self._place(order.place)
+                case "pull":
+                    self._pull(order.pull)
+                case "release":
+                    self._release(order.release, "")
+
+    def close(self, cause: str) -> None:
+        """Gives back every request, and any that is placed from now on."""
+        self._closed_because = cause
+        self._given_back.update(attempt.place.request_id for attempt in self._attempts.values())
+        self._release_all(cause)
+
+    def _place(self, given: pb.Place) -> None:
+        place = pb.Place()
+        place.CopyFrom(given)  # or it would keep the whole message alive
+        attempt = self._attempts[place.attempt] = Attempt(place, self._news, self._tracing)
+        if self._closed_because is None:
+            if not place.awaits_pull:
+                self._start(attempt)
+        # One that comes back has nowhere else to go, and waits here until the stream ends.
+        elif place.request_id not in self._given_back:
+            self._given_back.add(place.request_id)
+            self._release(place.attempt, self._closed_because)
+
+    def _pull(self, pull: pb.Pull) -> None:
+        if (attempt := self._attempts.get(pull.attempt)) and self._closed_because is None:
+            try:
+                attempt.take_ticket(pull.ticket)
+            except (ValueError, TypeError):
+                error = "the ticket is not from baton engine"
+                attempt.tell(pb.Update(kind=pb.UPDATE_KIND_PULL_FAILED, error=error))
+            else:
+                attempt.pulling = True
+                self._start(attempt)
+
+    def _start(self, attempt: Attempt) -> None:
+        self._tasks[attempt.place.attempt] = asyncio.create_task(self._run(attempt))
+
+    async def _run(self, attempt: Attempt) -> None:
+        """A release cancels it, so nothing is reported of an attempt after its end."""
+        try:
+            update = await self._runner.run(attempt)
+        except Exception as error:  # its slot must not be lost to a bug
+            log.exception("could not run request %r", attempt.place.request_id)
+            cause = f"baton engine raised {type(error).__name__}"
+            update = pb.Update(kind=pb.UPDATE_KIND_FAILED, error=cause)
+        if self._tasks.pop(attempt.place.attempt, None) is None:
+            return
+        if update.kind in _HOLDING:
+            attempt.tell(update)
+        else:
+            self._attempts.pop(attempt.place.attempt).end(update, self._hello.name)
+
+    def _release(self, attempt_id: int, cause: str) -> None:
+        if task := self._tasks.pop(attempt_id, None):
+            task.cancel()
+        if attempt := self._attempts.pop(attempt_id, None):
+            attempt.end(pb.Update(kind=pb.UPDATE_KIND_RELEASED, error=cause), self._hello.name)
+
+    def _release_all(self, cause: str) -> None:
+        for attempt_id in list(self._attempts):
+            self._release(attempt_id, cause)

@@ -1,0 +1,18 @@
+import pytest
+
+from baton.adapter import health, runner, serving
+from tests.support.adapter_rig import engines
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(health, "POLL_S", 0.05)
+    monkeypatch.setattr(runner, "PAUSE_S", 0.01)
+    monkeypatch.setattr(serving, "RETRY_S", 0.02)
+    monkeypatch.setattr(serving, "LEAVE_S", 0.2)
+
+
+@pytest.fixture
+async def cluster():
+    async with engines() as running:
+        yield running

@@ -1,0 +1,150 @@
+"""`baton engine` in front of a real llama-server, with SmolLM2. scripts/tools/llama.sh has both."""
+
+import json
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import openai
+import pytest
+
+from baton_cli.local.machine import reserve_port
+from tests.support.cluster import HOST, Cluster, Part, as_flags, read_tokens, wait_until
+
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("llama"), pytest.mark.timeout(600)]
+
+TOOLS = Path(__file__).resolve().parents[2] / "build/tools/llama"
+SLOTS = 2
+KEY = "sesame"
+
+
+class LlamaServer:
+    def __init__(self, folder):
+        self._port = reserve_port(HOST, 0)
+        self.url = f"http://{HOST}:{self._port}"
+        self._log_path = folder / "llama-server.log"
+        self.start()
+
+    def start(self):
+        program = [TOOLS / "env/bin/llama-server", "--model", TOOLS / "smollm2.gguf"]
+        flags = f"--host {HOST} --port {self._port} --parallel {SLOTS} --ctx-size 512"
+        flags += f" --threads 1 --api-key {KEY} --no-warmup"
+        with self._log_path.open("ab") as log:
+            self._process = subprocess.Popen([*program, *flags.split()], stdout=log, stderr=log)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def ask(self, path, body=None):
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {KEY}"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    def answer(self, prompt, count):
+        """What it writes with no Baton in the way."""
+        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True}
+        return self.ask("/completion", body)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("llama")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    yield (server := LlamaServer(folder))
+    server.kill()
+
+
+@pytest.fixture(scope="module")
+def cluster(folder, server):
+    with Cluster(folder) as cluster:
+        flags = as_flags(
+            url=server.url,
+            server_key=KEY,
+            scheduler=cluster.address,
+            name="llama",
+            served_model_name="smollm2",
+            tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
+            health_timeout_s=120,
+            exit_with_stdin=True,
+        )
+        cluster.workers["llama"] = Part("llama", ["engine", *flags], folder)
+        cluster.wait_ready()
+        yield cluster
+
+
+def test_an_urgent_request_cuts_in_and_the_victim_goes_on_where_it_stopped(cluster, server):
+    prompts = {9: "1, 2, 3, 4,", 10: "A B C D E"}
+    background = {
+        priority: cluster.client.generate(prompt, priority=priority, max_tokens=32, temperature=0)
+        for priority, prompt in prompts.items()
+    }
+    for stream in background.values():
+        read_tokens(stream, 2)
+    assert [slot["is_processing"] for slot in server.ask("/slots")] == [True] * SLOTS
+
+    urgent = cluster.client.generate("The capital of France is", max_tokens=1, temperature=0)
+
+    assert urgent.result().text == " Paris"
+    assert len(cluster.requests()) == SLOTS, "it did not wait for either to end"
+    kept, victim = (stream.result() for stream in background.values())
+    assert (kept.usage.preemptions, victim.usage.preemptions) == (0, 1)
+    undisturbed = server.answer(prompts[10], 32)
+    assert (victim.token_ids, victim.text) == (undisturbed["tokens"], undisturbed["content"])
+
+
+def test_characters_of_several_tokens_keep_all_their_ids(cluster, server):
+    answer = cluster.client.generate("🦜🦜🦜", max_tokens=7, temperature=0).result()
+    assert answer.token_ids == server.answer("🦜🦜🦜", 7)["tokens"]
+    assert answer.text.startswith("🦜") and answer.finish_reason == "length"
+
+
+def test_a_seed_repeats_a_sampled_answer(cluster):
+    options = {"max_tokens": 5, "temperature": 1.5, "top_k": 50, "presence_penalty": 1}
+    first, again, other = (
+        cluster.client.generate("Once", seed=seed, **options).result() for seed in (1, 1, 2)
+    )
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+def test_response_format_passes_through_the_gateway(cluster, folder):
+    port = reserve_port(HOST, 0)
+    flags = as_flags(scheduler=cluster.address, http_port=port, exit_with_stdin=True)
+    gateway = Part("gateway", ["gateway", *flags], folder)
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris", "Rome"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    request = {
+        "model": "smollm2",
+        "messages": [{"role": "system", "content": "JSON"}, {"role": "user", "content": "A city?"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": schema}},
+        "temperature": 0,
+        "max_tokens": 40,
+    }
+    try:
+        wait_until(lambda: str(port) in gateway.log(), "the gateway")
+        with openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="none") as client:
+            whole = client.chat.completions.create(**request)
+            chunks = list(client.chat.completions.create(**request, stream=True))
+    finally:
+        gateway.kill()
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    for text in (whole.choices[0].message.content, streamed):
+        assert json.loads(text) in ({"city": "Paris"}, {"city": "Rome"})
+    assert whole.timings["predicted_n"] == whole.usage.completion_tokens  # llama.cpp's own field
+
+
+def test_an_answer_outlives_its_server(cluster, server):
+    stream = cluster.client.generate("1, 2, 3,", max_tokens=15, temperature=0)
+    read_tokens(stream, 2)
+    server.kill()
+    wait_until(lambda: not cluster.state().workers, "the adapter to leave")
+    server.start()
+    assert stream.result().text == " 4, 5, 6, 7, 8,"

@@ -1,0 +1,340 @@
+"""Small servers that answer as vLLM, SGLang, llama-server and a plain OpenAI server do.
+
+They share one model, whose tokens are bytes. Each next token depends on all before it, so a token
+that is lost or repeated changes the rest of the answer.
+"""
+
+import asyncio
+import json
+import zlib
+from typing import NamedTuple
+
+from aiohttp import web
+
+from baton_cli.local.machine import reserve_port
+
+EOS = 256
+MODEL = "mock"
+CONTEXT_TOKENS = 1024
+
+
+def next_token(token_ids):
+    return ord("a") + zlib.crc32(repr(token_ids).encode()) % 26
+
+
+def reference(prompt, count):
+    token_ids = list(prompt)
+    for _ in range(count):
+        token_ids.append(next_token(token_ids))
+    return token_ids[len(prompt) :]
+
+
+def likeliest(token_id):
+    return [(token_id, -0.5), (1, -1.5), (2, -2.5)]
+
+
+class Call(NamedTuple):
+    path: str
+    headers: dict
+    raw: bytes
+
+    @property
+    def body(self):
+        return json.loads(self.raw)
+
+
+class OpenAi:
+    """Knows nothing beyond OpenAI's routes."""
+
+    owner = "someone"
+
+    def __init__(self, key=None, tls=None):
+        self.port = reserve_port("127.0.0.1", 0)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.key, self._tls = key, tls
+        self.calls: list[Call] = []  # for output, but for the adapter's own trials
+        self.hits = 0
+        self.writing = 0
+        self.sent = bytearray()  # every stream's bytes
+        self.script = None  # the tokens of every answer, in place of the model's
+        self.failures = []  # handlers that take the next calls
+        self.broken = None  # a handler that takes every call for output
+        self.frozen = False
+        self._held = {}
+        self._changed = asyncio.Event()
+
+    def hold(self, prompt, after):
+        """Answers to this prompt stall once they have this many tokens."""
+        self._held[bytes(prompt)] = len(prompt) + after
+
+    def let_go(self):
+        self._held.clear()
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def routes(self):
+        return {
+            "/v1/models": self.models,
+            "/v1/completions": self.complete,
+            "/v1/chat/completions": self.complete,
+        }
+
+    def cards(self):
+        return [{"id": MODEL, "object": "model", "owned_by": self.owner}]
+
+    async def start(self):
+        app = web.Application(client_max_size=2**26)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self._runner = web.AppRunner(
+            app, handler_cancellation=True, shutdown_timeout=0.001, access_log=None
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self._tls).start()
+
+    async def stop(self):
+        if self._runner.server:
+            await self._runner.cleanup()
+
+    async def __aenter__(self):
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.stop()
+
+    async def models(self, request, body):
+        return web.json_response({"object": "list", "data": self.cards()})
+
+    async def health(self, request, body):
+        return web.Response()
+
+    async def tokenize(self, request, body):
+        return web.json_response({"tokens": list(body["prompt"].encode())})
+
+    async def complete(self, request, body):
+        chat = "messages" in body
+        prompt = list((body["messages"][-1]["content"] if chat else body["prompt"]).encode())
+        tokens = self.write(prompt, body.get("max_tokens", 16))
+        if body.get("stream"):
+            return await self.stream(request, self._chunks(tokens, chat))
+        text = bytes([token async for token in tokens]).decode()
+        choice = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text)}
+        reply = {"choices": [choice | {"finish_reason": "length"}], "usage": usage}
+        return web.json_response(reply | self.extras(body))
+
+    def extras(self, body):
+        return {}
+
+    async def write(self, prompt, count, stop_ids=()):
+        token_ids = list(prompt)
+        self.writing += 1
+        try:
+            for index in range(count):
+                while self._is_held(token_ids):
+                    await self._changed.wait()
+                await asyncio.sleep(0)
+                token_ids.append(self.script[index] if self.script else next_token(token_ids))
+                yield token_ids[-1]
+                if token_ids[-1] in stop_ids:
+                    return
+        finally:
+            self.writing -= 1
+
+    async def stream(self, request, events, done=True):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        try:
+            async for event in events:
+                await self._send(response, json.dumps(event, ensure_ascii=False))
+            if done:
+                await self._send(response, "[DONE]")
+        except ConnectionError:
+            await events.aclose()
+        return response
+
+    async def _send(self, response, text):
+        self.sent += (data := f"data: {text}\n\n".encode())
+        await response.write(data)
+
+    async def _chunks(self, tokens, chat):
+        if chat:
+            yield {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+        async for token in tokens:
+            piece = {"delta": {"content": chr(token)}} if chat else {"text": chr(token)}
+            yield {"choices": [piece | {"finish_reason": None}]}
+        yield {"choices": [{"delta": {}, "finish_reason": "length"}]}
+
+    def _is_held(self, token_ids):
+        return any(
+            token_ids[: len(prompt)] == list(prompt) and len(token_ids) >= length
+            for prompt, length in self._held.items()
+        )
+
+    async def _handle(self, request):
+        self.hits += 1
+        if self.frozen:
+            await asyncio.Future()
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        if not (handler := self.routes().get(request.path)):
+            return web.json_response({"detail": "Not Found"}, status=404)
+        raw = await request.read()
+        if request.path.endswith(("completions", "/completion", "/generate")):
+            if self.broken:
+                handler = self.broken
+            elif b'"Hi"' not in raw and b":[72,105]," not in raw:
+                self.calls.append(Call(request.path, dict(request.headers), raw))
+                handler = self.failures.pop(0) if self.failures else handler
+        return await handler(request, json.loads(raw) if raw else None)
+
+
+def error(status, message="no"):
+    async def handler(request, body):
+        return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+    return handler
+
+
+def streams(server, *events):
+    async def each():
+        for event in events:
+            yield event
+
+    return lambda request, body: server.stream(request, each())
+
+
+class Vllm(OpenAi):
+    owner = "vllm"
+    connector = True
+    returns_token_ids = True
+    most_tokens = CONTEXT_TOKENS
+
+    def routes(self):
+        more = {"/health": self.health, "/tokenize": self.tokenize, "/metrics": self.metrics}
+        return super().routes() | more
+
+    def cards(self):
+        base = {"owned_by": "vllm", "root": f"/models/{self.port}", "parent": None}
+        base["max_model_len"] = CONTEXT_TOKENS
+        adapter = {"id": "sql", "owned_by": "vllm", "root": "/adapters/sql", "parent": MODEL}
+        return [base | {"id": MODEL}, base | {"id": "second-name"}, adapter]
+
+    async def metrics(self, request, body):
+        labels = 'block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="128"'
+        lines = [f'vllm:cache_config_info{{{labels},engine="{n}"}} 1.0\n' for n in range(2)]
+        return web.Response(text="# TYPE vllm:cache_config_info gauge\n" + "".join(lines))
+
+    def extras(self, body):
+        if not (self.connector and body.get("kv_transfer_params", {}).get("do_remote_decode")):
+            return {"kv_transfer_params": None}
+        where = {"remote_block_ids": [[len(self.calls)]], "remote_port": self.port}
+        return {"kv_transfer_params": {"do_remote_prefill": True} | where}
+
+    async def complete(self, request, body):
+        if body.get("stream_options") and not body.get("stream"):
+            return await error(400)(request, body)
+        if not isinstance(body.get("prompt"), list):
+            return await super().complete(request, body)
+        if not body["stream"]:
+            return await super().complete(request, body | {"prompt": "x"})
+        return await self.stream(request, self._token_chunks(body))
+
+    async def _token_chunks(self, body):
+        stop_ids = body["stop_token_ids"] + ([] if body["ignore_eos"] else [EOS])
+        count, written = min(body["max_tokens"], self.most_tokens), 0
+        async for token in self.write(body["prompt"], count, stop_ids):
+            written += 1
+            finish = "stop" if token in stop_ids else "length" if written == count else None
+            choice = {"index": 0, "text": "", "finish_reason": finish}
+            if body.get("return_token_ids") and self.returns_token_ids:
+                choice["token_ids"] = [token]
+            if body.get("logprobs") is not None and body.get("return_tokens_as_token_ids"):
+                top = likeliest(token)[: body["logprobs"] + 1]
+                choice["logprobs"] = {
+                    "token_logprobs": [-0.5],
+                    "top_logprobs": [{f"token_id:{each}": value for each, value in top}],
+                }
+            yield {"choices": [choice]}
+
+
+class Sglang(OpenAi):
+    owner = "sglang"
+    incremental = False
+
+    def routes(self):
+        more = {"/health": self.health, "/tokenize": self.tokenize, "/generate": self.generate}
+        return super().routes() | more | {"/server_info": self.info}
+
+    def cards(self):
+        base = {"id": MODEL, "owned_by": "sglang", "root": MODEL, "max_model_len": CONTEXT_TOKENS}
+        return [base, {"id": "sql", "owned_by": "sglang", "parent": MODEL}]
+
+    async def info(self, request, body):
+        ranks = [{"effective_max_running_requests_per_dp": 24}] * 2
+        sizes = {"max_total_num_tokens": 1600, "max_req_len": CONTEXT_TOKENS - 1}
+        return web.json_response(sizes | {"max_running_requests": None, "internal_states": ranks})
+
+    async def generate(self, request, body):
+        return await self.stream(request, self._outputs(body))
+
+    async def _outputs(self, body):
+        sampling, answer = body["sampling_params"], []
+        assert sampling["top_k"] != 0
+        stop_ids = sampling["stop_token_ids"] + ([] if sampling["ignore_eos"] else [EOS])
+        count, sent = sampling["max_new_tokens"], 0
+        async for token in self.write(body["input_ids"], count, stop_ids):
+            answer.append(token)
+            finish = "stop" if token in stop_ids else "length" if len(answer) == count else None
+            if len(answer) % 3 == 2 and not finish:
+                continue  # it merges events when its reader lags
+            shown, sent = answer[sent if self.incremental else 0 :], len(answer)
+            meta = {"completion_tokens": sent, "finish_reason": finish and {"type": finish}}
+            if body.get("return_logprob"):
+                meta["output_token_logprobs"] = [[-0.5, each, None] for each in shown]
+                if top := body["top_logprobs_num"]:
+                    meta["output_top_logprobs"] = [
+                        [[value, each, None] for each, value in likeliest(t)[:top]] for t in shown
+                    ]
+            yield {"text": "", "output_ids": shown, "meta_info": meta}
+
+
+class IncrementalSglang(Sglang):
+    incremental = True
+
+
+class Llama(OpenAi):
+    owner = "llamacpp"
+    slots = 2
+
+    def routes(self):
+        more = {"/health": self.health, "/tokenize": self.tokenize, "/completion": self.generate}
+        return super().routes() | more | {"/props": self.props}
+
+    def cards(self):
+        return [super().cards()[0] | {"meta": {"n_vocab": EOS + 1, "n_params": 1, "size": 2}}]
+
+    async def props(self, request, body):
+        settings = {"n_ctx": CONTEXT_TOKENS}
+        return web.json_response(
+            {"default_generation_settings": settings, "total_slots": self.slots}
+        )
+
+    async def tokenize(self, request, body):
+        return web.json_response({"tokens": list(body["content"].encode())})
+
+    async def generate(self, request, body):
+        return await self.stream(request, self._partials(body), done=False)
+
+    async def _partials(self, body):
+        """It has no stop tokens but the model's, and withholds a token inside a character."""
+        stop_ids, unsent, count = [] if body["ignore_eos"] else [EOS], b"", 0
+        async for token in self.write(body["prompt"], body["n_predict"], stop_ids):
+            unsent, count = unsent + bytes([token] if token < EOS else []), count + 1
+            try:
+                content, unsent = unsent.decode(), b""
+            except UnicodeDecodeError:
+                continue
+            yield {"content": content, "tokens": [token], "stop": False, "tokens_predicted": count}
+        stop_type = "eos" if token in stop_ids else "limit"
+        yield {"tokens": [], "stop": True, "stop_type": stop_type, "tokens_predicted": count}
