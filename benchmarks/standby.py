@@ -1,0 +1,59 @@
+"""Strikes the leading scheduler under load, and measures the time until the standby serves.
+
+It installs the chart, with its default timings and the toy model, on a real kube-apiserver, and
+runs the pods' commands as processes. Run `make tools` first. The time is the longest gap in any
+stream, as its client sees it. It exits with 1 if one reaches 15 s, or if any answer is not the
+undisturbed one.
+"""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+from functools import partial
+
+from baton.client import AsyncClient
+from tests.support.cluster import Part
+from tests.support.control_plane import ControlPlane
+from tests.support.release import Release
+from tests.support.steady_load import SteadyLoad
+
+FAULTS = {"SIGTERM": Part.stop, "SIGKILL": Part.kill, "SIGSTOP": Part.freeze}
+MOST_PAUSE_S = 15
+VALUES = {
+    "model": "toy",
+    "gateway": {"replicas": 0},
+    "workers": {"gpu": "", "settings": {"toy_step_ms": 10}},
+}
+
+
+async def measure(release: Release, streams: int, rounds: int) -> float:
+    longest_s = 0.0
+    async with AsyncClient(release.address, api_key=release.key("tenant-default")) as client:
+        await client.wait_ready(timeout_s=120)
+        async with SteadyLoad(client, streams, answer_tokens=100) as load:
+            for name in [*FAULTS] * rounds:
+                leader, _ = await asyncio.to_thread(release.roles)
+                pause_s = await load.pause_after_s(partial(FAULTS[name], leader.part))
+                print(f"{name}: all {streams} streams went on within {pause_s:.1f} s", flush=True)
+                longest_s = max(longest_s, pause_s)
+                leader.part.restart()
+    print(f"all {load.answers} answers were right")
+    return longest_s
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=1, help="how often each fault strikes")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, ControlPlane(folder) as plane:
+        plane.add_namespace("standby")
+        plane.install("standby", VALUES)
+        with Release(plane, "standby", folder) as release:
+            longest_s = asyncio.run(measure(release, arguments.streams, arguments.rounds))
+    return int(longest_s >= MOST_PAUSE_S)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

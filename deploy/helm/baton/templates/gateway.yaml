@@ -1,0 +1,86 @@
+{{- $values := .Values.gateway }}
+{{- $scheme := empty $values.httpsSecret | ternary "HTTP" "HTTPS" }}
+{{- $shared := pick .Values.scheduler.settings "higher_priority_first" "higher-priority-first" }}
+{{- $part := dict "root" . "name" "gateway" "values" $values "settings" (mergeOverwrite $shared $values.settings) -}}
+
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      {{- include "baton.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "baton.podSpec" $part | nindent 6 }}
+      {{- include "baton.spread" $part | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+      containers:
+        # It holds no key. It passes each caller's on to the scheduler.
+        - name: gateway
+          image: {{ .Values.images.scheduler | quote }}
+          {{- include "baton.container" $part | nindent 10 }}
+          args:
+            - gateway
+            - --config=/etc/baton/config/baton.yaml
+            - --host=0.0.0.0
+            - --http-port=8080
+            - --drain-timeout-s={{ int $values.drainSeconds }}
+            {{- if $values.httpsSecret }}
+            - --https-cert=/etc/baton/https/tls.crt
+            - --https-key=/etc/baton/https/tls.key
+            {{- end }}
+          env:
+            {{- include "baton.env" $part | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8080}
+          # It stays in its Service through a change of leader, and requests wait in it.
+          readinessProbe:
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: {{ add (div .Values.scheduler.leaseDurationSeconds 5) 6 }}
+          livenessProbe:
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+            terminationGracePeriodSeconds: 5
+          lifecycle:
+            # New requests arrive until every node has heard that this pod is going.
+            preStop:
+              exec: {command: [sleep, "5"]}
+          volumeMounts:
+            {{- if $values.httpsSecret }}
+            - {name: https, mountPath: /etc/baton/https, readOnly: true}
+            {{- end }}
+            {{- include "baton.mounts" $part | nindent 12 }}
+      volumes:
+        {{- with $values.httpsSecret }}
+        - {name: https, secret: {secretName: {{ quote . }}, defaultMode: 0440}}
+        {{- end }}
+        {{- include "baton.volumes" $part | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" $part | nindent 2 }}
+  {{- with $values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $values.service.type }}
+  selector:
+    {{- include "baton.selector" $part | nindent 4 }}
+  ports:
+    - {name: {{ lower $scheme }}, port: {{ $values.service.port }}, targetPort: http}
+---
+{{ include "baton.companions" $part }}

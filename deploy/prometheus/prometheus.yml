@@ -1,0 +1,11 @@
+# For compose.yaml.
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: baton
+    static_configs:
+      - targets: ["scheduler:8000"]

@@ -1,0 +1,235 @@
+"""The chart and the election, against a real kube-apiserver."""
+
+import asyncio
+import base64
+import json
+import signal
+import ssl
+import urllib.request
+
+import pytest
+import yaml
+
+from baton.client import AsyncClient, Tls
+from scheduler_svc.server import LeaseSettings
+from scheduler_svc.server.standby.lease import LeaseError, open_lease
+from tests.support.cluster import wait_until
+from tests.support.control_plane import CHART, ControlPlane
+from tests.support.release import Release
+from tests.support.secured import Authority, outcome
+from tests.support.steady_load import SteadyLoad
+
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("kubernetes")]
+
+SECURED = {
+    "model": "toy",
+    "keys": {"tenants": {"search": {"mostUrgentPriority": -10}}},
+    "tls": {"existingSecret": "links", "requireClientCert": True},
+    "scheduler": {"settings": {"tenants": {"search": {"weight": 2}}}},
+    "gateway": {"replicas": 1, "httpsSecret": "https"},
+    "workers": {"gpu": "", "settings": {"toy_step_ms": 10, "kv_tokens": 1_000_000}},
+}
+SMALLEST = {"scheduler": {"replicas": 1}, "prefill": {"replicas": 0}, "workers": {"gpu": ""}}
+LARGEST = {
+    "images": {"pullSecrets": ["pull"]},
+    "env": [{"name": "OTEL_TRACES_SAMPLER", "value": "always_off"}],
+    "keys": {"existingSecret": "own"},
+    "tls": {"existingSecret": "links"},
+    "scheduler": {"replicas": 3, "nodeSelector": {"pool": "cpu"}},
+    "gateway": {"service": {"type": "LoadBalancer", "annotations": {"internal": "true"}}},
+    "workers": {
+        "hubTokenSecret": "hub",
+        "cache": {"persistentVolumeClaim": {"claimName": "models"}},
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+        "maxSurge": 0,
+        "maxUnavailable": "25%",
+    },
+    "decode": {"replicas": 2, "maxReplicas": 16, "gpu": "nvidia.com/mig-3g.40gb"},
+    "autoscaling": {"with": "hpa"},
+    "networkPolicy": {"clients": [], "monitoring": []},
+}
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
+        yield plane
+
+
+def render(plane, values) -> dict:
+    done = plane.helm("template", "baton", CHART, "-n", "llm", values=values)
+    assert done.returncode == 0, done.stderr
+    found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
+    return {f"{each['kind']}/{each['metadata']['name']}": each for each in found}
+
+
+def pod_of(objects, part):
+    return objects[f"Deployment/baton-{part}"]["spec"]["template"]
+
+
+def test_helm_lint_passes(plane):
+    done = plane.helm("lint", "--strict", CHART)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_server_accepts_each_variant_and_its_pods_and_upgrades_keep_the_keys(plane):
+    plane.add_namespace("variants")
+    keys = []
+    for values, deployments in (({}, 4), (SMALLEST, 3), (LARGEST, 4)):
+        plane.install("variants", values)
+        keys.append(plane.objects("variants", "secrets").get("baton-keys", {}).get("data"))
+        found = plane.objects("variants", "deployments", "apps/v1")
+        assert len(found) == deployments
+        for name, deployment in found.items():
+            pod = deployment["spec"]["template"]
+            pod["metadata"]["name"] = name
+            plane.call("/api/v1/namespaces/variants/pods?dryRun=All", pod)
+    assert keys[0] == keys[1] and len(set(keys[0].values())) == 4 and keys[2] is None
+
+    scalers = plane.objects("variants", "horizontalpodautoscalers", "autoscaling/v2")
+    scaler = scalers["baton-decode"]["spec"]
+    assert (scaler["minReplicas"], scaler["maxReplicas"]) == (2, 16)
+    labels = scaler["metrics"][0]["external"]["metric"]["selector"]["matchLabels"]
+    assert labels == {"role": "decode", "service": "baton-scheduler"}
+    (decode,) = found["baton-decode"]["spec"]["template"]["spec"]["containers"]
+    assert decode["resources"]["limits"] == {"nvidia.com/mig-3g.40gb": "1"}
+    policies = plane.objects("variants", "networkpolicies", "networking.k8s.io/v1")
+    rules = [rule for each in policies.values() for rule in each["spec"].get("ingress", ())]
+    assert len(rules) == 3 and all(rule["from"] for rule in rules)
+
+
+def test_keda_asks_for_the_served_model_and_the_role(plane):
+    values = {
+        "autoscaling": {"with": "keda", "prometheusUrl": "http://prometheus:9090"},
+        "workers": {"settings": {"served_model_name": 'a/"b"'}},
+    }
+    (trigger,) = render(plane, values)["ScaledObject/baton-prefill"]["spec"]["triggers"]
+    assert trigger["metadata"]["query"] == (
+        r'max(baton_workers_wanted{model="a/\"b\"",namespace="llm",role="prefill",'
+        'service="baton-scheduler"})'
+    )
+
+
+def test_only_a_change_that_needs_it_restarts_the_schedulers(plane):
+    before, tenants, policy = (
+        pod_of(render(plane, {"scheduler": {"settings": settings}}), "scheduler")
+        for settings in ({}, {"tenants": {"a": {"weight": 2}}}, {"policy": "fcfs"})
+    )
+    assert before == tenants != policy
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"decode": {"replica": 2}}, "replica"),
+        ({"decode": {"replicas": 0}}, "/decode/replicas"),
+        ({"scheduler": {"settings": {"http-port": 1}}}, "the chart sets http_port itself"),
+        ({"tls": {"requireClientCert": True}}, "needs tls.existingSecret"),
+        ({"autoscaling": {"with": "keda"}}, "needs autoscaling.prometheusUrl"),
+        ({"autoscaling": {"with": "hpa"}, "decode": {"replicas": 5}}, "decode.maxReplicas is less"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(plane, values, complaint):
+    done = plane.helm("template", "baton", CHART, values=values)
+    assert done.returncode != 0 and complaint in done.stderr
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("pki"))
+
+
+@pytest.fixture(scope="module")
+def release(plane, authority, tmp_path_factory):
+    plane.add_namespace("llm")
+    for secret, name in (("links", "baton-scheduler"), ("https", "127.0.0.1")):
+        tls = authority.issue(secret, name)
+        files = {"ca.crt": tls.ca, "tls.crt": tls.cert, "tls.key": tls.key}
+        data = {key: base64.b64encode(file.read_bytes()).decode() for key, file in files.items()}
+        plane.call("/api/v1/namespaces/llm/secrets", {"metadata": {"name": secret}, "data": data})
+    plane.install("llm", SECURED)
+    with Release(plane, "llm", tmp_path_factory.mktemp("pods")) as release:
+        yield release
+
+
+@pytest.fixture
+async def client(release, authority):
+    own = authority.issue("client")
+    tls = Tls(ca=own.ca, cert=own.cert, key=own.key, server_name="baton-scheduler")
+    async with AsyncClient(
+        release.address, api_key=release.key("tenant-search"), tls=tls
+    ) as client:
+        await client.wait_ready(timeout_s=150)
+        yield client
+
+
+def test_the_charts_commands_pass_its_probes_and_answer(release, authority):
+    trust = ssl.create_default_context(cafile=authority.ca)
+    trust.check_hostname = False  # a kubelet checks nothing
+    for pod in release.pods:
+        for kind in ("startup", "readiness", "liveness"):
+            if f"{kind}Probe" in pod.container:
+                wait_until(
+                    lambda p=pod, k=kind: p.passes_probe(k, trust), f"{pod.name} {kind}", 150
+                )
+    (gateway,) = release.pods_of("gateway")
+    body = {"model": "toy", "prompt": "Hello", "max_tokens": 5, "ignore_eos": True}
+    request = urllib.request.Request(
+        f"https://{gateway.address(8080)}/v1/completions", json.dumps(body).encode()
+    )
+    with pytest.raises(OSError, match="401"):
+        urllib.request.urlopen(request, context=trust)
+    request.add_header("Authorization", f"Bearer {release.key('tenant-default')}")
+    with urllib.request.urlopen(request, context=trust) as response:
+        assert json.load(response)["usage"]["completion_tokens"] == 5
+
+
+async def test_the_role_reaches_no_other_lease(plane, release):
+    kubeconfig = plane.kubeconfig_of("llm", "baton-scheduler")
+    async with open_lease(LeaseSettings(lease="llm/other", kubeconfig=kubeconfig)) as lease:
+        with pytest.raises(LeaseError, match="forbidden"):
+            await lease.read()
+
+
+async def test_no_answer_is_lost_when_the_leader_is_killed_under_load(release, client):
+    leader, standby = await asyncio.to_thread(release.roles)
+    before = release.lease()
+    async with SteadyLoad(client, streams=8, answer_tokens=60) as load:
+        await load.pause_after_s(leader.part.kill)
+    after = release.lease()
+    assert standby.listens() and load.answers >= 24
+    assert after["holderIdentity"] in standby.part.log()
+    assert after["leaseTransitions"] > before["leaseTransitions"]
+    leader.part.start()
+
+
+async def test_a_leader_stops_ordering_when_it_cannot_renew_or_its_lease_is_taken(
+    plane, release, client
+):
+    def silence():
+        wait_until(lambda: not any(pod.listens() for pod in release.schedulers), "no leader")
+        look = asyncio.run_coroutine_threadsafe(outcome(client.cluster()), loop)
+        assert "UNAVAILABLE" in look.result()
+
+    def take_the_lease():
+        release.lease(holderIdentity="another", leaseDurationSeconds=3600)
+        silence()
+        release.lease(holderIdentity="")
+
+    def freeze_the_server():
+        plane.server.send_signal(signal.SIGSTOP)
+        try:
+            silence()
+        finally:
+            plane.server.send_signal(signal.SIGCONT)
+
+    loop = asyncio.get_running_loop()
+    await asyncio.to_thread(release.roles)
+    async with SteadyLoad(client, streams=4, answer_tokens=60) as load:
+        await load.pause_after_s(take_the_lease)
+        await load.pause_after_s(freeze_the_server)
+    logs = "".join(pod.part.log() for pod in release.schedulers)
+    assert "lost the lease, as another has taken it" in logs
+    assert "lost the lease, as it could not be renewed for 8 s" in logs
+    assert "Traceback" not in logs
