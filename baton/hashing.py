@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 
@@ -23,12 +24,11 @@ def block_hashes(
         mark = b"%d,%d,%d;" % (start, length, xxh3_64_intdigest(data))
         spans_by_block[block] = spans_by_block.get(block, b"") + mark
 
-    tokens = token_ids.tobytes()
-    stride = block_tokens * token_ids.itemsize
-    hashes = array("Q")
+    blocks = (len(token_ids) - 1) // block_tokens
+    block_type = f"V{block_tokens * token_ids.itemsize}"
+    contents: list[bytes] = np.frombuffer(token_ids, block_type, blocks).tolist()
+    for block, marks in spans_by_block.items():
+        if block < blocks:
+            contents[block] += marks
     digest = xxh3_64_intdigest(salt.encode())
-    for block in range((len(token_ids) - 1) // block_tokens):
-        content = tokens[block * stride : (block + 1) * stride]
-        digest = xxh3_64_intdigest(content + spans_by_block.get(block, b""), digest)
-        hashes.append(digest)
-    return hashes
+    return array("Q", [digest := xxh3_64_intdigest(content, digest) for content in contents])

@@ -1,11 +1,12 @@
 """Incremental detokenizing: the pieces of an answer add up to its whole decoding."""
 
 from codecs import utf_8_decode
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from tokenizers import Tokenizer
 
+NOTHING: Mapping[int, str] = {}
 _REPLACEMENT = "\ufffd"
 
 # No character takes this many tokens, so a longer run that does not decode is simply invalid.
@@ -14,6 +15,9 @@ _MAX_PENDING_TOKENS = 32
 
 class Decoder(Protocol):
     """Decodes one answer. Special and unknown tokens give no text."""
+
+    #: Tokens that need no `push` right now, with their texts. It may change with each push.
+    at_once: Mapping[int, str]
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
@@ -40,20 +44,20 @@ class ByteTable:
 
 
 class ByteDecoder:
-    __slots__ = ("_fragments", "_pending", "_texts")
+    __slots__ = ("_fragments", "_pending", "_texts", "at_once")
 
     def __init__(self, table: ByteTable) -> None:
         self._texts = table.texts
         self._fragments = table.fragments
         self._pending = b""
+        self.at_once: Mapping[int, str] = table.texts
 
     def push(self, token_id: int) -> str:
         text = self._texts.get(token_id)
-        if text is not None and not self._pending:
-            return text
         data = self._pending + (text.encode() if text else self._fragments.get(token_id, b""))
         text, used = utf_8_decode(data, "replace", False)
         self._pending = data[used:]
+        self.at_once = NOTHING if self._pending else self._texts
         return text
 
     def flush(self) -> str:
@@ -68,7 +72,7 @@ class WindowDecoder:
     byte tokens if any of it is invalid, and here the characters that came before have been sent.
     """
 
-    __slots__ = ("_context", "_context_text", "_pending", "_silent", "_tokenizer")
+    __slots__ = ("_context", "_context_text", "_pending", "_silent", "_tokenizer", "at_once")
 
     def __init__(self, tokenizer: Tokenizer, special_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
@@ -76,6 +80,7 @@ class WindowDecoder:
         self._context: list[int] = []
         self._context_text = ""
         self._pending: list[int] = []
+        self.at_once = NOTHING
 
     def push(self, token_id: int) -> str:
         if token_id in self._silent or self._tokenizer.id_to_token(token_id) is None:

@@ -436,7 +436,9 @@ class GenerateManyResponse(_message.Message):
 
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Requests with new output. `token_counts` and `texts` have one entry for each."""
+        """Requests with new output. One may appear more than once. `token_counts` and `texts` have one
+        entry for each.
+        """
 
     @_builtins.property
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

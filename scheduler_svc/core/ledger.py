@@ -47,9 +47,10 @@ class KvLedger:
         pinned = self.pinned(hashes)
         for digest in hashes[:pinned]:
             holders[digest] += 1
-        for digest in hashes[pinned:]:
-            holders[digest] = 1
-            self._idle.pop(digest, None)
+        new = dict.fromkeys(hashes[pinned:], 1)
+        holders.update(new)
+        for digest in filter(self._idle.__contains__, new):
+            del self._idle[digest]
         self.grow(blocks - pinned)
 
     def grow(self, blocks: int) -> None:
@@ -61,10 +62,11 @@ class KvLedger:
         shared = self.shared(hashes)
         for digest in hashes[:shared]:
             holders[digest] -= 1
+        idle, written = self._idle, self._written
         for digest in reversed(hashes[shared:]):  # tails are evicted before their heads
             del holders[digest]
-            if digest in self._written:
-                self._idle[digest] = None
+            if digest in written:
+                idle[digest] = None
         self.used -= blocks - shared
 
     def mark_written(self, hashes: Sequence[int]) -> None:
@@ -81,7 +83,7 @@ class KvLedger:
         self._written.difference_update(hashes)
 
     def _evict(self) -> None:
-        while len(self._idle) > max(0, self.capacity - self.used):
+        for _ in range(len(self._idle) - max(0, self.capacity - self.used)):
             self._written.discard(self._idle.popitem(last=False)[0])
 
 

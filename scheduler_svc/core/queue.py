@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from heapq import merge
 from itertools import islice
 
 from sortedcontainers import SortedKeyList
@@ -18,12 +19,16 @@ class _Line:
 
     flow: Flow
     served: float
+    group: Tenant | None
     requests: SortedKeyList[Request, tuple[bool, Key, float, int]] = field(
         default_factory=lambda: SortedKeyList(key=Request.rank_in_flow)
     )
 
     def rank(self) -> tuple[int, float, int]:
         return (self.flow.urgency, self.served, self.flow.serial)
+
+
+_Lines = SortedKeyList[_Line, tuple[int, float, int]]
 
 
 class Queue:
@@ -36,19 +41,24 @@ class Queue:
     def __init__(self) -> None:
         self.tokens = 0
         self._by_flow: dict[Flow, _Line] = {}
-        self._lines = SortedKeyList[_Line, tuple[int, float, int]](key=_Line.rank)
+        # A tenant with a quota has its own lines, so that all of them can be skipped at once.
+        self._groups: dict[Tenant | None, _Lines] = {None: _Lines(key=_Line.rank)}
 
     def __bool__(self) -> bool:
         return bool(self._by_flow)
 
     def __iter__(self) -> Iterator[Request]:
-        return (request for line in self._lines for request in line.requests)
+        return (request for line in self._in_order() for request in line.requests)
 
     def add(self, request: Request) -> None:
         line = self._by_flow.get(request.flow)
         if line is None:
-            line = self._by_flow[request.flow] = _Line(request.flow, request.flow.served)
-            self._lines.add(line)
+            flow = request.flow
+            group = flow.tenant if flow.tenant.settings.kv_quota_tokens else None
+            line = self._by_flow[flow] = _Line(flow, flow.served, group)
+            if group not in self._groups:
+                self._groups[group] = _Lines(key=_Line.rank)
+            self._groups[group].add(line)
         line.requests.add(request)
         self.tokens += request.length
         request.queue = self
@@ -57,7 +67,9 @@ class Queue:
         line = self._by_flow[request.flow]
         line.requests.remove(request)
         if not line.requests:
-            self._lines.remove(line)
+            self._groups[line.group].remove(line)
+            if line.group and not self._groups[line.group]:
+                del self._groups[line.group]
             del self._by_flow[request.flow]
         self.tokens -= request.length
         request.queue = None
@@ -65,30 +77,24 @@ class Queue:
     def first(
         self, skip: Container[Tenant] = (), passed: Container[Request] = ()
     ) -> Request | None:
-        index = 0
-        while index < len(self._by_flow):
-            line = self._lines[index]
-            if line.served != line.flow.served:
-                del self._lines[index]
-                line.served = line.flow.served
-                self._lines.add(line)
-                continue
-            if line.flow.tenant not in skip:
-                for request in line.requests:
-                    if request not in passed:
-                        return request
-            index += 1
-        return None
+        if not self._by_flow:
+            return None
+        best: tuple[_Line, Request] | None = None
+        for group, lines in self._groups.items():
+            found = None if group in skip else _first_of(lines, skip, passed)
+            if found and (best is None or found[0].rank() < best[0].rank()):
+                best = found
+        return best[1] if best else None
 
     def front(self, most: int) -> list[Request]:
         """Up to `most` requests, shared among the first few flows."""
-        lines = list(islice(self._lines, 8))
+        lines = list(islice(self._in_order(), 8))
         return [request for line in lines for request in islice(line.requests, most // len(lines))]
 
     def last_unstarted(self, less_urgent_than: int, tenant: Tenant | None) -> Iterator[Request]:
         """From the back, of one tenant or of all."""
         if tenant is None:
-            lines: Iterator[_Line] = reversed(self._lines)
+            lines = self._in_order(reverse=True)
         else:
             flows = (flow for _, flow in sorted(tenant.flows.items(), reverse=True))
             lines = (self._by_flow[flow] for flow in flows if flow in self._by_flow)
@@ -96,3 +102,26 @@ class Queue:
             if line.flow.urgency <= less_urgent_than:
                 return
             yield from (request for request in reversed(line.requests) if not request.started)
+
+    def _in_order(self, *, reverse: bool = False) -> Iterator[_Line]:
+        groups = [reversed(lines) if reverse else lines for lines in self._groups.values()]
+        return iter(merge(*groups, key=_Line.rank, reverse=reverse))
+
+
+def _first_of(
+    lines: _Lines, skip: Container[Tenant], passed: Container[Request]
+) -> tuple[_Line, Request] | None:
+    index, count = 0, len(lines)
+    while index < count:
+        line = lines[index]
+        if line.served != line.flow.served:
+            del lines[index]
+            line.served = line.flow.served
+            lines.add(line)
+            continue
+        if line.flow.tenant not in skip:
+            for request in line.requests:
+                if request not in passed:
+                    return line, request
+        index += 1
+    return None

@@ -46,7 +46,6 @@ class Job:
     voice: Voice | None = None
     prompt_tokens: int = 0
     output_tokens: int = 0  # the core may have more, from after a stop string
-    last_token_id: int = 0
     texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
     loose_text: str = ""  # goes before those, and belongs to tokens that the client has
     logprobs: dict[int, bytes] | None = None  # of the unsent tokens, by position

@@ -13,16 +13,14 @@ from grpc import StatusCode
 
 from baton.hashing import block_hashes
 from baton.v1.scheduler_pb2 import ModelOffer
-from baton.v1.worker_pb2 import Relayed
 from scheduler_svc.core.messages import Feature, Plan
 from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server import relay
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, overloaded
 from scheduler_svc.server.job import Job
-from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
 from scheduler_svc.server.lobby import Lobby, extra_tokens
-from scheduler_svc.server.reply import Reply
 from scheduler_svc.server.tokenizing import Result, Tokenizing
 from scheduler_svc.server.validation import Passthrough, prompt_bytes
 from scheduler_svc.server.vocabulary import Vocabulary
@@ -33,7 +31,6 @@ log = logging.getLogger(__name__)
 # A timer this late means that the process was frozen, and reports may be waiting to be read.
 _FROZEN_AFTER_S = 0.5
 _THAW_S = 0.1
-_INT32_MAX = 2**31 - 1
 
 _CODES = {
     Outcome.CANCELLED: StatusCode.CANCELLED,
@@ -45,11 +42,6 @@ _CODES = {
     Outcome.FAILED: StatusCode.INTERNAL,
 }
 _OUTCOMES = {StatusCode.OK: Outcome.FINISHED, StatusCode.DEADLINE_EXCEEDED: Outcome.TIMED_OUT}
-_UNREAD = Ending(
-    StatusCode.ABORTED,
-    f"the client left more than {MAX_UNREAD_REPLY_BYTES:,} bytes of its reply unread, and a "
-    "passthrough cannot be paused",
-)
 
 
 @dataclass(repr=False)
@@ -197,9 +189,9 @@ class Model:
         self._shared.witness.planned(self, plan)
         for worker, orders in plan.orders.items():
             worker.payload.send_orders(orders)
-        self._relay(plan.advanced)
+        relay.tokens(plan.advanced, self._shared.end)
         for request, piece in plan.relayed:
-            self._relay_reply(request.payload, piece)
+            relay.reply(request.payload, piece, self._shared.end)
         for request in plan.ended:
             job: Job = request.payload
             request.payload = request.hash_blocks = None  # leaves no cycle for the collector
@@ -212,34 +204,6 @@ class Model:
             self._set_timer(max(plan.wake_at_s, monotonic()))
         if self.core.policy_name != self._policy_name:
             self._note_policy()
-
-    def _relay(self, advanced: list[Request]) -> None:
-        for request in advanced:
-            job: Job = request.payload
-            voice = job.voice
-            if voice is None:  # it has ended since the core took this token
-                continue
-            job.last_token_id = token_id = request.output[job.output_tokens]
-            job.texts.append(voice.say(token_id))
-            job.output_tokens += 1
-            job.outbox.touch(job)
-            if voice.stopped:
-                self._shared.end(job, STOP)
-            elif len(job.texts) >= HOLD_AHEAD_TOKENS and not job.held:
-                self.set_held(job, True)
-
-    def _relay_reply(self, job: Job, piece: Relayed) -> None:
-        if job.ending is not None:
-            return
-        if job.reply is None:
-            job.reply = Reply(piece.reply)
-        job.reply.data += piece.reply.data
-        job.output_tokens = min(max(job.output_tokens, piece.output_tokens), _INT32_MAX)
-        job.prompt_tokens = min(piece.prompt_tokens or job.prompt_tokens, _INT32_MAX)
-        job.outbox.touch(job)
-        if len(job.reply.data) > MAX_UNREAD_REPLY_BYTES:
-            job.reply.data.clear()
-            self._shared.end(job, _UNREAD)
 
     def _set_timer(self, at_s: float) -> None:
         if self._timer is not None:

@@ -15,6 +15,8 @@ from scheduler_svc.server.reply import Reply
 _MESSAGE_JOBS = 1024
 _MESSAGE_UNITS = 2**18  # tokens and characters
 
+Single = tuple[int, int, str]  # a handle, a token and its text
+
 
 class Outbox:
     def __init__(self, method: str) -> None:
@@ -22,6 +24,7 @@ class Outbox:
         self.jobs: dict[int, Job] = {}  # by handle, until the client has been told of the end
         self.ending: Ending | None = None  # of the whole call
         self._changed: dict[Job, None] = {}
+        self._singles: list[Single] = []
         self._more_to_come = True
         self._wake = asyncio.Event()
         self._packed = asyncio.Event()
@@ -31,6 +34,15 @@ class Outbox:
         if not self._changed:
             self._wake.set()
         self._changed[job] = None
+
+    def open_singles(self) -> tuple[list[Single], int]:
+        """A list for tokens whose jobs have nothing else to say, and how long it may get.
+
+        They go first in the next message. Past that length the reader is behind, and each job
+        keeps its own tokens, so that they are merged and it can be paused.
+        """
+        self._wake.set()
+        return self._singles, 2 * len(self.jobs)
 
     def add_credit(self, job: Job, tokens: int) -> None:
         job.credit += tokens
@@ -52,6 +64,7 @@ class Outbox:
     def clear(self) -> None:
         self.jobs.clear()
         self._changed.clear()
+        self._singles.clear()
 
     async def room(self) -> None:
         """Holds back a client that sends and does not read, so that its refusals cannot pile up."""
@@ -62,7 +75,7 @@ class Outbox:
     async def next_message(self) -> GenerateManyResponse | None:
         """Waits for news. None: the call is over."""
         while True:
-            while self._changed:
+            while self._changed or self._singles:
                 message = self._pack()
                 if message.handles or message.accepted or message.extras or message.ended:
                     return message
@@ -73,20 +86,16 @@ class Outbox:
 
     def _pack(self) -> GenerateManyResponse:
         message = GenerateManyResponse()
-        handles: list[int] = []
-        counts: list[int] = []
-        token_ids: list[int] = []
-        texts: list[str] = []
+        if self._singles:
+            handles, token_ids, texts = zip(*self._singles, strict=True)
+            self._singles.clear()
+            message.handles.extend(handles)
+            message.token_counts.extend([1] * len(handles))
+            message.token_ids.extend(token_ids)
+            message.texts.extend(texts)
         room = _MESSAGE_UNITS
         for job in self._next_jobs():
-            # Nearly every job, nearly every time, has one more token and nothing else to say.
-            if len(job.texts) == 1 and job.credit and job.plain:
-                job.credit -= 1
-                handles.append(job.handle)
-                counts.append(1)
-                token_ids.append(job.last_token_id)
-                texts.append(job.texts.pop())
-            elif room <= 0:
+            if room <= 0:
                 self._changed[job] = None
             elif job.reply is not None:
                 room -= self._take_reply(job, job.reply, message)
@@ -94,14 +103,10 @@ class Outbox:
                 new_ids, text = self._take_news(job, message)
                 if new_ids or text:
                     room -= len(new_ids) * _units_a_token(job) + len(text)
-                    handles.append(job.handle)
-                    counts.append(len(new_ids))
-                    token_ids += new_ids
-                    texts.append(text)
-        message.handles.extend(handles)
-        message.token_counts.extend(counts)
-        message.token_ids.extend(token_ids)
-        message.texts.extend(texts)
+                    message.handles.append(job.handle)
+                    message.token_counts.append(len(new_ids))
+                    message.token_ids.extend(new_ids)
+                    message.texts.append(text)
         self._packed.set()
         return message
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
+from baton.text.decoders import NOTHING
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, Refusal, invalid
 from scheduler_svc.server.validation import Ask, Passthrough, Prompt, Resume
@@ -37,6 +38,8 @@ class Vocabulary:
 
 
 class _NoText:
+    at_once = NOTHING
+
     def push(self, token_id: int) -> str:
         return ""
 
@@ -47,22 +50,28 @@ class _NoText:
 class Voice:
     """Turns one answer's tokens into its text, and notices when they end it."""
 
-    __slots__ = ("_decoder", "_filter", "stop_ids", "stopped")
+    __slots__ = ("_decoder", "_filter", "_unwatched", "at_once", "stop_ids", "stopped")
 
     def __init__(self, vocabulary: Vocabulary, ask: Ask) -> None:
         self._decoder: Decoder = vocabulary.codec.decoder() if vocabulary.codec else _NoText()
         self._filter = StopFilter(ask.stop) if ask.stop else None
         self.stop_ids = vocabulary.stop_ids(ask)
         self.stopped = False
+        # Tokens that need no `say` right now, with their texts. None of them can end the answer.
+        texts = self._decoder.at_once
+        self._unwatched = not ask.stop and not any(token_id in texts for token_id in self.stop_ids)
+        self.at_once = texts if self._unwatched else NOTHING
 
     def say(self, token_id: int) -> str:
         if token_id in self.stop_ids:
             self.stopped = True
             return ""
-        if self._filter is None:
-            return self._decoder.push(token_id)
-        text = self._filter.push(self._decoder.push(token_id))
-        self.stopped = self._filter.matched
+        text = self._decoder.push(token_id)
+        if self._unwatched:
+            self.at_once = self._decoder.at_once
+        elif self._filter is not None:
+            text = self._filter.push(text)
+            self.stopped = self._filter.matched
         return text
 
     def flush(self) -> str:

@@ -5,7 +5,7 @@ from grpc import StatusCode
 
 from baton.v1 import common_pb2, scheduler_pb2
 from baton.v1 import worker_pb2 as pb
-from scheduler_svc.server import model
+from scheduler_svc.server import relay
 from tests.support.echo_worker import hello
 from tests.support.server_rig import ask, serving, until
 
@@ -123,7 +123,7 @@ async def test_a_reply_comes_back_whole_and_output_that_crossed_a_preemption_is_
 
 
 async def test_a_reply_that_is_not_read_ends_at_the_limit(monkeypatch):
-    monkeypatch.setattr(model, "MAX_UNREAD_REPLY_BYTES", 100)
+    monkeypatch.setattr(relay, "MAX_UNREAD_REPLY_BYTES", 100)
     async with serving() as rig:
         server = await Server.join(rig, passthrough=True)
         many = rig.many()

@@ -131,7 +131,7 @@ async def test_a_finished_answer_without_credit_can_be_cancelled_or_let_go():
 
 
 async def test_a_request_far_ahead_of_its_credit_pauses_and_others_go_on(monkeypatch):
-    monkeypatch.setattr("scheduler_svc.server.model.HOLD_AHEAD_TOKENS", 100)
+    monkeypatch.setattr("scheduler_svc.server.relay.HOLD_AHEAD_TOKENS", 100)
     monkeypatch.setattr("scheduler_svc.server.outbox.HOLD_AHEAD_TOKENS", 100)
     async with serving() as rig:
         await rig.worker(max_sequences=1)
