@@ -28,10 +28,11 @@ class Offer(NamedTuple):
 async def discover(server: Server, settings: EngineSettings, load: Load) -> Offer:
     """Raises ServerError if it may help to wait, and otherwise StartupError."""
     with understanding():
-        dialect = await _reach(server, settings)
+        dialect = await detect(server, settings)
+        await server.fetch(dialect.health_path)
         facts = await dialect.facts()
         context_tokens, budgets = _room(facts, settings)
-        await dialect.try_out()
+        await _try_out(dialect, settings)
         if settings.role != "mixed":
             await pairing.require_connector(dialect, settings.role)
         vocabulary = await find_vocabulary(dialect, facts, settings.tokenizer, load)
@@ -54,13 +55,11 @@ async def discover(server: Server, settings: EngineSettings, load: Load) -> Offe
     return Offer(dialect, hello, vocabulary.tokenizer if vocabulary else None)
 
 
-async def _reach(server: Server, settings: EngineSettings) -> Dialect:
+async def _try_out(dialect: Dialect, settings: EngineSettings) -> None:
     try:
-        dialect = await detect(server, settings)
+        await dialect.try_out(settings.silence_timeout_s)  # it may load or compile on first use
     except Refused as error:
-        raise Refused(f"/v1/models is not there ({error}); check --url") from None
-    await server.fetch(dialect.health_path)
-    return dialect
+        raise Refused(f"it refuses to write one token with {dialect.model!r} ({error})") from None
 
 
 def _room(facts: Facts, settings: EngineSettings) -> tuple[int, pb.Budgets]:

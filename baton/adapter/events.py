@@ -26,10 +26,10 @@ class EventReader:
             if line.startswith(b"data:"):
                 self._data += line[5:] + b"\n"
             elif not line:
-                # Not [DONE], nor whatever else a server may say between its objects.
-                if self._data.lstrip().startswith(b"{"):
-                    events.append(json.loads(self._data.decode(errors="replace")))
+                text = self._data.decode(errors="replace")
                 self._data.clear()
+                if text.lstrip().startswith("{"):  # and so not [DONE]
+                    events.append(json.loads(text))
         self._line += rest
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             raise ServerError(f"the server sent an event of over {MAX_EVENT_BYTES >> 20} MiB")

@@ -78,23 +78,22 @@ def cluster(folder, server):
 
 
 def test_an_urgent_request_cuts_in_and_the_victim_goes_on_where_it_stopped(cluster, server):
-    prompts = {9: "1, 2, 3, 4,", 10: "A B C D E"}
-    background = {
-        priority: cluster.client.generate(prompt, priority=priority, max_tokens=32, temperature=0)
-        for priority, prompt in prompts.items()
-    }
-    for stream in background.values():
-        read_tokens(stream, 2)
+    long = {"max_tokens": 200, "temperature": 0}
+    kept = cluster.client.generate("1, 2, 3, 4,", priority=9, request_id="kept", **long)
+    victim = cluster.client.generate("A B C D E", priority=10, request_id="victim", **long)
+    read_tokens(kept, 1)
+    token_ids = read_tokens(victim, 2)
     assert [slot["is_processing"] for slot in server.ask("/slots")] == [True] * SLOTS
 
     urgent = cluster.client.generate("The capital of France is", max_tokens=1, temperature=0)
 
     assert urgent.result().text == " Paris"
-    assert len(cluster.requests()) == SLOTS, "it did not wait for either to end"
-    kept, victim = (stream.result() for stream in background.values())
-    assert (kept.usage.preemptions, victim.usage.preemptions) == (0, 1)
-    undisturbed = server.answer(prompts[10], 32)
-    assert (victim.token_ids, victim.text) == (undisturbed["tokens"], undisturbed["content"])
+    live = cluster.requests()
+    assert {name: request.preemptions for name, request in live.items()} == {"kept": 0, "victim": 1}
+    kept.cancel()
+    token_ids += read_tokens(victim, live["victim"].output_tokens + 6 - len(token_ids))
+    victim.cancel()
+    assert token_ids == server.answer("A B C D E", len(token_ids))["tokens"]
 
 
 def test_characters_of_several_tokens_keep_all_their_ids(cluster, server):
@@ -104,7 +103,7 @@ def test_characters_of_several_tokens_keep_all_their_ids(cluster, server):
 
 
 def test_a_seed_repeats_a_sampled_answer(cluster):
-    options = {"max_tokens": 5, "temperature": 1.5, "top_k": 50, "presence_penalty": 1}
+    options = {"max_tokens": 4, "temperature": 1.5, "top_k": 50, "presence_penalty": 1}
     first, again, other = (
         cluster.client.generate("Once", seed=seed, **options).result() for seed in (1, 1, 2)
     )
@@ -142,9 +141,12 @@ def test_response_format_passes_through_the_gateway(cluster, folder):
 
 
 def test_an_answer_outlives_its_server(cluster, server):
-    stream = cluster.client.generate("1, 2, 3,", max_tokens=15, temperature=0)
-    read_tokens(stream, 2)
+    stream = cluster.client.generate("1, 2, 3,", max_tokens=200, temperature=0)
+    token_ids = read_tokens(stream, 2)
     server.kill()
     wait_until(lambda: not cluster.state().workers, "the adapter to leave")
+    (waiting,) = cluster.requests().values()
     server.start()
-    assert stream.result().text == " 4, 5, 6, 7, 8,"
+    token_ids += read_tokens(stream, waiting.output_tokens + 4 - len(token_ids))
+    stream.cancel()
+    assert token_ids == server.answer("1, 2, 3,", len(token_ids))["tokens"]

@@ -113,6 +113,8 @@ class OpenAi:
 
     async def complete(self, request, body):
         chat = "messages" in body
+        if not (chat or isinstance(body.get("prompt"), str)):
+            return await error(400)(request, body)
         prompt = list((body["messages"][-1]["content"] if chat else body["prompt"]).encode())
         tokens = self.write(prompt, body.get("max_tokens", 16))
         if body.get("stream"):

@@ -4,6 +4,7 @@ from baton.adapter.dialects.base import Ask, Dialect, Facts, Output, TokenDialec
 from baton.adapter.dialects.llama import Llama
 from baton.adapter.dialects.sglang import Sglang
 from baton.adapter.dialects.vllm import Vllm
+from baton.adapter.errors import Busy, Refused
 from baton.adapter.events import Json
 from baton.adapter.server import Server
 from baton.adapter.settings import EngineSettings
@@ -16,7 +17,7 @@ _DIALECTS = (Vllm, Sglang, Llama, Dialect)
 
 async def detect(server: Server, settings: EngineSettings) -> Dialect:
     """Raises ServerError and StartupError."""
-    cards: list[Json] = (await server.json("/v1/models"))["data"]
+    cards = await _cards(server)
     card = _choose([card for card in cards if not card.get("parent")], settings.server_model)
     if settings.dialect == "auto":
         kind = next((d for d in _DIALECTS if d.owner == card.get("owned_by")), Dialect)
@@ -25,8 +26,18 @@ async def detect(server: Server, settings: EngineSettings) -> Dialect:
     return kind(server, card, [each["id"] for each in cards if each.get("parent")])
 
 
+async def _cards(server: Server) -> list[Json]:
+    try:
+        cards = [dict(card) for card in (await server.json("/v1/models"))["data"] or ()]
+    except (Refused, ValueError, LookupError, TypeError):
+        raise Refused("it has no list of models at /v1/models; check --url") from None
+    if not cards:
+        raise Busy("it lists no model yet")
+    return cards
+
+
 def _choose(cards: list[Json], wanted: str | None) -> Json:
-    names = ", ".join(repr(card["id"]) for card in cards[:16]) or "none"
+    names = ", ".join(repr(card["id"]) for card in cards[:16])
     if wanted:
         cards = [card for card in cards if card["id"] == wanted]
     # vLLM lists a model once for each of its names.

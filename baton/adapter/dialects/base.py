@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import NamedTuple
 
+from baton.adapter.errors import Refused
 from baton.adapter.events import Json
 from baton.adapter.server import Server
 from baton.text import Codec
@@ -70,10 +71,14 @@ class Dialect:
         names = ("max_model_len", "context_length", "context_window")
         return Facts(next(filter(None, map(self.card.get, names)), None))
 
-    async def try_out(self) -> None:
+    async def try_out(self, timeout_s: float = 0) -> None:
         """Has the server write one token. A health route may say yes of one that cannot."""
-        messages = [{"role": "user", "content": "Hi"}]
-        await self.server.fetch(CHAT, {"model": self.model, "messages": messages, "max_tokens": 1})
+        body = {"model": self.model, "max_tokens": 1}
+        try:
+            await self.server.fetch(COMPLETIONS, body | {"prompt": "Hi"}, timeout_s)
+        except Refused:  # some have only the other route
+            messages = [{"role": "user", "content": "Hi"}]
+            await self.server.fetch(CHAT, body | {"messages": messages}, timeout_s)
 
     def adapter_model(self, adapter: str) -> str:
         """The `model` that selects an adapter."""
@@ -85,10 +90,6 @@ class TokenDialect(Dialect, ABC):
 
     health_path = "/health"
     has_logprobs = True
-
-    async def try_out(self) -> None:
-        # A base model has no chat template.
-        await self.server.fetch(COMPLETIONS, {"model": self.model, "prompt": "Hi", "max_tokens": 1})
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}

@@ -141,6 +141,9 @@ async def test_a_url_that_is_not_the_servers_root_is_refused(cluster):
     server = await cluster.start(mock.Vllm())
     with pytest.raises(StartupError, match="check --url"):
         await cluster.adapt(f"{server.url}/v1/chat/completions")
+    server.models = server.health  # 200, and no JSON
+    with pytest.raises(StartupError, match="check --url"):
+        await cluster.adapt(server.url)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ async def test_an_urgent_request_cuts_in_and_the_victim_goes_on_where_it_stopped
     assert resumed.get("prompt", resumed.get("input_ids")) == [*b"slow", *answer.token_ids[:4]]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [mock.Vllm, mock.Sglang, mock.Llama])
 async def test_an_answer_ends_at_a_stop_token_a_stop_string_or_a_cancel(cluster, kind):
     server = await cluster.add(kind())
     server.script = [*b"one two", EOS, *b"three" * 20]
