@@ -1,36 +1,31 @@
 import asyncio
+import logging
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
 
 from baton.gateway import ApiSettings
-from baton.settings import SettingError, Settings, option
+from baton.settings import SettingError
 from baton_cli.flags import Origin, Without
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
 from baton_cli.local.front import Front
+from baton_cli.local.journal import Journal
+from baton_cli.local.plan import UpSettings
 from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpSettings(Settings):
-    """The size of a cluster on one machine."""
-
-    prefill: int = option(
-        1, "Prefill workers. With 0, the decode workers do both.", minimum=0, maximum=64
-    )
-    decode: int = option(1, "Decode workers.", minimum=1, maximum=64)
 
 
 def run(
     size: UpSettings,
     worker: Annotated[WorkerSettings, Without("scheduler", "name", "kv_port", "kv_advertise")],
+    pair: PairSettings,
     server: Annotated[ServerSettings, Without("expect_workers")],
     core: CoreSettings,
     api: ApiSettings,
@@ -41,10 +36,7 @@ def run(
     if server.port and server.port == server.http_port:
         raise SettingError(f"--port and --http-port are both {server.port}; they must differ")
     console = Console(stderr=True)
-
-    def log(name: str, line: str) -> None:
-        say(console, f"{name:<10}| {line}")
-
+    journal = Journal(console, process)
     cluster = LocalCluster(
         replace(server, http_port=0),  # the one that was asked for is the front's
         core,
@@ -52,14 +44,17 @@ def run(
         process,
         prefill=size.prefill,
         decode=size.decode,
+        one_gpu=size.one_gpu,
+        pair=pair,
         config=config,
         from_file=origin.from_file(),
-        log=log,
+        log=journal.line,
     )
-    front = Front(cluster, server, api, process, log)
+    front = Front(cluster, server, api)
     hint = shlex.join(["baton", "generate", *_how_to_connect(cluster, server), "--chat", "Hello"])
     model = worker.served_model_name or worker.model
-    run_until_signal(_serve(cluster, front, model, hint, console))
+    logging.basicConfig(level=process.log_level.upper(), handlers=[journal])
+    run_until_signal(_serve(cluster, front, model, hint, console, journal))
 
 
 def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
@@ -77,14 +72,14 @@ def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
 
 
 async def _serve(
-    cluster: LocalCluster, front: Front, model: str, hint: str, console: Console
+    cluster: LocalCluster, front: Front, model: str, hint: str, console: Console, journal: Journal
 ) -> None:
     async with cluster, front.serving():
-        say(console, f"Starting {', '.join(part.name for part in cluster.parts)} for {model}")
+        journal.note(f"Starting {', '.join(part.name for part in cluster.parts)} for {model}")
         await start_with_progress(cluster, console)
         # The one line on standard output, for a script to wait for.
         ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {front.address}"
         say(Console(), ready, "bold green")
-        say(console, f"The OpenAI API is at {front.url}/v1")
-        say(console, f"Try: {hint}")
+        journal.note(f"The OpenAI API is at {front.url}/v1")
+        journal.note(f"Try: {hint}")
         await asyncio.Event().wait()

@@ -17,11 +17,12 @@ from baton.errors import StartupError
 from baton.security import ListenerSettings
 from baton_cli.local import machine
 from baton_cli.local.part import Part
-from baton_cli.local.plan import share_out
+from baton_cli.local.plan import Process, UpSettings, lay_out
 from baton_cli.service import ProcessSettings
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings
 
 _READY_POLL_S = 0.1
@@ -49,6 +50,8 @@ class LocalCluster:
         prefill: int,
         decode: int,
         log: Callable[[str, str], None],
+        one_gpu: str = "processes",
+        pair: PairSettings | None = None,
         config: Path | None = None,
         from_file: Collection[str] = (),
     ) -> None:
@@ -62,10 +65,12 @@ class LocalCluster:
             server,
             port=machine.reserve_port(server.host, server.port),
             http_port=machine.reserve_port(server.host, server.http_port, "--http-port"),
-            expect_workers=prefill + decode,
         )
         host = machine.reachable(server.host)
         self.address = join_address(host, server.port)
+        size = UpSettings(prefill=prefill, decode=decode, one_gpu=one_gpu)
+        plan = _plan(replace(worker, scheduler=self.address), size)
+        server = replace(server, expect_workers=sum(each.workers for each in plan))
         self.http_address = join_address(host, server.http_port)
         self._https = server.tls_files() is not None
         self.http_url = f"{'https' if self._https else 'http'}://{self.http_address}"
@@ -79,7 +84,8 @@ class LocalCluster:
             left_out=set(from_file) - _AGREED,
             inherited=[entry.key_env for entry in server.api_keys if entry.key_env],
         )
-        workers = _workers(replace(worker, scheduler=self.address), process, prefill, decode)
+        shared = [process, pair or PairSettings()]
+        workers = [Part(each.name, each.arguments, [each.settings, *shared]) for each in plan]
         self.parts = [self._scheduler, *workers]
         self._server = server
         self._log = log
@@ -109,6 +115,7 @@ class LocalCluster:
             for keeper in ended:
                 keeper.result()
         self._ready = True
+        self._expect(len(self.parts) - 1)  # one of a pair may be drained while its process runs on
 
     async def _keep(self, part: Part) -> None:
         backoff_s = _FIRST_BACKOFF_S
@@ -120,7 +127,7 @@ class LocalCluster:
             if not self._ready:
                 raise StartupError(f"{part.name} failed to start: {why}")
             if status == 0 and part is not self._scheduler:
-                self._expect_one_fewer()
+                self._expect(self._server.expect_workers - 1)
                 self._log(part.name, "stopped after a drain, and stays stopped")
                 return
             if time.monotonic() - started_s > _MAX_BACKOFF_S:
@@ -130,9 +137,9 @@ class LocalCluster:
                 await asyncio.wait_for(self._stopping.wait(), backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
-    def _expect_one_fewer(self) -> None:
+    def _expect(self, workers: int) -> None:
         """Or a restarted scheduler would wait for a drained worker, and never be ready."""
-        self._server = replace(self._server, expect_workers=self._server.expect_workers - 1)
+        self._server = replace(self._server, expect_workers=workers)
         self._scheduler.configure(self._server)
 
     async def _run(self, part: Part) -> tuple[int, str]:
@@ -146,18 +153,9 @@ class LocalCluster:
         return status, part.why_it_ended(status)
 
 
-def _workers(
-    settings: WorkerSettings, process: ProcessSettings, prefill: int, decode: int
-) -> list[Part]:
-    roles = {f"decode-{index}": "decode" for index in range(decode)}
-    roles |= {f"prefill-{index}": "prefill" for index in range(prefill)}
+def _plan(settings: WorkerSettings, size: UpSettings) -> list[Process]:
     gpus = 0 if settings.model == "toy" or settings.device == "cpu" else machine.count_gpus()
-    shares = share_out(settings, list(roles), gpus=gpus, cores=machine.count_cores())
-    mixed = [] if prefill else ["--mixed"]
-    return [
-        Part(name, [role, "--name", name, *mixed], [share, process])
-        for (name, role), share in zip(roles.items(), shares, strict=True)
-    ]
+    return lay_out(settings, size, gpus=gpus, cores=machine.count_cores())
 
 
 def _is_ready(http_address: str, https: bool) -> bool:

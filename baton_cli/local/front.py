@@ -3,28 +3,20 @@
 import asyncio
 import contextlib
 import importlib
-import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from baton.channels import join_address
 from baton.gateway import ApiSettings, GatewaySettings
+from baton.interpreter import tune_interpreter
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
-from baton_cli.service import ProcessSettings
 from scheduler_svc.server.settings import ServerSettings
 
 
 class Front:
     """Serves the OpenAI API on `server.http_port`, and passes the probes on to the scheduler."""
 
-    def __init__(
-        self,
-        cluster: LocalCluster,
-        server: ServerSettings,
-        api: ApiSettings,
-        process: ProcessSettings,
-        log: Callable[[str, str], None],
-    ) -> None:
+    def __init__(self, cluster: LocalCluster, server: ServerSettings, api: ApiSettings) -> None:
         port = machine.reserve_port(server.host, server.http_port, "--http-port")
         self.address = join_address(machine.reachable(server.host), port)
         self.url = f"{'https' if server.tls_cert else 'http'}://{self.address}"
@@ -44,8 +36,6 @@ class Front:
         self._needs_keys = server.tls_require_client_cert and not server.insecure
         self._scheduler_url = cluster.http_url
         self._api = api
-        self._process = process
-        self._log = log
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -53,26 +43,11 @@ class Front:
         await asyncio.to_thread(importlib.import_module, "baton.gateway.app")
         from baton.gateway.app import running
 
-        logging.basicConfig(
-            level=self._process.log_level.upper(),
-            format="%(asctime)s %(levelname)s %(message)s",
-            datefmt="%H:%M:%S",
-            handlers=[_Lines(self._log)],
-        )
         async with running(
             self._settings,
             self._api,
             needs_keys=self._needs_keys,
             scheduler_url=self._scheduler_url,
         ):
+            tune_interpreter()
             yield
-
-
-class _Lines(logging.Handler):
-    def __init__(self, log: Callable[[str, str], None]) -> None:
-        super().__init__()
-        self._log = log
-
-    def emit(self, record: logging.LogRecord) -> None:
-        for line in self.format(record).splitlines():
-            self._log("gateway", line)

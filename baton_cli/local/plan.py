@@ -1,10 +1,57 @@
 """Shares one machine out among workers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from baton.settings import Settings, option
 from worker_runtime.settings import WorkerSettings
 
 _MIN_MEMORY_SHARE = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpSettings(Settings):
+    """The size of a cluster on one machine."""
+
+    prefill: int = option(
+        1, "Prefill workers. With 0, the decode workers do both.", minimum=0, maximum=64
+    )
+    decode: int = option(1, "Decode workers.", minimum=1, maximum=64)
+    one_gpu: str = option(
+        "split",
+        "What runs when one prefill and one decode worker would share a GPU: `baton pair`, which "
+        "splits it; one worker that does both; or two processes, each with its own weights.",
+        choices=("split", "mixed", "processes"),
+    )
+
+
+class Process(NamedTuple):
+    """`baton ARGUMENTS`, which joins as this many workers."""
+
+    name: str
+    arguments: list[str]
+    settings: WorkerSettings
+    workers: int = 1
+
+
+def lay_out(settings: WorkerSettings, size: UpSettings, *, gpus: int, cores: int) -> list[Process]:
+    roles = {f"decode-{index}": "decode" for index in range(size.decode)}
+    roles |= {f"prefill-{index}": "prefill" for index in range(size.prefill)}
+    shares = share_out(settings, list(roles), gpus=gpus, cores=cores)
+    two_on_one_gpu = (
+        gpus and size.prefill == size.decode == 1 and shares[0].device == shares[1].device
+    )
+    if two_on_one_gpu and size.one_gpu == "mixed":
+        return lay_out(settings, replace(size, prefill=0), gpus=gpus, cores=cores)
+    if two_on_one_gpu and size.one_gpu == "split":
+        (whole,) = share_out(settings, ["pair"], gpus=gpus, cores=cores)
+        # With no name, it joins as prefill-0 and decode-0.
+        return [Process("pair", ["pair"], replace(whole, name=None), workers=2)]
+    mixed = [] if size.prefill else ["--mixed"]
+    return [
+        Process(name, [role, "--name", name, *mixed], share)
+        for (name, role), share in zip(roles.items(), shares, strict=True)
+    ]
 
 
 def share_out(

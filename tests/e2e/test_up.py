@@ -1,5 +1,6 @@
 import contextlib
 import http.client
+import json
 import re
 import signal
 import socket
@@ -115,7 +116,7 @@ def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # as the package marks /v1/completions
 def test_the_openai_package_works_unchanged(up):
-    cluster = up("--prefill=0", "--toy-step-ms=0")
+    cluster = up("--prefill=0", "--toy-step-ms=0", "--log-format=json")
     cluster.wait_ready()
     url = f"http://{cluster.http_address}"
     usual = {"model": "toy", "extra_body": {"ignore_eos": True}}
@@ -143,6 +144,8 @@ def test_the_openai_package_works_unchanged(up):
 
         with pytest.raises(openai.BadRequestError, match="suffix is not supported"):
             sdk.completions.create(**plain, suffix="}")
+    parts = {json.loads(line)["part"] for line in cluster.log().splitlines()}
+    assert parts == {"up", "scheduler", "decode-0"}
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])

@@ -1,6 +1,12 @@
 import pytest
 
-from baton_cli.local.plan import share_out
+from baton_cli.local import machine
+from baton_cli.local.cluster import LocalCluster
+from baton_cli.local.plan import UpSettings, lay_out, share_out
+from baton_cli.service import ProcessSettings
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.settings import ServerSettings
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings
 
 
@@ -25,6 +31,43 @@ def test_workers_get_their_own_gpu_or_a_share_of_memory(workers, gpus, device, e
 
 def test_a_given_memory_share_is_what_the_workers_of_a_device_get_together():
     assert [w.memory_share for w in plan(2, gpus=1, memory_share=0.5)] == [0.25, 0.25]
+
+
+APART = ["decode --name decode-0", "prefill --name prefill-0"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "device", "size", "expected"),
+    [
+        (1, "auto", {}, ["pair"]),
+        (4, "cuda:3", {}, ["pair"]),
+        (1, "auto", {"one_gpu": "mixed"}, ["decode --name decode-0 --mixed"]),
+        (1, "auto", {"one_gpu": "processes"}, APART),
+        (1, "auto", {"prefill": 0}, ["decode --name decode-0 --mixed"]),
+        (1, "auto", {"prefill": 2}, [*APART, "prefill --name prefill-1"]),
+        (2, "auto", {}, APART),
+        (0, "auto", {"one_gpu": "mixed"}, APART),
+    ],
+)
+def test_two_workers_that_would_share_a_gpu_become_one_process(gpus, device, size, expected):
+    processes = lay_out(WorkerSettings(device=device), UpSettings(**size), gpus=gpus, cores=8)
+    assert [" ".join(process.arguments) for process in processes] == expected
+
+
+def test_a_pair_gets_the_whole_gpu_and_counts_as_two_workers(monkeypatch):
+    monkeypatch.setattr(machine, "count_gpus", lambda: 1)
+    settings = (
+        ServerSettings(port=0, http_port=0),
+        CoreSettings(),
+        WorkerSettings(),
+        ProcessSettings(),
+    )
+    pair = PairSettings(decode_sms=40)
+    cluster = LocalCluster(*settings, prefill=1, decode=1, log=print, one_gpu="split", pair=pair)
+    scheduler, process = (part._environment for part in cluster.parts)
+    assert scheduler["BATON_EXPECT_WORKERS"] == "2"
+    assert (process["BATON_DEVICE"], process["BATON_MEMORY_SHARE"]) == ("cuda:0", "1.0")
+    assert (process["BATON_DECODE_SMS"], "BATON_NAME" in process) == ("40", False)
 
 
 def test_cores_are_shared_out_unless_threads_are_given():

@@ -1,0 +1,41 @@
+"""The one log of a local cluster, in which each line names its part."""
+
+import json
+import logging
+
+from rich.console import Console
+
+from baton_cli.local.foreground import say
+from baton_cli.logs import JsonFormatter, TextFormatter
+from baton_cli.service import ProcessSettings
+
+
+class Journal(logging.Handler):
+    """As a handler, it takes this process's own records, which are the gateway's."""
+
+    def __init__(self, console: Console, process: ProcessSettings) -> None:
+        super().__init__()
+        self._console = console
+        self._json = process.log_format == "json"
+        self.setFormatter(JsonFormatter() if self._json else TextFormatter())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).splitlines():
+            self.line("gateway", line)
+
+    def line(self, part: str, line: str) -> None:
+        say(self._console, self._as_json(part, line) if self._json else f"{part:<10}| {line}")
+
+    def note(self, line: str) -> None:
+        """What the command itself has to say."""
+        say(self._console, self._as_json("up", line) if self._json else line)
+
+    def _as_json(self, part: str, line: str) -> str:
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError):
+            fields = None
+        if not isinstance(fields, dict):  # a library's own output, or news of a restart
+            record = logging.makeLogRecord({"name": __name__, "levelname": "INFO", "msg": line})
+            fields = json.loads(self.format(record))
+        return json.dumps(fields | {"part": part})
