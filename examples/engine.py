@@ -13,7 +13,7 @@ import random
 from collections import Counter
 
 from baton.v1 import worker_pb2 as pb
-from baton.worker import Engine, Sequence, Work, serve
+from baton.worker import Commit, Engine, Sequence, Work, serve
 
 TRAINING = (
     b"The baton goes from hand to hand. The runner who has it runs, and the others wait. "
@@ -28,8 +28,8 @@ class Babbler(Engine):
 
     def __init__(self) -> None:
         # What each sequence has read. A real engine keeps its KV here.
-        self.device: dict[int, bytearray] = {}
-        self.host: dict[int, bytearray] = {}
+        self.device: dict[Sequence, bytearray] = {}
+        self.host: dict[Sequence, bytearray] = {}
 
     def describe(self) -> pb.Hello:
         return pb.Hello(
@@ -49,20 +49,20 @@ class Babbler(Engine):
         )
 
     def place(self, sequence: Sequence) -> None:
-        self.device[sequence.attempt] = bytearray()
+        self.device[sequence] = bytearray()
 
     def release(self, sequence: Sequence) -> None:
-        self.device.pop(sequence.attempt, None)
-        self.host.pop(sequence.attempt, None)
+        self.device.pop(sequence, None)
+        self.host.pop(sequence, None)
 
     def step(self, work: list[Work]) -> list[int]:
         for item in work:  # by position, so that a step is safe to repeat
             tokens = item.sequence.token_ids[item.start : item.end]
-            self.device[item.sequence.attempt][item.start :] = tokens
+            self.device[item.sequence][item.start :] = tokens
         return [self.sample(item.sequence) for item in work if item.samples]
 
     def sample(self, sequence: Sequence) -> int:
-        read, sampling = bytes(self.device[sequence.attempt]), sequence.place.sampling
+        read, sampling = bytes(self.device[sequence]), sequence.place.sampling
         counts = followers(TRAINING + read)
         if sampling.temperature == 0:
             return counts.most_common(1)[0][0]
@@ -72,12 +72,13 @@ class Babbler(Engine):
         weights = [(count / most) ** (1 / sampling.temperature) for count in counts.values()]
         return rng.choices(list(counts), weights)[0]
 
-    def swap_out(self, sequence: Sequence) -> int:
-        self.host[sequence.attempt] = self.device.pop(sequence.attempt)
+    # These run beside the steps, so they change memory only through `commit`.
+    async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
+        await commit(lambda: self.host.update({sequence: self.device.pop(sequence)}))
         return sequence.computed
 
-    def swap_in(self, sequence: Sequence) -> int:
-        self.device[sequence.attempt] = self.host.pop(sequence.attempt)
+    async def swap_in(self, sequence: Sequence, commit: Commit) -> int:
+        await commit(lambda: self.device.update({sequence: self.host.pop(sequence)}))
         return sequence.computed
 
 

@@ -35,6 +35,10 @@ class Stream:
         self.ended = ""  # how, once it has
         self._outbox: asyncio.Queue[pb.AttachResponse | grpc.StatusCode] = asyncio.Queue()
 
+    @property
+    def spent(self) -> bool:
+        return bool(self.ended) and self.inbox.empty()
+
     def send(self, message: pb.AttachResponse) -> None:
         self._outbox.put_nowait(message)
 
@@ -77,7 +81,9 @@ class Listener(WorkerServiceServicer):
         stream, self._waiting = self._waiting, None
         return stream
 
-    async def Attach(self, _: AsyncIterator[pb.AttachRequest], context: _Context) -> None:
+    async def Attach(  # type: ignore[override]  # it writes to the context, and yields nothing
+        self, _: AsyncIterator[pb.AttachRequest], context: _Context
+    ) -> None:
         if self._waiting and not self._waiting.ended:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "one worker is checked at a time")
         self._waiting = Stream()

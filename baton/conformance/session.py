@@ -130,7 +130,7 @@ class Session:
         return received.message
 
     def _check_hope(self, deadline_s: float, what: str) -> None:
-        if self.stream.ended and self.stream.inbox.empty():
+        if self.stream.spent:
             raise Broken(f"It {self.stream.ended} while the scheduler waited for {what}.")
         if time.monotonic() > deadline_s:
             raise Broken(f"The scheduler waited {self.settings.patience_s:g} s in vain for {what}.")

@@ -100,6 +100,9 @@ class Trial(Session):
         running = sum(a.state not in (PAUSED, SWAPPED_OUT) for a in live)
         if running > budgets.max_sequences:
             return f"it needs budgets.max_sequences of {running}"
+        ahead = sum(a.length for a in live[:-1] if not (a.has_output or a.updates))
+        if self.hello.abilities.self_paced and ahead >= 2 * budgets.batch_tokens:
+            return f"it needs budgets.batch_tokens of {ahead // 2 + 1}"
         blocks = sum(self.blocks_for(a.limit + SPARE_TOKENS) for a in live)
         return f"it needs budgets.kv_blocks of {blocks}" if blocks > budgets.kv_blocks else None
 

@@ -62,7 +62,7 @@ async def leaving(t: Trial) -> None:
         raise NotApplicable("it needs a command, to send SIGTERM to")
     attempt = await t.begin(t.attempt())
     t.launcher.terminate()
-    await t.until(lambda: t.leaving or t.stream.ended, "Leaving, or the stream's end, on SIGTERM")
+    await t.until(lambda: t.leaving or t.stream.spent, "Leaving, or the stream's end, on SIGTERM")
     if not t.leaving:
         await _start_again(t)
         raise NotApplicable("on SIGTERM it stops without sending Leaving")
@@ -88,7 +88,7 @@ async def _start_again(t: Trial) -> None:
 async def drain(t: Trial) -> None:
     """On Drained it closes its stream, and neither attaches again nor exits with an error."""
     t.send(pb.AttachResponse(drained=pb.Drained()))
-    await t.until(lambda: t.stream.ended, "the worker to close its stream after Drained")
+    await t.until(lambda: t.stream.spent, "the worker to close its stream after Drained")
     if await t.accept(5 * HEARTBEAT_S) is None:
         raise Broken("It attached again after Drained. A drained worker stays away, or exits.")
     if t.exit_status:

@@ -1,7 +1,7 @@
 """What only a worker that makes its own batches does."""
 
 from baton.conformance import orders
-from baton.conformance.attempt import FAILED, FINISHED, PREFILLED, PULLED, Attempt
+from baton.conformance.attempt import FAILED, FINISHED, PREFILLED, PULLED, RELEASED, Attempt
 from baton.conformance.results import Broken, NotApplicable
 from baton.conformance.rules.rule import PLACEABLE, Need, able, rule
 from baton.conformance.session import HEARTBEAT_S
@@ -42,7 +42,9 @@ async def passthrough_error(t: Trial) -> None:
     attempt = t.attempt(passthrough=True)
     attempt.place.passthrough.body = b'{"model": 1, "prompt": {}, "max_tokens": "many"}'
     t.place(attempt)
-    update = await t.expect(attempt, FINISHED, FAILED)
+    update = await t.expect(attempt, FINISHED, FAILED, RELEASED)
+    if update.kind == RELEASED:  # as a worker may, when its server breaks down
+        raise NotApplicable(f"it gave the request back: {update.error[:300] or 'evicted'}")
     if update.kind == FAILED and not update.invalid:
         raise Broken(
             "It reported FAILED without `invalid` for a malformed body, which blames the worker. "
