@@ -11,6 +11,7 @@ from worker_runtime.memory import KvMemory
 from worker_runtime.sampling import output_of, sampling_of
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.swapping import Swapper
+from worker_runtime.transfer.nixl import NixlTransport
 from worker_runtime.transfer.puller import Puller
 from worker_runtime.transfer.server import KvServer
 from worker_runtime.transfer.service import KvService
@@ -33,13 +34,17 @@ class PagedEngine(Engine):
         self._settings = settings
         self._server = server
         self._memory = KvMemory(backend.kv, settings.block_tokens)
-        self._service = KvService(self._memory, backend.card.weights)
+        nixl = None
+        if settings.kv_transport == "nixl":
+            nixl = NixlTransport(self._memory, settings.kv_timeout_s, settings.kv_host)
+        self._service = KvService(self._memory, backend.card.weights, nixl.offer if nixl else None)
         self._puller = Puller(
             self._memory,
             backend.card.weights,
             settings.kv_transport,
             settings.kv_timeout_s,
             server.certificates,
+            nixl,
         )
         self._swapper = Swapper(self._memory)
         # By attempt: its sampling, the tokens of its prompt, and its spans if it has any.

@@ -1,9 +1,11 @@
 """What can be set on a worker."""
 
+import importlib.util
+import os
 from dataclasses import dataclass
 
-from baton.security import ListenerSettings
-from baton.settings import Settings, option
+from baton.security import ListenerSettings, is_loopback
+from baton.settings import SettingError, Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +54,9 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     )
     kv_transport: str = option(
         "auto",
-        "How KV is fetched. auto is local when the source's memory can be mapped, else grpc.",
-        choices=("auto", "local", "grpc"),
+        "How KV is fetched. auto is local when the source's memory can be mapped, else grpc. "
+        "nixl must be set on the source too.",
+        choices=("auto", "local", "grpc", "nixl"),
     )
     kv_timeout_s: float = option(
         10.0, "A KV transfer fails when it makes no progress for this long.", minimum=0.01
@@ -81,3 +84,22 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     drain_timeout_s: float = option(
         30.0, "How long to wait after SIGTERM for sequences to move or finish.", minimum=0
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_transport == "nixl":
+            self._check_nixl()
+
+    def _check_nixl(self) -> None:
+        stays_here = is_loopback(self.kv_host) and os.environ.get("UCX_NET_DEVICES", "lo") == "lo"
+        if not (stays_here or self.insecure):
+            raise SettingError(
+                "nixl has neither TLS nor keys, so whoever reaches its ports can get at the KV: "
+                "keep --kv-host and UCX_NET_DEVICES on loopback, or pass --insecure on a network "
+                "that you trust"
+            )
+        if importlib.util.find_spec("nixl") is None:
+            raise SettingError(
+                "--kv-transport nixl needs the nixl package: install Baton with its `nixl` extra, "
+                "or use --kv-transport grpc"
+            )

@@ -113,6 +113,9 @@ class LocateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RANGE_FIELD_NUMBER: _builtins.int
+    NIXL_FIELD_NUMBER: _builtins.int
+    nixl: _builtins.bool
+    """Asks for `LocateResponse.nixl`."""
     @_builtins.property
     def range(self) -> Global___KvRange:
         """What to find."""
@@ -121,10 +124,11 @@ class LocateRequest(_message.Message):
         self,
         *,
         range: Global___KvRange | None = ...,
+        nixl: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["range", b"range"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["range", b"range"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "range", b"range"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -139,6 +143,7 @@ class LocateResponse(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    NIXL_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """How a process on the same machine maps the source's pool, as JSON. Empty: it cannot."""
     version: _builtins.int
@@ -147,20 +152,67 @@ class LocateResponse(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The range's physical blocks, in order."""
 
+    @_builtins.property
+    def nixl(self) -> Global___NixlPool:
+        """Set if it was asked for, and the source uses nixl."""
+
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         version: _builtins.int = ...,
+        nixl: Global___NixlPool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "pool", b"pool", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "nixl", b"nixl", "pool", b"pool", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LocateResponse: _TypeAlias = LocateResponse  # noqa: Y015
+
+@_typing.final
+class NixlPool(_message.Message):
+    """How a nixl agent reads the source's pool. The pool is one array for each layer, one after the
+    other, and each array has that layer's part of every block.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name of the source's agent. It never repeats."""
+    agent: _builtins.bytes
+    """That agent's metadata."""
+    address: _builtins.int
+    """Where the pool starts in the source's memory."""
+    blocks: _builtins.int
+    """Blocks in the pool."""
+    gpu: _builtins.int
+    """The source's GPU that holds it. Unset: host memory."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        agent: _builtins.bytes = ...,
+        address: _builtins.int = ...,
+        blocks: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "address", b"address", "agent", b"agent", "blocks", b"blocks", "gpu", b"gpu", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
+
+Global___NixlPool: _TypeAlias = NixlPool  # noqa: Y015
 
 @_typing.final
 class ConfirmRequest(_message.Message):

@@ -73,7 +73,7 @@ class KvServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Locate(self, request, context):
-        """The `local` transport: says where the blocks lie, for the caller to copy them itself.
+        """The `local` and `nixl` transports: says where the blocks lie, for the caller to copy them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

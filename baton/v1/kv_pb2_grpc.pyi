@@ -43,7 +43,7 @@ class KvServiceStub:
     after reading it.
     """
     Locate: _grpc.UnaryUnaryMultiCallable[_kv_pb2.LocateRequest, _kv_pb2.LocateResponse]
-    """The `local` transport: says where the blocks lie, for the caller to copy them itself."""
+    """The `local` and `nixl` transports: says where the blocks lie, for the caller to copy them."""
     Confirm: _grpc.UnaryUnaryMultiCallable[_kv_pb2.ConfirmRequest, _kv_pb2.ConfirmResponse]
     """Follows that copy. OK means that the blocks have been the attempt's ever since Locate."""
 
@@ -62,7 +62,7 @@ class KvServiceAsyncStub(KvServiceStub):
     after reading it.
     """
     Locate: _aio.UnaryUnaryMultiCallable[_kv_pb2.LocateRequest, _kv_pb2.LocateResponse]  # type: ignore[assignment]
-    """The `local` transport: says where the blocks lie, for the caller to copy them itself."""
+    """The `local` and `nixl` transports: says where the blocks lie, for the caller to copy them."""
     Confirm: _aio.UnaryUnaryMultiCallable[_kv_pb2.ConfirmRequest, _kv_pb2.ConfirmResponse]  # type: ignore[assignment]
     """Follows that copy. OK means that the blocks have been the attempt's ever since Locate."""
 
@@ -90,7 +90,7 @@ class KvServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kv_pb2.LocateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kv_pb2.LocateResponse, _abc.Awaitable[_kv_pb2.LocateResponse]]:
-        """The `local` transport: says where the blocks lie, for the caller to copy them itself."""
+        """The `local` and `nixl` transports: says where the blocks lie, for the caller to copy them."""
 
     @_abc_1.abstractmethod
     def Confirm(

@@ -1,8 +1,18 @@
 """`ReadResponse` in its wire format. Going through protobuf would copy the KV four more times."""
 
+import numpy as np
+
 from baton.v1 import kv_pb2
 
 _DATA_TAG = 0x0A  # field 1, with a length
+
+
+def keep_buffers_mapped() -> None:
+    """glibc would return each message's memory to the system, and fault it in again for the next.
+
+    It keeps twice as much as the largest buffer that it has seen freed, up to one of 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def wrap(data: memoryview) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -38,6 +38,7 @@ class Peer:
             "/baton.v1.KvService/Read", kv_pb2.ReadRequest.SerializeToString
         )
         self.mappable = True
+        self.on_close: list[Callable[[], None]] = []
         self.users = 0
         self.idle = asyncio.Event()
         self._pool = pool
@@ -60,6 +61,8 @@ class Peer:
 
     async def close(self) -> None:
         self._copier.submit(self._unmap)
+        for call in self.on_close:
+            call()
         await self.channel.close()
 
     def _gather(self, shared_pool: str, blocks: Sequence[int]) -> Any:

@@ -13,6 +13,7 @@ from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Commit, SequenceError
 from worker_runtime.memory import KvMemory, Parcel, pieces
+from worker_runtime.transfer.nixl import NixlTransport
 from worker_runtime.transfer.peers import CannotMap, Peer, Peers
 from worker_runtime.transfer.prefetch import Lines
 from worker_runtime.transfer.staging import Land, Landed, Staging
@@ -31,6 +32,7 @@ class Puller:
         transport: str,
         timeout_s: float,
         certificates: Certificates | None = None,
+        nixl: NixlTransport | None = None,
     ) -> None:
         self._certificates = certificates
         self._memory = memory
@@ -40,7 +42,8 @@ class Puller:
         # One thread, so that a mapping is never closed under a copy that a cancel left running.
         self._copier = ThreadPoolExecutor(1, "kv-pull")
         self._peers = Peers(memory.pool, self._copier, certificates)
-        self._direct = DirectTransport(memory, timeout_s)
+        self._nixl = nixl
+        self._direct = nixl or DirectTransport(memory, timeout_s)
         self._grpc = GrpcTransport(memory, self._copier, timeout_s)
         self._staging = Staging(memory)
         self._lines = Lines()
@@ -100,6 +103,8 @@ class Puller:
 
     async def close(self) -> None:
         await self._peers.close()
+        if self._nixl:
+            await self._nixl.close()
         await asyncio.to_thread(self._copier.shutdown)
 
     async def _fetch_from(

@@ -13,7 +13,7 @@ from baton.v1 import kv_pb2
 from worker_runtime.memory import KvMemory, Resident, pieces
 from worker_runtime.transfer import frames
 
-_PIECE_BYTES = 4 * 2**20
+_PIECE_BYTES = 2 * 2**20
 
 # One text for every cause, so that a caller without the secret learns nothing.
 _NOT_HELD = "this worker does not hold that KV, or the secret is wrong"
@@ -24,12 +24,14 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class KvService:
     """It takes no lock and never holds up a step: it reads first and checks afterwards."""
 
-    def __init__(self, memory: KvMemory, weights: str) -> None:
+    def __init__(self, memory: KvMemory, weights: str, nixl: kv_pb2.NixlPool | None = None) -> None:
+        self._nixl = nixl
         self._memory = memory
         self._weights = weights
         shared = memory.pool.share()
         self._shared_pool = json.dumps(dict(shared)) if shared else ""
         self._readers = ThreadPoolExecutor(2, "kv-read")
+        frames.keep_buffers_mapped()
 
     def handlers(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
         """As the generated code has them, but that `Read` serializes for itself."""
@@ -60,7 +62,10 @@ class KvService:
         resident = await self._find(wanted, context)
         blocks = self._memory.blocks_between(resident.table, wanted.start, wanted.end)
         return kv_pb2.LocateResponse(
-            pool=self._shared_pool, blocks=blocks, version=resident.version
+            pool=self._shared_pool,
+            blocks=blocks,
+            version=resident.version,
+            nixl=self._nixl if request.nixl else None,
         )
 
     async def Confirm(

@@ -28,12 +28,13 @@ class GrpcTransport:
     """Streams the bytes. It works between any two workers."""
 
     piece_bytes = 16 * 2**20
-    at_once = 4
+    at_once = 2
 
     def __init__(self, memory: KvMemory, copier: Executor, timeout_s: float) -> None:
         self._memory = memory
         self._copier = copier
         self._timeout_s = timeout_s
+        frames.keep_buffers_mapped()
 
     async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
         return partial(self._fetch, peer, wanted)
@@ -80,7 +81,7 @@ class DirectTransport:
         self._timeout_s = timeout_s
 
     async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
-        found = await peer.stub.Locate(self._locating(peer, wanted), timeout=self._timeout_s)
+        found = await peer.stub.Locate(self._locating(wanted), timeout=self._timeout_s)
         blocks_for = self._memory.manager.blocks_for
         if len(found.blocks) != blocks_for(wanted.end - wanted.start):
             raise SequenceError("the source located another number of blocks than was asked for")
@@ -94,7 +95,7 @@ class DirectTransport:
 
         return fetch
 
-    def _locating(self, peer: Peer, wanted: kv_pb2.KvRange) -> kv_pb2.LocateRequest:
+    def _locating(self, wanted: kv_pb2.KvRange) -> kv_pb2.LocateRequest:
         return kv_pb2.LocateRequest(range=wanted)
 
     async def _copy(self, peer: Peer, found: kv_pb2.LocateResponse, blocks: Sequence[int]) -> Any:
