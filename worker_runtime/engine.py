@@ -90,7 +90,7 @@ class PagedEngine(Engine):
         if place.encoder_spans and not self._encoder:
             raise SequenceError("the prompt has encoder spans, and the model has no encoder")
         self._memory.place(sequence)
-        encoded = {} if place.encoder_spans else None
+        encoded: _EncodedSpans | None = {} if place.encoder_spans else None
         self._asked[sequence.attempt] = sampling_of(place.sampling), place.prompt_tokens, encoded
 
     def release(self, sequence: Sequence) -> None:
@@ -109,9 +109,13 @@ class PagedEngine(Engine):
         return lambda: output_of(wait(), slices)
 
     def written(self, work: list[Work]) -> None:
-        mark_written, residents = self._memory.manager.mark_written, self._memory.residents
+        residents = self._memory.residents
         for item in work:
-            mark_written(residents[item.sequence.attempt].table, item.end)
+            table = residents[item.sequence.attempt].table
+            if item.sequence.prefilled:  # a decode writes no shared block
+                table.tokens = item.end
+            else:
+                self._memory.manager.mark_written(table, item.end)
 
     def _slices(self, work: list[Work]) -> list[Slice]:
         """This loop runs once for every token."""
@@ -123,18 +127,17 @@ class PagedEngine(Engine):
             sampling, prompt_tokens, encoded = asked[sequence.attempt]
             if end > len(table.blocks) * block_tokens:
                 manager.grow(table, end)
-            slices.append(
-                Slice(
-                    sequence.token_ids[start:end] if item.fed_from is None else _NOT_KNOWN_YET,
-                    start,
-                    table.blocks,
-                    sampling if item.samples else None,
-                    () if encoded is None else self._encode(item, encoded),
-                    sequence.token_ids,
-                    prompt_tokens,
-                    item.fed_from,
-                )
+            fields = (
+                sequence.token_ids[start:end] if item.fed_from is None else _NOT_KNOWN_YET,
+                start,
+                table.blocks,
+                sampling if item.samples else None,
+                () if encoded is None else self._encode(item, encoded),
+                sequence.token_ids,
+                prompt_tokens,
+                item.fed_from,
             )
+            slices.append(tuple.__new__(Slice, fields))  # Slice() would be a call to Python code
         return slices
 
     def _encode(self, item: Work, ready: _EncodedSpans) -> list[Encoded]:

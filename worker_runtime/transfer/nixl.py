@@ -113,7 +113,7 @@ class NixlTransport(DirectTransport):
         return self._agent.get_xfer_descs(rows, memory_kind(extent))
 
     def _has_arrived(self, handle: Any) -> bool:
-        state = "ERR"
+        state: str = "ERR"
         try:
             state = self._agent.check_xfer_state(handle)
         finally:

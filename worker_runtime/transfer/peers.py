@@ -34,8 +34,8 @@ class Peer:
         self.channel = channel
         self.stub = KvServiceStub(self.channel)
         # Its responses are left as bytes. See frames.py.
-        self.read = channel.unary_stream(
-            "/baton.v1.KvService/Read", kv_pb2.ReadRequest.SerializeToString
+        self.read: grpc.aio.UnaryStreamMultiCallable[kv_pb2.ReadRequest, bytes] = (
+            channel.unary_stream("/baton.v1.KvService/Read", kv_pb2.ReadRequest.SerializeToString)
         )
         self.mappable = True
         self.on_close: list[Callable[[], None]] = []
