@@ -2,21 +2,27 @@
 
 import itertools
 
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+import pytest
 
-from baton import tracing
 from baton.v1 import worker_pb2 as pb
+from tests.support.collector import Collector
 from tests.support.server_rig import until
 from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
 
 PROMPT = list(range(50))
-SAMPLED, UNSAMPLED = (f"00-{7:032x}-{9:016x}-{flags}" for flags in ("01", "00"))
+TRACE_ID, PARENT_ID = f"{7:032x}", f"{9:016x}"
+SAMPLED, UNSAMPLED = (f"00-{TRACE_ID}-{PARENT_ID}-{flags}" for flags in ("01", "00"))
 
 
-async def test_each_chunk_copy_and_run_of_decoding_is_one_span(monkeypatch):
-    exporter = InMemorySpanExporter()
-    monkeypatch.setattr(tracing, "_exporter", lambda: exporter)
-    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+@pytest.fixture
+def collector(monkeypatch):
+    with Collector() as listening:
+        for name, value in listening.env.items():
+            monkeypatch.setenv(name, value)
+        yield listening
+
+
+async def test_each_chunk_copy_and_run_of_decoding_is_one_span(collector):
     async with ScriptedScheduler() as scheduler:
         source, worker = await scheduler.toy("source"), await scheduler.toy("destination")
         source.order(place(1, PROMPT, traceparent=SAMPLED), batch((1, 0, 20)), batch((1, 20, 50)))
@@ -29,11 +35,11 @@ async def test_each_chunk_copy_and_run_of_decoding_is_one_span(monkeypatch):
             await worker.until(lambda tokens=tokens: len(worker.tokens[2]) == tokens)
         source.order(pb.Order(release=1))
         worker.order(pb.Order(swap_out=2), pb.Order(swap_in=2), grant(2))
-        await until(lambda: len(exporter.get_finished_spans()) >= 9)
+        await until(lambda: len(collector.spans[TRACE_ID]) >= 9)
 
-    spans = sorted(exporter.get_finished_spans(), key=lambda span: span.end_time)
-    assert {(span.context.trace_id, span.parent.span_id) for span in spans} == {(7, 9)}
-    assert len({span.context.span_id for span in spans}) == 9
+    spans = sorted(collector.spans[TRACE_ID], key=lambda span: span.end_ns)
+    assert (list(collector.spans), {span.parent_id for span in spans}) == ([TRACE_ID], {PARENT_ID})
+    assert len({span.span_id for span in spans}) == 9
     parts = [span for span in spans if span.name != "worker.attempt"]
     assert [
         (s.attributes["baton.worker"], s.name, s.attributes["baton.tokens"]) for s in parts
@@ -46,6 +52,6 @@ async def test_each_chunk_copy_and_run_of_decoding_is_one_span(monkeypatch):
         ("destination", "worker.swap_in", 7),
         ("destination", "worker.decode", 15),
     ]
-    assert all(a.start_time < b.start_time for a, b in itertools.pairwise(parts))
+    assert all(a.start_ns < b.start_ns for a, b in itertools.pairwise(parts))
     outcomes = {s.attributes["baton.outcome"] for s in spans if s not in parts}
     assert outcomes == {"released", "finished"}
