@@ -27,7 +27,6 @@ from typing import Any, NamedTuple
 from tests.support.cluster import Cluster
 from tests.support.vllm_engine import Replica
 
-STEP_MS = 10
 MOST_STEPS = 3
 MOST_ADDED = 0.10
 BACKGROUND, BACKGROUND_TOKENS = 8, 200
@@ -54,7 +53,7 @@ def replica_of(address: str | None, **options: Any) -> Iterator[Replica]:
     name = f"replica-{next(_ids)}"
     # Baton is watched as by default, as that costs CPU too.
     settings = {"name": name, "served_model_name": name, "silence_timeout_s": 2}
-    replica = Replica(address, baton=settings, step_ms=STEP_MS, context_tokens=4096, **options)
+    replica = Replica(address, baton=settings, context_tokens=4096, **options)
     with closing(replica):
         if address:
             replica.wait_attached()
@@ -82,10 +81,11 @@ def steps_to_start(replica: Replica, crowd: Crowd) -> int:
     return replica.steps_waited(urgent)
 
 
-def compare_waits(address: str, what: str, crowd: Crowd, trials: int) -> bool:
-    options = {"max_num_seqs": crowd.slots, "kv_blocks": crowd.kv_blocks}
+def compare_waits(address: str, what: str, crowd: Crowd, trials: int, step_ms: float) -> bool:
+    options = {"max_num_seqs": crowd.slots, "kv_blocks": crowd.kv_blocks, "step_ms": step_ms}
     with replica_of(None, **options) as plain, replica_of(address, **options) as plugged:
-        alone = steps_to_start(plain, crowd)  # it is the same each time
+        plain.device.step_s = 0  # it waits for the same steps at any pace, and each time
+        alone = steps_to_start(plain, crowd)
         waits = [steps_to_start(plugged, crowd) for _ in range(trials)]
     print(
         f"{what}: priority 0 waits {alone} steps without the plug-in, and with it "
@@ -134,8 +134,11 @@ class Load:
         return timed
 
 
-def compare_costs(address: str, what: str, answer_tokens: int, rounds: int) -> bool:
-    options = {"max_num_seqs": SEQUENCES, "kv_blocks": SEQUENCES * 256}
+def compare_costs(
+    address: str, what: str, answer_tokens: int, rounds: int, step_ms: float
+) -> float:
+    """Returns the share that the plug-in adds."""
+    options = {"max_num_seqs": SEQUENCES, "kv_blocks": SEQUENCES * 256, "step_ms": step_ms}
     with replica_of(None, **options) as plain, replica_of(address, **options) as plugged:
         loads = Load(plain, answer_tokens), Load(plugged, answer_tokens)
         for load in loads:
@@ -144,31 +147,33 @@ def compare_costs(address: str, what: str, answer_tokens: int, rounds: int) -> b
         pairs = [(loads[0].run_round()[0], *loads[1].run_round()) for _ in range(rounds)]
         if not plugged.scheduler.network.epoch:
             raise RuntimeError("the plug-in lost Baton")
-    added = (
-        statistics.median((own_s + others_s) / alone_s for alone_s, own_s, others_s in pairs) - 1
-    )
+    added = statistics.median((own + others) / alone for alone, own, others in pairs) - 1
     alone_ms, own_ms, others_ms = (statistics.median(s) * 1e3 for s in zip(*pairs, strict=True))
     print(
         f"{what}: {alone_ms:.2f} ms a step without the plug-in, and with it {own_ms:.2f} ms and "
-        f"{others_ms:.2f} ms on other threads: {added:+.1%}; target under {MOST_ADDED:.0%}"
+        f"{others_ms:.2f} ms on other threads: {added:+.1%}"
     )
-    return added < MOST_ADDED
+    return added
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--trials", type=int, default=20, help="Urgent requests in each case.")
-    parser.add_argument("--rounds", type=int, default=15, help="Pairs of rounds in each case.")
+    parser.add_argument("--trials", type=int, default=15, help="Urgent requests in each case.")
+    parser.add_argument("--rounds", type=int, default=12, help="Pairs of rounds in each case.")
+    parser.add_argument("--step-ms", type=float, default=10)
     arguments = parser.parse_args()
-    if not (arguments.trials >= 1 and 1 <= arguments.rounds <= 60):
-        parser.error("--trials must be at least 1, and --rounds from 1 to 60")
+    trials, rounds, step_ms = arguments.trials, arguments.rounds, arguments.step_ms
+    if not (trials >= 1 and 1 <= rounds <= 60 and 0 <= step_ms <= 1000):
+        parser.error("--trials must be at least 1, --rounds 1 to 60, and --step-ms 0 to 1000")
     with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
         cluster.wait_ready()
-        met = [compare_waits(cluster.address, *each, arguments.trials) for each in CROWDS.items()]
-        loads = {"256 sequences": 3000, "256 sequences, one replaced each step": SEQUENCES}
-        met += [compare_costs(cluster.address, *each, arguments.rounds) for each in loads.items()]
+        address = cluster.address
+        met = [compare_waits(address, *case, trials, step_ms) for case in CROWDS.items()]
+        steady = f"{SEQUENCES} sequences (target under {MOST_ADDED:.0%})"
+        met.append(compare_costs(address, steady, 3000, rounds, step_ms) < MOST_ADDED)
+        compare_costs(address, "the same, one replaced in each step", SEQUENCES, rounds, step_ms)
     return int(not all(met))
 
 

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 
 COUNT_EVERY_S = 0.05
 MAX_ANNOUNCED = 1000  # in one report
-# Arrivals that are closer together than this share the report that follows the next step.
-_BURST_S = 0.001
+# A message costs more than all else here. So an arrival this soon after another gets no report of
+# its own, and goes with the next step's.
+_BURST_S = 0.025
 # An engine whose requests are all held goes round its loop with nothing to do. This slows it down.
 _NAP_S = 0.002
 
@@ -67,7 +68,7 @@ class Agent:
         self._by_id: dict[str, _Own] = {}
         self._by_handle: dict[int, _Own] = {}
         self._idle_since_s: float | None = None
-        self._counted_s = self._sent_s = 0.0
+        self._counted_s = self._arrived_s = 0.0
         self._begin(None)
 
     def _begin(self, epoch: Epoch | None) -> None:
@@ -92,7 +93,8 @@ class Agent:
             self._engine.hold([request])
         self._announce(own)
         # An engine takes arrivals during a step, so the answer can be here before the next.
-        if time.monotonic() - self._sent_s > _BURST_S:
+        last_s, self._arrived_s = self._arrived_s, time.monotonic()
+        if self._arrived_s - last_s > _BURST_S:
             self._send()
 
     def end(self, request_id: str, *, finished: bool) -> None:
@@ -241,5 +243,4 @@ class Agent:
         report.own.output_tokens.extend(list(self._counts.values()))
         report.own.events.extend(self._events)
         self._announced, self._counts, self._events = [], {}, []
-        self._sent_s = time.monotonic()
         self._epoch.send(report)

@@ -31,18 +31,23 @@ def from_xargs(xargs: Mapping[str, object] | None) -> pb.OwnRequest:
             labels.tenant = str(value)
         elif key in ("baton_ttft_slo_ms", "baton_tpot_slo_ms"):
             setattr(labels, key.removeprefix(_PREFIX), _duration_ms(key, value))
+        elif key in ("baton_traceparent", "baton_tracestate"):
+            setattr(labels, key.removeprefix(_PREFIX), trace_header(xargs, key))
         elif key.startswith(_PREFIX):
             raise LabelError(
                 f"vllm_xargs has an unknown key that begins with {_PREFIX}; the keys are "
-                "baton_tenant, baton_ttft_slo_ms and baton_tpot_slo_ms"
+                "baton_tenant, baton_ttft_slo_ms, baton_tpot_slo_ms, baton_traceparent and "
+                "baton_tracestate"
             )
     return labels
 
 
-def trace_header(headers: Mapping[str, str] | None, name: str) -> str:
+def trace_header(headers: Mapping[str, object] | None, name: str) -> str:
     """Empty if it cannot be valid, as the W3C's rule is to ignore such a header."""
     value = (headers or {}).get(name, "")
-    return value if len(value) <= _MAX_HEADER_CHARS and re.fullmatch(r"[ -~]*", value) else ""
+    if not isinstance(value, str) or len(value) > _MAX_HEADER_CHARS:
+        return ""
+    return value if re.fullmatch(r"[ -~]*", value) else ""
 
 
 def public_id(request_id: str) -> str:

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 
 import grpc
+import uvloop
 
 from baton.channels import open_channel
 from baton.errors import StartupError
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 RETRY_REFUSED_S = 30.0
 _LOOK_FOR_WELCOME_S = 0.02
 _GOODBYE_S = 0.5
+_SETTLE_S = 0.05  # gRPC tells the loop of a cancelled call's end a moment later
 _NO_ANSWER = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
 
 
@@ -52,7 +54,7 @@ class Network:
         self._link = _Link(self._target, self)
         self._newest = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._silent: asyncio.Future[None] = self._loop.create_future()
         self._task = self._loop.create_task(self._stay_attached())
         self._thread = threading.Thread(target=self._run, name="baton-network", daemon=True)
@@ -79,6 +81,7 @@ class Network:
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(asyncio.wait([self._task]))
+            runner.run(asyncio.sleep(_SETTLE_S))
 
     def _leave(self) -> None:
         self._loop.call_later(_GOODBYE_S if self._link.leave() else 0, self._task.cancel)

@@ -36,3 +36,8 @@ def test_a_header_that_cannot_be_valid_is_ignored():
     headers = {"good": "00-ab", "long": "a" * 513, "odd": "\ud800"}
     found = [labels.trace_header(headers, name) for name in (*headers, "absent")]
     assert found == ["00-ab", "", "", ""]
+
+
+def test_a_trace_context_may_come_in_the_body():
+    xargs = {"baton_traceparent": "00-ab", "baton_tracestate": 7}
+    assert labels.from_xargs(xargs) == pb.OwnRequest(traceparent="00-ab")

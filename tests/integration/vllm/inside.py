@@ -161,13 +161,15 @@ def test_a_tenants_quota_holds_across_replicas(start, cluster, model):
     slowly(first)
     small = {"baton_tenant": "small"}
     (running,) = fill(first, 1, xargs=small)
-    held = second.submit("held", 40, 600, xargs=small)
+    held = second.submit("held", 40, 600, xargs=small, priority=10)
     wait_until(lambda: state_of(cluster, model, "held") == "queued")
     assert_right(second, second.submit("other", 40, 20, xargs={"baton_tenant": "other"}))
     assert not held.token_ids
     assert second.call(second.scheduler.get_request_counts) == (0, 1)
+    assert_right(second, second.submit("urgent", 500, 5, xargs=small))
     assert_right(first, running)
     assert_right(second, held)
+    assert preemptions([running]) == 1  # for a request on the other replica
 
 
 def test_an_urgent_request_preempts_on_its_own_replica_only(start):
