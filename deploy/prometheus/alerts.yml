@@ -30,7 +30,7 @@ groups:
   - name: baton
     rules:
       - alert: BatonSchedulerDown
-        # A standby has no metrics, so this is about all the schedulers of a job.
+        # A standby has no such series, so this is about all the schedulers of a job.
         expr: |
           count by (job) (last_over_time(baton_loop_lag_seconds_count[1h]))
             unless count by (job) (baton_loop_lag_seconds_count)

@@ -90,10 +90,9 @@ async def running(
         app = probes.http_app(fleet)
         app.router.add_get("/metrics", Scrapes(meter, access).answer)
         http_port = await stack.enter_async_context(_http(settings, app, https))
+        views = InsightService(insight, desk, census)
         grpc_port = await stack.enter_async_context(
-            _grpc(
-                settings, desk, fleet, workers, InsightService(insight, desk, census), certificates
-            )
+            _grpc(settings, desk, fleet, workers, views, certificates)
         )
         current, apply = Reloadable(core, access.keyring), partial(_take_on, desk, workers)
         reloader = Reloader(settings, current, source, certificates, apply)
@@ -154,7 +153,7 @@ async def _grpc(
     desk: Desk,
     fleet: Fleet,
     workers: WorkerService,
-    insight: InsightService,
+    views: InsightService,
     certificates: Certificates | None,
 ) -> AsyncIterator[int]:
     server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
@@ -162,7 +161,7 @@ async def _grpc(
     services = {
         scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"]: clients,
         worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: workers,
-        insight_pb2.DESCRIPTOR.services_by_name["InsightService"]: insight,
+        insight_pb2.DESCRIPTOR.services_by_name["InsightService"]: views,
     }
     for service, servicer in services.items():
         rpc.register(server, service, servicer, desk.access)

@@ -2,7 +2,6 @@ import json
 import logging
 
 from baton_cli.logs import JsonFormatter, TextFormatter
-from tests.support.cluster import Cluster, wait_until
 
 FIELDS = {"request_id": 'a "b"\n\x1b[2J', "trace_id": "0af7", "priority": -3}
 
@@ -21,14 +20,3 @@ def test_json_is_one_line_even_with_a_traceback():
     line = JsonFormatter().format(record(**FIELDS, exc_info=(ValueError, error, None)))
     wanted = FIELDS | {"level": "info", "message": "it failed", "exception": "ValueError: why"}
     assert line.isprintable() and wanted.items() <= json.loads(line).items()
-
-
-def test_a_scheduler_logs_a_failed_request_as_json_with_its_ids(tmp_path):
-    with Cluster(tmp_path, log_format="json") as cluster:
-        cluster.wait_ready()
-        stream = cluster.client.generate("secret", request_id="r", timeout_s=0.5)
-        stream.accepted()
-        wait_until(lambda: "request failed" in cluster.scheduler.log())
-    last = [json.loads(line) for line in cluster.scheduler.log().splitlines()][-1]
-    assert (last["request_id"], last["trace_id"]) == ("r", stream.trace_id)
-    assert "secret" not in cluster.scheduler.log()

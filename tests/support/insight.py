@@ -10,9 +10,18 @@ from scheduler_svc.server.insight.story import Story
 
 def story(**values) -> Story:
     usual = dict.fromkeys(Story._fields, 0) | {
-        "request_id": "r", "tenant": "", "model": "m", "lobby_wait": "", "last_wait": "",
-        "ids": TraceIds(1, 2, 0, True), "end_s": 1.0, "ending": LENGTH,
-        "history": (), "victims": (), "ttft_ms": None, "tpot_ms": None,
+        "request_id": "r",
+        "tenant": "",
+        "model": "m",
+        "lobby_wait": "",
+        "last_wait": "",
+        "ids": TraceIds(1, 2, 0, True),
+        "end_s": 1.0,
+        "ending": LENGTH,
+        "history": (),
+        "victims": (),
+        "ttft_ms": None,
+        "tpot_ms": None,
     }
     return Story(**usual | values)
 

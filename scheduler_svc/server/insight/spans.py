@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from baton.otlp import Value
 from baton.tracing import Attributes, Span, TraceIds
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.reasons import Displaced, Preempted, Wait
 from scheduler_svc.server.errors import printable
 from scheduler_svc.server.insight.phases import QUEUE, Phase, phases_of
@@ -31,9 +32,11 @@ def asked(job: Job) -> _Values:
         "gen_ai.request.model": ask.model or (job.model.name if job.model else ""),
         "gen_ai.request.max_tokens": ask.max_tokens,
         "gen_ai.request.top_k": ask.top_k,
+        "gen_ai.request.presence_penalty": ask.penalties.presence,
+        "gen_ai.request.frequency_penalty": ask.penalties.frequency,
         "gen_ai.response.model": job.model.name if job.model and job.request else "",
     }
-    if method != "Attach":  # an engine does not say how its own requests are sampled
+    if Feature.TOKENS in ask.needs:  # how any other is sampled is between it and its engine
         call["gen_ai.request.temperature"] = ask.temperature
         call["gen_ai.request.top_p"] = ask.top_p
         call["gen_ai.request.seed"] = ask.seed
@@ -72,8 +75,8 @@ def _answered(story: Story) -> _Values:
         "baton.tenant": story.tenant,
         "baton.ttft_slo_ms": story.ttft_slo_ms,
         "baton.tpot_slo_ms": story.tpot_slo_ms,
-        "baton.ttft_ms": story.ttft_ms,
-        "baton.tpot_ms": story.tpot_ms,
+        "baton.ttft_ms": round(story.ttft_ms or 0, 3),
+        "baton.tpot_ms": round(story.tpot_ms or 0, 3),
         "baton.missed": story.missed,
         "baton.resumed": story.resumed,
         "baton.observed": story.observed,
@@ -122,8 +125,8 @@ def _preemption(reason: Preempted, cost_ms: float) -> _Values:
         "baton.preemption.winner.priority": reason.winner.priority,
         "baton.preemption.short_blocks": reason.short_blocks,
         "baton.preemption.for_growth": reason.for_growth,
-        "baton.preemption.cost_ms": cost_ms,
-        **{f"baton.preemption.predicted_ms.{mode}": ms for mode, ms in reason.costs_ms.items()},
+        "baton.preemption.cost_ms": round(cost_ms, 3),
+        **{f"baton.preemption.predicted_ms.{m}": round(ms, 6) for m, ms in reason.costs_ms.items()},
     }
 
 
@@ -132,9 +135,9 @@ def _events(phase: Phase) -> Iterator[tuple[float, str, Attributes]]:
         yield record.at_s, "baton.note", {"baton.reason": printable(str(record.reason))}
     for victim in phase.victims:
         values: _Values = {
-            "baton.preemption.mode": str(victim.how.mode),
-            "baton.preemption.victim.id": victim.request.id,
-            "baton.preemption.victim.priority": victim.request.priority,
+            "baton.victim.mode": str(victim.how.mode),
+            "baton.victim.id": victim.request.id,
+            "baton.victim.priority": victim.request.priority,
         }
         yield victim.at_s, "baton.displaced", values
 

@@ -14,6 +14,8 @@ from scheduler_svc.server.job import Job
 # Their clients resume them, and that is when their answers count.
 CUT_OFF = (StatusCode.UNAVAILABLE, StatusCode.ABORTED)
 
+_UNANNOUNCED = "its engine had not yet told Baton of it"
+
 
 class Victim(NamedTuple):
     """A preemption, as its winner saw it."""
@@ -104,7 +106,7 @@ def story_of(job: Job, now_s: float, last_wait: str = "", victims: Sequence[Vict
         ending,
         request.history if request else (),
         victims,
-        job.lobby_wait,
+        _UNANNOUNCED if request and request.home else job.lobby_wait,
         last_wait,
         ttft_ms,
         tpot_ms,

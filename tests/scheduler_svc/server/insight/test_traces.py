@@ -6,7 +6,8 @@ import json
 import pytest
 
 from tests.support.collector import Collector
-from tests.support.server_rig import ask, serving
+from tests.support.echo_worker import hello
+from tests.support.server_rig import ask, serving, until
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -182,6 +183,26 @@ async def test_a_callers_trace_is_continued_and_a_start_overrides_its_calls(coll
     assert root.trace_state == "vendor=1"
     assert unsampled.ended.trace_id == "1" * 32 not in collector.spans
     assert worker.places[0].traceparent == ""
+
+
+async def test_an_engines_own_request_is_traced_and_says_if_orders_were_only_observed(collector):
+    greeting = hello("vllm")
+    greeting.abilities.CopyFrom(type(greeting.abilities)(self_paced=True))
+    own = {"handle": 1, "request_id": "own", "prompt_tokens": 8, "age_ms": 250, "observed": True}
+    async with serving() as rig:
+        engine = rig.attach(greeting)
+        await until(lambda: engine.welcome)
+        engine.send(report={"own": {"announced": [own | {"traceparent": PARENT}]}})
+        await rig.reach("own", "prefilling")
+        end = {"handle": 1, "kind": "OWN_EVENT_KIND_FINISHED"}
+        engine.send(report={"own": {"handles": [1], "output_tokens": [3], "events": [end]}})
+        trace = await asyncio.to_thread(collector.wait_for, PARENT.split("-")[1])
+    trace.assert_tiled()
+    assert reasons(trace)[0] == "its engine had not yet told Baton of it"
+    assert all(span.attributes["baton.observed"] for span in trace.spans)
+    root = trace.root.attributes
+    assert (root["rpc.method"], root["gen_ai.usage.output_tokens"]) == ("Attach", 3)
+    assert root["baton.ttft_ms"] >= 250 and "gen_ai.request.seed" not in root
 
 
 async def test_requests_finish_while_the_collector_hangs(collector):

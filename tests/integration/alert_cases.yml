@@ -1,0 +1,105 @@
+# For `promtool test rules`. The model "well" is beside each sick one, and must raise nothing.
+rule_files: [../../deploy/prometheus/alerts.yml]
+tests:
+  - name: requests
+    interval: 1m
+    input_series:
+      - {series: 'baton_requests_total{model="m", status="ok"}', values: 0+80x20}
+      - {series: 'baton_requests_total{model="m", status="internal"}', values: 0+10x20}
+      - {series: 'baton_requests_total{model="m", status="resource_exhausted"}', values: 0+10x20}
+      - {series: 'baton_requests_total{model="well", status="ok"}', values: 0+99x20}
+      - {series: 'baton_requests_total{model="well", status="cancelled"}', values: 0+50x20}
+      - {series: 'baton_requests_total{model="well", status="internal"}', values: 0+1x20}
+      - {series: 'baton_requests_total{model="well", status="resource_exhausted"}', values: 0x5 9x15}
+      - {series: 'baton_targets_total{model="m", priority="0", latency="ttft", result="met"}', values: 0+75x20}
+      - {series: 'baton_targets_total{model="m", priority="0", latency="ttft", result="missed"}', values: 0+25x20}
+      - {series: 'baton_targets_total{model="well", priority="0", latency="ttft", result="met"}', values: 0+99x20}
+      - {series: 'baton_targets_total{model="well", priority="0", latency="ttft", result="missed"}', values: 0+1x20}
+      - {series: 'baton_queue_age_seconds{model="m", priority="5"}', values: 0+60x20}
+      - {series: 'baton_queue_age_seconds{model="well", priority="5"}', values: 20x20}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: BatonRequestsFailing}
+      - eval_time: 15m
+        alertname: BatonRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m}
+            exp_annotations: {summary: 10% of the requests for m fail or time out.}
+      - eval_time: 15m
+        alertname: BatonQueueFull
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: Requests for m are refused because a queue is full.}
+      - eval_time: 15m
+        alertname: BatonTargetsMissed
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, priority: "0", latency: ttft}
+            exp_annotations: {summary: 25% of the requests for m at priority 0 miss their ttft target.}
+      - eval_time: 15m
+        alertname: BatonLongWait
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, priority: "5"}
+            exp_annotations: {summary: A request for m at priority 5 has waited 15m 0s.}
+
+  - name: workers
+    interval: 1m
+    input_series:
+      - {series: 'baton_ready{model="m"}', values: 0x40}
+      - {series: 'baton_ready{model="well"}', values: 1x33 0 1x6}
+      - {series: 'baton_workers{model="m", role="decode", health="healthy"}', values: 2x40}
+      - {series: 'baton_workers{model="m", role="decode", health="stalled"}', values: 1x40}
+      - {series: 'baton_workers_wanted{model="m", role="decode"}', values: 5x40}
+      - {series: 'baton_workers{model="well", role="mixed", health="healthy"}', values: 0x40}
+      - {series: 'baton_workers_wanted{model="well", role="mixed"}', values: 4x40}
+      - {series: 'baton_prefilled_tokens_total{model="m"}', values: 0+1000x40}
+      - {series: 'baton_wasted_tokens_total{model="m"}', values: 0+500x40}
+      - {series: 'baton_prefilled_tokens_total{model="well"}', values: 0x40}
+      - {series: 'baton_wasted_tokens_total{model="well"}', values: 0x40}
+      - {series: 'baton_transfer_seconds_count{model="m", kind="pull"}', values: 0+30x40}
+      - {series: 'baton_transfer_seconds_count{model="m", kind="failed_pull"}', values: 0+10x40}
+      - {series: 'baton_transfer_seconds_count{model="m", kind="swap_out"}', values: 0+900x40}
+    alert_rule_test:
+      - eval_time: 34m
+        alertname: BatonModelNotReady
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m}
+            exp_annotations: {summary: The workers of m cannot serve a request from start to end.}
+      - eval_time: 35m
+        alertname: BatonTooFewWorkers
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, role: decode}
+            exp_annotations: {summary: m wants 3 more decode workers.}
+      - eval_time: 35m
+        alertname: BatonWorkerStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, role: decode}
+            exp_annotations: {summary: A decode worker of m is connected and makes no progress.}
+      - eval_time: 35m
+        alertname: BatonWorkWasted
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: 50% of the prefill for m is done twice.}
+      - eval_time: 35m
+        alertname: BatonTransfersFailing
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: 25% of the KV pulls for m fail.}
+
+  - name: schedulers
+    interval: 1m
+    input_series:
+      - {series: 'baton_loop_lag_seconds_count{job="gone", instance="a"}', values: 0+600x5 stale}
+      - {series: 'baton_loop_lag_seconds_count{job="well", instance="a"}', values: 0+600x5 stale}
+      - {series: 'baton_loop_lag_seconds_count{job="well", instance="b"}', values: _x6 0+600x15}
+      - {series: 'baton_loop_lag_seconds_bucket{job="slow", le="0.1"}', values: 0+0x20}
+      - {series: 'baton_loop_lag_seconds_bucket{job="slow", le="+Inf"}', values: 0+600x20}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: BatonSchedulerDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: gone}
+            exp_annotations: {summary: No scheduler of gone can be scraped.}
+      - eval_time: 15m
+        alertname: BatonSchedulerLagging
+        exp_alerts:
+          - exp_labels: {severity: warning, job: slow}
+            exp_annotations: {summary: "The scheduler runs 100ms late, and so do the tokens that it relays."}
