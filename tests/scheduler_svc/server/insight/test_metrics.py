@@ -20,7 +20,7 @@ from tests.support.server_rig import ask, serving, until
 async def scraped(rig, condition):
     async def look():
         now = await scrape(rig)
-        return now if condition(now) else None
+        return now if condition(now) else await asyncio.sleep(0.05)
 
     return await until(look)
 
@@ -85,8 +85,9 @@ async def test_a_backlog_raises_the_workers_wanted_and_a_blocked_loop_shows_as_l
         await rig.worker("d", "decode", max_sequences=1, steps=0)
         await rig.many().start(*[ask(b"a")] * 200)
         time.sleep(0.3)  # noqa: ASYNC251
-        now = await scraped(rig, lambda now: now.sum("baton_workers_wanted", role="decode") > 1)
-    assert now.sum("baton_waiting_requests") + now.sum("baton_running_requests") == 200
+        await scraped(rig, lambda now: now.sum("baton_workers_wanted", role="decode") > 1)
+        now = await scraped(rig, lambda now: now.sum("baton_waiting_requests") == 199)
+    assert now.sum("baton_running_requests") == 1
     assert now.sum("baton_loop_lag_seconds_sum") >= 0.19
 
 
