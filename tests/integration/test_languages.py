@@ -36,7 +36,7 @@ def built(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.add_pair(toy_step_ms=5)
+        cluster.add_pair(toy_step_ms=15)  # so that a long answer can be cut off
         cluster.wait_ready()
         yield cluster
 
@@ -117,8 +117,8 @@ def test_grpcurl_lists_the_service_and_generates(cluster):
     request = json.dumps({"prompt": PROMPT, "priority": 3, "sampling": {"max_tokens": 16}})
     out = grpcurl("-d", request, cluster.address, "baton.v1.SchedulerService/Generate")
     responses = json.loads("[" + out.replace("\n}\n{", "},{") + "]")
-    assert [token for r in responses for token in r.get("tokenIds", [])] == list(ANSWER[:16])
-    assert responses[-1]["finishReason"] == "FINISH_REASON_LENGTH"
+    assert [token for r in responses for token in r.get("token_ids", [])] == list(ANSWER[:16])
+    assert responses[-1]["finish_reason"] == "FINISH_REASON_LENGTH"
 
 
 def test_the_node_worker_conforms(built):

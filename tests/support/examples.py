@@ -11,9 +11,10 @@ NODE_MODULES = TOOLS / "languages/node_modules"
 
 # Unoptimized, gRPC compiles in two thirds of the time.
 _GO_ROOTS = ("google.golang.org", "golang.org", "github.com", "baton")
-_GO_ENV = {
-    "GOCACHE": str(TOOLS / "languages/go-cache"),
-    "GOFLAGS": " ".join(f"'-gcflags={root}/...=-N -l -dwarf=false'" for root in _GO_ROOTS),
+_COMMANDS = {
+    "node": ["npm", "run", "generate"],
+    "go": ["./build.sh", *(f"-gcflags={root}/...=-N -l -dwarf=false" for root in _GO_ROOTS)],
+    "cpp": ["./build.sh"],
 }
 
 
@@ -30,9 +31,7 @@ def build(language: str, folder: Path) -> Path:
     shutil.copytree(ROOT / "protos", folder / "protos")
     if language == "node":
         (here / "node_modules").symlink_to(tool(NODE_MODULES))
-    command = ["npm", "run", "generate"] if language == "node" else ["./build.sh"]
-    done = subprocess.run(
-        command, cwd=here, env=os.environ | _GO_ENV, capture_output=True, text=True
-    )
+    env = os.environ | {"GOCACHE": str(TOOLS / "languages/go-cache")}
+    done = subprocess.run(_COMMANDS[language], cwd=here, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return here
