@@ -5,7 +5,7 @@ build/tools/vllm/bin/python -m pytest tests/integration/vllm/inside.py -k observ
 
 import gc
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import count
 from types import SimpleNamespace
 
@@ -52,9 +52,10 @@ def start(cluster, model, monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda *_: 0)  # each engine would go through the whole heap
     with ExitStack() as stack:
 
-        def start(name="a", *, baton=None, **options):
+        def start(name="a", *, baton=None, by_hand=False, **options):
             settings = {"name": f"{model}-{name}", "served_model_name": model} | (baton or {})
-            replica = stack.enter_context(Replica(cluster.address, baton=settings, **options))
+            replica = Replica(cluster.address, baton=settings, **options)
+            stack.enter_context(closing(replica) if by_hand else replica)
             replica.wait_attached()
             return replica
 
@@ -107,6 +108,19 @@ def test_an_urgent_request_takes_a_slot_and_its_victim_survives(start, cluster, 
     assert_right(replica, urgent, *lows)
     assert preemptions(lows) == cluster.state(model).preemptions == 1
     cluster.wait_idle(model)
+
+
+@pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"kv_blocks": 4 * 44}], ids=["slots", "kv"])
+def test_it_waits_two_steps_if_baton_answers_within_a_step(start, room):
+    replica = start(by_hand=True, **room)
+    lows = [replica.submit(f"low-{index}", 500, 200, priority=10) for index in range(4)]
+    wait_until(lambda: replica.step() or all(low.token_ids for low in lows))
+    replica.submit("urgent", 1000, 2)
+    for _ in range(2):
+        replica.step()
+        wait_until(lambda: replica.scheduler.network.epoch.orders, "Baton's answer")
+    replica.step()
+    assert replica.steps_waited("urgent") == 2
 
 
 def test_without_the_plug_in_it_waits_for_an_answer_to_end():
