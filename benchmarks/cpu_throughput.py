@@ -21,6 +21,7 @@ import transformers
 from baton.client import Client
 
 Prompts = list[list[int]]
+Side = Callable[[Prompts, int], Prompts]  # takes the prompts, and the length of their answers
 
 
 @contextlib.contextmanager
@@ -37,19 +38,19 @@ def cluster(flags: list[str]) -> Iterator[Client]:
             up.terminate()
 
 
-def through_baton(client: Client, output_tokens: int) -> Callable[[Prompts], Prompts]:
-    def answer(prompts: Prompts) -> Prompts:
+def through_baton(client: Client) -> Side:
+    def answer(prompts: Prompts, output_tokens: int) -> Prompts:
         streams = [client.generate(p, max_tokens=output_tokens, ignore_eos=True) for p in prompts]
         return [stream.result().token_ids for stream in streams]
 
     return answer
 
 
-def through_transformers(name: str, output_tokens: int) -> Callable[[Prompts], Prompts]:
+def through_transformers(name: str) -> Side:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     model.generation_config.eos_token_id = None
 
-    def answer(prompts: Prompts) -> Prompts:
+    def answer(prompts: Prompts, output_tokens: int) -> Prompts:
         ids = torch.tensor(prompts)
         with torch.inference_mode():
             out = model.generate(
@@ -69,15 +70,15 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--input-tokens", type=int, default=64)
     parser.add_argument("--output-tokens", type=int, default=64)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=2)
     args, up_flags = parser.parse_known_args()
     flags = [f"--model={args.model}", "--device=cpu", "--dtype=float32", "--log-level=warning"]
 
     rng = random.Random(0)
     with cluster(flags + up_flags) as client:
         sides = {
-            "baton": through_baton(client, args.output_tokens),
-            "transformers": through_transformers(args.model, args.output_tokens),
+            "baton": through_baton(client),
+            "transformers": through_transformers(args.model),
         }
         vocab_size = client.cluster().models[0].vocab_size
         rates: dict[str, list[float]] = {name: [] for name in sides}
@@ -90,7 +91,7 @@ def main() -> None:
             answers = {}
             for name in sorted(sides, reverse=repeat % 2 == 1):
                 started_s = time.perf_counter()
-                answers[name] = sides[name](prompts)
+                answers[name] = sides[name](prompts, args.output_tokens if repeat else 2)
                 rates[name].append(sum(map(len, answers[name])) / (time.perf_counter() - started_s))
             equal += sum(ours == theirs for ours, theirs in zip(*answers.values(), strict=True))
 

@@ -3,24 +3,23 @@
     python benchmarks/step_times.py                                  # Llama 3 8B, on an 80 GB GPU
     python benchmarks/step_times.py --model FOLDER --shrink 64       # anywhere
 
-Weights are random. Baton's time is all of `Backend.step`: metadata, sampling and the wait for the
-tokens. The baseline has no host work and no paging, and on a GPU it is replayed from a CUDA graph.
+Weights are random. Baton's time is from one step's tokens to the next one's, with each step
+launched while the last runs, as a worker does. It includes metadata, sampling and the copies.
+"Alone" is one step from its launch to its tokens, on an idle device.
 """
 
 import argparse
-import functools
+import gc
+import logging
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
+from benchmarks.plain_model import Bench, PlainModel
 from worker_runtime.backend import LoadError, Sampling, Slice
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.loader import load_backend
@@ -48,107 +47,36 @@ class Point(NamedTuple):
         return -(-self.length // BLOCK_TOKENS)
 
 
-POINTS = [
-    Point(1, 1, 1024),
-    Point(64, 1, 1024),
-    Point(256, 1, 1024),
-    Point(1, 2048, 2048),
-    Point(1, 2048, 16384 + 2048),
-]
+# With the most times the floor that each should take.
+TARGETS = {
+    Point(1, 1, 1024): 1.2,
+    Point(64, 1, 1024): 1.2,
+    Point(256, 1, 1024): 1.2,
+    Point(1, 2048, 2048): 1.2,
+    Point(1, 2048, 16384 + 2048): 1.35,
+}
 
 
-class Bench(NamedTuple):
-    config: ModelConfig
-    device: torch.device
-    dtype: torch.dtype
-
-    def noise(self, *shape: int) -> Tensor:
-        return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(std=0.02)
-
-    def median_ms(self, run: Callable[[], object]) -> float:
-        times = []
-        for _ in range(11):
-            began = time.perf_counter()
-            run()
-            if self.device.type == "cuda":
-                torch.cuda.synchronize(self.device)
-            times.append((time.perf_counter() - began) * 1e3)
-        return statistics.median(times[2:])
-
-    def ceilings(self) -> tuple[float, float]:
-        """Bytes moved by a large copy, and operations done by a large product, in a millisecond."""
-        elements, side = (2**30, 8192) if self.device.type == "cuda" else (2**24, 512)
-        source, square = self.noise(elements), self.noise(side, side)
-        target = torch.empty_like(source)
-        copy_ms = self.median_ms(lambda: target.copy_(source))
-        return 2 * source.nbytes / copy_ms, 2 * side**3 / self.median_ms(lambda: square @ square)
-
-    def floor_ms(self, point: Point, bytes_per_ms: float, flops_per_ms: float) -> float:
-        config, (sequences, new, length) = self.config, point
-        body, head = config.layers * config.layer_parameters, config.vocab_size * config.hidden_size
-        read = body + head + sequences * length * config.kv_elements_per_token
-        pairs = new * (length - new / 2) * config.layers * config.heads
-        flops = sequences * (2 * body * new + 2 * head + 4 * pairs * config.head_dim)
-        return max(read * self.dtype.itemsize / bytes_per_ms, flops / flops_per_ms)
+def ceilings(bench: Bench) -> tuple[float, float]:
+    """Bytes moved by a large copy, and operations done by a large product, in a millisecond."""
+    elements, side = (2**31, 8192) if bench.device.type == "cuda" else (2**22, 256)
+    source, square = bench.noise(elements), bench.noise(side, side)
+    target = torch.empty_like(source)
+    copy_ms = bench.median_ms(lambda: target.copy_(source))
+    return 2 * source.nbytes / copy_ms, 2 * side**3 / bench.median_ms(lambda: square @ square)
 
 
-class PlainModel:
-    """Stock torch operations over one dense KV tensor."""
-
-    def __init__(self, bench: Bench) -> None:
-        self.bench, config = bench, bench.config
-        hidden = config.hidden_size
-        shapes = [
-            (config.qkv_size, hidden),
-            (hidden, config.heads * config.head_dim),
-            (2 * config.mlp_size, hidden),
-            (hidden, config.mlp_size),
-        ]
-        self.layers = [[bench.noise(*shape) for shape in shapes] for _ in range(config.layers)]
-        self.head = bench.noise(config.vocab_size, hidden)
-        self.gain = 1 + bench.noise(hidden)
-
-    def step_ms(self, point: Point) -> float:
-        bench, config = self.bench, self.bench.config
-        x = bench.noise(point.sequences, point.new, config.hidden_size)
-        angles = bench.noise(point.new, config.head_dim)
-        shape = (2, point.sequences, config.kv_heads, point.length, config.head_dim)
-        run = functools.partial(self.forward, x, angles, bench.noise(config.layers, *shape))
-        if bench.device.type != "cuda":
-            return bench.median_ms(run)
-        run()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        return bench.median_ms(graph.replay)
-
-    def forward(self, x: Tensor, angles: Tensor, cache: Tensor) -> Tensor:
-        cos, sin = angles.cos(), angles.sin()
-        for (qkv, out, gate_up, down), kv in zip(self.layers, cache, strict=True):
-            x = x + F.linear(self.attend(F.linear(self.norm(x), qkv), cos, sin, kv), out)
-            gate, up = F.linear(self.norm(x), gate_up).chunk(2, dim=2)
-            x = x + F.linear(F.silu(gate) * up, down)
-        return F.linear(self.norm(x[:, -1]), self.head).argmax(dim=1)
-
-    def norm(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.gain.shape, self.gain)
-
-    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor, kv: Tensor) -> Tensor:
-        config, (sequences, new, _), (keys, values) = self.bench.config, qkv.shape, kv
-        heads = qkv.view(sequences, new, -1, config.head_dim).transpose(1, 2)
-        qk = heads[:, : -config.kv_heads]
-        qk = torch.addcmul(qk * cos, qk.roll(config.head_dim // 2, dims=3), sin)
-        queries = qk[:, : config.heads]
-        keys[:, :, -new:], values[:, :, -new:] = qk[:, config.heads :], heads[:, -config.kv_heads :]
-        if new == 1:
-            queries = queries.reshape(sequences, config.kv_heads, -1, config.head_dim)
-            return F.scaled_dot_product_attention(queries, keys, values).reshape(sequences, 1, -1)
-        causal = causal_lower_right(new, keys.shape[2])
-        out = F.scaled_dot_product_attention(queries, keys, values, causal, enable_gqa=True)
-        return out.transpose(1, 2).flatten(2)
+def work(config: ModelConfig, point: Point) -> tuple[int, float]:
+    """The elements that a step must read, and its arithmetic."""
+    sequences, new, length = point
+    body, head = config.layers * config.layer_parameters, config.vocab_size * config.hidden_size
+    pairs = new * (length - new / 2) * config.layers * config.heads
+    flops = sequences * (2 * body * new + 2 * head + 4 * pairs * config.head_dim)
+    return body + head + sequences * length * config.kv_elements_per_token, flops
 
 
-def baton_step_ms(bench: Bench, backend: TorchBackend, point: Point) -> float:
+def baton_step_ms(bench: Bench, backend: TorchBackend, point: Point) -> tuple[float, float]:
+    """Among others, and alone."""
     rng = random.Random(0)
     blocks = rng.sample(range(backend.kv.blocks), point.sequences * point.blocks_each)
     slices = [
@@ -160,10 +88,22 @@ def baton_step_ms(bench: Bench, backend: TorchBackend, point: Point) -> float:
         )
         for index in range(point.sequences)
     ]
-    return bench.median_ms(lambda: backend.launch(slices)())
+    alone_ms = bench.median_ms(lambda: backend.launch(slices)())
+    running, ends = backend.launch(slices), []
+    if point.new == 1:
+        slices = [piece._replace(fed_from=index) for index, piece in enumerate(slices)]
+    for _ in range(12):
+        ahead = backend.launch(slices)
+        running()
+        ends.append(time.perf_counter() * 1e3)
+        running = ahead
+    running()
+    return statistics.median(map(float.__sub__, ends[1:], ends)), alone_ms
 
 
-def time_baton(model: str, device: str, points: list[Point]) -> tuple[Bench, list[float]]:
+def time_baton(
+    model: str, device: str, points: list[Point]
+) -> tuple[Bench, list[tuple[float, float]]]:
     """The backend ends with this call, since it and the baseline do not fit in a GPU together."""
     kv_tokens = max(point.sequences * point.blocks_each for point in points) * BLOCK_TOKENS
     settings = ModelSettings(
@@ -189,23 +129,28 @@ def main() -> None:
     args = parser.parse_args()
     if not 1 <= args.shrink <= 1024:
         parser.error(f"--shrink must be from 1 to 1024, not {args.shrink}")
-    points = [point.shrunk(args.shrink) for point in POINTS]
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("worker_runtime").setLevel(logging.INFO)  # which kernels were chosen
+    points = [point.shrunk(args.shrink) for point in TARGETS]
     try:
         bench, baton_times = time_baton(args.model, args.device, points)
     except LoadError as error:
         sys.exit(str(error))
-    bytes_per_ms, flops_per_ms = bench.ceilings()
+    gc.collect()
+    torch.cuda.empty_cache()
+    bytes_per_ms, flops_per_ms = ceilings(bench)
     plain = PlainModel(bench)
 
     on_gpu = bench.device.type == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{args.model}, {bench.dtype}, {hardware}: ", end="")
     print(f"copy {bytes_per_ms / 1e6:.0f} GB/s, matmul {flops_per_ms / 1e9:.3g} TFLOP/s\n")
-    print("| step | floor ms | plain ms | Baton ms | Baton / floor | Baton / plain |")
-    print("|---|---|---|---|---|---|")
-    for point, ours in zip(points, baton_times, strict=True):
-        floor, theirs = bench.floor_ms(point, bytes_per_ms, flops_per_ms), plain.step_ms(point)
-        figures = (floor, theirs, ours, ours / floor, ours / theirs)
+    print("| step | floor ms | plain ms | Baton ms | alone ms | Baton / floor | target |")
+    print("|---|---|---|---|---|---|---|")
+    for point, (ours, alone), target in zip(points, baton_times, TARGETS.values(), strict=True):
+        elements, flops = work(bench.config, point)
+        floor = max(elements * bench.dtype.itemsize / bytes_per_ms, flops / flops_per_ms)
+        figures = (floor, plain.step_ms(*point), ours, alone, ours / floor, target)
         print(f"| {point} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
 
 

@@ -1,10 +1,10 @@
 """Compiles, with no GPU, each kernel that the GPU runner launches for a model's shape.
 
-    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [tuned | every]
+    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [tuned]
 
 It runs apart from the tests because a process cannot both interpret and compile. Launches are
 recorded and not run. It prints what was compiled, and what serving would have compiled later.
-With `tuned`, start-up takes each variant that it tries. With `every`, those are all compiled.
+With `tuned`, start-up takes each variant that it tries.
 """
 
 import dataclasses
@@ -118,8 +118,7 @@ def main(capability, dtype_name, config_json, variants=None):
     runner = GpuRunner(model, pool.cache, settings, ops, shapes)
     warmed = tried | launches
     serve(TorchBackend(None, pool, model, runner))
-    compiled = warmed if variants == "every" else launches
-    kernels = [describe(*launch, target) for launch in compiled.values()]
+    kernels = [describe(*launch, target) for launch in launches.values()]
     print(json.dumps({"late": sorted(launches.keys() - warmed.keys()), "kernels": kernels}))
 
 

@@ -22,7 +22,7 @@ def pick(
     _best_of_tile[(rows, tiles)](
         logits, temperatures, least, keys, scores, tokens, vocab_size, _TILE
     )
-    return tokens.gather(1, scores.argmax(dim=1, keepdim=True)).squeeze(1)
+    return tokens.gather(1, scores.argmax(dim=1, keepdim=True)).squeeze(1).long()
 
 
 @triton.jit

@@ -45,6 +45,7 @@ class Staging:
     def wait(self) -> None:
         """Returns once the device has reached that mark. Any thread may call it."""
         if self._done is not None:
+            torch.cuda.set_device(self._device)  # or a new thread would make a context on GPU 0
             self._done.synchronize()
 
     def _take(self, like: Tensor) -> Tensor:

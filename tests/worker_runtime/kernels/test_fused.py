@@ -1,3 +1,6 @@
+import dataclasses
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,8 @@ pytest.importorskip("triton")
 from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
 from worker_runtime.kernels import activation, cutoffs, norm, rope, sampling, thin
 from worker_runtime.models import cpu_sampling
+from worker_runtime.models.gpu_ops import GpuOps
+from worker_runtime.models.transformer import Linear
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -83,10 +88,12 @@ def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(dtype, shift, temperatu
     assert torch.equal(row >= cutoffs.cutoffs(logits, *given).cpu(), row >= expected)
 
 
-@pytest.mark.parametrize(("rows", "gated"), [(1, False), (16, True)])
-def test_a_thin_product_is_torchs(dtype, rows, gated):
+@pytest.mark.parametrize(("rows", "gated"), [(1, False), (16, True), (17, False)])
+def test_a_product_is_torchs_whether_or_not_it_is_thin(dtype, rows, gated):
     x, weight = randn(rows, 64, dtype=dtype), randn(80, 64, dtype=dtype, seed=1) / 8
     expected = F.linear(x.double(), weight.double())
     if gated:
         expected = F.silu(expected[:, :40]) * expected[:, 40:]
-    assert_close(thin.product(x, weight, gated, thin.Tiling(32, 32, 4, 2)), expected)
+    ops = GpuOps.plain(SimpleNamespace(heads=1, kv_heads=1, head_dim=64), 2, sms=1)
+    ops = dataclasses.replace(ops, products={(80, 64, gated): thin.Tiling(32, 32, 4, 2)})
+    assert_close((ops.gated if gated else ops.linear)(x, Linear(weight, None)), expected)

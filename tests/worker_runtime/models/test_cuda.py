@@ -1,5 +1,6 @@
 """What only a GPU can show. test_kv_pool.py has the tests of CUDA IPC and pinned memory."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from tests.support.checkpoints import (
     random_prompt,
     reference_answer,
     reference_logits,
+    write_checkpoint,
 )
 from worker_runtime.backend import Sampling, Slice
 
@@ -43,15 +45,23 @@ def test_sampling_agrees_with_the_cpu_and_compiles_nothing(checkpoints, monkeypa
     assert compiled == []
 
 
-def test_smollm2_in_bfloat16_is_as_near_float32_as_transformers_is():
+WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "head_dim": 128}
+
+
+@pytest.mark.parametrize("model", ["random", SMOLLM2])
+def test_bfloat16_with_tuned_kernels_is_as_near_float32_as_transformers_is(model, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    backend = load(SMOLLM2, device="cuda", kv_tokens=None, memory_share=0.25)
-    prompt, [table] = list(range(1000, 1400)), shuffled_tables(backend, [400])
-    chunks = [Slice(prompt[:384], 0, table, GREEDY)]
-    chunks += [Slice([prompt[start]], start, table, GREEDY) for start in range(384, 400)]
+    if model == "random":
+        model = write_checkpoint(tmp_path, "qwen3", **WIDE)
+    backend = load(model, device="cuda", kv_tokens=8192, max_sequences=8)
+    # A plain chunk, one with a far context, one that fits a graph, and then decodes.
+    ends = list(itertools.accumulate([2048, 1900, 100, *[1] * 16]))
+    prompt, [table] = random_prompt(ends[-1]), shuffled_tables(backend, ends[-1:])
+    chunks = [Slice(prompt[a:b], a, table, GREEDY) for a, b in itertools.pairwise([0, *ends])]
     ours = torch.cat([logits(backend, [chunk]) for chunk in chunks])
-    exact = reference_logits(SMOLLM2, prompt)[383:]
-    rounded = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16).cuda()
-    theirs = rounded(torch.tensor([prompt]).cuda()).logits[0, 383:].float().cpu()
-    assert (ours - exact).norm() < 2 * (theirs - exact).norm()
+    last = torch.tensor(ends) - 1
+    exact = reference_logits(model, prompt)[last]
+    rounded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).cuda()
+    theirs = rounded(torch.tensor([prompt]).cuda()).logits[0, last].float().cpu()
+    assert (ours - exact).norm(dim=1).max() < 2 * (theirs - exact).norm(dim=1).max()

@@ -10,11 +10,9 @@ from tests.support.checkpoints import (
     random_prompt,
     reference_answer,
     reference_logits,
-    write_checkpoint,
 )
 from tests.support.kernels import load_with_kernels, torchs_attention
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.kernels import thin
 from worker_runtime.models import gpu_runner
 from worker_runtime.models.dense_context import DenseContext
 
@@ -31,12 +29,25 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
     ],
 )
 def test_greedy_tokens_equal_transformers(checkpoints, family):
-    backend, platform = load_with_kernels(checkpoints[family], block_tokens=3)
-    prompts = [random_prompt(length) for length in (2, 5, 19)]
-    answers = generate(backend, prompts, 3, chunk_tokens=11)
-    assert answers == [reference_answer(checkpoints[family], prompt, 3) for prompt in prompts]
-    # Two decodes and a chunk, then three decodes, then the last alone.
-    assert platform.replayed_rows[-3:] == [16, 4, 1]
+    dense = DenseContext((8,), (4,), torchs_attention)
+    backend, platform = load_with_kernels(checkpoints[family], {"dense": dense}, block_tokens=3)
+    prompts = [random_prompt(length) for length in (2, 5, 17)]
+    one, two, three = shuffled_tables(backend, [4, 7, 18])
+    starts = [Slice(prompts[0], 0, one, GREEDY), Slice(prompts[1], 0, two, GREEDY)]
+    steps = [
+        [*starts, Slice(prompts[2][:9], 0, three, None)],
+        [fed(2, one, 0), fed(5, two, 1), Slice(prompts[2][9:], 9, three, GREEDY)],
+        [fed(17, three, 2), fed(3, one, 0), fed(6, two, 1)],
+    ]
+    platform.replayed_rows.clear()
+    a, b, c = (reference_answer(checkpoints[family], prompt, 3) for prompt in prompts)
+    expected = [[a[0], b[0]], [a[1], b[1], c[0]], [c[1], a[2], b[2]]]
+    assert [step(backend, slices) for slices in steps] == expected
+    assert platform.replayed_rows == [16, 4]  # a step with a far context takes no graph
+
+
+def fed(start, table, index):
+    return Slice([0], start, table, GREEDY, fed_from=index)
 
 
 @pytest.mark.slow
@@ -68,16 +79,3 @@ def test_sampled_tokens_equal_the_cpus_when_no_graph_fits(checkpoints, monkeypat
     expected = generate(load(checkpoints["qwen3"]), prompts, 2, samplings=samplings)
     assert generate(backend, prompts, 2, samplings=samplings) == expected
     assert platform.replayed_rows == []
-
-
-@pytest.mark.slow
-def test_the_variants_that_start_up_may_choose_give_the_same_tokens(tmp_path):
-    model = write_checkpoint(tmp_path, "llama", hidden_size=144, num_hidden_layers=1)
-    tiling = thin.Tiling(64, 16, 4, 2)
-    variants = {
-        "products": {(176, 144, True): tiling, (144, 144, False): tiling},
-        "dense": DenseContext((8, 16), (64,), torchs_attention),
-    }
-    backend, _ = load_with_kernels(model, variants)
-    prompt = random_prompt(78)
-    assert generate(backend, [prompt], 2) == [reference_answer(model, prompt, 2)]

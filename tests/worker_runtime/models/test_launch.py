@@ -1,4 +1,4 @@
-"""Steps launched ahead, penalties and logprobs, with torch's operations and with the kernels."""
+"""Steps launched ahead, penalties and logprobs."""
 
 import pytest
 import torch
@@ -16,20 +16,9 @@ def model(checkpoints):
     return checkpoints["qwen3"]
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "cpu",
-        pytest.param("kernels", marks=pytest.mark.slow),
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ],
-)
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, model):
-    if request.param != "kernels":
-        return load(model, device=request.param, dtype="float32", max_sequences=4)
-    from tests.support.kernels import load_with_kernels
-
-    return load_with_kernels(model)[0]
+    return load(model, device=request.param, dtype="float32", max_sequences=4)
 
 
 def test_a_step_launched_ahead_is_fed_the_tokens_of_the_one_before(backend, model):
