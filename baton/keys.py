@@ -1,10 +1,14 @@
 """Keys as settings and on the wire. No message here ever quotes one."""
 
 import dataclasses
+import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from baton.settings import Option, SettingError
+
+log = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 2**16
 
@@ -44,6 +48,21 @@ def read_key(key: str | None, file: Path | None, name: str) -> str | None:
         raise SettingError(f"cannot read the file of {name}: {cause}") from None
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     return check_key(data.decode(encoding, errors="replace").strip(), f"the key in {file}")
+
+
+def rotating_key(key: str | None, file: Path | None, name: str) -> Callable[[], str | None]:
+    """Reads it now, to fail early, and again at each call. A bad file then leaves the last key."""
+    last = read_key(key, file, name)
+
+    def read() -> str | None:
+        nonlocal last
+        try:
+            last = read_key(key, file, name)
+        except SettingError as error:
+            log.error("keeping the old key: %s", error)
+        return last
+
+    return read
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:

@@ -51,6 +51,9 @@ class News:
             self._timer, self._bytes, self._sent_s = None, 0, time.monotonic()
             self._send(report)
 
+    def close(self) -> None:
+        self._send = lambda report: None
+
     def _added(self, size: int) -> None:
         if self._timer is None:
             delay_s = max(0, self._sent_s + REPORT_INTERVAL_S - time.monotonic())

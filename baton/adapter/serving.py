@@ -13,7 +13,7 @@ from baton.adapter.settings import EngineSettings
 from baton.adapter.vocabulary import Load
 from baton.adapter.worker import Worker
 from baton.errors import StartupError
-from baton.keys import read_key
+from baton.keys import rotating_key
 from baton.settings import SettingError
 from baton.tracing import Tracing
 from baton.v1 import common_pb2
@@ -24,7 +24,6 @@ from baton.worker.stopping import Stopper
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
-LEAVE_S = 1.0  # for the scheduler to let the worker go
 _LAST_WAIT_S = 1.0  # for the collector
 
 
@@ -37,7 +36,8 @@ async def serve(settings: EngineSettings, load: Load) -> None:
 
 async def run_adapter(settings: EngineSettings, load: Load, stopper: Stopper) -> None:
     """`serve` without the signals."""
-    target = Target.of(settings.scheduler, settings.tls_files(), _WorkerKey(settings))
+    key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
+    target = Target.of(settings.scheduler, settings.tls_files(), key)
     async with contextlib.AsyncExitStack() as stack:
         server = Server(settings)
         stack.push_async_callback(server.close)
@@ -67,29 +67,11 @@ async def _wait_for(
         await asyncio.sleep(RETRY_S)
 
 
-class _WorkerKey:
-    """Read for each attempt to attach, so that it can be rotated."""
-
-    def __init__(self, settings: EngineSettings) -> None:
-        self._source = (settings.worker_key, settings.worker_key_file, "--worker-key")
-        self._key = read_key(*self._source)
-
-    def __call__(self) -> str | None:
-        try:
-            self._key = read_key(*self._source)
-        except SettingError as error:
-            log.error("keeping the old key: %s", error)
-        return self._key
-
-
 class _Link(Link):
     stopping = False  # the process is, so it will not come back
 
     def leave(self) -> bool:
         self.stopping = True
-        return super().leave()
-
-    def step_out(self) -> bool:
         return super().leave()
 
 
@@ -100,7 +82,6 @@ class _Shift:
         self, offer: Offer, settings: EngineSettings, target: Target, tracing: Tracing
     ) -> None:
         self._health = Health(offer.dialect, self._step_out)
-        # Each has an instance of its own, or the scheduler would go on draining the next.
         role = getattr(common_pb2, f"ROLE_{settings.role.upper()}")
         who = identity(settings.name, role, offer.tokenizer)
         self._worker = Worker(offer, who, Runner(offer, settings, self._health), tracing)
@@ -124,10 +105,9 @@ class _Shift:
         return self._down and not self._link.stopping
 
     def _step_out(self, cause: str) -> None:
-        """Drains first, so that requests are not sent back here, nor blamed for a lost worker."""
+        """Ends the stream as a dying worker would, since one of the requests may be the cause."""
         if not self._down:
             self._down = True
             log.warning("leaving the scheduler until the server is back (%s)", cause)
-            wait_s = LEAVE_S if self._link.step_out() else 0
             self._worker.close(cause)
-            self._deadline.reschedule(asyncio.get_running_loop().time() + wait_s)
+            self._deadline.reschedule(asyncio.get_running_loop().time())

@@ -26,11 +26,10 @@ class Worker:
         self._tracing = tracing
         self._attempts: dict[int, Attempt] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._closed_because: str | None = None
-        self._given_back: set[str] = set()  # request ids, in the moment from closing to leaving
+        self._news: News | None = None
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
-        self._release_all("")
+        self.close("")
         self._news = News(send)
         return self._hello
 
@@ -45,25 +44,24 @@ class Worker:
                     self._release(order.release, "")
 
     def close(self, cause: str) -> None:
-        """Gives back every request, and any that is placed from now on."""
-        self._closed_because = cause
-        self._given_back.update(attempt.place.request_id for attempt in self._attempts.values())
-        self._release_all(cause)
+        """Drops every request without a word, as the stream is about to end."""
+        if self._news:
+            self._news.close()
+            self._news = None
+        for attempt_id in list(self._attempts):
+            self._release(attempt_id, cause)
 
     def _place(self, given: pb.Place) -> None:
+        if self._news is None:
+            return
         place = pb.Place()
         place.CopyFrom(given)  # or it would keep the whole message alive
         attempt = self._attempts[place.attempt] = Attempt(place, self._news, self._tracing)
-        if self._closed_because is None:
-            if not place.awaits_pull:
-                self._start(attempt)
-        # One that comes back has nowhere else to go, and waits here until the stream ends.
-        elif place.request_id not in self._given_back:
-            self._given_back.add(place.request_id)
-            self._release(place.attempt, self._closed_because)
+        if not place.awaits_pull:
+            self._start(attempt)
 
     def _pull(self, pull: pb.Pull) -> None:
-        if (attempt := self._attempts.get(pull.attempt)) and self._closed_because is None:
+        if attempt := self._attempts.get(pull.attempt):
             try:
                 attempt.take_ticket(pull.ticket)
             except (ValueError, TypeError):
@@ -96,7 +94,3 @@ class Worker:
             task.cancel()
         if attempt := self._attempts.pop(attempt_id, None):
             attempt.end(pb.Update(kind=pb.UPDATE_KIND_RELEASED, error=cause), self._hello.name)
-
-    def _release_all(self, cause: str) -> None:
-        for attempt_id in list(self._attempts):
-            self._release(attempt_id, cause)

@@ -9,7 +9,6 @@ def short_waits(monkeypatch):
     monkeypatch.setattr(health, "POLL_S", 0.05)
     monkeypatch.setattr(runner, "PAUSE_S", 0.01)
     monkeypatch.setattr(serving, "RETRY_S", 0.02)
-    monkeypatch.setattr(serving, "LEAVE_S", 0.2)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 from baton.adapter import runner
 from baton.adapter.worker import Worker
 from baton.client import BatonError
+from scheduler_svc.core.health import FATAL_DEATHS
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import chat, read_tokens
 from tests.support.mock_servers import reference
@@ -87,6 +88,19 @@ async def test_a_request_that_alone_breaks_the_server_is_given_up(cluster):
     assert caught.value.code is grpc.StatusCode.INTERNAL
     assert relayed.reply.status == 500 and b"oops" in relayed.reply.data
     assert len(server.calls) == 2 * runner.MAX_STRIKES
+
+
+async def test_a_request_that_brings_down_every_server_that_runs_it_is_given_up(cluster):
+    server = await cluster.add(mock.Vllm())
+    server.hold(b"poison", after=0)
+    result = asyncio.ensure_future(cluster.client.generate("poison").result())
+    for death in range(1, FATAL_DEATHS + 1):
+        await until(lambda: len(server.calls) >= death)  # noqa: B023
+        await server.stop()
+        await cluster.gone()
+        await server.start()
+    with pytest.raises(BatonError, match="workers in a row died while running it"):
+        await result
 
 
 async def test_a_busy_server_or_a_broken_stream_only_delays_a_request(cluster):
