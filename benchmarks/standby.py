@@ -23,23 +23,19 @@ MOST_PAUSE_S = 15
 VALUES = {
     "model": "toy",
     "gateway": {"replicas": 0},
-    "workers": {"gpu": "", "settings": {"toy_step_ms": 10}},
+    "workers": {"gpu": "", "settings": {"toy_step_ms": 20}},
 }
 
 
-async def measure(release: Release, streams: int, rounds: int) -> float:
-    longest_s = 0.0
+async def strike(release: Release, fault: str, streams: int) -> float:
+    leader, _ = await asyncio.to_thread(release.roles)
     async with AsyncClient(release.address, api_key=release.key("tenant-default")) as client:
         await client.wait_ready(timeout_s=120)
-        async with SteadyLoad(client, streams, answer_tokens=100) as load:
-            for name in [*FAULTS] * rounds:
-                leader, _ = await asyncio.to_thread(release.roles)
-                pause_s = await load.pause_after_s(partial(FAULTS[name], leader.part))
-                print(f"{name}: all {streams} streams went on within {pause_s:.1f} s", flush=True)
-                longest_s = max(longest_s, pause_s)
-                leader.part.restart()
-    print(f"all {load.answers} answers were right")
-    return longest_s
+        async with SteadyLoad(client, streams, answer_tokens=50) as load:
+            pause_s = await load.pause_after_s(partial(FAULTS[fault], leader.part))
+    print(f"{fault}: the longest pause was {pause_s:.1f} s, and {load.answers} answers were right")
+    leader.part.restart()
+    return pause_s
 
 
 def main() -> int:
@@ -51,8 +47,9 @@ def main() -> int:
         plane.add_namespace("standby")
         plane.install("standby", VALUES)
         with Release(plane, "standby", folder) as release:
-            longest_s = asyncio.run(measure(release, arguments.streams, arguments.rounds))
-    return int(longest_s >= MOST_PAUSE_S)
+            faults = [*FAULTS] * arguments.rounds
+            pauses_s = [asyncio.run(strike(release, each, arguments.streams)) for each in faults]
+    return int(max(pauses_s) >= MOST_PAUSE_S)
 
 
 if __name__ == "__main__":

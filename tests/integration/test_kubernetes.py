@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import json
+import re
 import signal
 import ssl
 import urllib.request
+from functools import partial
 
 import pytest
 import yaml
@@ -154,6 +156,13 @@ def release(plane, authority, tmp_path_factory):
 
 
 @pytest.fixture
+def trust(authority):
+    context = ssl.create_default_context(cafile=authority.ca)
+    context.check_hostname = False  # pods are called by address
+    return context
+
+
+@pytest.fixture
 async def client(release, authority):
     own = authority.issue("client")
     tls = Tls(ca=own.ca, cert=own.cert, key=own.key, server_name="baton-scheduler")
@@ -164,15 +173,11 @@ async def client(release, authority):
         yield client
 
 
-def test_the_charts_commands_pass_its_probes_and_answer(release, authority):
-    trust = ssl.create_default_context(cafile=authority.ca)
-    trust.check_hostname = False  # a kubelet checks nothing
+def test_the_charts_commands_pass_its_probes_and_answer(release, trust):
     for pod in release.pods:
         for kind in ("startup", "readiness", "liveness"):
             if f"{kind}Probe" in pod.container:
-                wait_until(
-                    lambda p=pod, k=kind: p.passes_probe(k, trust), f"{pod.name} {kind}", 150
-                )
+                pod.wait_for(partial(pod.passes_probe, kind, trust), f"{kind} probe")
     (gateway,) = release.pods_of("gateway")
     body = {"model": "toy", "prompt": "Hello", "max_tokens": 5, "ignore_eos": True}
     request = urllib.request.Request(
@@ -183,6 +188,17 @@ def test_the_charts_commands_pass_its_probes_and_answer(release, authority):
     request.add_header("Authorization", f"Bearer {release.key('tenant-default')}")
     with urllib.request.urlopen(request, context=trust) as response:
         assert json.load(response)["usage"]["completion_tokens"] == 5
+
+
+def test_the_leader_serves_the_series_that_the_autoscalers_ask_for(release, trust):
+    url = f"https://{release.roles()[0].address(8000)}/metrics"
+
+    def roles():
+        with urllib.request.urlopen(url, context=trust) as response:
+            text = response.read().decode()
+        return re.findall(r'^baton_workers_wanted{model="toy",role="(\w+)"}', text, re.MULTILINE)
+
+    assert {*wait_until(roles, "the series")} == {"prefill", "decode", "mixed"}
 
 
 async def test_the_role_reaches_no_other_lease(plane, release):

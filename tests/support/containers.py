@@ -1,13 +1,15 @@
 """Runs a container's command as a process on loopback, with only hosts, ports and paths swapped."""
 
+import contextlib
 import re
 import subprocess
 import sys
 
 from baton_cli.local.machine import reserve_port
-from tests.support.cluster import HOST, Part
+from tests.support.cluster import HOST, Part, wait_until
 from tests.support.control_plane import ROOT
 
+_PROBE_EVERY_S = 0.5
 _PORTS = ("50051", "50052", "8000", "8080")
 _IN_THE_IMAGE = {"/opt/baton/worker_probe.py": str(ROOT / "deploy/worker_probe.py")}
 _UNDER_TEST = {
@@ -41,9 +43,21 @@ class Container:
         assert "--in-cluster" not in arguments and env["BATON_SCHEDULER"].startswith(HOST)
         self.part = Part(self.name, arguments, folder, env | _UNDER_TEST)
 
+    def wait_for(self, probe, what):
+        """A probe costs too much to be tried as often as other conditions are."""
+
+        def passes():
+            if probe():
+                return True
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.part.process.wait(_PROBE_EVERY_S)
+            self.check_alive()
+            return False
+
+        wait_until(passes, f"{self.name} to pass its {what}", timeout_s=150)
+
     def passes(self, command) -> bool:
         """Runs a probe that is a Python command."""
-        self.check_alive()
         assert command[0] == "python"
         words = [sys.executable, "-S", *map(self.swap, command[1:])]
         return subprocess.run(words, capture_output=True).returncode == 0

@@ -26,7 +26,6 @@ class Pod(Container):
         probe = self.container[f"{kind}Probe"]
         if "exec" in probe:
             return self.passes(probe["exec"]["command"])
-        self.check_alive()
         get = probe["httpGet"]
         (port,) = (p["containerPort"] for p in self.container["ports"] if p["name"] == get["port"])
         url = f"{get['scheme'].lower()}://{self.address(port)}{get['path']}"
@@ -34,10 +33,10 @@ class Pod(Container):
             return True
         return False
 
-    def listens(self) -> bool:
+    def listens(self, port=50051) -> bool:
         self.check_alive()
         with socket.socket() as probe:
-            return probe.connect_ex((HOST, int(self.ports["50051"]))) == 0
+            return probe.connect_ex((HOST, int(self.ports[str(port)]))) == 0
 
 
 class Release:
@@ -78,8 +77,8 @@ class Release:
 
         def settled():
             standby, leader = sorted(self.schedulers, key=Pod.listens)
-            waits = "standing by" in standby.part.log().rstrip().rpartition("\n")[2]
-            return leader.listens() and waits and (leader, standby)
+            waits = standby.listens(8000) and not standby.listens()
+            return waits and leader.listens() and (leader, standby)
 
         return wait_until(settled, "a leader and a standby", timeout_s=150)
 

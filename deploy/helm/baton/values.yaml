@@ -10,6 +10,8 @@ images:
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
 
+logFormat: json  # or text
+
 # For every container, such as OTEL_EXPORTER_OTLP_TRACES_ENDPOINT. Each part also takes its own.
 env: []
 
@@ -105,6 +107,8 @@ autoscaling:
 serviceMonitor:
   enabled: false
   interval: 15s
+  # Gives Prometheus the operator's key. Without it, all tenants' series are added together.
+  byTenant: false
   labels: {}
 
 networkPolicy:

@@ -59,6 +59,7 @@ securityContext:
 {{/* Variables and not flags, so that a command run with `kubectl exec` gets them too. */}}
 {{- define "baton.env" -}}
 - {name: BATON_SCHEDULER, value: "{{ include "baton.name" .root }}-scheduler:50051"}
+- {name: BATON_LOG_FORMAT, value: {{ .root.Values.logFormat }}}
 {{- if .root.Values.tls.existingSecret }}
 - {name: BATON_TLS_CA, value: /etc/baton/tls/ca.crt}
 - {name: BATON_TLS_CERT, value: /etc/baton/tls/tls.crt}
@@ -102,7 +103,7 @@ securityContext:
 {{- define "baton.companions" -}}
 {{- range $key, $_ := .values.settings }}
 {{- $key = replace "-" "_" $key }}
-{{- if regexMatch `^(host|port|http_port|scheduler|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret)$` $key }}
+{{- if regexMatch `^(host|port|http_port|scheduler|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret|log_format)$` $key }}
 {{- fail (printf "the chart sets %s itself; take it out of the settings of %s, and see values.yaml" $key $.name) }}
 {{- end }}
 {{- end -}}

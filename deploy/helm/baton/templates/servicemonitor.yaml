@@ -5,14 +5,16 @@ kind: ServiceMonitor
 metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  # So the job is `baton`, as in the alerts.
-  jobLabel: app.kubernetes.io/name
   selector:
     matchLabels:
       {{- include "baton.selector" $part | nindent 6 }}
   endpoints:
     - port: http
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- if .Values.serviceMonitor.byTenant }}
+      authorization:
+        credentials: {name: {{ include "baton.keysSecret" . | quote }}, key: operator}
+      {{- end }}
       {{- with .Values.tls.existingSecret }}
       scheme: https
       tlsConfig:
