@@ -121,6 +121,7 @@ async def test_no_probe_is_answered_until_the_lease_can_be_read(api, caplog):
         assert await scheduler.get("/healthz") is None
         api.broken = False
         await until(scheduler.listens)
+        assert await scheduler.models() == {}
     assert caplog.text.count("cannot use the lease test/baton: etcd is down") == 1
 
 
