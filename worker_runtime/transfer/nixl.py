@@ -113,9 +113,9 @@ class NixlTransport(DirectTransport):
         return self._agent.get_xfer_descs(rows, memory_kind(extent))
 
     def _has_arrived(self, handle: Any) -> bool:
-        state: str = "ERR"
+        state = "ERR"
         try:
-            state = self._agent.check_xfer_state(handle)
+            state = str(self._agent.check_xfer_state(handle))
         finally:
             if state != "PROC":
                 handle.release()
