@@ -221,8 +221,8 @@ class Hello(_message.Message):
     kv_address: _builtins.str
     """HOST:PORT of its KvService. Needed with `abilities.transfer`, unless it is self-paced."""
     instance: _builtins.str
-    """Random for each process. It tells a restart from a reconnect, so that a drain outlasts the
-    second and not the first.
+    """Random for each process, and never empty. It tells a restart from a reconnect, so that a drain
+    outlasts the second and not the first.
     """
     @_builtins.property
     def model(self) -> Global___ModelInfo:
@@ -596,7 +596,7 @@ Global___Leaving: _TypeAlias = Leaving  # noqa: Y015
 
 @_typing.final
 class Drained(_message.Message):
-    """Ends a drain."""
+    """Ends a drain. The worker closes the stream, and does not attach again."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -613,7 +613,8 @@ Global___Drained: _TypeAlias = Drained  # noqa: Y015
 
 @_typing.final
 class Orders(_message.Message):
-    """Orders, which the worker applies in turn and together, between two steps.
+    """Orders, which the worker applies in turn and together, before it launches another step. One that
+    stops a sequence is confirmed once the steps already launched have been reported.
 
     In each step it advances every sequence that can use its grant, and runs the oldest Batch. An
     order for an attempt that it has already reported released is ignored: the two crossed.

@@ -62,7 +62,7 @@ class _Work:
 
 
 class ModelWorker:
-    """Like Baton's own worker, it swaps between steps and pulls KV during them."""
+    """It pulls KV during its steps. It swaps between them, which is slower than Baton's own."""
 
     def __init__(self, spec: WorkerSpec, profile: Profile, clock: Clock) -> None:
         self.spec = spec
