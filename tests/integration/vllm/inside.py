@@ -112,7 +112,7 @@ def test_an_urgent_request_takes_a_slot_and_its_victim_survives(start, cluster, 
 
 @pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"kv_blocks": 4 * 44}], ids=["slots", "kv"])
 def test_it_waits_two_steps_if_baton_answers_within_a_step(start, room):
-    replica = start(by_hand=True, **room)
+    replica = start(by_hand=True, step_ms=50, **room)
     lows = [replica.submit(f"low-{index}", 500, 200, priority=10) for index in range(4)]
     wait_until(lambda: replica.step() or all(low.token_ids for low in lows))
     replica.submit("urgent", 1000, 2)
