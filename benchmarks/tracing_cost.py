@@ -18,7 +18,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 
 from tests.support.cluster import Cluster
 from tests.support.collector import Collector
-from tests.support.server_rig import Rig, ask
+from tests.support.echo_worker import EchoWorker
+from tests.support.server_rig import Rig, ask, until
 
 WAVE = 128  # requests at once
 MOST_EXTRA_MS = 1.0
@@ -44,20 +45,36 @@ class Result(NamedTuple):
     spans: int
 
 
-async def start(stack: AsyncExitStack, env: dict[str, str]) -> tuple[Rig, psutil.Process]:
+class Side(NamedTuple):
+    rig: Rig
+    workers: tuple[EchoWorker, EchoWorker]
+    process: psutil.Process
+
+
+async def start(stack: AsyncExitStack, env: dict[str, str]) -> Side:
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    cluster = stack.enter_context(Cluster(folder, env=env, lending=False))
+    cluster = stack.enter_context(
+        Cluster(folder, env=env | {"PYTHONHASHSEED": "0"}, lending=False, worker_timeout_s=600)
+    )
     await asyncio.to_thread(cluster.wait_ready)
     rig = Rig(int(cluster.address.rpartition(":")[2]), 0)
     stack.push_async_callback(rig.close)
-    await rig.worker("prefill-0", "prefill")
-    await rig.worker("decode-0", "decode")
-    return rig, psutil.Process(cluster.scheduler.process.pid)
+    workers = [await rig.worker(role, role, heartbeats=False) for role in ("prefill", "decode")]
+    return Side(rig, tuple(workers), psutil.Process(cluster.scheduler.process.pid))
 
 
-async def wave(rig: Rig, tokens: int) -> None:
-    many = rig.many()
-    for handle in await many.start(*[ask(b"prompt, " * 16, max_tokens=tokens)] * WAVE):
+async def wave(side: Side, tokens: int) -> None:
+    """Each worker waits for all the requests, so that every wave has the same, full steps."""
+    many, (prefill, decode) = side.rig.many(), side.workers
+    for worker in side.workers:
+        worker.allow(0)
+        worker.orders.clear()
+    handles = await many.start(*[ask(b"prompt, " * 2, max_tokens=tokens)] * WAVE)
+    await until(lambda: many.answers[handles[-1]].accepted)
+    prefill.allow()
+    await until(lambda: sum(each.filled for each in decode.sequences.values()) == WAVE)
+    decode.allow()
+    for handle in handles:
         assert len((await many.result(handle)).token_ids) == tokens
     await many.call.done_writing()
 
@@ -74,12 +91,12 @@ async def compare(share: float, tokens: int, waves: int) -> Result:
 
         async def run(count: int) -> list[float]:
             for index in range(count):
-                for rig, _ in sides[:: -1 if index % 2 else 1]:
-                    await wave(rig, tokens)
+                for side in sides[:: -1 if index % 2 else 1]:
+                    await wave(side, tokens)
             await asyncio.sleep(_FLUSH_S)
-            return [sum(process.cpu_times()[:2]) for _, process in sides]
+            return [sum(side.process.cpu_times()[:2]) for side in sides]
 
-        warm_s = await run(2)
+        warm_s = await run(1)
         collector.traces = collector.all_spans = 0
         spent_s = [after - before for before, after in zip(warm_s, await run(waves), strict=True)]
         plain_ms, traced_ms = (each * 1000 / (waves * WAVE) for each in spent_s)
@@ -108,7 +125,7 @@ async def measure(waves: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--waves", type=int, default=30, help=f"Each has {WAVE} requests.")
+    parser.add_argument("--waves", type=int, default=16, help=f"Each has {WAVE} requests.")
     waves = parser.parse_args().waves
     if waves < 1:
         parser.error("--waves must be at least 1")

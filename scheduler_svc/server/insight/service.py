@@ -98,20 +98,16 @@ class InsightService:
         self, count: int, score: Callable[[Story], float | None], may_be: Callable[[Job], bool]
     ) -> list[Story]:
         """The live and recent stories that score highest, in that order. None rules one out."""
-        history = self._insight.history
-        jobs, ended = list(self._desk.live()), history.stories()
-        best: list[tuple[float, Story]] = []
-
-        def offer(stories: list[Story]) -> None:
-            scored = [(value, story) for story in stories if (value := score(story)) is not None]
-            if scored:
-                best[:] = heapq.nlargest(count, best + scored, key=lambda pair: pair[0])
-
-        async for stories in in_slices(ended):
-            offer(list(stories))
-        async for some in in_slices(jobs):
-            offer([self._live_story(job) for job in some if may_be(job)])
-        return [story for _, story in best]
+        best: list[tuple[float, Story | Job]] = []
+        async for some in in_slices([*self._insight.history.stories(), *self._desk.live()]):
+            now_s = monotonic()
+            for each in some:
+                if isinstance(each, Story) or may_be(each):
+                    value = score(each if isinstance(each, Story) else story_of(each, now_s))
+                    if value is not None:
+                        best.append((value, each))
+            best = heapq.nlargest(count, best, key=lambda pair: pair[0])
+        return [each if isinstance(each, Story) else self._live_story(each) for _, each in best]
 
     def _live_story(self, job: Job) -> Story:
         victims = tuple(self._insight.history.victims_of(job.ask.request_id))
