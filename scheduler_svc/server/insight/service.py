@@ -99,7 +99,8 @@ class InsightService:
     ) -> list[Story]:
         """The live and recent stories that score highest, in that order. None rules one out."""
         best: list[tuple[float, Story | Job]] = []
-        async for some in in_slices([*self._insight.history.stories(), *self._desk.live()]):
+        known: list[Story | Job] = [*self._insight.history.stories(), *self._desk.live()]
+        async for some in in_slices(known):
             now_s = monotonic()
             for each in some:
                 if isinstance(each, Story) or may_be(each):

@@ -10,6 +10,7 @@ import time
 
 import grpc
 import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from baton.v1 import insight_pb2 as pb
 from baton.v1.insight_pb2_grpc import InsightServiceStub
@@ -108,6 +109,14 @@ async def test_bad_questions_get_one_clear_line():
         for values in ({"count": 101}, {"by": 9}, {"since_unix_s": float("nan")}):
             call = stub.ListSlowest(pb.ListSlowestRequest(**values))
             assert await call.code() is grpc.StatusCode.INVALID_ARGUMENT
+
+
+async def test_reflection_lists_the_service():
+    async with serving() as rig:
+        stub = reflection_pb2_grpc.ServerReflectionStub(rig.channel())
+        call = stub.ServerReflectionInfo([reflection_pb2.ServerReflectionRequest(list_services="")])
+        services = (await call.read()).list_services_response.service
+    assert "baton.v1.InsightService" in [service.name for service in services]
 
 
 @pytest.mark.parametrize("arguments", [["top"], ["explain", "r"], ["explain", "--slowest"]])
