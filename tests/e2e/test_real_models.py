@@ -9,6 +9,7 @@ from baton.client import Stream
 from tests.support import checkpoints
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, read_tokens, wait_until
+from worker_runtime.backend import Sampling
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -218,3 +219,20 @@ def test_across_a_move(rig):
     finally:
         small.kill()
     rig.assert_all_greedy()
+
+
+def test_penalties_and_logprobs_hold_across_the_hand_off(rig):
+    rig.schedule()
+    prompt = random_prompt(20)
+    penalties = {"repetition_penalty": 1.5, "frequency_penalty": -2}
+    answer = rig.send(prompt, 12, logprobs=2, **penalties).stream.result()
+    history = prompt + answer.token_ids
+    rows = checkpoints.reference_logits(rig.model, history[:-1])[19:]
+    assert answer.token_ids != rows.argmax(1).tolist()
+    for end, logits, (chosen, top) in zip(range(20, 32), rows, answer.logprobs, strict=True):
+        penalized = checkpoints.reference_penalized(
+            logits, history[:end], 20, Sampling(**penalties)
+        )
+        assert chosen.token_id == history[end] == penalized.argmax()
+        assert chosen.logprob == pytest.approx(logits.log_softmax(0)[history[end]].item(), abs=1e-3)
+        assert [candidate.token_id for candidate in top] == logits.topk(2).indices.tolist()

@@ -100,6 +100,17 @@ def reference_logits(model, token_ids):
         return _reference(str(model))(torch.tensor([token_ids])).logits[0]
 
 
+def reference_penalized(logits, history, prompt_tokens, sampling):
+    """transformers' repetition penalty, then the other two as OpenAI's reference defines them."""
+    import torch
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    repeat = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+    logits = repeat(torch.tensor([history]), logits[None].float())[0]
+    counts = torch.tensor(history[prompt_tokens:], dtype=int).bincount(minlength=len(logits))
+    return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+
+
 @functools.cache
 def _answer(model, prompt, max_tokens):
     import torch

@@ -2,10 +2,15 @@
 
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
 
 from tests.support.backends import GREEDY, load, shuffled_tables, step
-from tests.support.checkpoints import VOCAB_SIZE, random_prompt, reference_answer, reference_logits
+from tests.support.checkpoints import (
+    VOCAB_SIZE,
+    random_prompt,
+    reference_answer,
+    reference_logits,
+    reference_penalized,
+)
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.models import staging
 from worker_runtime.models.penalties import penalize
@@ -63,19 +68,13 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(backend, model):
         assert logprobs.top == pytest.approx(top.tolist(), abs=1e-4)
 
 
-def penalized(logits, history, prompt_tokens, sampling):
-    """transformers' repetition penalty, then the other two as OpenAI's reference defines them."""
-    repeat = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
-    logits = repeat(torch.tensor([history]), logits[None].float())[0]
-    counts = torch.tensor(history[prompt_tokens:], dtype=int).bincount(minlength=len(logits))
-    return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
-
-
 def test_a_penalized_answer_is_the_references(backend, model):
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=-2, repetition_penalty=0.5)
     history, [table], start = random_prompt(8), shuffled_tables(backend, [12]), 0
     for _ in range(4):
-        expected = penalized(reference_logits(model, history)[-1], history, 8, sampling).argmax()
+        expected = reference_penalized(
+            reference_logits(model, history)[-1], history, 8, sampling
+        ).argmax()
         assert step(backend, [Slice(history[start:], start, table, sampling, (), history, 8)]) == [
             expected
         ]
@@ -94,6 +93,8 @@ def test_each_row_gets_its_own_penalties_in_float32(monkeypatch):
         Sampling(presence_penalty=-2, frequency_penalty=2, repetition_penalty=0.1),
     ]
     slices = [Slice([0], 9, [0], s, (), history, row + 1) for row, s in enumerate(samplings)]
-    expected = [penalized(logits[row], history, row + 1, s) for row, s in enumerate(samplings)]
+    expected = [
+        reference_penalized(logits[row], history, row + 1, s) for row, s in enumerate(samplings)
+    ]
     actual = penalize(logits, slices, staging.Staging(logits.device))
     torch.testing.assert_close(actual, torch.stack(expected))
