@@ -78,6 +78,10 @@ class Tracing:
         except (ValueError, RuntimeError, OSError) as error:
             raise StartupError(f"cannot set up tracing from OTEL_* variables: {error}") from None
 
+    @property
+    def exports(self) -> bool:
+        return self._sender is not None
+
     def begin(self, name: str, traceparent: str = "", tracestate: str = "") -> TraceIds:
         """Ids for a new span. A malformed `traceparent` starts a new trace, as W3C says."""
         context = Context()

@@ -21,7 +21,6 @@ from baton.gateway.door import Door
 from baton.gateway.intake import Intake
 from baton.gateway.probes import borrowed_probes, own_probes
 from baton.gateway.settings import ApiSettings, GatewaySettings
-from baton.gateway.visit import Tracer
 from baton.security import is_loopback
 from baton.tls import Certificates, Tls
 from baton.tracing import Tracing
@@ -68,7 +67,7 @@ async def running(
         client = await stack.enter_async_context(_connect(settings, api))
         catalog, intake = Catalog(client, needs_keys or exposed), Intake(api)
         stack.callback(catalog.close)
-        door = Door(Api(api, client, catalog, intake), client, intake, Tracer(tracing))
+        door = Door(Api(api, client, catalog, intake), client, intake, tracing)
         if scheduler_url:
             probes = await stack.enter_async_context(borrowed_probes(scheduler_url))
         else:

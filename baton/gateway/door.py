@@ -10,7 +10,8 @@ from baton.client import AsyncClient, BatonError
 from baton.gateway.api import Api
 from baton.gateway.errors import ApiError, from_baton, shortened
 from baton.gateway.intake import Intake
-from baton.gateway.visit import Tracer, Visit
+from baton.gateway.visit import Visit
+from baton.tracing import Tracing
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,13 @@ _SERVED = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
 
 
 class Door:
-    def __init__(self, api: Api, client: AsyncClient, intake: Intake, tracer: Tracer) -> None:
+    def __init__(self, api: Api, client: AsyncClient, intake: Intake, tracing: Tracing) -> None:
         self.stopping = False  # callers are asked to go elsewhere
         self.closed = False  # the answers that were still open have been cut off
         self._api = api
         self._client = client
         self._intake = intake
-        self._tracer = tracer
+        self._tracing = tracing
 
     def routes(self) -> list[web.RouteDef]:
         """The last takes whatever is left, so add these after any others."""
@@ -40,7 +41,7 @@ class Door:
 
     def _handler(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            visit = Visit(request, self._client, self._tracer)
+            visit = Visit(request, self._client, self._tracing)
             # What stands if the caller leaves, which cancels this task or fails a write.
             outcome: tuple[int, str | None] = (499, "caller_left")
             try:

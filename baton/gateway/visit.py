@@ -15,19 +15,10 @@ from baton.tracing import Span, Tracing
 EVENT_STREAM = "text/event-stream"
 
 _ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
-_SAMPLED_PARENT = f"00-{1:032x}-{1:016x}-01"
-
-
-class Tracer:
-    """Says which trace context a request's calls to the scheduler carry."""
-
-    def __init__(self, tracing: Tracing) -> None:
-        self.tracing = tracing
-        self.exports = tracing.begin("", _SAMPLED_PARENT).sampled
 
 
 class Visit:
-    def __init__(self, request: web.Request, client: AsyncClient, tracer: Tracer) -> None:
+    def __init__(self, request: web.Request, client: AsyncClient, tracing: Tracing) -> None:
         self.request = request
         self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
         self.model = ""
@@ -41,10 +32,10 @@ class Visit:
         self._name = f"{request.method} {self._route}" if resource else "HTTP"
         parent, state = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
         parent, state = (value if value.isascii() else "" for value in (parent, state))
-        self._tracing = tracer.tracing
+        self._tracing = tracing
         self._trace = self._tracing.begin(self._name, parent, state)
         # A gateway that exports nothing must not tell the scheduler not to, so it stands aside.
-        parent = self._trace.traceparent if tracer.exports else parent
+        parent = self._trace.traceparent if tracing.exports else parent
         self._context: RequestOptions = {"traceparent": parent, "tracestate": state}
 
     def generate(self, prompt: Prompt | None, options: RequestOptions) -> AsyncStream:

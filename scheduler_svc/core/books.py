@@ -102,9 +102,7 @@ class Books:
         request.key = self.policy.key(request, self.outlook())
         if request.home:
             request.home.own[request] = None
-        first = self._queue_for(request).first()
-        if first is not None and first.rank() < request.rank():
-            request.wait = Wait(Cause.BEHIND, behind=first.as_other())
+        request.wait = self._behind(request)
         request.record(self.now_s, request.wait)
         self.waiting += 1
         self.file(request)
@@ -117,7 +115,15 @@ class Books:
         request.state = state
         request.wait = None
         request.record(self.now_s, reason)
+        if state in WAITING and not (request.claim or request.held) and (wait := self._behind(request)):
+            self.note_wait(request, wait)
         self.file(request)
+
+    def _behind(self, request: Request) -> Wait | None:
+        """A pass over the queues gives a reason only to those at their fronts."""
+        first = self._queue_for(request).first()
+        ahead = first is not None and first.rank() < request.rank()
+        return Wait(Cause.BEHIND, behind=first.as_other()) if first and ahead else None
 
     def note_wait(self, request: Request, wait: Wait) -> None:
         """Only a new cause is recorded. The size of a shortfall changes all the time."""

@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.channels import SERVER_OPTIONS, add_port, join_address
 from baton.errors import StartupError
+from baton.interpreter import collect_only_garbage
 from baton.security import is_loopback
 from baton.settings import SettingError
 from baton.tls import Certificates
@@ -81,6 +82,7 @@ async def running(
         insight = _insight(settings, stack)
         desk = Desk(settings, core, access, insight, crash)
         stack.callback(asyncio.create_task(insight.watch(desk)).cancel)
+        stack.callback(asyncio.create_task(collect_only_garbage(desk.count_live)).cancel)
         census = Census(desk)
         meter = Meter(insight, desk, census)
         await stack.enter_async_context(pushing(meter, _SERVICE_NAME))

@@ -88,6 +88,10 @@ class Desk:
         own = (r for model in self.models for worker in model.core.workers for r in worker.own)
         return chain(self._live.values(), (request.payload for request in own))
 
+    def count_live(self) -> int:
+        workers = (worker for model in self.models for worker in model.core.workers)
+        return len(self._live) + sum(len(worker.own) for worker in workers)
+
     def find(self, tenant: str, request_id: str) -> Job:
         """Raises Refusal."""
         checks.name("request_id", request_id, required=True)

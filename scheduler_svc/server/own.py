@@ -14,7 +14,7 @@ from scheduler_svc.server.errors import invalid, printable, refusal
 from scheduler_svc.server.job import Job
 from scheduler_svc.server.model import Model
 from scheduler_svc.server.outbox import Outbox
-from scheduler_svc.server.validation import Ask
+from scheduler_svc.server.validation import Ask, Resume
 from scheduler_svc.server.witness import Witness
 
 _EVENTS = {pb.OwnEventKind.Value(f"OWN_EVENT_KIND_{event.name}"): event for event in OwnEvent}
@@ -100,6 +100,7 @@ def _ask(own: pb.OwnRequest) -> Ask:
         _target_ms(own.tpot_slo_ms),
         max_tokens=own.max_tokens or None,
         ignore_eos=own.ignore_eos,
+        resume=Resume(array("i"), 0, "") if own.output_tokens else None,
         needs=frozenset(),
     )
 
