@@ -34,12 +34,6 @@ class Epoch:
         self.orders: deque[pb.Order] = deque()
 
 
-class _Link(Link):
-    @property
-    def welcomed(self) -> bool:
-        return self._stream is not None and self._stream.welcomed
-
-
 class Network:
     """Stays attached to the scheduler. Nothing that goes wrong here reaches the engine."""
 
@@ -51,7 +45,7 @@ class Network:
         self._hello = hello
         self._target = settings.target()
         self._silence_timeout_s = settings.silence_timeout_s
-        self._link = _Link(self._target, self)
+        self._link = Link(self._target, self)
         self._newest = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
@@ -105,7 +99,7 @@ class Network:
 
     async def _attach(self) -> bool:
         """Returns True once drained, and False if the scheduler went silent."""
-        self._link = _Link(self._target, self)
+        self._link = Link(self._target, self)
         self._silent = silent = self._loop.create_future()
         attached = asyncio.create_task(self._link.run())
         try:

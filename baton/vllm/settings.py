@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.channels import check_address
 from baton.config import parse_text, without_none
-from baton.keys import read_key, secret_option
+from baton.keys import rotating_key, secret_option
 from baton.security import TlsSettings
 from baton.settings import SettingError, option
 from baton.vllm.labels import MAX_NAME_CHARS, is_name
@@ -47,12 +47,7 @@ class PluginSettings(TlsSettings):
         self.target()
 
     def target(self) -> Target:
-        """The key's file is read again for each attempt to attach, so that it can be rotated."""
-
-        def key() -> str | None:
-            return read_key(self.worker_key, self.worker_key_file, "--worker-key")
-
-        key()
+        key = rotating_key(self.worker_key, self.worker_key_file, "--worker-key")
         return Target.of(self.scheduler, self.tls_files(), key)
 
 

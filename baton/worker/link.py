@@ -77,6 +77,10 @@ class Link:
         self._stream: _Stream | None = None
         self._leaving = False
 
+    @property
+    def welcomed(self) -> bool:
+        return self._stream is not None and self._stream.welcomed
+
     def leave(self) -> bool:
         """Asks to be drained. False: the worker is not attached, so it has nothing to hand over."""
         if self._stream is None or not self._stream.welcomed:

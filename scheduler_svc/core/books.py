@@ -115,7 +115,11 @@ class Books:
         request.state = state
         request.wait = None
         request.record(self.now_s, reason)
-        if state in WAITING and not (request.claim or request.held) and (wait := self._behind(request)):
+        if (
+            state in WAITING
+            and not (request.claim or request.held)
+            and (wait := self._behind(request))
+        ):
             self.note_wait(request, wait)
         self.file(request)
 

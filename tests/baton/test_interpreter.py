@@ -11,7 +11,9 @@ class Cycle:
         self.itself = self
 
 
-async def test_old_garbage_is_collected_only_once_requests_no_longer_explain_the_memory(monkeypatch):
+async def test_old_garbage_is_collected_only_once_requests_no_longer_explain_the_memory(
+    monkeypatch,
+):
     monkeypatch.setattr(interpreter, "_CHECK_S", 0.001)
     monkeypatch.setattr(interpreter, "_SPARE_BLOCKS", 20_000)
     before, live, checks = gc.get_threshold(), 0, []
