@@ -734,6 +734,7 @@ class Place(_message.Message):
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
     AWAITS_PULL_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -748,6 +749,8 @@ class Place(_message.Message):
     """For a self-paced worker: compute the KV only, report PREFILLED, and keep it until released."""
     awaits_pull: _builtins.bool
     """For a self-paced worker: do not start, as a Pull follows in the same Orders."""
+    adapter: _builtins.str
+    """Which of `ModelInfo.adapters` the Passthrough is for. Empty: the model itself."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -788,10 +791,11 @@ class Place(_message.Message):
         passthrough: _common_pb2.Passthrough | None = ...,
         hand_off: _builtins.bool = ...,
         awaits_pull: _builtins.bool = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

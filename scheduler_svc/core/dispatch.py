@@ -7,7 +7,7 @@ from scheduler_svc.core.books import CLAIM_PATIENCE_S, Books
 from scheduler_svc.core.preemption import preempt_for_quota
 from scheduler_svc.core.queue import Queue
 from scheduler_svc.core.reasons import Cause, Note, Wait
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.request import Kind, Request
 from scheduler_svc.core.room import Room
 from scheduler_svc.core.starting import blocks_to_start, start
 from scheduler_svc.core.states import WAITING, State
@@ -71,7 +71,9 @@ def _review(books: Books) -> None:
         return
     prompts = [attempt.request for worker in books.fleet for attempt in worker.prefilling]
     prompts = [request for request in prompts if request.unfilled_tokens and not request.output]
-    prompts += [request for request in books.queue.front(REVIEW_WINDOW) if not request.output]
+    queues = [queue for queue in (books.queue, *books.fleet.brought.values()) if queue]
+    for queue in queues:
+        prompts += [r for r in queue.front(max(1, REVIEW_WINDOW // len(queues))) if not r.output]
     if len(prompts) < 2:
         return
     books.next_review_s = books.now_s + max(_REVIEW_EVERY_S, _REVIEW_S_A_REQUEST * len(prompts))
@@ -91,7 +93,7 @@ class _Pass:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._room = Room(books)
-        self._over_quota: set[Tenant] = set()
+        self._blocked: set[Tenant | Kind] = set()  # tenants at their quotas, and kinds with no room
         self._passed: set[Request] = set()
 
     def run(self) -> None:
@@ -112,7 +114,7 @@ class _Pass:
 
     def _first(self, queue: Queue) -> Request | None:
         charged = queue in self._books.fleet.parked.values()
-        return queue.first(() if charged else self._over_quota, self._passed)
+        return queue.first(() if charged else self._blocked, self._passed)
 
     def _offer(self, request: Request) -> bool:
         """False means that it still waits, and so do those behind it."""
@@ -122,7 +124,7 @@ class _Pass:
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
         if not (tenant.has_quota_for(request) or preempt_for_quota(books, request)):
-            self._over_quota.add(tenant)
+            self._blocked.add(tenant)
             books.note_wait(request, Wait(Cause.QUOTA))
             return True
         hands_off = attempt is None and not any(workers.values())
@@ -134,12 +136,22 @@ class _Pass:
             return True
         books.note_wait(request, wait)
         if attempt is None and tenant.settings.kv_quota_tokens:
-            self._over_quota.add(tenant)  # what is left of the quota is kept for it too
-        blocks_all = workers.keys() >= books.fleet.prefillers and not books.fleet.draining
-        blocks_all &= wait.cause is not Cause.SUSPECT
-        if attempt or request.home or blocks_all or len(self._passed) >= _LOOK_AHEAD:
+            self._blocked.add(tenant)  # what is left of the quota is kept for it too
+        return not (attempt or request.home) and self._pass_over(request, wait, workers)
+
+    def _pass_over(self, request: Request, wait: Wait, workers: dict[Worker, bool]) -> bool:
+        """Whether those behind it may still fit, on a worker that it cannot use."""
+        fleet = self._books.fleet
+        others = fleet.prefillers - workers.keys()
+        usual = not fleet.draining and wait.cause is not Cause.SUSPECT
+        if usual and not others:
             return False
-        self._passed.add(request)  # those behind it may fit where it cannot go
+        if usual and not any(worker.serves(request) for worker in others):
+            self._blocked.add(request.kind)
+        elif len(self._passed) < _LOOK_AHEAD:
+            self._passed.add(request)
+        else:
+            return False
         return True
 
     def _nowhere_to_go(self, request: Request) -> bool:

@@ -87,7 +87,7 @@ class Fleet:
             for worker in self.healthy
             if self._decodes(worker)
             and request.least_length <= worker.max_length
-            and request.needs <= worker.spec.features
+            and worker.serves(request)
             and weights in ("", worker.spec.weights)
         ]
 
@@ -197,7 +197,7 @@ def _linked(source: Worker, destination: Worker) -> bool:
 def _can_prefill(worker: Worker, request: Request) -> bool:
     return (
         request.length <= worker.max_length
-        and request.needs <= worker.spec.features
+        and worker.serves(request)
         and request.weights in ("", worker.spec.weights)
         and all(len(span) <= worker.spec.encoder_tokens for span in request.encoder_spans)
     )

@@ -35,7 +35,7 @@ def submit(books: Books, request: Request) -> None:
         request.hash_blocks = None
 
     # A resumed answer fitted a worker once, which may not have rejoined yet.
-    judged = not (request.output or request.home) and sizes_known(books)
+    judged = not (request.resumed or request.home) and sizes_known(books)
     if judged and (why := _too_large(books, request)):
         _refuse(books, request, Outcome.TOO_LARGE, why)
     elif not request.home and (why := _make_way(books, request)):
@@ -95,7 +95,8 @@ def _check(books: Books, request: Request) -> None:
     if request.limit:
         return
     if request.home:
-        _cut_to_size(books, request, request.home.max_length)
+        quota = books.settings.tenant(request.tenant).kv_quota_tokens or request.home.max_length
+        _cut_to_size(books, request, min(request.home.max_length, max(quota, request.length + 1)))
         return
     if not sizes_known(books):
         return
@@ -106,7 +107,9 @@ def _check(books: Books, request: Request) -> None:
     elif _too_large(books, request):
         shelve(books, request)
     elif request.opaque:
-        _cut_to_size(books, request, min(longest, books.fleet.reach(request.needs).prompt))
+        longest = min(longest, books.fleet.reach(request.needs).prompt)
+        able = (worker.max_length for worker in books.fleet if worker.serves(request))
+        _cut_to_size(books, request, min([longest, *able]) if request.adapter else longest)
     else:
         wanted = request.max_tokens
         request.limit = longest if wanted is None else request.prompt_tokens + wanted

@@ -63,6 +63,7 @@ class WorkerSpec:
     can_prefetch: bool = False
     self_paced: bool = False
     features: frozenset[Feature] = ORDINARY
+    adapters: frozenset[str] = frozenset()
 
 
 class UpdateKind(StrEnum):

@@ -9,17 +9,20 @@ from itertools import islice
 
 from sortedcontainers import SortedKeyList
 
-from scheduler_svc.core.request import Key, Request
+from scheduler_svc.core.request import Key, Kind, Request
 from scheduler_svc.core.tenants import Flow, Tenant
+
+# Lines that can be skipped together: those of a kind, and of a tenant if it has a quota.
+_Group = tuple[Tenant | None, Kind]
 
 
 @dataclass(slots=True, eq=False)
 class _Line:
-    """The requests of one flow. `served` is the flow's share when the line was last filed."""
+    """A flow's requests of one kind. `served` is the flow's share when it was last filed."""
 
     flow: Flow
     served: float
-    group: Tenant | None
+    group: _Group
     requests: SortedKeyList[Request, tuple[bool, Key, float, int]] = field(
         default_factory=lambda: SortedKeyList(key=Request.rank_in_flow)
     )
@@ -40,9 +43,8 @@ class Queue:
 
     def __init__(self) -> None:
         self.tokens = 0
-        self._by_flow: dict[Flow, _Line] = {}
-        # A tenant with a quota has its own lines, so that all of them can be skipped at once.
-        self._groups: dict[Tenant | None, _Lines] = {None: _Lines(key=_Line.rank)}
+        self._by_flow: dict[tuple[Flow, Kind], _Line] = {}
+        self._groups: dict[_Group, _Lines] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_flow)
@@ -51,11 +53,11 @@ class Queue:
         return (request for line in self._in_order() for request in line.requests)
 
     def add(self, request: Request) -> None:
-        line = self._by_flow.get(request.flow)
+        flow, kind = request.flow, request.kind
+        line = self._by_flow.get((flow, kind))
         if line is None:
-            flow = request.flow
-            group = flow.tenant if flow.tenant.settings.kv_quota_tokens else None
-            line = self._by_flow[flow] = _Line(flow, flow.served, group)
+            group = (flow.tenant if flow.tenant.settings.kv_quota_tokens else None, kind)
+            line = self._by_flow[flow, kind] = _Line(flow, flow.served, group)
             if group not in self._groups:
                 self._groups[group] = _Lines(key=_Line.rank)
             self._groups[group].add(line)
@@ -64,25 +66,23 @@ class Queue:
         request.queue = self
 
     def remove(self, request: Request) -> None:
-        line = self._by_flow[request.flow]
+        line = self._by_flow[request.flow, request.kind]
         line.requests.remove(request)
         if not line.requests:
             self._groups[line.group].remove(line)
-            if line.group and not self._groups[line.group]:
+            if not self._groups[line.group]:
                 del self._groups[line.group]
-            del self._by_flow[request.flow]
+            del self._by_flow[request.flow, request.kind]
         self.tokens -= request.length
         request.queue = None
 
     def first(
-        self, skip: Container[Tenant] = (), passed: Container[Request] = ()
+        self, skip: Container[Tenant | Kind] = (), passed: Container[Request] = ()
     ) -> Request | None:
-        if not self._by_flow:
-            return None
         best: tuple[_Line, Request] | None = None
-        for group, lines in self._groups.items():
-            found = None if group in skip else _first_of(lines, skip, passed)
-            if found and (best is None or found[0].rank() < best[0].rank()):
+        for (tenant, kind), lines in self._groups.items():
+            found = None if tenant in skip or kind in skip else _first_of(lines, skip, passed)
+            if found and (best is None or _rank(*found) < _rank(*best)):
                 best = found
         return best[1] if best else None
 
@@ -97,7 +97,10 @@ class Queue:
             lines = self._in_order(reverse=True)
         else:
             flows = (flow for _, flow in sorted(tenant.flows.items(), reverse=True))
-            lines = (self._by_flow[flow] for flow in flows if flow in self._by_flow)
+            keys = (
+                (flow, kind) for flow in flows for kind in {kind: 0 for _, kind in self._groups}
+            )
+            lines = (self._by_flow[key] for key in keys if key in self._by_flow)
         for line in lines:
             if line.flow.urgency <= less_urgent_than:
                 return
@@ -108,8 +111,12 @@ class Queue:
         return iter(merge(*groups, key=_Line.rank, reverse=reverse))
 
 
+def _rank(line: _Line, request: Request) -> tuple[object, ...]:
+    return (*line.rank(), *request.rank_in_flow())
+
+
 def _first_of(
-    lines: _Lines, skip: Container[Tenant], passed: Container[Request]
+    lines: _Lines, skip: Container[Tenant | Kind], passed: Container[Request]
 ) -> tuple[_Line, Request] | None:
     index, count = 0, len(lines)
     while index < count:

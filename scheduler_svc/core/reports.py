@@ -24,21 +24,16 @@ def apply(books: Books, worker: Worker, report: Report) -> None:
     _check_counts(worker, report)
     batch = worker.batches.popleft() if report.batch is not None else None
     worker.batches_done += batch is not None
-    updates = report.updates
-    if worker.spec.self_paced:
-        # Its streams end at their own pace, so a report may have a pull's end and what followed.
-        for update in updates:
-            if update.kind is UpdateKind.PULLED:
-                _apply_update(books, worker, update, report)
-        updates = [update for update in updates if update.kind is not UpdateKind.PULLED]
-        completed = self_paced.take_output(books, worker, report)
-    else:
-        completed = _take_tokens(books, worker, report, batch)
-    books.plan.output_tokens += len(report.attempts)
+    completed: list[Request] = []
     try:
+        if worker.spec.self_paced:
+            self_paced.take_output(books, worker, report, completed)
+        else:
+            completed += _take_tokens(books, worker, report, batch)
+        books.plan.output_tokens += len(report.attempts)
         if batch is not None and report.batch is not None:
             _finish_batch(books, batch, report)
-        for update in updates:
+        for update in report.updates:
             _apply_update(books, worker, update, report)
     finally:
         for request in completed:  # normally its worker has said so by now

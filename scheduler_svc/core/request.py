@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Key = tuple[float, ...]
 Rank = tuple[object, ...]
+Kind = tuple[frozenset[Feature], str]
 
 MAX_RECORDS = 256
 SUSPECT_AFTER_DEATHS = 2
@@ -52,6 +53,8 @@ class Request:
     tpot_slo_ms: float = 0.0
     encoder_spans: Sequence[range] = ()
     needs: frozenset[Feature] = ORDINARY
+    adapter: str = ""
+    resumed: bool = False  # a scheduler has accepted it before
     home: Worker | None = None  # the engine whose own request it is
     extra_tokens: int = 0  # the memory that it takes beside its prompt, for the queue's limits
     hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
@@ -98,6 +101,11 @@ class Request:
     @property
     def length(self) -> int:
         return self.prompt_tokens + len(self.output)
+
+    @property
+    def kind(self) -> Kind:
+        """Requests of one kind can use the same workers, sizes apart."""
+        return (self.needs, self.adapter)
 
     @property
     def opaque(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
+from math import inf
 
 from scheduler_svc.core import easing, grants, health, intake, preemption, reports, self_paced
 from scheduler_svc.core.batching import order_batches
@@ -116,6 +117,8 @@ class Scheduler:
         books.changed, books.try_again = books.try_again, False
         plan, books.plan = books.plan, Plan()
         plan.wake_at_s = self._wake_at_s
+        if books.changed:  # a step's report usually comes sooner, but a server may send none
+            plan.wake_at_s = min(plan.wake_at_s or inf, now_s + _LOOK_AGAIN_S)
         return plan
 
     def _plan_all(self) -> None:

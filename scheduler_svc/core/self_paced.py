@@ -15,9 +15,8 @@ from scheduler_svc.core.states import State
 from scheduler_svc.core.worker import Attempt, Worker
 
 
-def take_output(books: Books, worker: Worker, report: Report) -> list[Request]:
-    """Returns the requests that reached their limit."""
-    completed = []
+def take_output(books: Books, worker: Worker, report: Report, completed: list[Request]) -> None:
+    """Adds the requests that reach their limit to `completed`, even if it then raises."""
     for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
         attempt = _writing(worker.attempts[attempt_id], Feature.TOKENS)
         request = attempt.request
@@ -40,7 +39,6 @@ def take_output(books: Books, worker: Worker, report: Report) -> list[Request]:
             worker.recount(attempt)
         books.plan.relayed.append((request, piece))
         count(books, request, output_tokens)
-    return completed
 
 
 def count(books: Books, request: Request, output_tokens: int) -> None:
@@ -60,15 +58,14 @@ def count(books: Books, request: Request, output_tokens: int) -> None:
 def own_event(books: Books, request: Request, event: OwnEvent) -> None:
     worker = request.home
     assert worker is not None
-    if event is OwnEvent.STARTED:
-        if request.attempt is None:
-            request.record(books.now_s, Note(f"{worker.name} started it unasked"))
-            start(books, request, worker, decodes=True, unasked=True)
-        return
     # It may have been given leave again before the engine confirmed that it lost the last.
     attempts = [a for a in worker.stopping if a.request is request and not a.current]
     attempts += [request.attempt] if request.attempt else []
-    if event is not OwnEvent.STOPPED:
+    if event is OwnEvent.STARTED:
+        if not attempts:  # otherwise the orders on their way will settle it
+            request.record(books.now_s, Note(f"{worker.name} started it unasked"))
+            start(books, request, worker, decodes=True, unasked=True)
+    elif event is not OwnEvent.STOPPED:
         for attempt in attempts:
             books.close(attempt)
         books.end(request, Outcome.FINISHED if event is OwnEvent.FINISHED else Outcome.CANCELLED)

@@ -145,5 +145,6 @@ class Tenants:
 
     def _count_unstarted(self, request: Request, sign: int) -> None:
         request.flow.unstarted += sign
-        request.flow.tenant.backlog.add(request, sign)
-        self.backlog.add(request, sign)
+        if not request.home:  # which no limit could refuse
+            request.flow.tenant.backlog.add(request, sign)
+            self.backlog.add(request, sign)

@@ -161,6 +161,10 @@ class Worker:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)
 
+    def serves(self, request: Request) -> bool:
+        has_adapter = not request.adapter or request.adapter in self.spec.adapters
+        return has_adapter and request.needs <= self.spec.features
+
     def hashes_of(self, request: Request) -> Sequence[int]:
         return request.hashes(self.spec.block_tokens) if self.spec.can_cache else ()
 

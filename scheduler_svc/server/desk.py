@@ -182,6 +182,7 @@ class Desk:
                 raise invalid(
                     f"{name!r} is an adapter of {adapted.name!r}, and needs a passthrough"
                 )
+            job.ask.adapter = name
             adapted.admit(job)
         else:
             self.models.find(name).admit(job)

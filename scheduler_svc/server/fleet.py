@@ -142,7 +142,7 @@ class Fleet:
         """The newest worker's template applies, and the longest context of any."""
         links = self._links_of(model)
         if known := [link.vocabulary for link in links]:
-            model.adapters = frozenset(name for link in links for name in link.adapters)
+            model.adapters = frozenset(name for link in links for name in link.worker.spec.adapters)
             longest = max(vocabulary.context_tokens for vocabulary in known)
             model.learn(replace(known[-1], context_tokens=longest))
 

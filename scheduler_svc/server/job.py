@@ -80,6 +80,8 @@ class Job:
             ttft_slo_ms=ask.ttft_slo_ms,
             tpot_slo_ms=ask.tpot_slo_ms,
             needs=ask.needs,
+            adapter=ask.adapter,
+            resumed=ask.resume is not None,
             payload=self,
             tag=self.trace if self.trace.sampled else None,
         )

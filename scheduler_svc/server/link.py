@@ -41,7 +41,6 @@ class Link:
         self.epoch = epoch
         self.model = model
         self.vocabulary = vocabulary
-        self.adapters = tuple(hello.model.adapters)
         self.silent_checks = 0
         self.ending: Ending | None = None
         self.closed = asyncio.Event()

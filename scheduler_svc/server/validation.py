@@ -69,6 +69,7 @@ class Ask:
     resume: Resume | None = None
     is_chat: bool = False
     needs: frozenset[Feature] = ORDINARY
+    adapter: str = ""
 
 
 def parse(

@@ -95,6 +95,7 @@ def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
         out.traceparent = job.trace.traceparent
     if isinstance(job.prompt, Passthrough):
         out.passthrough.path, out.passthrough.body = job.prompt.path, job.prompt.body
+        out.adapter = request.adapter
         return
     assert isinstance(job.prompt, array)
     job.voice = job.voice or Voice(vocabulary, job.ask)  # a request that only waits needs none
@@ -119,8 +120,6 @@ def _write_sampling(ask: Ask, out: common_pb2.Sampling) -> None:
 def read_report(report: worker_pb2.Report, vocab_size: int) -> core.Report:
     """Checks the report's form, and leaves its sense to the core. Raises Refusal."""
     attempts, token_ids = report.attempts[:], report.token_ids[:]
-    if len(attempts) != len(token_ids):
-        raise invalid(f"report has {len(attempts)} attempts and {len(token_ids)} token_ids")
     if token_ids:
         checks.number("report.token_ids", min(token_ids), 0, vocab_size - 1)
         checks.number("report.token_ids", max(token_ids), 0, vocab_size - 1)

@@ -62,6 +62,7 @@ class Client:
             output=array("i", self.received),
             weights=self.weights,
             needs=self.needs,
+            resumed=self.request is not None,
             payload=self,
         )
         return self.request

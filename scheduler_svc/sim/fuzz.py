@@ -143,6 +143,9 @@ def prefetching(spec: WorkerSpec, random: Random) -> WorkerSpec:
 
 
 def as_server(spec: WorkerSpec, random: Random) -> WorkerSpec:
+    """A worker that needs no partner may stay as it is, beside the servers."""
+    if spec.role is Role.MIXED and random.random() < 0.3:
+        return spec
     passes = spec.role is not Role.MIXED or random.random() < 0.5
     features = {Feature.TOKENS, Feature.PASSTHROUGH} if passes else {Feature.TOKENS}
     spec = replace(spec, can_chunk=False, can_pause=False, can_cache=False, host_blocks=0)
@@ -161,8 +164,9 @@ def add_server_traffic(sim: Cluster, clients: list[Client], random: Random) -> N
         client.poison = False
         if random.random() < 0.4:
             client.needs, client.encoder_spans = frozenset({Feature.PASSTHROUGH}), ()
-    homes = [name for name, worker in sim.workers.items() if worker.spec.role is Role.MIXED]
-    for index in range(len(clients), len(clients) + random.randint(0, 10) * bool(homes)):
+    specs = (worker.spec for worker in sim.workers.values())
+    homes = [spec.name for spec in specs if spec.self_paced and spec.role is Role.MIXED]
+    for index in range(len(clients), len(clients) + random.randint(0, 16) * bool(homes)):
         own = random_client(random, index)
         sim.clock.at(
             own.row.arrival_s, partial(bring, random.choice(homes), own, random.random() < 0.2)

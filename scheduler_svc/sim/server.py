@@ -193,6 +193,7 @@ class ModelServer:
         own.request = client.request = request = Request(
             *(client.name, client.row.input_length, self._clock.now_s, client.row.priority),
             tenant=client.row.tenant,
+            ttft_slo_ms=client.row.ttft_slo_ms,
             max_tokens=client.row.max_tokens,
             output=array("i", [0]) * own.written,
             needs=frozenset(),

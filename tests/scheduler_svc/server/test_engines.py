@@ -122,6 +122,46 @@ async def test_a_reply_comes_back_whole_and_output_that_crossed_a_preemption_is_
         assert (got[-1].usage.output_tokens, got[-1].usage.preemptions) == (7, 1)
 
 
+async def test_a_request_for_an_adapter_goes_only_where_that_is_loaded():
+    async with serving() as rig:
+        plain = await Server.join(rig, "plain", passthrough=True)
+        tuned = await Server.join(rig, "tuned", passthrough=True, adapters=["sql"])
+        await rig.many().start(*[ask(passthrough=CHAT, model="sql")] * 4)
+        assert [(await tuned.order("place")).adapter for _ in range(4)] == ["sql"] * 4
+        assert plain.worker.orders == []
+
+
+async def test_a_resent_request_waits_for_a_worker_that_has_yet_to_rejoin():
+    async with serving() as rig:
+        await rig.worker()
+        await rig.many().open(ask(passthrough=CHAT, resume={}))
+        server = await Server.join(rig, passthrough=True)
+        assert (await server.order("place")).passthrough.body == CHAT["body"]
+
+
+async def test_an_answer_that_a_broken_report_completes_is_not_run_again():
+    async with serving() as rig:
+        server = await Server.join(rig)
+        many = rig.many()
+        handle = await many.open(ask("Hi", max_tokens=2))
+        server.say(attempts=[(await server.order("place")).attempt] * 3, token_ids=b"abc")
+        assert (await many.result(handle)).text == "ab"
+
+
+async def test_room_is_taken_for_an_urgent_request_although_no_report_comes():
+    async with serving(stall_timeout_s=3600) as rig:
+        server = await Server.join(rig, slots=1, passthrough=True)
+        many = rig.many()
+        await many.open(ask(passthrough=CHAT, priority=30))
+        first = (await server.order("place")).attempt
+        await many.open(ask(passthrough=CHAT, priority=20))
+        assert await server.order("release") == first
+        await many.open(ask(passthrough=CHAT, priority=0))
+        server.end(first, RELEASED)
+        second = (await server.order("place")).attempt
+        assert await server.order("release") == second
+
+
 async def test_a_reply_that_is_not_read_ends_at_the_limit(monkeypatch):
     monkeypatch.setattr(relay, "MAX_UNREAD_REPLY_BYTES", 100)
     async with serving() as rig:
