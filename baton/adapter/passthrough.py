@@ -1,7 +1,6 @@
 """Runs a Passthrough: the body goes to the server, and its reply comes back intact."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 
 from baton.adapter import pairing
@@ -13,14 +12,14 @@ from baton.adapter.events import EventReader, Json, error_in
 from baton.adapter.server import MAX_REPLY_BYTES, Response, encode
 from baton.adapter.settings import EngineSettings
 from baton.v1 import common_pb2
+from baton.v1 import worker_pb2 as pb
 
 _MAX_COUNT = 2**31 - 1
 
 
-def body_of(
-    request: common_pb2.Passthrough, dialect: Dialect, adapters: Sequence[str]
-) -> tuple[Json, bool]:
-    """The body, and whether it had to be changed to name the model as the server does."""
+def body_of(place: pb.Place, dialect: Dialect) -> tuple[Json, bool]:
+    """The body, and whether it had to be changed to name the model that the scheduler chose."""
+    request = place.passthrough
     if request.path not in (CHAT, COMPLETIONS):
         raise Refused(f"passthrough.path must be {CHAT} or {COMPLETIONS}")
     try:
@@ -31,16 +30,13 @@ def body_of(
         raise Refused("passthrough.body must be a JSON object")
     if body.get(pairing.FIELD):  # it would have the server read KV from wherever it says
         raise Refused(f"passthrough.body must not have {pairing.FIELD}")
-    asked = body.get("model")
-    model = dialect.adapter_model(str(asked)) if asked in adapters else dialect.model
-    return body | {"model": model}, model != asked
+    model = dialect.adapter_model(place.adapter) if place.adapter else dialect.model
+    return body | {"model": model}, model != body.get("model")
 
 
-async def relay(
-    attempt: Attempt, dialect: Dialect, adapters: Sequence[str], settings: EngineSettings
-) -> None:
+async def relay(attempt: Attempt, dialect: Dialect, settings: EngineSettings) -> None:
     request = attempt.place.passthrough
-    body, changed = body_of(request, dialect, adapters)
+    body, changed = body_of(attempt.place, dialect)
     if attempt.kv_transfer:
         body[pairing.FIELD], changed = attempt.kv_transfer, True
     streamed = bool(body.get("stream"))

@@ -41,7 +41,7 @@ class Runner:
         if attempt.place.hand_off:
             return pb.Update(kind=pb.UPDATE_KIND_PREFILLED, ticket=await self._prefill(attempt))
         if attempt.place.HasField("passthrough"):
-            await passthrough.relay(attempt, self._dialect, self._model.adapters, self._settings)
+            await passthrough.relay(attempt, self._dialect, self._settings)
         else:
             assert isinstance(self._dialect, TokenDialect), "the Hello said no_tokens"
             await tokens.write_answer(attempt, self._dialect, self._model.vocab_size)
@@ -53,7 +53,7 @@ class Runner:
         assert isinstance(dialect, Vllm), "the Hello did not say transfer"
         if place.HasField("passthrough"):
             path = place.passthrough.path
-            body, _ = passthrough.body_of(place.passthrough, dialect, self._model.adapters)
+            body, _ = passthrough.body_of(place, dialect)
         else:
             path, body = COMPLETIONS, dialect.body(tokens.ask_of(attempt, list(place.token_ids)))
         timeout_s = self._settings.silence_timeout_s

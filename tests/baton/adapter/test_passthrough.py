@@ -90,8 +90,9 @@ async def test_an_error_in_the_stream_before_output_is_tried_again_unless_it_is_
 async def test_models_and_adapters_are_named_as_the_server_names_them(cluster, kind, adapter):
     server = await cluster.add(kind(), served_model_name="public")
     for model in ("public", "sql"):
-        await cluster.client.generate(passthrough=chat(model=model), model=model).result()
-    assert [call.body["model"] for call in server.calls] == ["mock", adapter]
+        for in_body in ("public", "sql"):  # which has no say
+            await cluster.client.generate(passthrough=chat(model=in_body), model=model).result()
+    assert [call.body["model"] for call in server.calls] == ["mock", "mock", adapter, adapter]
 
 
 @pytest.mark.parametrize(
