@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.client import RequestOptions
 from baton.gateway import fields
-from baton.gateway.errors import ApiError, invalid
+from baton.gateway.errors import invalid
 from baton.gateway.fields import INT32_MAX, Json
 
 _NUMBER_HEADERS = {
@@ -22,15 +22,10 @@ OWN_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, "service_tier"})
 
 
 def bearer_key(headers: Mapping[str, str]) -> str:
-    """Empty if there is none."""
+    """Empty if there is none, or it cannot be one, as a placeholder such as "not needed" cannot."""
     scheme, _, key = headers.get("Authorization", "").partition(" ")
     key = key.strip() if scheme.lower() == "bearer" else ""
-    if len(key) > _MAX_KEY_CHARS or not re.fullmatch("[!-~]*", key):
-        message = (
-            f"an API key is up to {_MAX_KEY_CHARS:,} printable ASCII characters, and no spaces"
-        )
-        raise ApiError(401, "invalid_api_key", message)
-    return key
+    return key if len(key) <= _MAX_KEY_CHARS and re.fullmatch("[!-~]*", key) else ""
 
 
 def read_standing(

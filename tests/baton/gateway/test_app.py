@@ -57,13 +57,20 @@ async def test_a_field_is_refused_by_name_even_if_it_came_before_any_worker():
         assert (await call).error["param"] == "suffix"
 
 
+async def test_any_key_will_do_while_the_scheduler_has_none():
+    async with serving() as rig, gateway(address(rig)) as caller:
+        await rig.worker()
+        for key in ("EMPTY", "not needed", "é"):
+            assert (await caller.post(TEXT, ASK, {"Authorization": f"Bearer {key}"})).status == 200
+
+
 async def test_a_key_decides_the_tenant_and_how_urgent_it_may_be(tmp_path):
     async with (
         configured(tmp_path, **KEYS) as rig,
         gateway(address(rig), needs_keys=True) as caller,
     ):
         worker = await rig.worker(steps=0)
-        for value in ("", "Bearer sk-wrong", "Bearer é", f"Basic {ACME}"):
+        for value in ("", "Bearer sk-wrong", "Bearer é", f"Bearer {ACME} x", f"Basic {ACME}"):
             headers = {"Authorization": value}
             listed = await caller.get("/v1/models", headers=headers)
             for got in (listed, await caller.post(TEXT, b"never read", headers)):
