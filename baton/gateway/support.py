@@ -26,18 +26,22 @@ _HARMLESS = {
 _CHAT_FIELDS = frozenset({*_READ, *_HARMLESS, "messages", "top_logprobs"})
 _TEXT_FIELDS = frozenset({*_READ, *_HARMLESS, "prompt"})
 
-# Values that ask for nothing, which many clients send as their defaults.
+# Values that ask for nothing, which many clients send as their defaults. A `reasoning_effort` of
+# "none" is not among them: it stops a model such as Qwen3 from thinking.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
     "logit_bias": ({},),
     "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
     "suffix": ("",),

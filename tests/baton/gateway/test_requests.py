@@ -57,6 +57,7 @@ async def test_the_defaults_are_those_of_openai(caller, scheduler):
 async def test_what_cannot_change_the_answer_is_let_through(caller, scheduler):
     neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}}
     neutral |= {"logit_bias": {}, "user": "u", "metadata": {"a": "b"}, "anything": None}
+    neutral |= {"length_penalty": 1.0, "include_stop_str_in_output": False}
     echoed = {"role": "assistant", "content": "x", "refusal": None, "annotations": []}
     start = await sent(caller, scheduler, CHAT, {"model": "served", "messages": [echoed]} | neutral)
     assert len(start.request.messages) == 1
@@ -97,6 +98,7 @@ async def test_what_the_workers_cannot_do_is_refused_by_name(caller, scheduler):
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"logit_bias": {"1": 5}}, "logit_bias"),
+        (CHAT, {"reasoning_effort": "none"}, "reasoning_effort"),
         (CHAT, {"temprature": 0}, "temprature"),
         (CHAT, {"messages": [*HI, image]}, "messages[1].content[0].image_url"),
         (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
