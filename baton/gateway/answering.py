@@ -45,10 +45,8 @@ class _Events:
         self._silent = True
 
     async def send(self, events: str) -> None:
-        self._silent = False
-        if (response := self._visit.response) is None:
-            response = await self._visit.begin(EVENT_STREAM)
-        await response.write(events.encode())
+        self._silent, self._visit.has_output = False, True
+        await self._write(events)
 
     async def keep_alive(self) -> None:
         """A request may wait or be preempted for longer than a proxy puts up with silence."""
@@ -56,8 +54,12 @@ class _Events:
             while True:
                 await asyncio.sleep(HEARTBEAT_S)
                 if self._silent:
-                    await self.send(": waiting\n\n")
+                    await self._write(": waiting\n\n")
                 self._silent = True
+
+    async def _write(self, text: str) -> None:
+        response = await self._visit.begin(EVENT_STREAM)
+        await response.write(text.encode())
 
 
 async def _relay(stream: AsyncStream, index: int, shape: Shape, events: _Events) -> Answer:

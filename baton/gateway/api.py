@@ -1,5 +1,6 @@
 """The routes of the OpenAI API."""
 
+import enum
 from typing import Any
 
 from aiohttp import web
@@ -17,9 +18,15 @@ from baton.gateway.passthrough import as_passthrough, relay_reply
 from baton.gateway.settings import ApiSettings
 from baton.gateway.shapes import ChatShape, TextShape
 from baton.gateway.standing import bearer_key, read_standing
-from baton.gateway.support import first_unsupported
+from baton.gateway.support import first_unsupported, refusal
 from baton.gateway.visit import Visit
 from baton.v1.scheduler_pb2 import ModelOffer
+
+
+class _Way(enum.Enum):
+    TOKENS = enum.auto()
+    PASSED = enum.auto()
+    REFUSED = enum.auto()
 
 
 class Api:
@@ -67,42 +74,45 @@ class Api:
         options |= {"model": model, "api_key": key}
         visit.id = options["request_id"] or visit.id
         offer = self._catalog.find(model)
-        visit.model = offer.name if offer else ""
-        if unsupported := first_unsupported(body, chat, offer):
-            return await self._pass_through(visit, body, options, offer, unsupported)
-        ask = read_ask(body, chat)
-        self._intake.hold_copies(visit, ask.n)
-        streams = [visit.generate(prompt, own | options) for prompt, own in ask.choices()]
-        shape = (ChatShape if chat else TextShape)(visit.id, model or visit.model, ask)
-        return await (answer_in_events if ask.stream else answer_whole)(visit, streams, shape)
+        try:
+            return await self._answer(visit, body, chat, options, offer)
+        except BatonError as error:
+            if error.code is not StatusCode.INVALID_ARGUMENT or visit.has_output:
+                raise
+            # What the model offers may have become known, or changed, while the request waited.
+            newer = await self._catalog.find_anew(key, model)
+            if newer is None or _way(body, chat, newer) is _way(body, chat, offer):
+                raise
+        visit.start_again()
+        return await self._answer(visit, body, chat, options, newer)
 
-    async def _pass_through(
+    async def _answer(
         self,
         visit: Visit,
         body: Json,
+        chat: bool,
         options: RequestOptions,
         offer: ModelOffer | None,
-        unsupported: str,
     ) -> web.StreamResponse:
-        if offer and not offer.passthrough:
-            raise _refusal(unsupported)
-        stream = visit.generate(None, options | as_passthrough(visit.request.path, body))
-        try:
-            return await relay_reply(visit, stream)
-        except BatonError as error:
-            # What the model offers became known while the request waited.
-            if error.code is StatusCode.INVALID_ARGUMENT and "takes a passthrough" in error.message:
-                raise _refusal(unsupported) from None
-            raise
+        visit.model = offer.name if offer else ""
+        way = _way(body, chat, offer)
+        if way is _Way.REFUSED:
+            assert offer
+            raise refusal(body, chat, offer)
+        if way is _Way.PASSED:
+            passthrough = as_passthrough(visit.request.path, body)
+            return await relay_reply(visit, visit.generate(None, options | passthrough))
+        ask = read_ask(body, chat)
+        self._intake.hold_copies(visit, ask.n)
+        streams = [visit.generate(prompt, own | options) for prompt, own in ask.choices()]
+        shape = (ChatShape if chat else TextShape)(visit.id, options["model"] or visit.model, ask)
+        return await (answer_in_events if ask.stream else answer_whole)(visit, streams, shape)
 
 
-def _refusal(name: str) -> ApiError:
-    advice = {
-        "messages": "it has no chat template, so use /v1/completions",
-        "prompt": "it has no tokenizer, so send token ids",
-    }.get(name, "leave it out, or serve the model with `baton engine`, which passes it on")
-    message = f"{name} is not supported by this model's workers; {advice}"
-    return ApiError(400, "unsupported_parameter", message, param=name.partition("=")[0])
+def _way(body: Json, chat: bool, offer: ModelOffer | None) -> _Way:
+    if first_unsupported(body, chat, offer) is None:
+        return _Way.TOKENS
+    return _Way.PASSED if offer is None or offer.passthrough else _Way.REFUSED
 
 
 def _card(name: str, offer: ModelOffer) -> dict[str, Any]:

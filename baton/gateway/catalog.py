@@ -13,11 +13,13 @@ FRESH_S = 1.0
 MAX_REMEMBERED_KEYS = 4096
 
 _TIMEOUT_S = 5.0
+_JOINING_S = 5.0  # a model's first worker is kept waiting while queued prompts are tokenized
+_POLL_S = 0.05
 _OUTAGES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 
 
 class Catalog:
-    """Asks the scheduler at most once a second for each key, and bridges its outages.
+    """Asks the scheduler once a second for each key in use, and bridges its outages.
 
     With `needs_keys`, nobody is let through to a scheduler that would let anyone in.
     """
@@ -27,6 +29,7 @@ class Catalog:
         self._needs_keys = needs_keys
         self._has_keys: bool | None = None
         self._offers: dict[str, ModelOffer] = {}  # by every name, of models that have had a worker
+        self._joining: set[str] = set()  # names of models whose first worker is on its way in
         self._looks: dict[str, tuple[float, asyncio.Task[BatonError | None]]] = {}  # by key
 
     async def admit(self, key: str) -> None:
@@ -49,14 +52,23 @@ class Catalog:
         """None: it is unknown, or none of its workers has joined. Empty names the only model."""
         return self._offers.get(name)
 
+    async def find_anew(self, key: str, name: str) -> ModelOffer | None:
+        """Like `find`, for when what was known may have been out of date."""
+        deadline_s = time.monotonic() + _JOINING_S
+        await self._ask(key)
+        while name in self._joining and time.monotonic() < deadline_s:
+            await asyncio.sleep(_POLL_S)
+            await self._look(key, _POLL_S)
+        return self.find(name)
+
     def close(self) -> None:
         for _, task in self._looks.values():
             task.cancel()
 
-    async def _look(self, key: str) -> BatonError | None:
+    async def _look(self, key: str, fresh_s: float = 0) -> BatonError | None:
         now_s = time.monotonic()
         look = self._looks.get(key)
-        if look is None or (look[1].done() and now_s - look[0] > FRESH_S):
+        if look is None or (look[1].done() and now_s - look[0] > (fresh_s or FRESH_S)):
             self._looks.pop(key, None)
             if len(self._looks) >= MAX_REMEMBERED_KEYS:
                 del self._looks[next(iter(self._looks))]
@@ -71,13 +83,20 @@ class Catalog:
             return error
         if not key:
             self._has_keys = False
+        joining = [offer for offer in offers if offer.context_tokens and not _is_known(offer)]
+        self._joining = {name for offer in joining for name in ("", *names_of(offer))}
         # A scheduler that has just restarted knows less than this does.
-        if known := [offer for offer in offers if offer.context_tokens]:
+        if known := [offer for offer in offers if _is_known(offer)]:
             self._offers = {name: offer for offer in known for name in names_of(offer)}
             ready = known if len(known) == 1 else [offer for offer in known if offer.ready]
             if len(ready) == 1:
                 self._offers[""] = ready[0]
         return None
+
+
+def _is_known(offer: ModelOffer) -> bool:
+    """A model has a context a moment before it has a worker, and until then offers nothing."""
+    return offer.ready or offer.tokens or offer.passthrough
 
 
 def names_of(offer: ModelOffer) -> list[str]:

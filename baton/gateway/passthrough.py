@@ -37,11 +37,15 @@ async def relay_reply(visit: Visit, stream: AsyncStream) -> web.StreamResponse:
     if not reply.content_type.startswith(EVENT_STREAM):
         # Held back until it is whole, so that one that is cut off gets an error's status.
         reply = _checked((await stream.result()).reply)
+        if visit.response is not None:  # a head was sent while it waited for the model to join
+            status = reply.status if reply.status >= 400 else 502
+            raise ApiError(status, "server_reply", reply.data.decode(errors="replace"))
         headers = visit.headers() | {"Content-Type": reply.content_type or "application/json"}
         if reply.status in (429, 503):
             headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
         return web.Response(status=reply.status, body=reply.data, headers=headers)
     response = await visit.begin(reply.content_type, reply.status)
+    visit.has_output = True
     await response.write(reply.data)
     while piece := await stream.read():
         if piece.reply:

@@ -7,7 +7,7 @@ dropped, unless it is listed here as one that cannot change the answer.
 from collections.abc import Iterator
 from typing import Any
 
-from baton.gateway.errors import shortened
+from baton.gateway.errors import ApiError, shortened
 from baton.gateway.fields import Json
 from baton.gateway.standing import OWN_FIELDS
 from baton.v1.scheduler_pb2 import ModelOffer
@@ -60,6 +60,24 @@ def first_unsupported(body: Json, chat: bool, offer: ModelOffer | None) -> str |
     if chat and (name_in_chat := next(_in_messages(body.get("messages")), None)):
         return name_in_chat
     return next(_beyond_offer(body, chat, offer), None) if offer else None
+
+
+def refusal(body: Json, chat: bool, offer: ModelOffer) -> ApiError:
+    """For a body with an unsupported field, when there is no server to pass it to."""
+    name = first_unsupported(body, chat, offer) or ""
+    if not offer.tokens:
+        message = "this model's workers take requests only at their own API, so call one of them"
+        return ApiError(400, "unsupported_parameter", message, param="model")
+    if name == ("prompt" if chat else "messages"):
+        route, wanted = ("completions", "messages") if chat else ("chat/completions", "prompt")
+        message = f"{name} belongs to /v1/{route}; call that, or send {wanted}"
+        return ApiError(400, "unsupported_parameter", message, param=name)
+    advice = {
+        "messages": "it has no chat template, so use /v1/completions",
+        "prompt": "it has no tokenizer, so send token ids",
+    }.get(name, "leave it out, or serve the model with `baton engine`, which passes it on")
+    message = f"{name} is not supported by this model's workers; {advice}"
+    return ApiError(400, "unsupported_parameter", message, param=name.partition("=")[0])
 
 
 def _in_messages(messages: object) -> Iterator[str]:

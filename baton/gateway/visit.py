@@ -23,6 +23,7 @@ class Visit:
         self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
         self.model = ""
         self.held_bytes = 0
+        self.has_output = False  # the caller has been sent more than a head and comments
         self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
         self._client = client
         self._streams: list[AsyncStream] = []
@@ -45,6 +46,11 @@ class Visit:
         self._streams.append(self._client.generate(prompt, **options))
         return self._streams[-1]
 
+    def start_again(self) -> None:
+        """Ends its streams, so that the next has the visit's id."""
+        while self._streams:
+            self._streams.pop().cancel()
+
     @property
     def trace_id(self) -> str:
         return (self._streams and self._streams[0].trace_id) or self._trace.trace_hex
@@ -61,7 +67,9 @@ class Visit:
         )
 
     async def begin(self, content_type: str, status: int = 200) -> web.StreamResponse:
-        """Sends the head of a streamed reply. After it, an error can only be an event."""
+        """Sends the head of a streamed reply, once. After it, an error can only be an event."""
+        if self.response is not None:
+            return self.response
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         headers = self.headers() | unbuffered | {"Content-Type": content_type}
         self.response = web.StreamResponse(status=status, headers=headers)

@@ -8,10 +8,13 @@ import aiohttp
 import pytest
 
 from baton.errors import StartupError
-from baton.gateway import app
+from baton.gateway import answering, app
 from scheduler_svc.server.settings import ModelEntry
+from tests.support import mock_servers as mock
+from tests.support.adapter_rig import engines
 from tests.support.collector import Collector
-from tests.support.gateway_rig import TEXT, gateway
+from tests.support.echo_worker import hello
+from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
 from tests.support.secured import ACME, KEYS, Authority, configured
 from tests.support.server_rig import serving, until
 
@@ -43,10 +46,47 @@ async def test_the_schedulers_refusals_are_put_in_openai_terms():
         await rig.worker()
         error = (await caller.post(TEXT, ASK | {"top_p": 2})).error
         assert (error["param"], error["message"][:15]) == ("top_p", "top_p must be a")
-        got = await caller.post(TEXT, ASK | {"max_tokens": 2**22, "stream": True})
-        assert (got.status, got.error["code"]) == (400, "context_length_exceeded")
         got = await caller.post(TEXT, ASK | {"model": "other"})
         assert (got.status, got.error["code"]) == (404, "model_not_found")
+
+
+async def test_each_way_of_passing_the_context_has_the_code_that_clients_look_for():
+    """The gateway knows these refusals by their wording."""
+    async with serving() as rig, gateway(address(rig)) as caller:
+        greeting = hello()
+        greeting.model.context_tokens = 32
+        rig.attach(greeting)
+        await rig.state(lambda model: model.ready)
+        for body, words in [
+            ({"max_tokens": 31, "stream": True}, "plus max_tokens"),
+            ({"prompt": [1] * 32, "max_tokens": None}, "plus an answer"),
+            ({"prompt": "x" * 2**20}, "has more tokens"),  # it is not even tokenized to its end
+        ]:
+            got = await caller.post(TEXT, ASK | body)
+            assert (got.status, got.error["code"]) == (400, "context_length_exceeded")
+            assert words in got.error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_request_that_came_before_its_server_is_passed_to_it(monkeypatch, stream):
+    monkeypatch.setattr(answering, "HEARTBEAT_S", 0.01)
+    async with (
+        engines(models={mock.MODEL: ModelEntry()}) as cluster,
+        gateway(address(cluster.rig)) as caller,
+    ):
+        body = {"messages": HI, "max_tokens": 4, "stream": stream, "request_id": "early"}
+        call = asyncio.ensure_future(caller.session.post(caller.url + CHAT, json=body))
+        await cluster.rig.state(lambda model: model.waiting, mock.MODEL)
+        if stream:
+            await call  # its head has been sent
+        server = await cluster.add(mock.OpenAi(), context_tokens=64, max_sequences=1)
+        response = await call
+        data = await response.read()
+    assert (response.status, response.headers["X-Request-Id"]) == (200, "early")
+    if stream:
+        assert data.replace(b": waiting\n\n", b"") == server.sent
+    else:
+        assert b'"content": "%s"' % bytes(mock.reference(b"hi", 4)) in data
 
 
 async def test_a_field_is_refused_by_name_even_if_it_came_before_any_worker():

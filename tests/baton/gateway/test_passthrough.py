@@ -5,8 +5,9 @@ import json
 
 from grpc import StatusCode
 
-from baton.gateway import catalog
+from baton.gateway import answering, catalog
 from baton.gateway.passthrough import MEDIA_TOKENS
+from baton.v1.scheduler_pb2 import ModelOffer
 from tests.support.gateway_rig import CHAT, HI, TEXT
 
 TOOLS = {"model": "served", "messages": HI, "tools": [{"type": "function"}]}
@@ -47,10 +48,40 @@ async def test_what_was_offered_is_kept_while_a_new_scheduler_waits_for_workers(
     caller, scheduler, monkeypatch
 ):
     monkeypatch.setattr(catalog, "FRESH_S", 0)
-    for _ in range(2):
+    joining = [ModelOffer(name="opaque", context_tokens=8192)]
+    for offers in ([], joining, []):
         request, _ = await passed(caller, scheduler, {"model": "opaque", "messages": HI})
         assert request.HasField("passthrough")
-        scheduler.offers = []
+        scheduler.offers = offers
+
+
+async def test_a_refusal_while_the_first_worker_joins_waits_to_see_what_it_offers(
+    caller, scheduler, monkeypatch
+):
+    monkeypatch.setattr(answering, "HEARTBEAT_S", 0.01)
+    scheduler.offers = [ModelOffer(name="opaque", context_tokens=8192)]
+    body = {"messages": HI, "stream": True}
+    response, first = await asyncio.gather(
+        caller.session.post(caller.url + CHAT, json=body), scheduler.accept()
+    )
+    asked = []
+
+    class Offers(list):
+        """The worker is in by the third look."""
+
+        def __iter__(self):
+            asked.append(ModelOffer(name="opaque", context_tokens=8192, passthrough=len(asked) > 1))
+            return iter(asked[-1:])
+
+    scheduler.offers = Offers()
+    scheduler.end(first, StatusCode.INVALID_ARGUMENT)
+    again = await scheduler.accept()
+    assert json.loads(again.request.passthrough.body) == body
+    assert again.request.request_id == first.request.request_id
+    scheduler.reply(again, b"too long", status=400, content_type="text/plain")
+    scheduler.end(again)
+    error = json.loads((await response.text()).split("data: ")[-1])["error"]
+    assert (error["type"], error["message"]) == ("invalid_request_error", "too long")
 
 
 async def test_an_estimate_counts_an_image_and_not_its_bytes(caller, scheduler):

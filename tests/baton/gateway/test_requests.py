@@ -8,6 +8,7 @@ import pytest
 
 from baton.gateway import ApiSettings, intake
 from baton.v1.common_pb2 import Sampling
+from baton.v1.scheduler_pb2 import ModelOffer
 from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
 
 
@@ -116,6 +117,17 @@ async def test_what_the_workers_cannot_do_is_refused_by_name(caller, scheduler):
         assert (got.status, got.error["code"]) == (400, "unsupported_parameter"), body
         assert got.error["param"] == param and param in got.error["message"]
     assert scheduler.starts.empty()
+
+
+async def test_a_request_sent_to_the_wrong_place_is_told_the_right_one(caller, scheduler):
+    scheduler.offers.append(ModelOffer(name="plug-in", context_tokens=8192, ready=True))
+    for path, body, advice in [
+        (CHAT, {"model": "own", "prompt": "a"}, "prompt belongs to /v1/completions"),
+        (TEXT, {"model": "own", "messages": HI}, "messages belongs to /v1/chat/completions"),
+        (CHAT, {"model": "plug-in", "messages": HI}, "only at their own API"),
+    ]:
+        got = await caller.post(path, body)
+        assert got.status == 400 and advice in got.error["message"]
 
 
 async def test_a_malformed_field_is_named(caller, scheduler):
