@@ -9,19 +9,20 @@ import gzip
 import http.client
 import logging
 import os
+import re
 import ssl
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import grpc
 from google.protobuf.message import Message
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, ArrayValue, KeyValue
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
-from opentelemetry.util.re import parse_env_headers
+
+from baton.tls import Certificates, Tls
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _GRPC_OPTIONS = (("grpc.max_reconnect_backoff_ms", 5000),)
 _PASSING_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED)
 _PASSING_STATUSES = (429, 502, 503, 504)
 _FIRST_BACKOFF_S = 0.5
+_HEADER_NAME = re.compile(r"[-_.a-z0-9]+(?<!-bin)")  # what both gRPC and HTTP take with text
 
 
 class _Failure(Exception):
@@ -50,24 +52,29 @@ class Exporter:
     def __init__(self, signal: str) -> None:
         self._signal = signal
         self._timeout_s = positive(_name(signal, "TIMEOUT"), 10_000) / 1000
-        self._headers = dict(parse_env_headers(_variable(signal, "HEADERS"), liberal=True))
+        self._headers = _headers(signal)
         self._gzip = _choice(signal, "COMPRESSION", ("none", "gzip"), "none") == "gzip"
         endpoint = _variable(signal, "ENDPOINT")
         self._url = url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
         if not url.hostname or url.scheme not in ("", "http", "https"):
             raise ValueError(f"{_name(signal, 'ENDPOINT')} must be like http://HOST:4317")
+        if "@" in url.netloc:
+            where = f"{_name(signal, 'HEADERS')}, not in {_name(signal, 'ENDPOINT')}"
+            raise ValueError(f"credentials go in {where}")
         insecure = _variable(signal, "INSECURE").lower() == "true"
         self._secure = url.scheme == "https" or not (url.scheme or insecure)
         usual = "http/protobuf" if url.port == 4318 or "/v1/" in url.path else "grpc"
         protocol = _choice(signal, "PROTOCOL", ("grpc", "http/protobuf"), usual)
         self._post = self._over_grpc() if protocol == "grpc" else self._over_http()
+        self._way = f"{protocol} {'with' if self._secure else 'without'} TLS"
         self._failing = False
 
     @classmethod
     def if_configured(cls, signal: str) -> "Exporter | None":
         disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-        unwanted = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER") == "none"
-        return None if disabled or unwanted or not _variable(signal, "ENDPOINT") else cls(signal)
+        named = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER", "").strip().lower() or "otlp"
+        wanted = not disabled and "otlp" in map(str.strip, named.split(","))
+        return cls(signal) if wanted and _variable(signal, "ENDPOINT") else None
 
     def send(self, request: Message, closing: threading.Event) -> None:
         """Blocks, and tries again until the timeout or `closing`. A run of failures logs once."""
@@ -90,20 +97,25 @@ class Exporter:
         if not self._failing:
             self._failing = True
             log.warning(
-                "the collector takes no %s (%s); check %s, or set OTEL_%s_EXPORTER=none",
-                *(self._signal, failure, _name(self._signal, "ENDPOINT"), self._signal.upper()),
+                "the collector takes no %s (%s) by %s; check %s, or set OTEL_%s_EXPORTER=none",
+                *(self._signal, failure, self._way),
+                *(_name(self._signal, "ENDPOINT"), self._signal.upper()),
             )
 
-    def _tls_paths(self) -> list[str | None]:
+    def _certificates(self) -> Certificates:
+        """gRPC checks nothing, and aborts the process on a key that has no certificate."""
         names = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
-        return [_variable(self._signal, name) or None for name in names]
+        ca, key, cert = (os.path.expanduser(_variable(self._signal, n)) or None for n in names)
+        if bool(key) != bool(cert):
+            pair = " and ".join(_name(self._signal, name) for name in names[1:])
+            raise ValueError(f"{pair} go together")
+        return Certificates(Tls(ca=ca, key=key, cert=cert))
 
     def _over_grpc(self) -> Callable[[bytes], None]:
         address = self._url.netloc
         if self._secure:
-            pems = [Path(path).read_bytes() if path else None for path in self._tls_paths()]
             channel = grpc.secure_channel(
-                address, grpc.ssl_channel_credentials(*pems), _GRPC_OPTIONS
+                address, self._certificates().for_channel(), _GRPC_OPTIONS
             )
         else:
             channel = grpc.insecure_channel(address, _GRPC_OPTIONS)
@@ -128,16 +140,16 @@ class Exporter:
         target = f"{path}?{url.query}" if url.query else path
         connect: Callable[..., http.client.HTTPConnection] = http.client.HTTPConnection
         if self._secure:
-            ca, key, cert = self._tls_paths()
-            context = ssl.create_default_context(cafile=ca)
-            if cert:
-                context.load_cert_chain(cert, key)
+            tls = self._certificates().tls
+            context = ssl.create_default_context(cafile=tls.ca)
+            if tls.cert:
+                context.load_cert_chain(tls.cert, tls.key)
             connect = functools.partial(http.client.HTTPSConnection, context=context)
         headers = self._headers | {"content-type": "application/x-protobuf"}
         headers |= {"content-encoding": "gzip"} if self._gzip else {}
 
         def post(data: bytes) -> None:
-            connection = connect(url.netloc.rpartition("@")[2], timeout=self._timeout_s)
+            connection = connect(url.netloc, timeout=self._timeout_s)
             try:
                 body = gzip.compress(data, compresslevel=1) if self._gzip else data
                 connection.request("POST", target, body, headers)
@@ -205,6 +217,21 @@ def _name(signal: str, setting: str) -> str:
 
 def _variable(signal: str, setting: str) -> str:
     return os.environ.get(_name(signal, setting), "").strip()
+
+
+def _headers(signal: str) -> dict[str, str]:
+    """The SDK's reader skips a malformed header and logs it, with the key that it holds."""
+    headers = {}
+    for entry in filter(str.strip, _variable(signal, "HEADERS").split(",")):
+        name, equals, value = (unquote(part).strip() for part in entry.partition("="))
+        plain = value.isascii() and value.isprintable()
+        if not (equals and plain and _HEADER_NAME.fullmatch(name.lower())):
+            raise ValueError(
+                f"{_name(signal, 'HEADERS')} must be like NAME=VALUE,NAME=VALUE, "
+                "in ASCII and with no quotes around it"
+            )
+        headers[name.lower()] = value
+    return headers
 
 
 def _choice(signal: str, setting: str, choices: tuple[str, ...], default: str) -> str:

@@ -29,6 +29,8 @@ Attributes = otlp.Attributes
 
 _MAX_HEADER_CHARS = 512  # what W3C asks a receiver to carry on
 _PROPAGATOR = TraceContextTextMapPropagator()
+# Its own, because an engine that seeds the shared one would give every worker the same ids.
+_RANDOM = random.Random()
 
 
 class TraceIds(NamedTuple):
@@ -187,4 +189,4 @@ def _encode(span: Span, message: trace_pb2.Span, offset_ns: int) -> None:
 
 
 def _random_id(bits: int) -> int:
-    return random.getrandbits(bits) or 1
+    return _RANDOM.getrandbits(bits) or 1

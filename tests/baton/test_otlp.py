@@ -78,6 +78,28 @@ def test_an_absent_collector_is_given_up(monkeypatch, caplog, protocol):
         sender = exporter(monkeypatch, ENDPOINT=endpoint, PROTOCOL=protocol, TIMEOUT=200)
         sender.send(REQUEST, threading.Event())
     assert "the collector takes no traces" in caplog.text
+    assert f"by {protocol} without TLS" in caplog.text
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"HEADERS": "Authorization: Bearer hush"}, "HEADERS must be like NAME=VALUE"),
+        ({"HEADERS": "Authorization: Basic hush=="}, "HEADERS must be like NAME=VALUE"),
+        ({"HEADERS": '"Authorization=Bearer hush"'}, "no quotes"),
+        ({"HEADERS": "x-key=hush%0Amore"}, "HEADERS must be like NAME=VALUE"),
+        ({"ENDPOINT": "https://me:hush@127.0.0.1:1"}, "credentials go in"),
+        ({"CLIENT_KEY": __file__}, "CLIENT_CERTIFICATE go together"),
+        ({"CERTIFICATE": "/dev/null"}, "no certificate in PEM format"),
+    ],
+)
+def test_credentials_that_cannot_work_are_refused_and_not_quoted(
+    monkeypatch, caplog, protocol, settings, complaint
+):
+    with pytest.raises(ValueError, match=complaint) as raised:
+        exporter(monkeypatch, PROTOCOL=protocol, **{"ENDPOINT": "https://127.0.0.1:1"} | settings)
+    assert "hush" not in str(raised.value) + caplog.text
 
 
 def test_mutual_tls_works_over_both_protocols(monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """The OTEL_* variables do what they say."""
 
+import random
 import time
 
 import pytest
@@ -42,7 +43,8 @@ def test_spans_arrive_over_either_protocol_with_wall_times(monkeypatch, protocol
     [
         {"OTEL_EXPORTER_OTLP_ENDPOINT": ""},
         {"OTEL_SDK_DISABLED": "true"},
-        {"OTEL_TRACES_EXPORTER": "none"},
+        {"OTEL_TRACES_EXPORTER": "None"},
+        {"OTEL_TRACES_EXPORTER": "console"},
         {"OTEL_TRACES_SAMPLER": "always_off"},
     ],
 )
@@ -52,6 +54,13 @@ def test_with_tracing_off_a_request_still_has_a_trace_id(monkeypatch, env):
         ids = tracing.begin("root")
         tracing.close(5)
     assert (ids.sampled, ids.trace_id > 0) == (False, True)
+
+
+def test_ids_differ_even_if_an_engine_seeds_the_random_module():
+    tracing, state = Tracing("test"), random.getstate()
+    first = tracing.begin("root")
+    random.setstate(state)
+    assert tracing.begin("root").span_id != first.span_id
 
 
 def test_a_ratio_samples_by_trace_id(monkeypatch):
