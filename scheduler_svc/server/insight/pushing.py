@@ -18,14 +18,20 @@ from scheduler_svc.server.threads import off_loop
 _LAST_PUSH_S = 1.0
 
 
-@contextlib.asynccontextmanager
-async def pushing(meter: Meter, service_name: str) -> AsyncIterator[None]:
-    """Exports inside the block, and once at its end. Raises StartupError."""
+def read_variables() -> tuple[otlp.Exporter | None, float]:
+    """The exporter, and the seconds between exports. Raises StartupError."""
     try:
         exporter = otlp.Exporter.if_configured("metrics")
         interval_s = otlp.positive("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
     except (ValueError, OSError) as error:
         raise StartupError(f"cannot set up metrics from OTEL_* variables: {error}") from None
+    return exporter, interval_s
+
+
+@contextlib.asynccontextmanager
+async def pushing(meter: Meter, service_name: str) -> AsyncIterator[None]:
+    """Exports inside the block, and once at its end. Raises StartupError."""
+    exporter, interval_s = read_variables()
     if exporter is None:
         yield
         return

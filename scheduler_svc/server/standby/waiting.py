@@ -13,13 +13,17 @@ from aiohttp.typedefs import Handler
 from baton.errors import StartupError
 from baton.settings import SettingError
 from baton.tls import Certificates
+from baton.tracing import Tracing
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.insight import pushing
+from scheduler_svc.server.insight.recorder import Recorder
 from scheduler_svc.server.keyring import Keyring
 from scheduler_svc.server.probes import http_log
 from scheduler_svc.server.settings import ServerSettings
 
 _HAND_OVER_S = 0.1  # for a probe that is under way when the port is needed
+_CLOSE_S = 1.0
 _METRICS = """\
 # HELP baton_standby 1 on a scheduler that waits for the lease.
 # TYPE baton_standby gauge
@@ -30,6 +34,10 @@ baton_standby 1
 def check_ahead(settings: ServerSettings, core: CoreSettings) -> ssl.SSLContext | None:
     """Raises StartupError now, and not when the leader has died. Returns what HTTPS needs."""
     settings.check_exposure(settings.host, "--host")
+    Tracing("").close(_CLOSE_S)
+    pushing.read_variables()
+    if settings.record_trace:
+        Recorder(settings.record_trace).close(_CLOSE_S)
     try:
         load_policy(core)
         Keyring(settings)

@@ -155,7 +155,9 @@ async def test_a_standby_finds_its_own_faults_before_it_is_needed(api, tmp_path)
     stranger = write_kubeconfig(tmp_path / "stranger", api.url, "wrong")
     keyless = ServerSettings(http_port=0, worker_key_file=tmp_path / "none")
     taken = ServerSettings(http_port=api.server_port)
+    recording = ServerSettings(http_port=0, record_trace=str(tmp_path / "none/trace"))
     for start, complaint in [
+        (partial(turns, api.kubeconfig, recording), "cannot write --record-trace"),
         (partial(turns, stranger), r"\(leases is forbidden\); .* needs get, create and update"),
         (partial(turns, api.kubeconfig, policy="typo"), "typo"),
         (partial(turns, api.kubeconfig, keyless), "cannot read the file of --worker-key"),
@@ -164,6 +166,16 @@ async def test_a_standby_finds_its_own_faults_before_it_is_needed(api, tmp_path)
         with pytest.raises(StartupError, match=complaint):
             await start()
     assert api.holder == "another"
+
+
+@pytest.mark.parametrize(
+    "name", ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_METRIC_EXPORT_INTERVAL"]
+)
+async def test_a_standby_checks_its_otel_variables_too(api, monkeypatch, name):
+    api.give_to("another")
+    monkeypatch.setenv(name, "grpc://")
+    with pytest.raises(StartupError, match=name):
+        await asyncio.wait_for(turns(api.kubeconfig), 30)
 
 
 @pytest.mark.parametrize(
