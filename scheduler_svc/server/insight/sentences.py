@@ -12,6 +12,7 @@ from scheduler_svc.server.insight.story import Story
 
 _WHOLE = "baton.request"
 _NAMED_VICTIMS = 5
+_RESUMED = "it had begun earlier, and what follows is from when it was resumed"
 _OBSERVED = (
     "its engine only reports to Baton: what follows is what Baton ordered, "
     "and the engine did not enforce it"
@@ -49,6 +50,8 @@ def lines_of(story: Story) -> Iterator[pb.StoryLine]:
 
     if story.observed:
         yield line(_WHOLE, story.arrival_s, story.arrival_s, _OBSERVED)
+    if story.resumed:
+        yield line(_WHOLE, story.arrival_s, story.arrival_s, _RESUMED)
     first_prefill = True
     for outer in phases.phases_of(story):
         for phase in (outer, *outer.parts):

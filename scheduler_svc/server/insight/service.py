@@ -141,7 +141,7 @@ def _summary(story: Story) -> pb.RequestSummary:
         duration_ms=story.duration_ms,
         ttft_ms=story.ttft_ms,
         tpot_ms=story.tpot_ms,
-        ttft_slo_ms=story.ttft_slo_ms,
+        ttft_slo_ms=0 if story.resumed else story.ttft_slo_ms,  # another call had the first token
         tpot_slo_ms=story.tpot_slo_ms,
         missed=story.missed,
         prompt_tokens=story.prompt_tokens,

@@ -7,13 +7,15 @@ from grpc import StatusCode
 
 from baton.tracing import TraceIds
 from baton.v1 import scheduler_pb2
-from scheduler_svc.core.reasons import Other, Preempted, Record
+from scheduler_svc.core.reasons import Cause, Displaced, Other, Preempted, Record, Wait
+from scheduler_svc.core.states import WAITING, State
 from scheduler_svc.server.errors import Ending, printable
 from scheduler_svc.server.job import Job
 
 # Their clients resume them, and that is when their answers count.
 CUT_OFF = (StatusCode.UNAVAILABLE, StatusCode.ABORTED)
 
+_STOPPED = WAITING | {State.YIELDING}
 _UNANNOUNCED = "its engine had not yet told Baton of it"
 
 
@@ -39,7 +41,7 @@ class Story(NamedTuple):
     lobby_wait: str  # why it waited before the core had it
     last_wait: str  # why it was waiting at `end_s`
     ttft_ms: float | None
-    tpot_ms: float | None  # of an answer that was written from its start
+    tpot_ms: float | None  # of an answer that was written from its start, less its reader's delays
     ttft_slo_ms: float
     tpot_slo_ms: float
     prompt_tokens: int
@@ -91,7 +93,8 @@ def story_of(job: Job, now_s: float, last_wait: str = "", victims: Sequence[Vict
     if request and request.first_token_s is not None:
         ttft_ms = (request.first_token_s - job.arrival_s) * 1000
         if job.output_tokens > 1 and ask.resume is None:
-            tpot_ms = (now_s - request.first_token_s) * 1000 / (job.output_tokens - 1)
+            writing_s = now_s - request.first_token_s - _unread_s(request.history, now_s)
+            tpot_ms = writing_s * 1000 / (job.output_tokens - 1)
     if ending and ending.message:  # it may quote the prompt, or much that the client sent
         ending = ending._replace(message="" if ending.quotes_prompt else printable(ending.message))
     # By position, which takes half the time, as this runs for every request.
@@ -119,3 +122,14 @@ def story_of(job: Job, now_s: float, last_wait: str = "", victims: Sequence[Vict
         ask.resume is not None,
         job.observed,
     )
+
+
+def _unread_s(history: Sequence[Record], now_s: float) -> float:
+    """For how long it was paused because its client was not reading."""
+    total_s, since_s = 0.0, None
+    for at_s, state, _, reason in history:
+        if since_s is not None and (state not in _STOPPED or isinstance(reason, Wait | Displaced)):
+            total_s, since_s = total_s + at_s - since_s, None
+        if isinstance(reason, Wait) and reason.cause is Cause.READER:
+            since_s = at_s
+    return total_s if since_s is None else total_s + now_s - since_s

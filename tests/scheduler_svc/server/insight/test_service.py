@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from baton.v1 import insight_pb2 as pb
 from baton.v1.insight_pb2_grpc import InsightServiceStub
 from scheduler_svc.core.settings import Targets
+from scheduler_svc.server import outbox, relay
 from scheduler_svc.server.settings import ApiKey
 from tests.support.cluster import BATON
 from tests.support.commands import baton
@@ -91,6 +92,36 @@ async def test_a_refused_request_is_explained_without_its_prompt():
         )
         out = (await run(rig, "explain", "r")).out
     assert "ended with INVALID_ARGUMENT: the prompt was refused" in out and "secret" not in out
+
+
+async def test_a_resumed_answer_says_so_and_misses_no_target_for_its_first_token():
+    async with serving() as rig:
+        await rig.worker()
+        resume = {"token_ids": list(b"a"), "text_bytes": 1}
+        await rig.many().run(
+            ask(b"ab", max_tokens=2, seed=1, request_id="r", ttft_slo_ms=1e-6, resume=resume)
+        )
+        out = (await run(rig, "explain", "r")).out
+    assert "when it was resumed" in out and "finished (length)" in out and "missed" not in out
+
+
+async def test_the_time_in_which_a_client_did_not_read_is_no_part_of_its_tpot(monkeypatch):
+    for module in (relay, outbox):
+        monkeypatch.setattr(module, "HOLD_AHEAD_TOKENS", 4)
+    async with serving() as rig:
+        await rig.worker()
+        many = rig.many()
+        handle = await many.open(ask(b"ab", max_tokens=200, request_id="r"), credit_tokens=1)
+        await rig.reach("r", "paused")
+        stub, question = InsightServiceStub(rig.channel()), pb.ExplainRequest(request_id="r")
+        early, later = [(await stub.Explain(question)).stories[0].summary for _ in range(2)]
+        await many.call.done_writing()
+        await many.result(handle)
+        (story,) = (await stub.Explain(question)).stories
+    assert early.tpot_ms == pytest.approx(later.tpot_ms) and early.duration_ms < later.duration_ms
+    unread_ms = sum(line.duration_ms for line in story.lines if "not reading" in line.text)
+    later_ms = story.summary.duration_ms - story.summary.ttft_ms
+    assert unread_ms and story.summary.tpot_ms * 199 == pytest.approx(later_ms - unread_ms, abs=0.5)
 
 
 async def test_bad_questions_get_one_clear_line():
