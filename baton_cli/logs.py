@@ -8,6 +8,8 @@ import logging
 import re
 from datetime import UTC, datetime
 
+from baton_cli.terminal import printable
+
 _OWN_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
 
@@ -15,6 +17,10 @@ _BARE = re.compile(r"[\w.:/+-]+", re.ASCII)
 class TextFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        """A message may quote a peer, so only a record's first line begins at the margin."""
+        return "\n  ".join(map(printable, super().format(record).splitlines()))
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = (f"{name}={_quoted(str(value))}" for name, value in _extra(record).items())
