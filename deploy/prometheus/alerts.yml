@@ -24,6 +24,8 @@ groups:
         expr: |
           max by (job, model, role) (baton_workers_wanted)
             - (sum by (job, model, role) (baton_workers{health="healthy"}) > 0)
+      - record: baton:models_known:count
+        expr: count by (job) (baton_ready) or 0 * count by (job) (baton_loop_lag_seconds_count)
       - record: baton:loop_lag_seconds:p99_5m
         expr: histogram_quantile(0.99, sum by (job, le) (rate(baton_loop_lag_seconds_bucket[5m])))
 
@@ -44,6 +46,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The workers of {{ $labels.model }} cannot serve a request from start to end.
+      - alert: BatonNoModel
+        # A model has no series until a worker has named it, nor once it has been forgotten.
+        expr: baton:models_known:count < 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The scheduler of {{ $labels.job }} has no worker, and knows no model.
       - alert: BatonRequestsFailing
         expr: baton:requests_failed:ratio_rate5m > 0.02
         for: 5m

@@ -103,3 +103,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: slow}
             exp_annotations: {summary: "The scheduler runs 100ms late, and so do the tokens that it relays."}
+
+  - name: a model that is forgotten
+    interval: 1m
+    input_series:
+      - {series: 'baton_loop_lag_seconds_count{job="empty"}', values: 0+600x20}
+      - {series: 'baton_ready{job="empty", model="m"}', values: 0x10 stale}
+      - {series: 'baton_loop_lag_seconds_count{job="well"}', values: 0+600x20}
+      - {series: 'baton_ready{job="well", model="m"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: BatonModelNotReady}
+      - eval_time: 15m
+        alertname: BatonNoModel
+        exp_alerts:
+          - exp_labels: {severity: critical, job: empty}
+            exp_annotations: {summary: "The scheduler of empty has no worker, and knows no model."}
