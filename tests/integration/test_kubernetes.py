@@ -101,6 +101,34 @@ def test_the_server_accepts_each_variant_and_its_pods_and_upgrades_keep_the_keys
     assert len(rules) == 3 and all(rule["from"] for rule in rules)
 
 
+def test_a_scheduler_with_no_lease_never_runs_beside_another(plane):
+    plane.add_namespace("growing")
+    strategies = []
+    for replicas in (1, 2, 2, 1):
+        plane.install("growing", {"scheduler": {"replicas": replicas}})
+        found = plane.objects("growing", "deployments", "apps/v1")
+        strategies.append(found["baton-scheduler"]["spec"]["strategy"]["type"])
+    assert strategies == ["Recreate", "Recreate", "RollingUpdate", "Recreate"]
+
+
+def test_a_roles_values_override_the_workers_however_a_setting_is_spelt(plane):
+    values = {
+        "scheduler": {"settings": {"api-keys": [{"key_env": "MORE", "tenant": "more"}]}},
+        "workers": {"replicas": 3, "settings": {"kv-transport": "auto", "max_sequences": 8}},
+        "decode": {"replicas": 5, "settings": {"max-sequences": 2}},
+    }
+    objects = render(plane, values)
+    scheduler, prefill, decode = (
+        yaml.safe_load(objects[f"ConfigMap/baton-{part}"]["data"]["baton.yaml"])
+        for part in ("scheduler", "prefill", "decode")
+    )
+    assert [key["tenant"] for key in scheduler["api_keys"]] == ["more", "default"]
+    assert prefill == {"device": "cuda", "kv_transport": "auto", "max_sequences": 8}
+    assert decode == prefill | {"max_sequences": 2}
+    roles = [objects[f"Deployment/baton-{part}"] for part in ("prefill", "decode")]
+    assert [role["spec"]["replicas"] for role in roles] == [3, 5]
+
+
 def test_keda_asks_for_the_served_model_and_the_role(plane):
     values = {
         "autoscaling": {"with": "keda", "prometheusUrl": "http://prometheus:9090"},

@@ -85,14 +85,13 @@ workers:
   settings: {}
   resources:
     requests: {cpu: "2", memory: 8Gi}
+  replicas: 1
   # With autoscaling, `replicas` is the least and this is the most.
   maxReplicas: 4
 
-prefill:
-  replicas: 1  # with 0, the decode workers do both
+prefill: {}  # with `replicas: 0`, the decode workers do both
 
-decode:
-  replicas: 1
+decode: {}
 
 autoscaling:
   # `keda` asks Prometheus itself. `hpa` needs an adapter that serves baton_workers_wanted.

@@ -99,10 +99,22 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/*
+Takes `settings`, and respells its keys with underscores. A part refuses a file that has a key
+twice, and merging would not see that two spellings are one key.
+*/}}
+{{- define "baton.respell" -}}
+{{- range $key := keys . }}
+{{- if contains "-" $key }}
+{{- $_ := set $ (replace "-" "_" $key) (get $ $key) }}
+{{- $_ = unset $ $key }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* The objects that go with every Deployment. */}}
 {{- define "baton.companions" -}}
 {{- range $key, $_ := .values.settings }}
-{{- $key = replace "-" "_" $key }}
 {{- if regexMatch `^(host|port|http_port|scheduler|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret|log_format)$` $key }}
 {{- fail (printf "the chart sets %s itself; take it out of the settings of %s, and see values.yaml" $key $.name) }}
 {{- end }}

@@ -1,6 +1,8 @@
 {{- $values := .Values.gateway }}
 {{- $scheme := empty $values.httpsSecret | ternary "HTTP" "HTTPS" }}
-{{- $shared := pick .Values.scheduler.settings "higher_priority_first" "higher-priority-first" }}
+{{- include "baton.respell" $values.settings }}
+{{- include "baton.respell" .Values.scheduler.settings }}
+{{- $shared := pick .Values.scheduler.settings "higher_priority_first" }}
 {{- $part := dict "root" . "name" "gateway" "values" $values "settings" (mergeOverwrite $shared $values.settings) -}}
 
 apiVersion: apps/v1

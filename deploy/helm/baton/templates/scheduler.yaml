@@ -2,6 +2,7 @@
 {{- $elects := gt (int $values.replicas) 1 }}
 {{- $scheme := empty .Values.tls.existingSecret | ternary "HTTP" "HTTPS" }}
 
+{{- include "baton.respell" $values.settings }}
 {{- $settings := deepCopy $values.settings }}
 {{- $keys := $settings.api_keys | default list }}
 {{- range $tenant, $key := .Values.keys.tenants }}
@@ -12,7 +13,10 @@
 
 {{- /* The scheduler takes these on while it runs. */}}
 {{- $fixed := omit $settings "api_keys" "tenants" "priorities" "max_waiting_requests" "max_waiting_tokens" "max_tenant_waiting_requests" "max_tenant_waiting_tokens" }}
-{{- $part := dict "root" . "name" "scheduler" "values" $values "settings" $settings "fixed" (list $fixed) -}}
+{{- $part := dict "root" . "name" "scheduler" "values" $values "settings" $settings "fixed" (list $fixed) }}
+
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (include "baton.partName" $part) }}
+{{- $elected := dig "spec" "template" "spec" "automountServiceAccountToken" true $running -}}
 
 apiVersion: apps/v1
 kind: Deployment
@@ -20,13 +24,13 @@ metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   replicas: {{ $values.replicas }}
-  {{- if $elects }}
+  {{- if and $elects $elected }}
   minReadySeconds: {{ $values.minReadySeconds }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- else }}
-  # With no lease, two at once would split the workers between them.
+  # A pod with no lease, old or new, would serve beside the other and split the workers with it.
   strategy: {type: Recreate}
   {{- end }}
   selector:

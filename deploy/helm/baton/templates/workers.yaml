@@ -1,4 +1,7 @@
-{{- $mixed := eq (int .Values.prefill.replicas) 0 }}
+{{- range list .Values.workers .Values.prefill .Values.decode }}
+{{- include "baton.respell" (.settings | default dict) }}
+{{- end }}
+{{- $mixed := eq (int (dig "replicas" .Values.workers.replicas .Values.prefill)) 0 }}
 {{- range $name := $mixed | ternary (list "decode") (list "prefill" "decode") }}
 {{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $name)) }}
 {{- with $values.gpu }}
