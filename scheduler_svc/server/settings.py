@@ -59,7 +59,11 @@ class ServerSettings(ListenerSettings):
         50051, "gRPC port, for clients and workers. 0 picks a free one.", minimum=0, maximum=65535
     )
     http_port: int = option(
-        8000, "Port of /healthz and /readyz. 0 picks a free one.", minimum=0, maximum=65535
+        8000,
+        "Port of /healthz, /readyz and /metrics, and under `baton up` of the OpenAI API. "
+        "0 picks a free one.",
+        minimum=0,
+        maximum=65535,
     )
     expect_workers: int = option(
         0, "/readyz answers 503 until this many workers have joined.", minimum=0
