@@ -103,7 +103,7 @@ class Api:
             passthrough = as_passthrough(visit.request.path, body)
             return await relay_reply(visit, visit.generate(None, options | passthrough))
         ask = read_ask(body, chat)
-        self._intake.hold_copies(visit, ask.n)
+        self._intake.hold_copies(visit, ask, options)
         streams = [visit.generate(prompt, own | options) for prompt, own in ask.choices()]
         shape = (ChatShape if chat else TextShape)(visit.id, options["model"] or visit.model, ask)
         return await (answer_in_events if ask.stream else answer_whole)(visit, streams, shape)

@@ -36,7 +36,7 @@ class Door:
             web.post("/v1/completions", self._handler(self._api.text)),
             web.get("/v1/models", self._handler(self._api.models)),
             web.get("/v1/models/{name:.+}", self._handler(self._api.model)),
-            web.route("*", "/{other:.*}", self._handler(_unknown)),
+            web.route("*", r"/{other:[\s\S]*}", self._handler(_unknown)),
         ]
 
     def _handler(self, route: Route) -> Handler:

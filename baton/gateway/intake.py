@@ -7,11 +7,14 @@ from typing import Any, NoReturn
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from baton.client import RequestOptions
+from baton.gateway.asks import Ask
 from baton.gateway.errors import ApiError
 from baton.gateway.settings import ApiSettings
 from baton.gateway.visit import Visit
 
 MAX_HELD_BYTES = 512 * 2**20
+CHOICE_BYTES = 4096  # an allowance for the objects of a request, however short it is
 BODY_TIMEOUT_S = 60.0
 
 
@@ -42,7 +45,8 @@ class Intake:
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 async for piece in visit.request.content.iter_any():
-                    self._hold(visit, len(piece), "the body")
+                    self._check_size(visit.held_bytes + len(piece), "the body")
+                    self._hold(visit, len(piece))
                     pieces.append(piece)
         except TimeoutError:
             message = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
@@ -51,12 +55,16 @@ class Intake:
             raise ApiError(400, "invalid_body", "the body is not encoded as it says") from None
         return _parse(b"".join(pieces))
 
-    def hold_copies(self, visit: Visit, n: int) -> None:
-        """Each choice is a request with its own copy of the prompt."""
-        self._hold(visit, visit.held_bytes * (n - 1), f"the body times n of {n}")
+    def hold_copies(self, visit: Visit, ask: Ask, options: RequestOptions) -> None:
+        """Each choice is a request, with its own copy of its prompt and of the other fields."""
+        more_prompts, more_choices = len(ask.prompts) - 1, len(ask.prompts) * ask.n - 1
+        shared = (ask.options | options).values() if more_prompts else ()
+        shared_bytes = sum(len(str(value)) for value in shared if value)
+        size_bytes = (visit.held_bytes + shared_bytes * more_prompts) * ask.n
+        self._check_size(size_bytes, f"the body, written out for {more_choices + 1:,} choices,")
+        self._hold(visit, size_bytes - visit.held_bytes + more_choices * CHOICE_BYTES)
 
-    def _hold(self, visit: Visit, more_bytes: int, what: str) -> None:
-        self._check_size(visit.held_bytes + more_bytes, what)
+    def _hold(self, visit: Visit, more_bytes: int) -> None:
         if self._held_bytes + more_bytes > MAX_HELD_BYTES:
             raise _busy(f"the gateway's open requests take {MAX_HELD_BYTES // 2**20:,} MiB")
         visit.held_bytes += more_bytes

@@ -101,9 +101,10 @@ async def test_each_failure_has_its_status(caller, scheduler):
         call = asyncio.create_task(caller.post(TEXT, {"prompt": "a"}))
         scheduler.end(await scheduler.accept(), code)
         assert (await call).status == status
-    got = await caller.post("/v1/embeddings", {})
-    assert (got.status, got.error["code"]) == (404, "unknown_url")
-    assert got.error["trace_id"] == got.headers["X-Trace-Id"]
+    for path in ("/v1/embeddings", "/v1/completions%0A"):
+        got = await caller.post(path, {})
+        assert (got.status, got.error["code"]) == (404, "unknown_url")
+        assert got.error["trace_id"] == got.headers["X-Trace-Id"]
 
 
 async def test_a_failure_in_a_stream_is_raised_and_cancels_the_other_choices(caller, scheduler):

@@ -194,10 +194,17 @@ async def test_a_body_is_limited_however_it_comes(scheduler):
             (chunked(), None),
             (gzip.compress(large), {"Content-Encoding": "gzip"}),
             ({"prompt": "x" * 2**12, "n": 2**9}, None),
+            ({"prompt": ["x"] * 2**9, "stop": "x" * 2**12}, None),
+            ({"prompt": ["x"] * 2**9, "tenant": "x" * 2**12}, None),
             (b"{}", {"Content-Length": str(2**21)}),
         ]:
             got = await caller.post(TEXT, body, headers)
             assert got.status == 413 and "--max-body-mib of 1" in got.error["message"]
+
+
+async def test_choices_count_towards_a_full_gateway_however_short_they_are(caller, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 8 * intake.CHOICE_BYTES)
+    assert (await caller.post(TEXT, {"prompt": "a", "n": 10})).status == 429
 
 
 @pytest.mark.parametrize("limit", ["requests", "bytes"])
