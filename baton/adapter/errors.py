@@ -38,9 +38,11 @@ class Denied(ServerError):
     """The key or a certificate is wrong."""
 
 
-def from_status(status: int, body: bytes, reply: common_pb2.Reply | None = None) -> ServerError:
+def from_status(
+    status: int, body: bytes, reply: common_pb2.Reply | None = None, path: str = ""
+) -> ServerError:
     """`status` is that of a reply, or the code of an error inside a stream."""
-    message = f"the server answered with HTTP {status}"
+    message = f"the server answered {path + ' ' if path else ''}with HTTP {status}"
     if status in (401, 403):
         return Denied(f"{message}; check --server-key", reply)
     if status in (408, 429, 502, 503, 504):

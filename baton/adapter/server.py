@@ -101,7 +101,7 @@ class Server:
                 if response.status == 200 or response.status >= 400:
                     yield Response(response, self._hear)
                 else:
-                    raise from_status(response.status, b"")
+                    raise from_status(response.status, b"", path=path)
         except (aiohttp.ClientError, OSError) as error:
             raise _explain(error) from error
         finally:
@@ -115,7 +115,7 @@ class Server:
         async with self.open(path, data, timeout_s, traceparent) as response:
             reply = await response.whole()
         if reply.status != 200:
-            raise from_status(reply.status, reply.data, reply)
+            raise from_status(reply.status, reply.data, reply, path)
         return reply.data
 
     async def json(self, path: str, body: Json | None = None) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from baton.adapter.dialects.base import Ask, Facts, Output, TokenDialect, logprobs_of
-from baton.adapter.errors import Refused, from_status
+from baton.adapter.errors import Denied, Refused, from_status
 from baton.adapter.events import Json
 from baton.v1 import common_pb2
 
@@ -15,7 +15,7 @@ class Sglang(TokenDialect):
     async def facts(self) -> Facts:
         try:
             info = await self.server.json("/server_info")
-        except Refused:
+        except (Refused, Denied):  # a proxy may keep it to itself
             return Facts(self.card.get("max_model_len"))
         ranks = info.get("internal_states") or [{}]
         slots = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.adapter.dialects.base import COMPLETIONS, Ask, Facts, Output, TokenDialect, logprobs_of
-from baton.adapter.errors import Busy, Refused
+from baton.adapter.errors import Busy, Denied, Refused
 from baton.adapter.events import Json
 from baton.v1 import common_pb2
 
@@ -58,7 +58,7 @@ class Vllm(TokenDialect):
         """Summed over its data-parallel engines."""
         try:
             text = (await self.server.fetch("/metrics")).decode()
-        except Refused:
+        except (Refused, Denied):  # a proxy may keep it to itself
             return None
         lines = [line for line in text.splitlines() if line.startswith("vllm:cache_config_info")]
         families = text_string_to_metric_families("\n".join(lines))

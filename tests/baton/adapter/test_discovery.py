@@ -68,6 +68,19 @@ async def test_flags_win_over_what_the_server_tells():
     assert (hello.budgets.max_sequences, hello.budgets.kv_blocks) == (3, 10)
 
 
+@pytest.mark.parametrize(("kind", "route"), [(mock.Vllm, "metrics"), (mock.Sglang, "info")])
+async def test_flags_stand_in_for_a_route_that_is_forbidden(kind, route):
+    server = having(kind(), **{route: mock.error(403)})
+    hello = await hello_of(server, max_sequences=3, kv_tokens=160)
+    assert (hello.budgets.max_sequences, hello.budgets.kv_blocks) == (3, 10)
+
+
+async def test_a_route_that_is_missing_is_named(cluster):
+    server = await cluster.start(mock.OpenAi())
+    with pytest.raises(StartupError, match="answered /health with HTTP 404"):
+        await cluster.adapt(server.url, dialect="vllm")
+
+
 async def test_replicas_have_equal_weights_wherever_their_files_are():
     first, second = await hello_of(mock.Vllm()), await hello_of(mock.Vllm())
     other = await hello_of(mock.Vllm(), server_model="second-name")
