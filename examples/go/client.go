@@ -55,7 +55,11 @@ func stream(client batonv1.SchedulerServiceClient, request *batonv1.GenerateRequ
 
 func generate(client batonv1.SchedulerServiceClient, request *batonv1.GenerateRequest) (*batonv1.Usage, error) {
 	for retries := 0; ; retries++ {
+		received := len(request.GetResume().GetTokenIds())
 		usage, err := stream(client, request)
+		if len(request.GetResume().GetTokenIds()) > received {
+			retries = 0 // each outage gets the whole allowance
+		}
 		code := status.Code(err)
 		passing := code == codes.Unavailable || code == codes.ResourceExhausted
 		if !passing || request.Resume == nil || retries == maxRetries {
