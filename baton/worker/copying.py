@@ -73,7 +73,8 @@ class Copying:
         try:
             self.copied_tokens = await copy(self._commit) or 0
         except Exception as error:
-            self._post(partial(self._end, explain(error)))
+            if self._live:  # or it only found its sequence gone, before the cancel reached it
+                self._post(partial(self._end, explain(error)))
         else:
             self._post(partial(self._end, None))
 

@@ -48,6 +48,20 @@ async def test_nothing_is_written_after_a_release():
         assert written == worker.updates[1] == []
 
 
+async def test_a_copy_that_finds_its_sequence_gone_is_no_error(caplog):
+    class Late(Stubborn):
+        async def pull(self, sequence, order, commit):
+            await super().pull(sequence, order, commit)
+            raise KeyError(sequence.attempt)
+
+    engine = Late([])
+    async with ScriptedScheduler() as scheduler:
+        worker = await start_pull(scheduler, engine)
+        worker.order(pb.Order(release=1))
+        await engine.committed.wait()
+        assert "KeyError" not in caplog.text
+
+
 async def test_a_write_that_fails_ends_the_pull_and_leaves_no_gap():
     def fail():
         raise SequenceError("no room")
