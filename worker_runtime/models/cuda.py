@@ -108,7 +108,7 @@ class GpuPlatform:
                 torch.cuda.empty_cache()
             log.info("kernels: %s", ops)
             return GpuRunner(model, cache, self._settings, ops, self._lane)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # what Triton raises has no common base class
             raise LoadError(

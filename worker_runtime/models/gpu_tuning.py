@@ -73,7 +73,8 @@ def choose(ops: GpuOps, changes: Iterable[Change], trial: Trial, lane: Lane) -> 
                 continue
             ms = lane.time_ms(run, trial.graphed)
         except Exception as failure:  # what Triton and cuDNN raise has no common base class
-            log.info("leaving out a kernel variant that cannot run here: %s", first_line(failure))
+            cause = first_line(failure)
+            log.info("leaving out a kernel variant that cannot run here (%s): %s", cause, changed)
             continue
         log.debug("%.3f ms against %.3f for %s", ms, best_ms, changed)
         if ms < best_ms * (1 - _LEAST_GAIN):
