@@ -4,13 +4,15 @@
     python benchmarks/gpu.py --tiny     # a tiny model on the CPU, only to show that this works
 
 It needs no network. Each part runs in a process of its own, so it has the whole GPU, and one that
-fails leaves the others' figures standing. `steps` and `reference` need only torch and transformers,
-and the rest need all that Baton does.
+fails or hangs leaves the others' figures standing. `steps` and `reference` run without
+OpenTelemetry, Typer and gRPC's health and reflection packages. The rest need all that Baton does.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("steps", "reference", "mixed", "split")
+LAST_WORDS_S = 5
 TINY = {
     "model_type": "llama",
     "vocab_size": 512,
@@ -36,15 +39,39 @@ def run_part(part: str, flags: list[str], figures: Path, limit_s: float) -> bool
         "steps": ["benchmarks.step_times"],
         "reference": ["benchmarks.gpu_reference", str(figures)],
     }.get(part, ["benchmarks.gpu_serving", str(figures), part])
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
     print(f"\n## {part}\n", flush=True)
-    try:
-        command = [sys.executable, "-m", *arguments, *flags]
-        return not subprocess.run(command, env=env, timeout=limit_s).returncode
-    except subprocess.TimeoutExpired:
-        print(f"{part} ran out of time: run it alone, or raise --limit-s", file=sys.stderr)
-        return False
+    return run_python(["-m", *arguments, *flags], limit_s)
+
+
+def run_python(arguments: list[str], limit_s: float) -> bool:
+    """One that overruns is interrupted first, so it shows where it was and its workers' logs."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        [sys.executable, "-u", "-X", "faulthandler", *arguments],
+        env=os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"},
+        # The children of a background job would ignore it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return not process.wait(limit_s)
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(LAST_WORDS_S)
+        process.kill()
+    print("out of time: run this part alone with --only, or raise --limit-s", file=sys.stderr)
+    return False
+
+
+def run_parts(parts: list[str], flags: list[str], figures: Path, limit_s: float) -> list[str]:
+    """Returns those that failed. One that hangs leaves each later one half of an equal share."""
+    deadline_s, kept_s = time.monotonic() + limit_s, limit_s / len(parts) / 2
+    return [
+        part
+        for done, part in enumerate(parts, 1)
+        if not run_part(
+            part, flags, figures, deadline_s - (len(parts) - done) * kept_s - time.monotonic()
+        )
+    ]
 
 
 def summarize(figures: list[dict]) -> None:
@@ -76,18 +103,13 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--limit-s", type=float, default=570, help="for all the parts together")
     args = parser.parse_args()
-    deadline_s = time.monotonic() + args.limit_s
     with tempfile.TemporaryDirectory() as folder:
         flags, figures = ["--model=llama3-8b", "--device=cuda"], Path(folder, "figures.jsonl")
         figures.touch()
         if args.tiny:
             Path(folder, "config.json").write_text(json.dumps(TINY))
             flags = [f"--model={folder}", "--device=cpu", "--shrink=32"]
-        failed = [
-            part
-            for part in args.only
-            if not run_part(part, flags, figures, deadline_s - time.monotonic())
-        ]
+        failed = run_parts(args.only, flags, figures, args.limit_s)
         summarize([json.loads(line) for line in figures.read_text().splitlines()])
     if failed:
         sys.exit(f"not measured: {', '.join(failed)}")

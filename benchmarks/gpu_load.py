@@ -3,7 +3,17 @@
 import argparse
 import json
 import random
+import sys
+import traceback
 from pathlib import Path
+from typing import NoReturn
+
+
+def exit_after(error: Exception) -> NoReturn:
+    """A failed load's one line says too little about a kernel that broke, so its cause is shown."""
+    if error.__cause__:
+        traceback.print_exception(error.__cause__)
+    sys.exit(str(error))
 
 
 class Load(argparse.Namespace):

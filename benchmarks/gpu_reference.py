@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.gpu_load import Load
+from benchmarks.gpu_load import Load, exit_after
 from worker_runtime.backend import LoadError, Sampling, Slice
 from worker_runtime.models.checkpoint import Checkpoint
 from worker_runtime.models.config import BUILT_IN
@@ -101,4 +101,4 @@ if __name__ == "__main__":
     try:
         main()
     except LoadError as error:
-        sys.exit(str(error))
+        exit_after(error)

@@ -19,7 +19,7 @@ import psutil
 
 from baton.client import AsyncClient, AsyncStream
 from benchmarks.gpu_load import Load
-from tests.support.cluster import Cluster, wait_until
+from tests.support.cluster import Cluster, Part, wait_until
 
 BUSY_SAMPLES = 8
 LONG_PROMPTS = 5
@@ -91,12 +91,25 @@ def p99_gap_ms(arrivals: list[list[float]], from_s: float, to_s: float) -> float
     return float(np.percentile([b - a for a, b in pairs if from_s <= b < to_s], 99)) * 1e3
 
 
-async def measure(load: Load, cluster: Cluster, pid: int, layout: str) -> None:
-    async with AsyncClient(cluster.address, credit_tokens=0) as client:
-        measurement = Measurement(load, client, cluster.state().vocab_size, pid)
+async def watch(worker: Part) -> None:
+    """Requests wait for a dead worker to come back, which would take all the time that is left."""
+    while worker.process.poll() is None:  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    raise RuntimeError(f"{worker.name} exited with status {worker.process.returncode}")
+
+
+async def measure(load: Load, cluster: Cluster, worker: Part, layout: str) -> None:
+    async with (
+        AsyncClient(cluster.address, credit_tokens=0) as client,
+        asyncio.TaskGroup() as group,
+    ):
+        measurement = Measurement(load, client, cluster.state().vocab_size, worker.process.pid)
+        watching = group.create_task(watch(worker))
         await measurement.tokens_per_s(2)  # to warm up
         rate = await measurement.tokens_per_s(load.output_tokens)
+        print(f"{layout}: {rate:.0f} output tokens a second")
         load.record(layout=layout, tokens_per_s=rate, **await measurement.steady_decode())
+        watching.cancel()
 
 
 def wait_for_workers(cluster: Cluster, count: int) -> None:
@@ -115,13 +128,13 @@ def main() -> None:
         if load.layout == "mixed":
             part = cluster.add("decode", mixed=True, **flags)
             wait_for_workers(cluster, 1)
-            asyncio.run(measure(load, cluster, part.process.pid, "one mixed worker"))
+            asyncio.run(measure(load, cluster, part, "one mixed worker"))
         else:
             part = cluster.add("pair", **flags)
             for lending, layout in ((True, "split pair"), (False, "split pair, --no-lending")):
                 cluster.replace_scheduler(lending=lending)
                 wait_for_workers(cluster, 2)
-                asyncio.run(measure(load, cluster, part.process.pid, layout))
+                asyncio.run(measure(load, cluster, part, layout))
         print(part.log(), end="")  # it says how the GPU was split, and which kernels were chosen
 
 

@@ -11,14 +11,17 @@ launched while the last runs, as a worker does. It includes metadata, sampling a
 import argparse
 import gc
 import logging
+import math
 import random
 import statistics
 import sys
 import time
+import traceback
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.gpu_load import exit_after
 from benchmarks.plain_model import Bench, PlainModel
 from worker_runtime.backend import LoadError, Sampling, Slice
 from worker_runtime.models.config import ModelConfig
@@ -116,7 +119,20 @@ def time_baton(
     backend = load_backend(settings, lambda stage: print(stage, file=sys.stderr))
     cache = backend.kv.cache.normal_()
     bench = Bench(backend.model.config, cache.device, cache.dtype)
-    return bench, [baton_step_ms(bench, backend, point) for point in points]
+    times = []
+    for point in points:
+        times.append(baton_step_ms(bench, backend, point))
+        print(f"{point}: {times[-1][0]:.2f} ms", file=sys.stderr)  # in case no table follows
+    return bench, times
+
+
+def plain_step_ms(plain: PlainModel, point: Point) -> float:
+    """NaN if the baseline fails, which must not cost Baton's figures."""
+    try:
+        return plain.step_ms(*point)
+    except Exception:
+        traceback.print_exc(limit=-3)
+        return math.nan
 
 
 def main() -> None:
@@ -135,7 +151,7 @@ def main() -> None:
     try:
         bench, baton_times = time_baton(args.model, args.device, points)
     except LoadError as error:
-        sys.exit(str(error))
+        exit_after(error)
     gc.collect()
     torch.cuda.empty_cache()
     bytes_per_ms, flops_per_ms = ceilings(bench)
@@ -150,7 +166,7 @@ def main() -> None:
     for point, (ours, alone), target in zip(points, baton_times, TARGETS.values(), strict=True):
         elements, flops = work(bench.config, point)
         floor = max(elements * bench.dtype.itemsize / bytes_per_ms, flops / flops_per_ms)
-        figures = (floor, plain.step_ms(*point), ours, alone, ours / floor, target)
+        figures = (floor, plain_step_ms(plain, point), ours, alone, ours / floor, target)
         print(f"| {point} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
 
 
