@@ -1,12 +1,11 @@
 """Runs one of Baton's own workers, in any role."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from baton.channels import MAX_MESSAGE_BYTES
-from baton.settings import SettingError
+from baton.keys import rotating_key
 from baton.tls import Certificates
 from baton.v1 import common_pb2
 from baton.worker.link import Target
@@ -33,7 +32,8 @@ async def run(
 ) -> None:
     """One worker's life. It calls `load` on the thread that will run its steps."""
     settings.check_exposure(settings.kv_host, "--kv-host")
-    key, tls, among_workers = _key_reader(settings), settings.tls_files(), None
+    key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
+    tls, among_workers = settings.tls_files(), None
     if tls:
         name = settings.kv_server_name or tls.server_name
         among_workers = Certificates(replace(tls, server_name=name))
@@ -51,21 +51,6 @@ async def run(
         )
     finally:
         await server.stop()
-
-
-def _key_reader(settings: WorkerSettings) -> Callable[[], str | None]:
-    """Reads the key now, to fail early. Later, a file that cannot be read leaves the last one."""
-    key = settings.read_worker_key()
-
-    def read() -> str | None:
-        nonlocal key
-        try:
-            key = settings.read_worker_key()
-        except SettingError as error:
-            log.error("keeping the old key: %s", error)
-        return key
-
-    return read
 
 
 def _engine(settings: WorkerSettings, load: Load, server: KvServer) -> PagedEngine:
