@@ -30,5 +30,14 @@ def block_hashes(
     for block, marks in spans_by_block.items():
         if block < blocks:
             contents[block] += marks
+    return _chain(contents, salt)
+
+
+def rechain(hashes: Iterable[int]) -> "array[int]":
+    """Makes an engine's hashes like ours, so that equal ones follow equal ones whatever it sent."""
+    return _chain((each.to_bytes(8) for each in hashes), "")
+
+
+def _chain(contents: Iterable[bytes], salt: str) -> "array[int]":
     digest = xxh3_64_intdigest(salt.encode())
     return array("Q", [digest := xxh3_64_intdigest(content, digest) for content in contents])

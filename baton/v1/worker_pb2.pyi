@@ -1160,6 +1160,7 @@ class OwnRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TRACESTATE_FIELD_NUMBER: _builtins.int
     OBSERVED_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """Names it in this epoch, until it has ended."""
     request_id: _builtins.str
@@ -1188,6 +1189,12 @@ class OwnRequest(_message.Message):
     """W3C trace state that goes with `traceparent`."""
     observed: _builtins.bool
     """The engine only pretends to obey the orders for it, which its trace then says."""
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The engine's own hashes of the prompt's leading blocks. Prompts that begin with the same
+        hashes are taken to share those blocks, which are then charged once. With none, it shares none.
+        """
+
     def __init__(
         self,
         *,
@@ -1205,10 +1212,11 @@ class OwnRequest(_message.Message):
         traceparent: _builtins.str = ...,
         tracestate: _builtins.str = ...,
         observed: _builtins.bool = ...,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "handle", b"handle", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "observed", b"observed", "output_tokens", b"output_tokens", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "traceparent", b"traceparent", "tracestate", b"tracestate", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "block_hashes", b"block_hashes", "handle", b"handle", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "observed", b"observed", "output_tokens", b"output_tokens", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "traceparent", b"traceparent", "tracestate", b"tracestate", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

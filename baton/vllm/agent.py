@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 COUNT_EVERY_S = 0.05
 MAX_ANNOUNCED = 1000  # in one report
+_MAX_HASHES = 2**17  # the same, but for those of its last request
 # A message costs more than all else here. So an arrival this soon after another gets no report of
 # its own, and goes with the next step's.
 _BURST_S = 0.025
@@ -78,6 +79,7 @@ class Agent:
         self._starting: dict[_Own, int] = {}  # no token since they got leave, and those before
         self._owing: set[_Own] = set()  # evicted, and not yet able to stop
         self._announced: list[pb.OwnRequest] = []
+        self._hashes = 0  # in those
         self._counts: dict[int, int] = {}
         self._events: list[pb.OwnEvent] = []
 
@@ -177,8 +179,9 @@ class Agent:
         self._send()
 
     def _announce(self, own: _Own) -> None:
-        if len(self._announced) >= MAX_ANNOUNCED:
+        if len(self._announced) >= MAX_ANNOUNCED or self._hashes >= _MAX_HASHES:
             self._send()
+        self._hashes += len(own.announcement.block_hashes)
         own.announcement.output_tokens = own.counted = own.request.num_output_tokens
         age_ms = (time.time() - own.request.arrival_time) * 1e3
         own.announcement.age_ms = min(max(age_ms, 0.0), MAX_DURATION_MS)
@@ -242,5 +245,5 @@ class Agent:
         report.own.handles.extend(list(self._counts))
         report.own.output_tokens.extend(list(self._counts.values()))
         report.own.events.extend(self._events)
-        self._announced, self._counts, self._events = [], {}, []
+        self._announced, self._hashes, self._counts, self._events = [], 0, {}, []
         self._epoch.send(report)

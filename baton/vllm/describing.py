@@ -86,11 +86,26 @@ def announcement(request: Any, context_tokens: int, tenant: str) -> pb.OwnReques
     )
 
 
+def shared_blocks(scheduler: Any, request: Any) -> list[int]:
+    """The hashes of the prompt's blocks that vLLM would share with other requests."""
+    if not _has_plain_blocks(scheduler) or scheduler.hash_block_size != scheduler.block_size:
+        return []
+    limit = request.prefix_cache_hit_limit
+    tokens = request.num_prompt_tokens if limit is None else limit
+    return [
+        int.from_bytes(each[:8]) for each in request.block_hashes[: tokens // scheduler.block_size]
+    ]
+
+
+def _has_plain_blocks(scheduler: Any) -> bool:
+    cache = scheduler.kv_cache_config
+    return len(cache.kv_cache_groups) == 1 and not cache.has_mamba_layers
+
+
 def _kv_blocks(scheduler: Any) -> tuple[int, int]:
     """How many blocks there are, and the tokens in one."""
-    cache = scheduler.kv_cache_config
-    if len(cache.kv_cache_groups) == 1 and not cache.has_mamba_layers:
-        return cache.num_blocks - 1, scheduler.block_size  # vLLM keeps one as a placeholder
+    if _has_plain_blocks(scheduler):  # vLLM keeps one as a placeholder
+        return scheduler.kv_cache_config.num_blocks - 1, scheduler.block_size
     # Layers of several kinds share the blocks, or there are none. vLLM estimates what that holds.
     tokens = scheduler.cache_config.kv_cache_size_tokens
     tokens = tokens or scheduler.max_num_active_reqs * scheduler.max_model_len

@@ -47,6 +47,8 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         if not is_new or request.resumable:
             return
         announcement = describing.announcement(request, self.max_model_len, self._settings.tenant)
+        if self.cache_config.enable_prefix_caching:
+            announcement.block_hashes.extend(describing.shared_blocks(self, request))
         try:
             sampling = request.sampling_params
             announcement.MergeFrom(labels.from_xargs(sampling and sampling.extra_args))

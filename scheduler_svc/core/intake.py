@@ -121,6 +121,8 @@ def _cut_to_size(books: Books, request: Request, longest: int) -> None:
     """Whether an opaque request really fits is for its engine to say."""
     with books.reordering(request):
         prompt = max(1, min(request.prompt_tokens, longest - 1))
+        if prompt < request.prompt_tokens:
+            request.hash_blocks = None
         books.tenants.resize(request, prompt)
         request.limit = max(prompt + 1, min(longest, prompt + (request.max_tokens or longest)))
         del request.output[request.limit - prompt - 1 :]

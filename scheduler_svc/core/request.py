@@ -163,7 +163,9 @@ class Request:
 
     def hashes(self, block_tokens: int) -> Sequence[int]:
         """Hashed on first use, which under most policies is at the front of the queue."""
-        if self.hash_blocks and self._hashes[0] != block_tokens:
+        if self.hash_blocks is None:
+            return ()
+        if self._hashes[0] != block_tokens:
             self._hashes = (block_tokens, self.hash_blocks(block_tokens))
         return self._hashes[1]
 

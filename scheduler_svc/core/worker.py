@@ -166,7 +166,8 @@ class Worker:
         return has_adapter and request.needs <= self.spec.features
 
     def hashes_of(self, request: Request) -> Sequence[int]:
-        return request.hashes(self.spec.block_tokens) if self.spec.can_cache else ()
+        shares = request.home is self if request.home else self.spec.can_cache
+        return request.hashes(self.spec.block_tokens) if shares else ()
 
     def reusable_tokens(self, request: Request) -> int:
         """The prefix that is cached here, or that a request already here is going to compute."""

@@ -70,8 +70,9 @@ class Desk:
         try:
             request = start.request
             priority = request.priority if request.HasField("priority") else None
+            job.ask.tenant = self.access.standing(key, request.tenant).tenant  # even if refused
             standing = self.access.standing(key, request.tenant, priority)
-            job.ask.tenant, job.ask.priority = standing
+            job.ask.priority = standing.priority
             self._check_room(outbox)
             checks.number("timeout_ms", start.timeout_ms, 0, limits.MAX_DURATION_MS)
             job.ask, job.prompt = validation.parse(request, *standing)

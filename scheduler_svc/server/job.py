@@ -83,7 +83,7 @@ class Job:
             adapter=ask.adapter,
             resumed=ask.resume is not None,
             payload=self,
-            tag=self.trace if self.trace.sampled else None,
+            tag=self.trace,
         )
         return self.request
 

@@ -6,6 +6,7 @@ from time import monotonic
 
 from grpc import StatusCode
 
+from baton.hashing import rechain
 from baton.v1 import worker_pb2 as pb
 from scheduler_svc.core.messages import OwnEvent
 from scheduler_svc.core.worker import Worker
@@ -61,6 +62,10 @@ class OwnRequests:
         self._jobs[own.handle] = job
         request = job.new_request(own.prompt_tokens)
         request.home = self._worker
+        if own.block_hashes:
+            blocks = max(0, own.prompt_tokens - 1) // self._worker.spec.block_tokens
+            hashes = rechain(own.block_hashes[:blocks])
+            request.hash_blocks = lambda _: hashes
         written = min(own.output_tokens, self._worker.max_length, limits.MAX_RESUME_TOKENS)
         request.output = array("i", [0]) * written
         self._model.submit(job, request)

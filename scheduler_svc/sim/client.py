@@ -58,7 +58,7 @@ class Client:
             ttft_slo_ms=row.ttft_slo_ms,
             tpot_slo_ms=row.tpot_slo_ms,
             encoder_spans=self.encoder_spans,
-            hash_blocks=partial(_block_hashes, row, salt) if row.hash_ids else None,
+            hash_blocks=partial(block_hashes, row, salt) if row.hash_ids else None,
             output=array("i", self.received),
             weights=self.weights,
             needs=self.needs,
@@ -68,7 +68,7 @@ class Client:
         return self.request
 
 
-def _block_hashes(row: TraceRow, salt: int, block_tokens: int) -> list[int]:
+def block_hashes(row: TraceRow, salt: int, block_tokens: int) -> list[int]:
     prefixes = [salt]
     for hash_id in row.hash_ids:
         prefixes.append(xxh3_64_intdigest(b"%d" % hash_id, prefixes[-1]))

@@ -25,7 +25,7 @@ from scheduler_svc.core.messages import (
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.worker import Worker
-from scheduler_svc.sim.client import Client, next_token
+from scheduler_svc.sim.client import Client, block_hashes, next_token
 from scheduler_svc.sim.clock import Clock
 from scheduler_svc.sim.pool import Pool
 from scheduler_svc.sim.violation import Violation, require
@@ -195,6 +195,7 @@ class ModelServer:
             tenant=client.row.tenant,
             ttft_slo_ms=client.row.ttft_slo_ms,
             max_tokens=client.row.max_tokens,
+            hash_blocks=partial(block_hashes, client.row, 0),
             output=array("i", [0]) * own.written,
             needs=frozenset(),
             payload=client,

@@ -40,8 +40,7 @@ class Insight:
         return self._tracing.begin(spans.ROOT, traceparent, tracestate)
 
     def ended(self, job: Job, ending: Ending, last_wait: str) -> None:
-        victims = self.history.victims_of(job.ask.request_id) if job.request else ()
-        story = story_of(job, monotonic(), last_wait, victims)
+        story = story_of(job, monotonic(), last_wait, self.history.victims_of(job.trace))
         self.history.add(story)
         self._journal.write(story)
         model = job.model.name if job.model else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
+from baton.tracing import TraceIds
 from scheduler_svc.server.insight import limits
 from scheduler_svc.server.insight.story import Story, Victim
 
@@ -32,7 +33,7 @@ class History:
 
     def __init__(self) -> None:
         self._recent, self._missed = _Shelf(), _Shelf()
-        self._victims: dict[str, list[Victim]] = {}  # by the id of the live winner
+        self._victims: dict[int, list[Victim]] = {}  # by the span of the live winner
 
     def stories(self) -> list[Story]:
         return [*self._missed.stories, *self._recent.stories]
@@ -41,7 +42,7 @@ class History:
         if story.ending and story.ending.code is StatusCode.UNAUTHENTICATED:
             return  # or a stranger could wipe the history
         if story.victims:
-            del self._victims[story.request_id]
+            del self._victims[story.ids.span_id]
         self._recent.add(story)
         while old := self._recent.overflow():
             if old.missed:
@@ -50,10 +51,11 @@ class History:
                     pass
 
     def add_victim(self, victim: Victim) -> None:
-        victims = self._victims.setdefault(victim.how.winner.id, [])
+        winner = victim.how.winner.tag
+        assert isinstance(winner, TraceIds)
+        victims = self._victims.setdefault(winner.span_id, [])
         if len(victims) < limits.MAX_VICTIMS:
             victims.append(victim)
 
-    def victims_of(self, request_id: str) -> Sequence[Victim]:
-        """Tenants may share an id, so a story's phases take only those that fit them."""
-        return self._victims.get(request_id, ())
+    def victims_of(self, winner: TraceIds) -> Sequence[Victim]:
+        return self._victims.get(winner.span_id, ())

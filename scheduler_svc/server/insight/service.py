@@ -111,7 +111,7 @@ class InsightService:
         return [each if isinstance(each, Story) else self._live_story(each) for _, each in best]
 
     def _live_story(self, job: Job) -> Story:
-        victims = tuple(self._insight.history.victims_of(job.ask.request_id))
+        victims = tuple(self._insight.history.victims_of(job.trace))
         story = story_of(job, monotonic(), "" if job.ending else job.why_waiting(), victims)
         return story._replace(history=tuple(story.history))  # the core goes on writing to it
 

@@ -149,7 +149,7 @@ def _links(phase: Phase) -> Iterator[_Link]:
     elif isinstance(phase.reason, Preempted):
         role, others = "winner", [phase.reason.winner]
     for other in others:
-        if isinstance(other.tag, TraceIds):
+        if isinstance(other.tag, TraceIds) and other.tag.sampled:
             yield other.tag, {"baton.link": role, "gen_ai.response.id": other.id}
 
 

@@ -153,8 +153,8 @@ def test_what_vllm_preempts_by_itself_waits_for_new_leave(start, cluster, model)
     cluster.wait_idle(model)
 
 
-def test_overcommitting_lets_requests_that_share_a_prefix_run_together(start):
-    replica = start(kv_blocks=128, baton={"kv_overcommit": 8})
+def test_requests_that_share_a_prefix_run_together(start):
+    replica = start(kv_blocks=128)
     slowly(replica)
     answers = fill(replica, 8, prompt_tokens=8, max_tokens=100, prefix=range(800))
     assert not any(answer.finish_reason for answer in answers)

@@ -8,7 +8,9 @@ import pytest
 
 from baton.client import AsyncClient, BatonError
 from baton.keys import bearer
+from baton.v1 import insight_pb2
 from baton.v1 import scheduler_pb2 as pb
+from baton.v1.insight_pb2_grpc import InsightServiceStub
 from tests.support.collector import Collector
 from tests.support.echo_worker import hello
 from tests.support.secured import ACME, GLOBEX, KEYS, OPERATOR, WORKER, configured, outcome
@@ -138,6 +140,14 @@ async def test_a_key_bounds_priority_in_either_direction(
         await client.set_priority("set", lax)
         assert await priorities() == {"unset": default, "set": lax}
         del streams
+
+
+async def test_a_request_that_is_too_urgent_for_its_key_is_counted_against_its_tenant(rig):
+    await rig.worker(steps=0)
+    assert DENIED in await outcome(live(rig.client(ACME), "pushy", priority=-100))
+    query = insight_pb2.ExplainRequest(request_id="pushy")
+    found = await InsightServiceStub(rig.channel()).Explain(query, metadata=bearer(OPERATOR))
+    assert [story.summary.tenant for story in found.stories] == ["acme"]
 
 
 async def test_another_tenant_s_request_is_as_good_as_absent(rig):

@@ -236,6 +236,21 @@ async def test_an_engine_s_own_requests_run_and_yield_by_handle_and_end_with_its
         await rig.idle()
 
 
+async def test_own_requests_are_charged_once_for_a_shared_prefix_whatever_their_hashes():
+    async with serving() as rig:
+        server = await Server.join(rig, slots=4, no_tokens=True)
+        size, used = hello("e", "mixed").model.block_tokens, []
+        for handle, hashes in enumerate([[7, 7, 7], [7, 7, 7, 1, 2, 3], [7, 8, 7], [8, 7, 7]], 1):
+            own = {"prompt_tokens": 3 * size + 1, "max_tokens": 1, "block_hashes": hashes}
+            server.own(own | {"handle": handle})
+            assert await server.order("run") == handle
+            used.append((await rig.state()).workers[0].kv_blocks_used)
+        assert used == [4, 5, 8, 12]
+        for handle in range(1, 5):
+            server.own(finished=handle)
+        await rig.idle()
+
+
 @pytest.mark.parametrize(
     ("report", "words"),
     [

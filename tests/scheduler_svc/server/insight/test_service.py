@@ -61,6 +61,15 @@ async def test_explain_tells_of_a_live_request_and_of_one_that_has_ended():
     assert "(missed its target of 0.1 ms)" in winner
 
 
+async def test_another_tenant_s_request_with_the_same_id_takes_nothing_from_a_story():
+    async with serving(preemption_mode="swap") as rig:
+        worker, many, handles = await preempt(rig)
+        await many.run(ask(b"x", request_id="chat", tenant="b", priority=20), timeout_ms=20)
+        worker.allow()
+        _, chat = [await many.result(handle) for handle in handles]
+        assert "swapped out batch-17" in (await run(rig, "explain", chat.ended.trace_id)).out
+
+
 async def test_the_slowest_are_found_by_measure_tenant_and_time():
     async with serving() as rig:
         worker, many = await rig.worker(steps=1), rig.many()
