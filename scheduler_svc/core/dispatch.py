@@ -70,6 +70,8 @@ def _review(books: Books) -> None:
     if books.now_s < books.next_review_s or not books.policy.reviews:
         return
     prompts = [attempt.request for worker in books.fleet for attempt in worker.prefilling]
+    if len(prompts) + books.waiting < 2:
+        return
     prompts = [request for request in prompts if request.unfilled_tokens and not request.output]
     queues = [queue for queue in (books.queue, *books.fleet.brought.values()) if queue]
     for queue in queues:

@@ -1,25 +1,60 @@
 """Matrix products, norms and activations on a CPU."""
 
+import math
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from worker_runtime.models.transformer import Linear
 
+_HALF_EXPONENT = 15  # float16 holds less than 2**16
+_HALF_UNDERFLOW = 2.0**-25  # the most that it loses of a number that is too small for it
 
-def pack(weight: Tensor) -> Tensor:
+
+class Halved(NamedTuple):
+    """A float32 matrix that is `scale` times one in float16. Its products are still in float32."""
+
+    packed: torch.ScriptObject
+    scale: float
+
+
+def pack(weight: Tensor) -> Tensor | Halved:
     """BLAS packs weights anew in every call, which for a few rows costs as much as the product."""
-    if weight.dtype != torch.float32 or not _has_onednn():
+    if weight.dtype != torch.float32 or not _is_x86():
+        return weight
+    if halved := _halve(weight):
+        return halved
+    if not hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return weight
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     return packed
 
 
+def _halve(weight: Tensor) -> Halved | None:
+    """A decode step mostly reads weights, and most checkpoints have only 16 bits for each."""
+    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+    if not (has_fbgemm and hasattr(torch.ops.quantized, "linear_prepack_fp16")):
+        return None
+    scale = 2.0 ** (math.frexp(weight.abs().max().item())[1] - _HALF_EXPONENT)
+    scaled = weight / scale
+    if not scaled.half().float().sub_(scaled).abs_().max() <= _HALF_UNDERFLOW:
+        return None
+    return Halved(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale)
+
+
 class CpuOps:
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        if not linear.weight.is_mkldnn:
-            return F.linear(x, *linear)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, *linear, "none", [], "")
+        weight, bias = linear
+        product: Tensor
+        if isinstance(weight, Halved):
+            product = torch.ops.quantized.linear_dynamic_fp16.default(x, weight.packed)
+            product.mul_(weight.scale)
+            return product if bias is None else product.add_(bias)
+        if not weight.is_mkldnn:
+            return F.linear(x, weight, bias)
+        product = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return product
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
@@ -38,7 +73,5 @@ class CpuOps:
         return (total * scale.rsqrt_()).mul_(weight), total
 
 
-def _has_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and hasattr(
-        torch.ops.mkldnn, "_reorder_linear_weight"
-    )
+def _is_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

@@ -45,7 +45,7 @@ class Platform(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor) -> object:
         """An [outputs, inputs] matrix in the layout that multiplies fastest."""
 
     def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
@@ -75,8 +75,12 @@ class TorchBackend:
             results = [self._sample(*part, staging) for part in self._forward(slices, staging)]
             tokens = torch.cat([self._no_tokens, *(part for part, _ in results)])
             on_host = staging.download(tokens)
-        finally:
+        except Exception:
+            # What was queued still writes KV, into blocks that the caller is about to free.
             staging.end()
+            staging.wait()
+            raise
+        staging.end()
         self._previous = tokens
 
         def wait() -> Sampled:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from worker_runtime.models import rope
 from worker_runtime.models.config import ModelConfig
 from worker_runtime.models.weights import Weights
 
-Pack = Callable[[Tensor], Tensor]  # see `Platform.pack`
+Pack = Callable[[Tensor], Any]  # see `Platform.pack`
 
 # Takes a layer's index, its fused QKV rows and its qk-norm weights. Writes the new keys and values
 # to the pool, and returns each token's attention output.
@@ -20,7 +20,7 @@ Attention = Callable[[int, Tensor, Tensor | None], Tensor]
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs], packed
+    weight: Any  # [outputs, inputs], packed
     bias: Tensor | None
 
 

@@ -98,3 +98,19 @@ def test_each_row_gets_its_own_penalties_in_float32(monkeypatch):
     ]
     actual = penalize(logits, slices, staging.Staging(logits.device))
     torch.testing.assert_close(actual, torch.stack(expected))
+
+
+def test_a_launch_that_fails_midway_waits_for_what_it_queued(backend, monkeypatch):
+    events = []
+
+    def fail(*_):
+        events.append("failed")
+        raise MemoryError
+
+    monkeypatch.setattr(backend.runner, "pick", fail)
+    monkeypatch.setattr(staging.Staging, "end", lambda _: events.append("marked"))
+    monkeypatch.setattr(staging.Staging, "wait", lambda _: events.append("waited"))
+    (table,) = shuffled_tables(backend, [9])
+    with pytest.raises(MemoryError):
+        backend.launch([Slice([1, 2], 0, table, Sampling(temperature=1))])
+    assert events[-3:] == ["failed", "marked", "waited"]

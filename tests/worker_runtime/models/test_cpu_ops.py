@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from worker_runtime.models.cpu_ops import CpuOps, Halved, pack
+from worker_runtime.models.transformer import Linear
+
+pytestmark = pytest.mark.skipif(
+    torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs an x86 CPU"
+)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-9, 0.02, 1e7])
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_packing_keeps_every_weight_and_halves_those_of_16_bits(stored, size):
+    generator = torch.Generator().manual_seed(0)
+    weight = (torch.randn(70, 90, generator=generator) * size).to(stored).float()
+    packed = pack(weight)
+    assert isinstance(packed, Halved) == (stored is torch.bfloat16 or not size)
+    assert torch.equal(CpuOps().linear(torch.eye(90), Linear(packed, None)), weight.T)
+
+
+def test_a_halved_product_has_the_precision_of_float32():
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(s, generator=generator) for s in [(5, 90), (70, 90), (70,)])
+    weight = weight.half().float()
+    weight[0, 0] = 1e-30  # too small to keep, and to matter
+    packed = pack(weight)
+    assert isinstance(packed, Halved)
+    exact = (x.double() @ weight.double().T + bias).float()
+    torch.testing.assert_close(CpuOps().linear(x, Linear(packed, bias)), exact, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("broken", [torch.inf, torch.nan])
+def test_weights_that_are_no_numbers_are_not_hidden(broken):
+    weight = torch.ones(4, 4)
+    weight[0, 0] = broken
+    assert not CpuOps().linear(torch.ones(1, 4), Linear(pack(weight), None)).isfinite().all()
