@@ -47,14 +47,13 @@ def _halve(weight: Tensor) -> Halved | None:
 class CpuOps:
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         weight, bias = linear
-        product: Tensor
         if isinstance(weight, Halved):
-            product = torch.ops.quantized.linear_dynamic_fp16.default(x, weight.packed)
-            product.mul_(weight.scale)
-            return product if bias is None else product.add_(bias)
+            unscaled: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, weight.packed)
+            unscaled.mul_(weight.scale)
+            return unscaled if bias is None else unscaled.add_(bias)
         if not weight.is_mkldnn:
             return F.linear(x, weight, bias)
-        product = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, *linear, "none", [], "")
         return product
 
     def gated(self, x: Tensor, gate_up: Linear) -> Tensor:
