@@ -143,6 +143,7 @@ def rig(request, tmp_path_factory):
         yield Rig(cluster, checkpoint(request.param.family, folder), request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("families")
 def test_every_family_answers_as_transformers_does_on_one_scheduler(tmp_path):
     sizes = {"smollm2": (16, 24), "qwen2": (4, 2048), "qwen3": (32, 19)}

@@ -70,6 +70,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_settings_reach_every_part_and_parts_that_die_come_back(up, tmp_path):
     config = tmp_path / "baton.yaml"
     config.write_text("decode: 2\nkv-tokens: 8192\npolicy: sjf\nmodels: {toy: {aliases: [t]}}")

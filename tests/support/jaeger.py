@@ -3,12 +3,12 @@
 import contextlib
 import json
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlencode
 
 import grpc
 from google.protobuf import descriptor_pb2, message_factory
-from grpc_tools import protoc
 
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, wait_until
@@ -85,7 +85,9 @@ def jaeger(folder):
 
 def _compile(folder):
     output, source = folder / "jaeger.descriptors", Path(__file__).with_suffix(".proto")
-    assert not protoc.main(["protoc", f"-I{source.parent}", f"-o{output}", source.name])
+    # In this process, protoc's copy of protobuf would crash nixl's.
+    protoc = [sys.executable, "-m", "grpc_tools.protoc"]
+    subprocess.run([*protoc, f"-I{source.parent}", f"-o{output}", source.name], check=True)
     files = descriptor_pb2.FileDescriptorSet.FromString(output.read_bytes()).file
     return message_factory.GetMessages(files)["relay.Post"]
 

@@ -50,7 +50,8 @@ class Device(Engine):
         token_ids = self.step(work)
 
         def wait():
-            if not self.free_running and (error := self.fates.get()):
+            has_fate = not (self.free_running and self.fates.empty())
+            if has_fate and (error := self.fates.get()):
                 raise error
             self.events.append("step")
             return Output(token_ids)

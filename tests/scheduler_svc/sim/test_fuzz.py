@@ -72,7 +72,8 @@ def believe_the_tokens_of_an_old_attempt(patch):
 def ignore_the_weights_of_a_transfers_ends(patch):
     def linked(source, destination):
         able = source.spec.can_transfer and destination.spec.can_transfer
-        return able and source is not destination
+        alike = source.spec.self_paced == destination.spec.self_paced
+        return able and alike and source is not destination
 
     decoders = fleet.Fleet.decoders
     patch.setattr(fleet, "_linked", linked)

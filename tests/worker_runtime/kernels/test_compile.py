@@ -8,6 +8,7 @@ import pytest
 from worker_runtime.models.config import BUILT_IN
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 PLAIN = {
     "_add_norm",
@@ -42,7 +43,6 @@ def test_start_up_compiles_all_that_serving_needs_on_hopper(pytestconfig):
     assert {"_fold"} in kernels
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "heads", "kv_heads", "head_dim"),
     [
