@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import grpc
 import psutil
@@ -83,14 +84,14 @@ async def relay() -> bool:
     flags = {"max_sequences": STREAMS, "kv_tokens": 2**19, "toy_step_ms": 10}
     async with toy_cluster(**flags) as cluster, bare_server() as (bare_pid, bare):
 
-        async def ours() -> float:
-            size = as_flags(requests=STREAMS, input_tokens=64, output_tokens=ANSWER_TOKENS)
+        async def ours(streams: int = STREAMS) -> float:
+            size = as_flags(requests=streams, input_tokens=64, output_tokens=ANSWER_TOKENS)
             before_s = cpu_s(cluster.scheduler.process.pid)
             done = await asyncio.to_thread(
                 run_baton, "bench", "--scheduler", cluster.address, *size
             )
             done.check_returncode()
-            return (cpu_s(cluster.scheduler.process.pid) - before_s) / (STREAMS * ANSWER_TOKENS)
+            return (cpu_s(cluster.scheduler.process.pid) - before_s) / (streams * ANSWER_TOKENS)
 
         async def read_bare() -> int:
             request = pb.GenerateRequest(sampling={"max_tokens": BARE_TOKENS})
@@ -101,10 +102,11 @@ async def relay() -> bool:
             tokens = sum(await asyncio.gather(*(read_bare() for _ in range(STREAMS))))
             return (cpu_s(bare_pid) - before_s) / tokens
 
-        ours_s, theirs_s = await in_turn(3, ours, theirs)
+        ours_s, theirs_s, step_s = await in_turn(3, ours, theirs, partial(ours, 1))
     print(
         f"relay: {ours_s * 1e6:.2f} us of CPU a token, bare gRPC {theirs_s * 1e6:.1f} us: "
-        f"{theirs_s / ours_s:.1f} times less (target 10)"
+        f"{theirs_s / ours_s:.1f} times less (target 10); "
+        f"a step of one stream takes {step_s * 1e3:.2f} ms"
     )
     return theirs_s >= 10 * ours_s
 

@@ -116,11 +116,13 @@ class Desk:
         if job.ending is not None:
             return
         job.ending, job.plain = ending, False
-        last_wait = "" if ending.finish_reason else job.why_waiting()
+        watched = self._is_watched(job)
+        last_wait = job.why_waiting() if watched and not ending.finish_reason else ""
         self._release(job, ending)
         if ending.finish_reason and job.voice:
             _append_text(job, job.voice.flush())
-        self.witness.ended(job, ending, last_wait)
+        if watched:
+            self.witness.ended(job, ending, last_wait)
         job.prompt, job.voice, job.ask.encoder_spans = "", None, ()
         job.outbox.touch(job)
 
@@ -203,9 +205,12 @@ class Desk:
             job.timer = None
         if job.lobby is not None:
             job.lobby.remove(job)
-        # Emptying a long queue takes seconds, and at a stop only a trace needs the core's record.
-        if job.model and job.request and (job.trace.sampled or not self.stopping):
+        if job.model and job.request and self._is_watched(job):
             job.model.withdraw(job.request, ending)
+
+    def _is_watched(self, job: Job) -> bool:
+        """Emptying a long queue takes seconds, and at a stop only a trace outlives the server."""
+        return job.trace.sampled or not self.stopping
 
     def _next_timeout(self, job: Job) -> tuple[float, Ending]:
         soonest = (job.deadline_s, TIMED_OUT)
