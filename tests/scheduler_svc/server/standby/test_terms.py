@@ -50,9 +50,11 @@ class Scheduler(Rig):
         self.task = asyncio.create_task(turns(api.kubeconfig, self.file, source))
 
     async def get(self, path):
+        """A probe that connects just as the port changes hands gets no answer."""
         assert not self.task.done(), self.task.result()
-        with contextlib.suppress(aiohttp.ClientConnectionError):
-            async with aiohttp.request("GET", f"http://{HOST}:{self.http_port}{path}") as response:
+        url = f"http://{HOST}:{self.http_port}{path}"
+        with contextlib.suppress(aiohttp.ClientConnectionError, TimeoutError):
+            async with asyncio.timeout(5), aiohttp.request("GET", url) as response:
                 return response.status, await response.text()
 
     async def stands_by(self):
