@@ -1,10 +1,14 @@
 """Content hashes of a prompt's KV blocks, by which workers share and cache them."""
 
+import secrets
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
+
+# XXH3 of eight bytes can be run backwards, so whoever knew the salt could choose every result.
+_RECHAIN_SALT = secrets.token_hex()
 
 
 def block_hashes(
@@ -35,7 +39,7 @@ def block_hashes(
 
 def rechain(hashes: Iterable[int]) -> "array[int]":
     """Makes an engine's hashes like ours, so that equal ones follow equal ones whatever it sent."""
-    return _chain((each.to_bytes(8) for each in hashes), "")
+    return _chain((each.to_bytes(8) for each in hashes), _RECHAIN_SALT)
 
 
 def _chain(contents: Iterable[bytes], salt: str) -> "array[int]":

@@ -240,7 +240,9 @@ async def test_own_requests_are_charged_once_for_a_shared_prefix_whatever_their_
     async with serving() as rig:
         server = await Server.join(rig, slots=4, no_tokens=True)
         size, used = hello("e", "mixed").model.block_tokens, []
-        for handle, hashes in enumerate([[7, 7, 7], [7, 7, 7, 1, 2, 3], [7, 8, 7], [8, 7, 7]], 1):
+        looping = [7, 0x7B6515258B1AD69A, 7]  # with no salt, the first two chain to one hash
+        prompts = [[7, 7, 7], [7, 7, 7, 1, 2, 3], looping, [8, 7, 7]]
+        for handle, hashes in enumerate(prompts, 1):
             own = {"prompt_tokens": 3 * size + 1, "max_tokens": 1, "block_hashes": hashes}
             server.own(own | {"handle": handle})
             assert await server.order("run") == handle
