@@ -11,6 +11,7 @@ from worker_runtime.models.transformer import Linear
 
 _HALF_EXPONENT = 15  # float16 holds less than 2**16
 _HALF_UNDERFLOW = 2.0**-25  # the most that it loses of a number that is too small for it
+_CHECKED_AT_ONCE = 2**18  # numbers; copies of a whole output layer would take gigabytes
 
 
 class Halved(NamedTuple):
@@ -37,11 +38,13 @@ def _halve(weight: Tensor) -> Halved | None:
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
     if not (has_fbgemm and hasattr(torch.ops.quantized, "linear_prepack_fp16")):
         return None
-    scale = 2.0 ** (math.frexp(weight.abs().max().item())[1] - _HALF_EXPONENT)
-    scaled = weight / scale
-    if not scaled.half().float().sub_(scaled).abs_().max() <= _HALF_UNDERFLOW:
-        return None
-    return Halved(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale)
+    least, most = weight.aminmax()
+    scale = 2.0 ** (math.frexp(max(-least.item(), most.item()))[1] - _HALF_EXPONENT)
+    for part in weight.flatten().split(_CHECKED_AT_ONCE):
+        scaled = part / scale
+        if not scaled.half().float().sub_(scaled).abs_().max() <= _HALF_UNDERFLOW:
+            return None
+    return Halved(torch.ops.quantized.linear_prepack_fp16(weight / scale, None), scale)
 
 
 class CpuOps:

@@ -30,6 +30,21 @@ def test_a_halved_product_has_the_precision_of_float32():
     torch.testing.assert_close(CpuOps().linear(x, Linear(packed, bias)), exact, atol=2e-5, rtol=0)
 
 
+@pytest.mark.parametrize(("last", "fits"), [(-4096.0, True), (1 + 2**-20, False)])
+def test_the_last_weight_of_a_large_matrix_counts_too(last, fits):
+    weight = torch.ones(600, 500)
+    weight[-1, -1] = last
+    packed = pack(weight)
+    assert isinstance(packed, Halved) == fits
+    assert CpuOps().linear(torch.eye(500)[-1:], Linear(packed, None))[0, -1] == last
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7])
+def test_a_halved_product_takes_any_strides_and_an_empty_batch(rows):
+    x, weight = torch.arange(9.0 * rows).view(9, rows).T, torch.arange(27.0).view(9, 3).T
+    assert torch.equal(CpuOps().linear(x, Linear(pack(weight), None)), x @ weight.T)
+
+
 @pytest.mark.parametrize("broken", [torch.inf, torch.nan])
 def test_weights_that_are_no_numbers_are_not_hidden(broken):
     weight = torch.ones(4, 4)
