@@ -40,7 +40,7 @@ def _halve(weight: Tensor) -> Halved | None:
         return None
     least, most = weight.aminmax()
     scale = 2.0 ** (math.frexp(max(-least.item(), most.item()))[1] - _HALF_EXPONENT)
-    for part in weight.flatten().split(_CHECKED_AT_ONCE):
+    for part in torch.split(weight.flatten(), _CHECKED_AT_ONCE):
         scaled = part / scale
         if not scaled.half().float().sub_(scaled).abs_().max() <= _HALF_UNDERFLOW:
             return None
