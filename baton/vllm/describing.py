@@ -6,6 +6,7 @@ The arguments are vLLM's own objects, which have no types where vLLM is not inst
 import hashlib
 import os
 import socket
+from itertools import takewhile
 from typing import Any
 
 from baton.errors import StartupError
@@ -92,9 +93,13 @@ def shared_blocks(scheduler: Any, request: Any) -> list[int]:
         return []
     limit = request.prefix_cache_hit_limit
     tokens = request.num_prompt_tokens if limit is None else limit
-    return [
-        int.from_bytes(each[:8]) for each in request.block_hashes[: tokens // scheduler.block_size]
-    ]
+    hashes = request.block_hashes[: tokens // scheduler.block_size]
+    if chunk_tokens := scheduler.scheduler_config.long_prefill_token_threshold:
+        # Prompts then advance side by side, and vLLM looks in its cache only when one starts.
+        pool = scheduler.kv_cache_manager.block_pool
+        cached = list(takewhile(lambda each: pool.get_cached_block(each, [0]), hashes))
+        hashes = hashes[: len(cached) + chunk_tokens // scheduler.block_size]
+    return [int.from_bytes(each[:8]) for each in hashes]
 
 
 def _has_plain_blocks(scheduler: Any) -> bool:

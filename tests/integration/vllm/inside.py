@@ -161,6 +161,22 @@ def test_requests_that_share_a_prefix_run_together(start):
     assert_right(replica, *answers)
 
 
+def test_prompts_that_are_computed_side_by_side_are_charged_for_their_copies(start, cluster, model):
+    replica = start(by_hand=True, step_ms=0, long_prefill_token_threshold=128)
+
+    def uncharged_blocks(*names):
+        answers = [replica.submit(name, 8, 200, prefix=range(800)) for name in names]
+        wait_until(lambda: replica.step() or all(answer.token_ids for answer in answers))
+        pool = replica.scheduler.kv_cache_manager.block_pool
+        used = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
+        return used - cluster.state(model).workers[0].kv_blocks_used
+
+    assert uncharged_blocks("a", "b", "c", "d") <= 0
+    before = cluster.state(model).workers[0].kv_blocks_used
+    uncharged_blocks("e", "f", "g", "h")  # these find the whole prefix in the cache
+    assert cluster.state(model).workers[0].kv_blocks_used - before < 2 * 800 / 16
+
+
 def test_a_reset_of_the_prefix_cache_strands_nobody(start, cluster, model):
     replica = start()
     slowly(replica)
