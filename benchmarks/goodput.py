@@ -25,6 +25,7 @@ from scheduler_svc.sim.run import simulate
 from scheduler_svc.sim.settings import ClusterSettings
 
 MAX_TOKENS = 2048
+LEAST_SHARE_OF_GUESS = 0.05
 CONVERSATIONS = "AzureLLMInferenceTrace_conv.csv"
 
 
@@ -71,7 +72,10 @@ def run(label: str, rows: Sequence[TraceRow], without: str | None) -> Summary:
 
 
 def highest_rate(passes: Callable[[float], bool], guess: float, precision: float) -> float:
-    """The highest rate that was seen to pass, with one at most `precision` times it that failed."""
+    """The highest rate that was seen to pass, with one at most `precision` times it that failed.
+
+    It is 0 if a far lower rate than the guess fails too.
+    """
     low = high = guess
     step = precision
     if passes(guess):
@@ -79,6 +83,8 @@ def highest_rate(passes: Callable[[float], bool], guess: float, precision: float
             low, step = high, step**2
     else:
         while not passes(low := high / step):
+            if low < guess * LEAST_SHARE_OF_GUESS:
+                return 0.0
             high, step = low, step**2
     while high / low > precision * 1.001:
         middle = (low * high) ** 0.5
@@ -101,6 +107,9 @@ def goodput(arguments: argparse.Namespace, name: str) -> None:
     rate = arguments.guess or suite.guess_per_s
     for share in arguments.attainment:
         rate = highest_rate(partial(passes, share), rate, arguments.precision)
+        if not rate:
+            print(f"  no rate reaches {share:.0%}", flush=True)
+            return
         print(f"  goodput at {share:.0%}: {rate:.2f} requests a second", flush=True)
 
 
