@@ -60,7 +60,8 @@ async def test_kv_moves_between_processes_also_after_the_source_hung_or_restarte
     assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
 
     await hand_off(source, worker, 2, lambda: first.send_signal(signal.SIGSTOP))
-    assert "DEADLINE_EXCEEDED" in (await worker.next_update(2, "PULL_FAILED")).error
+    error = (await worker.next_update(2, "PULL_FAILED")).error
+    assert "DEADLINE_EXCEEDED" in error or "ping timeout" in error  # whichever comes first
     first.kill()
     await first.wait()
 
