@@ -77,7 +77,8 @@ def test_drain_empties_a_worker_or_says_that_there_is_none(baton, cluster):
     assert baton("drain", "nobody").stderr.startswith("baton: error: NOT_FOUND")
 
 
-@pytest.mark.parametrize("flags", [["--model=toy"], pytest.param([], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--model=toy"], []])
 def test_the_demo_shows_a_victim_that_is_unharmed(flags):
     done = run_baton("demo", *flags, timeout_s=170)
     assert (done.returncode, done.stderr) == (0, "")

@@ -129,6 +129,7 @@ def test_no_part_of_a_toy_cluster_imports_torch(cluster):
         assert not imported & {"torch", "triton", "transformers", "safetensors"}
 
 
+@pytest.mark.slow
 def test_answers_go_on_across_a_killed_and_a_stopped_scheduler(tmp_path):
     options = {"temperature": 1, "ignore_eos": True}
     with Cluster(tmp_path) as cluster:

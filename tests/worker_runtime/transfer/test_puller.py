@@ -190,8 +190,8 @@ async def test_a_copy_that_the_source_does_not_confirm_is_never_used(scheduler, 
 @both_transports
 async def test_a_hung_source_times_out_while_steps_go_on(scheduler, cued, transport):
     worker = await scheduler.toy(kv_transport=transport, kv_timeout_s=0.2)
-    worker.order(*take_over(2, cued.address), *whole(3, PROMPT))
-    assert await worker.answer(3) == ANSWER
+    worker.order(*take_over(2, cued.address), *whole(3, OTHER))
+    assert await worker.answer(3) == reference_answer(OTHER, 8, ignore_eos=True)
     assert "DEADLINE_EXCEEDED" in (await worker.next_update(2, "PULL_FAILED")).error
 
 
