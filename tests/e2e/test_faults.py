@@ -54,6 +54,7 @@ def test_a_drained_worker_s_sequences_move_with_their_kv(tmp_path, drain):
     assert token_ids == reference_answer(PROMPT, len(token_ids), ignore_eos=True)
 
 
+@pytest.mark.slow
 def test_after_a_scheduler_s_sigterm_answers_resume_and_caches_are_kept(tmp_path):
     with Cluster(tmp_path, lending=False) as cluster:
         cluster.add_pair(toy_step_ms=40, max_sequences=1)

@@ -150,6 +150,7 @@ def test_the_openai_package_works_unchanged(up):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+@pytest.mark.slow
 def test_no_process_is_left_after_a_signal(up, name):
     cluster = up("--prefill=0")
     cluster.wait_ready()
@@ -184,6 +185,7 @@ def test_a_frozen_part_is_killed_when_the_stop_comes_during_loading(up):
         ("--profile=missing.json", "(prefill|decode)-0 failed to start: ", "missing.json"),
     ],
 )
+@pytest.mark.slow
 def test_a_part_that_cannot_start_is_named_with_the_cause(up, flag, start, cause):
     cluster = up(flag)
     wait_until(lambda: len(cluster.parts()) == 3)
