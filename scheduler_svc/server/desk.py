@@ -13,7 +13,7 @@ from grpc import StatusCode
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import checks, limits, validation
-from scheduler_svc.server.access import Access
+from scheduler_svc.server.access import Access, Standing
 from scheduler_svc.server.errors import (
     STOPPING,
     TIMED_OUT,
@@ -69,10 +69,8 @@ class Desk:
         outbox.jobs[job.handle] = job
         try:
             request = start.request
-            priority = request.priority if request.HasField("priority") else None
-            job.ask.tenant = self.access.standing(key, request.tenant).tenant  # even if refused
-            standing = self.access.standing(key, request.tenant, priority)
-            job.ask.priority = standing.priority
+            standing = self._standing(job, key, request)
+            job.ask.tenant, job.ask.priority = standing
             self._check_room(outbox)
             checks.number("timeout_ms", start.timeout_ms, 0, limits.MAX_DURATION_MS)
             job.ask, job.prompt = validation.parse(request, *standing)
@@ -157,6 +155,15 @@ class Desk:
         self.stopping = True
         for job in list(self._live.values()):
             self.end(job, STOPPING)
+
+    def _standing(self, job: Job, key: str, request: scheduler_pb2.GenerateRequest) -> Standing:
+        """Raises Refusal. A request that is refused only for its priority still gets its tenant."""
+        priority = request.priority if request.HasField("priority") else None
+        try:
+            return self.access.standing(key, request.tenant, priority)
+        except Refusal:
+            job.ask.tenant = self.access.standing(key, request.tenant).tenant
+            raise
 
     def _check_room(self, outbox: Outbox) -> None:
         if self.stopping:
