@@ -772,6 +772,7 @@ class ModelOffer(_message.Message):
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PENALTIES_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's name."""
     ready: _builtins.bool
@@ -798,6 +799,10 @@ class ModelOffer(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names that reach it with a `passthrough` only, such as those of LoRA adapters."""
 
+    @_builtins.property
+    def sampling_defaults(self) -> _common_pb2.SamplingDefaults:
+        """The sampling that its checkpoint recommends. Generate does not apply it: a front end does."""
+
     def __init__(
         self,
         *,
@@ -812,10 +817,11 @@ class ModelOffer(_message.Message):
         passthrough: _builtins.bool = ...,
         logprobs: _builtins.bool = ...,
         penalties: _builtins.bool = ...,
+        sampling_defaults: _common_pb2.SamplingDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "sampling_defaults", b"sampling_defaults", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

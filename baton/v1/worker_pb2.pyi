@@ -281,6 +281,7 @@ class ModelInfo(_message.Message):
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that clients ask for."""
     weights: _builtins.str
@@ -305,6 +306,10 @@ class ModelInfo(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other names that its server takes in a Passthrough, such as those of LoRA adapters."""
 
+    @_builtins.property
+    def sampling_defaults(self) -> _common_pb2.SamplingDefaults:
+        """The sampling that the checkpoint recommends. The scheduler lists it in ListModels."""
+
     def __init__(
         self,
         *,
@@ -317,10 +322,11 @@ class ModelInfo(_message.Message):
         block_tokens: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        sampling_defaults: _common_pb2.SamplingDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "kv_bytes_per_token", b"kv_bytes_per_token", "name", b"name", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "kv_bytes_per_token", b"kv_bytes_per_token", "name", b"name", "sampling_defaults", b"sampling_defaults", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -386,6 +392,7 @@ class Abilities(_message.Message):
     SELF_PACED_FIELD_NUMBER: _builtins.int
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
     NO_TOKENS_FIELD_NUMBER: _builtins.int
+    NO_LENDING_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bool
     """It can compute a prompt in several chunks."""
     transfer: _builtins.bool
@@ -409,6 +416,8 @@ class Abilities(_message.Message):
     """It takes `Place.passthrough`. Needs `self_paced`."""
     no_tokens: _builtins.bool
     """It takes no `Place.token_ids`, only a Passthrough or its own requests. Needs `self_paced`."""
+    no_lending: _builtins.bool
+    """It is never lent to the other role's phase, whatever the scheduler's own setting."""
     def __init__(
         self,
         *,
@@ -422,10 +431,11 @@ class Abilities(_message.Message):
         self_paced: _builtins.bool = ...,
         passthrough: _builtins.bool = ...,
         no_tokens: _builtins.bool = ...,
+        no_lending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_tokens", b"no_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

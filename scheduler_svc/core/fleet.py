@@ -168,7 +168,7 @@ class Fleet:
         return worker.role is not Role.PREFILL or self._lends(worker)
 
     def _lends(self, worker: Worker) -> bool:
-        return self._lending and not worker.spec.self_paced
+        return self._lending and worker.spec.can_lend and not worker.spec.self_paced
 
     def _refresh(self) -> None:
         self.healthy = [worker for worker in self if worker.health is Health.HEALTHY]

@@ -61,6 +61,7 @@ class WorkerSpec:
     can_pause: bool = True
     can_cache: bool = True
     can_prefetch: bool = False
+    can_lend: bool = True
     self_paced: bool = False
     features: frozenset[Feature] = ORDINARY
     adapters: frozenset[str] = frozenset()

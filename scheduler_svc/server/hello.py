@@ -54,6 +54,7 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
         can_pause=abilities.pause,
         can_cache=abilities.prefix_cache,
         can_prefetch=abilities.prefetch,
+        can_lend=not abilities.no_lending,
         self_paced=abilities.self_paced,
         adapters=frozenset(model.adapters),
         features=frozenset(feature for feature, offered in features.items() if offered),
