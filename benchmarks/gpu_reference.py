@@ -15,10 +15,11 @@ from torch import Tensor
 
 from benchmarks.gpu_load import Load, exit_after
 from worker_runtime.backend import LoadError, Sampling, Slice
-from worker_runtime.models.checkpoint import Checkpoint
-from worker_runtime.models.config import BUILT_IN
-from worker_runtime.models.loader import choose_device, load_backend
-from worker_runtime.models.weights import RandomWeights
+from worker_runtime.models.checkpoint.config import BUILT_IN
+from worker_runtime.models.checkpoint.files import Checkpoint
+from worker_runtime.models.checkpoint.weights import RandomWeights
+from worker_runtime.models.devices import choose_device
+from worker_runtime.models.loader import load_backend
 from worker_runtime.settings import ModelSettings
 
 # A plain chunk, one with a far context, one that fits a graph, and then decodes.

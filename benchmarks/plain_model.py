@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
 
 
 class Bench(NamedTuple):

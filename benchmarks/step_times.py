@@ -24,7 +24,7 @@ import torch
 from benchmarks.gpu_load import exit_after
 from benchmarks.plain_model import Bench, PlainModel
 from worker_runtime.backend import LoadError, Sampling, Slice
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.loader import load_backend
 from worker_runtime.models.torch_backend import TorchBackend
 from worker_runtime.settings import ModelSettings

@@ -3,9 +3,15 @@
 import importlib.util
 import os
 from dataclasses import dataclass
+from enum import Flag, auto
 
 from baton.security import ListenerSettings, is_loopback
 from baton.settings import SettingError, Settings, option
+
+
+class Phase(Flag):
+    PREFILL = auto()
+    DECODE = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +39,16 @@ class ModelSettings(Settings):
     max_sequences: int = option(256, "Sequences that may run at once.", minimum=1, maximum=65536)
     batch_tokens: int = option(2048, "Prompt tokens in one step.", minimum=1, maximum=2**24)
     threads: int | None = option(None, "CPU threads for the model. By default, all.", minimum=1)
+    fast_paths: str = option(
+        "auto",
+        "The fast paths to try, with commas between them: auto, none, or names that "
+        "`baton doctor` lists. A name after a minus is left out, as in auto,-graphs.",
+    )
+
+    @property
+    def phases(self) -> Phase:
+        """What start-up prepares for. A step of another phase still runs, only more slowly."""
+        return Phase.PREFILL | Phase.DECODE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,8 @@ def run(engine: EngineSettings, process: ProcessSettings) -> None:
 
 def load_vocabulary(source: str) -> Vocabulary:
     """Reads a checkpoint's small files. It needs neither the weights nor torch."""
-    from worker_runtime.models.checkpoint import Checkpoint
-    from worker_runtime.models.text import eos_token_ids, read_tokenizer
+    from worker_runtime.models.checkpoint.files import Checkpoint
+    from worker_runtime.models.checkpoint.text import eos_token_ids, read_tokenizer
 
     try:
         checkpoint = Checkpoint(source, lambda _: None)

@@ -20,13 +20,14 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.models import gpu_ops, gpu_tuning
-from worker_runtime.models.config import parse_config
-from worker_runtime.models.dense_context import DenseContext
-from worker_runtime.models.gpu_runner import GpuRunner
+from worker_runtime.models.checkpoint.config import parse_config
+from worker_runtime.models.gpu import ops as gpu_ops
+from worker_runtime.models.gpu import tuning as gpu_tuning
+from worker_runtime.models.gpu.dense_context import DenseContext
+from worker_runtime.models.gpu.runner import GpuRunner
 from worker_runtime.models.kv_pool import PagedKvPool
+from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.torch_backend import TorchBackend
-from worker_runtime.models.transformer import Transformer
 from worker_runtime.settings import ModelSettings
 
 

@@ -6,9 +6,9 @@ import os
 import torch
 
 from tests.support.backends import settings_for
-from worker_runtime.models.dense_context import cudnn_attention
-from worker_runtime.models.gpu_ops import GpuOps
-from worker_runtime.models.gpu_runner import GpuRunner
+from worker_runtime.models.gpu.dense_context import cudnn_attention
+from worker_runtime.models.gpu.ops import GpuOps
+from worker_runtime.models.gpu.runner import GpuRunner
 from worker_runtime.models.loader import assemble, load_model
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from worker_runtime.backend import Extent
-from worker_runtime.models.checkpoint import first_line
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.files import first_line
 from worker_runtime.models.sharing import CudaRegion, HostRegion, Region
 
 _NONCE_BYTES = 16

@@ -1,7 +1,5 @@
 """Puts a backend together from the settings, with the cheap checks first."""
 
-import importlib.util
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,14 +10,14 @@ import xxhash
 from baton.v1 import worker_pb2
 from worker_runtime.backend import LoadError, ModelCard, Sampling, Slice
 from worker_runtime.models import memory
-from worker_runtime.models.checkpoint import Checkpoint, first_line
-from worker_runtime.models.config import BUILT_IN, ModelConfig, parse_config
-from worker_runtime.models.cpu_runner import CpuPlatform
+from worker_runtime.models.checkpoint.config import BUILT_IN, ModelConfig, parse_config
+from worker_runtime.models.checkpoint.files import Checkpoint, first_line
+from worker_runtime.models.checkpoint.text import eos_token_ids, read_tokenizer
+from worker_runtime.models.checkpoint.weights import RandomWeights, StoredWeights, Weights
+from worker_runtime.models.devices import choose_device, choose_dtype, choose_platform
 from worker_runtime.models.kv_pool import PagedKvPool
-from worker_runtime.models.text import eos_token_ids, read_tokenizer
+from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.torch_backend import Platform, TorchBackend
-from worker_runtime.models.transformer import Transformer
-from worker_runtime.models.weights import RandomWeights, StoredWeights, Weights
 from worker_runtime.settings import ModelSettings
 
 Progress = Callable[[str], None]
@@ -37,7 +35,7 @@ class Loaded(NamedTuple):
 def load_backend(settings: ModelSettings, progress: Progress) -> TorchBackend:
     device = choose_device(settings.device)
     with explaining_failures(settings, device):
-        platform = _platform(settings, device)
+        platform = choose_platform(settings, device)
         return assemble(settings, platform, load_model(settings, platform, progress), progress)
 
 
@@ -96,40 +94,6 @@ def assemble(
     backend.launch([Slice([0], 0, [0], everything, history=[0])])()
     backend.launch([Slice([0], 0, [0], Sampling(), fed_from=0)])()
     return backend
-
-
-def choose_device(name: str) -> torch.device:
-    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,9}))?", name)
-    if not match:
-        raise LoadError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if name == "cpu":
-        return torch.device("cpu")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "auto" and not gpus:
-        return torch.device("cpu")
-    index = int(match[1] or 0)
-    if index >= gpus:
-        raise LoadError(
-            f"--device {name} is not there: torch {torch.__version__} sees {gpus} CUDA devices; "
-            "check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu"
-        )
-    if not importlib.util.find_spec("triton"):
-        raise LoadError("a GPU needs Triton: install it, or use --device cpu")
-    return torch.device("cuda", index)
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}[name]
-
-
-def _platform(settings: ModelSettings, device: torch.device) -> Platform:
-    if device.type == "cpu":
-        return CpuPlatform()
-    from worker_runtime.models.cuda import CudaLane, GpuPlatform
-
-    return GpuPlatform(settings, CudaLane(device))
 
 
 def _set_threads(settings: ModelSettings) -> None:

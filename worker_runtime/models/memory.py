@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.settings import ModelSettings
 
 _GPU_FRACTION = 0.94  # the rest is for fragmentation, and for libraries that allocate on their own

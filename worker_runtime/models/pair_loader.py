@@ -7,7 +7,8 @@ import torch
 
 from worker_runtime.backend import Backend
 from worker_runtime.models import loader
-from worker_runtime.models.cpu_runner import CpuPlatform
+from worker_runtime.models.devices import choose_device
+from worker_runtime.models.plain.runner import CpuPlatform
 from worker_runtime.models.torch_backend import Platform
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import ModelSettings
@@ -16,7 +17,7 @@ from worker_runtime.settings import ModelSettings
 def load_shared(
     settings: ModelSettings, pair: PairSettings, progress: loader.Progress
 ) -> dict[str, Callable[[], Backend]]:
-    device = loader.choose_device(settings.device)
+    device = choose_device(settings.device)
     with loader.explaining_failures(settings, device):
         decode, prefill = _platforms(settings, pair, device, progress)
         loaded = loader.load_model(settings, decode, progress, pools=2)
@@ -40,8 +41,8 @@ def _platforms(
     if device.type == "cpu":
         progress("there is no GPU to split, so both workers share the CPU")
         return CpuPlatform(), CpuPlatform()
-    from worker_runtime.models.cuda import GpuPlatform
-    from worker_runtime.models.green import split_lanes
+    from worker_runtime.models.gpu.green import split_lanes
+    from worker_runtime.models.gpu.platform import GpuPlatform
 
     torch.cuda.set_device(device)
     decode, prefill = split_lanes(device, pair.decode_sms)

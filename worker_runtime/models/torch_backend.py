@@ -9,13 +9,13 @@ from torch import Tensor
 
 from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
 from worker_runtime.models.batch import Batch, passes
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.kv_pool import PagedKvPool
-from worker_runtime.models.logprobs import start_logprobs
-from worker_runtime.models.penalties import penalize
-from worker_runtime.models.sampler import sample
+from worker_runtime.models.native.transformer import Transformer
+from worker_runtime.models.sampling.logprobs import start_logprobs
+from worker_runtime.models.sampling.penalties import penalize
+from worker_runtime.models.sampling.sampler import sample
 from worker_runtime.models.staging import Staging
-from worker_runtime.models.transformer import Transformer
 
 
 class Runner(Protocol):

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 from tests.support.kernels import DEVICE, DTYPES, assert_close, randn, torchs_attention
 from worker_runtime.backend import Slice
 from worker_runtime.models.batch import Batch
-from worker_runtime.models.dense_context import DenseContext, context_slots
-from worker_runtime.models.gpu_ops import GpuOps
-from worker_runtime.models.gpu_plan import graph_room, pack, pad_plan, unpack
+from worker_runtime.models.gpu.dense_context import DenseContext, context_slots
+from worker_runtime.models.gpu.ops import GpuOps
+from worker_runtime.models.gpu.plan import graph_room, pack, pad_plan, unpack
 
 SHAPES = pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_tokens"),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from worker_runtime.models.config import BUILT_IN
+from worker_runtime.models.checkpoint.config import BUILT_IN
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow

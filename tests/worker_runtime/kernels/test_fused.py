@@ -9,9 +9,9 @@ pytest.importorskip("triton")
 
 from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
 from worker_runtime.kernels import activation, cutoffs, norm, rope, sampling, thin
-from worker_runtime.models import cpu_sampling
-from worker_runtime.models.gpu_ops import GpuOps
-from worker_runtime.models.transformer import Linear
+from worker_runtime.models.gpu.ops import GpuOps
+from worker_runtime.models.native.transformer import Linear
+from worker_runtime.models.sampling import cpu_sampling
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.models.batch import Batch, passes
-from worker_runtime.models.cpu_runner import group_slices
-from worker_runtime.models.gpu_plan import (
+from worker_runtime.models.gpu.plan import (
     Geometry,
     Run,
     fits,
@@ -18,6 +17,7 @@ from worker_runtime.models.gpu_plan import (
     pad_plan,
     unpack,
 )
+from worker_runtime.models.plain.attention import group_slices
 
 quick = settings(derandomize=True, max_examples=40, deadline=None)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from worker_runtime.models.cpu_ops import CpuOps, Halved, pack
-from worker_runtime.models.transformer import Linear
+from worker_runtime.models.native.transformer import Linear
+from worker_runtime.models.plain.ops import CpuOps, Halved, pack
 
 pytestmark = pytest.mark.skipif(
     torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="needs an x86 CPU"

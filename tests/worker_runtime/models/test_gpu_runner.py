@@ -13,8 +13,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.kernels import load_with_kernels, torchs_attention
 from worker_runtime.backend import Sampling, Slice
-from worker_runtime.models import gpu_runner
-from worker_runtime.models.dense_context import DenseContext
+from worker_runtime.models.gpu import runner as gpu_runner
+from worker_runtime.models.gpu.dense_context import DenseContext
 
 # The rows that pad a graph hold garbage.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -5,7 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from worker_runtime.models.gpu_tuning import Trial, choose
+from worker_runtime.models.gpu.tuning import Trial, choose
 
 
 @dataclasses.dataclass(frozen=True)

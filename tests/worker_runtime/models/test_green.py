@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models import green
+from worker_runtime.models.gpu import green
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from tests.support.checkpoints import (
 )
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.models import staging
-from worker_runtime.models.penalties import penalize
+from worker_runtime.models.sampling.penalties import penalize
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from baton.v1 import worker_pb2
 from tests.support.backends import generate, load
 from tests.support.checkpoints import CHAT_TEMPLATE, random_prompt, write_checkpoint
 from worker_runtime.backend import LoadError
-from worker_runtime.models.config import BUILT_IN
+from worker_runtime.models.checkpoint.config import BUILT_IN
 
 PROMPTS = [random_prompt(30)]
 NORM = "model.norm.weight"

@@ -3,7 +3,7 @@ import torch
 
 from worker_runtime.backend import LoadError
 from worker_runtime.models import memory
-from worker_runtime.models.config import BUILT_IN, parse_config
+from worker_runtime.models.checkpoint.config import BUILT_IN, parse_config
 from worker_runtime.settings import ModelSettings
 
 GIB = 2**30

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from worker_runtime.backend import Sampling
-from worker_runtime.models import cpu_sampling, sampler
+from worker_runtime.models.sampling import cpu_sampling, sampler
 from worker_runtime.models.staging import Staging
 
 PROBABILITIES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])

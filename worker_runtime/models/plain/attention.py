@@ -1,4 +1,4 @@
-"""Runs a forward pass with torch's own operations. The Triton kernels are tested against it."""
+"""Paged attention in torch's own operations."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,49 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker_runtime.models import cpu_ops, cpu_sampling, rope
 from worker_runtime.models.batch import Batch, Ints, find_slots
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.staging import Staging
-from worker_runtime.models.transformer import Transformer
-
-# Products are at full speed by this many rows. It also bounds a mask, of rows times context.
-PASS_TOKENS = 512
+from worker_runtime.models.native import rope
+from worker_runtime.models.native.transformer import Transformer
 
 _GROUP_KV_TOKENS = 8192  # bounds the copy of keys and values that a group attends to
 _GROUP_PADDING_TOKENS = 256  # attending to this many costs about as much as one more call
-
-
-class CpuPlatform:
-    device = torch.device("cpu")
-    pack = staticmethod(cpu_ops.pack)
-
-    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
-        return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
-
-    def runner(self, model: Transformer, cache: Tensor) -> "CpuRunner":
-        return CpuRunner(model, cache)
-
-
-class CpuRunner:
-    pass_tokens = PASS_TOKENS
-    overlaps = False
-    pick = staticmethod(cpu_sampling.pick)
-
-    def __init__(self, model: Transformer, cache: Tensor) -> None:
-        self._model = model
-        self._ops = cpu_ops.CpuOps()
-        self._cache = cache.flatten(1, 2).unbind()
-
-    def enter(self) -> None:
-        """Any thread will do as it is."""
-
-    def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
-        attention = GatheredAttention(self._model, self._cache, batch)
-        token_ids, rows = staging.upload(batch.token_ids), staging.upload(batch.sampled_rows)
-        batch.feed(token_ids, previous)
-        hidden = self._model.forward(token_ids, self._ops, attention, rows)
-        return self._model.logits(hidden, self._ops)
 
 
 class Group(NamedTuple):

@@ -17,7 +17,7 @@ from torch import Tensor
 from worker_runtime.kernels.attention import Attended
 from worker_runtime.kernels.fold import fold
 from worker_runtime.models.batch import Batch, Ints, find_slots
-from worker_runtime.models.gpu_plan import Run
+from worker_runtime.models.gpu.plan import Run
 
 # Takes [1, heads, tokens, head_dim] queries, keys and values. Returns the output and log-sum-exp.
 DenseAttention = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker_runtime.models.transformer import Linear
+from worker_runtime.models.native.transformer import Linear
 
 _HALF_EXPONENT = 15  # float16 holds less than 2**16
 _HALF_UNDERFLOW = 2.0**-25  # the most that it loses of a number that is too small for it

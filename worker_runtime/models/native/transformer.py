@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker_runtime.models import rope
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.weights import Weights
+from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.weights import Weights
+from worker_runtime.models.native import rope
 
 Pack = Callable[[Tensor], Any]  # see `Platform.pack`
 

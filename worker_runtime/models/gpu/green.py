@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint import first_line
-from worker_runtime.models.cuda import CudaLane
+from worker_runtime.models.checkpoint.files import first_line
+from worker_runtime.models.gpu.platform import CudaLane
 
 log = logging.getLogger(__name__)
 

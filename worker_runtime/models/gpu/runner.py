@@ -12,13 +12,13 @@ from torch import Tensor
 
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.kernels import sampling
-from worker_runtime.models import sampler
 from worker_runtime.models.batch import Batch, Ints
-from worker_runtime.models.dense_context import context_slots
-from worker_runtime.models.gpu_ops import GpuOps
-from worker_runtime.models.gpu_plan import Plan, fits, graph_room, pack, pad_plan, unpack
+from worker_runtime.models.gpu.dense_context import context_slots
+from worker_runtime.models.gpu.ops import GpuOps
+from worker_runtime.models.gpu.plan import Plan, fits, graph_room, pack, pad_plan, unpack
+from worker_runtime.models.native.transformer import Transformer
+from worker_runtime.models.sampling import sampler
 from worker_runtime.models.staging import Staging
-from worker_runtime.models.transformer import Transformer
 from worker_runtime.settings import ModelSettings
 
 GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of its kernels

@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint import first_line
+from worker_runtime.models.checkpoint.files import first_line
 
 
 class Weights(Protocol):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from worker_runtime.models.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelConfig
 
 
 def frequencies(config: ModelConfig) -> Tensor:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from worker_runtime.kernels import activation, attention, norm, thin
 from worker_runtime.kernels.rope import rotate_and_store
-from worker_runtime.models import rope
 from worker_runtime.models.batch import Batch, Ints
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.dense_context import DenseContext
-from worker_runtime.models.gpu_plan import Geometry, Plan, Run, make_plan
-from worker_runtime.models.transformer import Linear, Transformer
+from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.gpu.dense_context import DenseContext
+from worker_runtime.models.gpu.plan import Geometry, Plan, Run, make_plan
+from worker_runtime.models.native import rope
+from worker_runtime.models.native.transformer import Linear, Transformer
 
 # The runs whose far context is attended to densely, each with the slots of that context.
 FarContexts = Sequence[tuple[Run, Tensor]]

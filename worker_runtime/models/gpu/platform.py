@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint import first_line
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.gpu_ops import GpuOps
-from worker_runtime.models.gpu_runner import GRAPH_TOKENS, GpuRunner, pass_tokens
-from worker_runtime.models.gpu_tuning import tune
-from worker_runtime.models.transformer import Transformer
+from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.files import first_line
+from worker_runtime.models.gpu.ops import GpuOps
+from worker_runtime.models.gpu.runner import GRAPH_TOKENS, GpuRunner, pass_tokens
+from worker_runtime.models.gpu.tuning import tune
+from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.settings import ModelSettings
 
 log = logging.getLogger(__name__)

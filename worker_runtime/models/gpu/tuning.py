@@ -14,14 +14,14 @@ from torch import Tensor
 
 from worker_runtime.backend import Slice
 from worker_runtime.kernels import thin
-from worker_runtime.models import dense_context
 from worker_runtime.models.batch import Batch
-from worker_runtime.models.checkpoint import first_line
-from worker_runtime.models.config import ModelConfig
-from worker_runtime.models.gpu_ops import FarContexts, GpuOps
-from worker_runtime.models.gpu_plan import Plan, pack, unpack
-from worker_runtime.models.gpu_runner import Lane
-from worker_runtime.models.transformer import Transformer
+from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.files import first_line
+from worker_runtime.models.gpu import dense_context
+from worker_runtime.models.gpu.ops import FarContexts, GpuOps
+from worker_runtime.models.gpu.plan import Plan, pack, unpack
+from worker_runtime.models.gpu.runner import Lane
+from worker_runtime.models.native.transformer import Transformer
 
 log = logging.getLogger(__name__)
 

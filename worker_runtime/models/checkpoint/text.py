@@ -7,7 +7,7 @@ import tokenizers
 
 from baton.v1 import worker_pb2
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint import Checkpoint, first_line
+from worker_runtime.models.checkpoint.files import Checkpoint, first_line
 
 
 def eos_token_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:

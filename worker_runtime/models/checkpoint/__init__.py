@@ -1,0 +1,1 @@
+"""A Hugging Face checkpoint: its files, shape, weights and tokenizer."""

@@ -1,0 +1,1 @@
+"""A step in Triton kernels and CUDA graphs."""

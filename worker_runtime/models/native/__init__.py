@@ -1,0 +1,1 @@
+"""Baton's own forward pass, for Llama, Qwen2 and Qwen3."""
