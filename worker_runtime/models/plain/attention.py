@@ -30,12 +30,12 @@ class GatheredAttention:
     def __init__(self, model: Transformer, cache: tuple[Tensor, ...], batch: Batch) -> None:
         self._config = model.config
         self._cache = cache
-        self._slots = torch.from_numpy(batch.slots)
-        dtype = cache[0].dtype
-        cos, sin = rope.rotation(model.frequencies, torch.from_numpy(batch.positions))
+        device, dtype = cache[0].device, cache[0].dtype
+        self._slots = torch.from_numpy(batch.slots).to(device)
+        cos, sin = rope.rotation(model.frequencies, torch.from_numpy(batch.positions).to(device))
         self._cos = torch.cat([cos, cos], dim=1)[:, None].to(dtype)
         self._sin = torch.cat([-sin, sin], dim=1)[:, None].to(dtype)
-        self._groups = [_group(batch, members, dtype) for members in group_slices(batch)]
+        self._groups = [_group(batch, members, cache[0]) for members in group_slices(batch)]
 
     def __call__(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
         config, cache = self._config, self._cache[layer]
@@ -75,7 +75,7 @@ def group_slices(batch: Batch) -> Iterator[Ints]:
     yield np.sort(members)
 
 
-def _group(batch: Batch, members: Ints, dtype: torch.dtype) -> Group:
+def _group(batch: Batch, members: Ints, cache: Tensor) -> Group:
     rows = batch.first_rows[members, None] + np.arange(batch.counts[members[0]])
     positions = batch.positions[rows]
     context = np.arange(positions.max() + 1)
@@ -83,9 +83,13 @@ def _group(batch: Batch, members: Ints, dtype: torch.dtype) -> Group:
     # would hide.
     written = np.minimum(context, positions[:, -1:])
     slots = find_slots(batch.tables, batch.table_starts[rows[:, :1]], written, batch.block_tokens)
-    hidden = torch.from_numpy(context > positions[:, None, :, None])
-    mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
-    return Group(torch.from_numpy(rows.ravel()), torch.from_numpy(slots.ravel()), mask)
+
+    def upload(values: Ints) -> Tensor:
+        return torch.from_numpy(values).to(cache.device)
+
+    hidden = upload(context) > upload(positions)[:, None, :, None]
+    mask = cache.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    return Group(upload(rows.ravel()), upload(slots.ravel()), mask)
 
 
 def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
