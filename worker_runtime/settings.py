@@ -7,6 +7,7 @@ from enum import Flag, auto
 
 from baton.security import ListenerSettings, is_loopback
 from baton.settings import SettingError, Settings, option
+from worker_runtime.fast_paths import parse_fast_paths
 
 
 class Phase(Flag):
@@ -44,6 +45,10 @@ class ModelSettings(Settings):
         "The fast paths to try, with commas between them: auto, none, or names that "
         "`baton doctor` lists. A name after a minus is left out, as in auto,-graphs.",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_fast_paths(self.fast_paths)
 
     @property
     def phases(self) -> Phase:

@@ -6,6 +6,7 @@ import re
 import torch
 
 from worker_runtime.backend import LoadError
+from worker_runtime.fast_paths import ON_CPU, parse_fast_paths
 from worker_runtime.models.plain.runner import CpuPlatform
 from worker_runtime.models.torch_backend import Platform
 from worker_runtime.settings import ModelSettings
@@ -39,7 +40,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def choose_platform(settings: ModelSettings, device: torch.device) -> Platform:
     if device.type == "cpu":
-        return CpuPlatform()
+        return CpuPlatform(parse_fast_paths(settings.fast_paths) & ON_CPU)
     from worker_runtime.models.gpu.platform import CudaLane, GpuPlatform
 
     return GpuPlatform(settings, CudaLane(device))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
+from worker_runtime.fast_paths import FastPaths
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.kv_pool import PagedKvPool
@@ -44,6 +45,10 @@ class Platform(Protocol):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """Those in use. `runner` takes away any that fail in it."""
 
     def pack(self, weight: Tensor) -> object:
         """An [outputs, inputs] matrix in the layout that multiplies fastest."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from worker_runtime.backend import LoadError
+from worker_runtime.fast_paths import ON_GPU, parse_fast_paths
 from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.checkpoint.files import first_line
 from worker_runtime.models.gpu.ops import GpuOps
@@ -79,6 +80,7 @@ class CudaLane:
 class GpuPlatform:
     def __init__(self, settings: ModelSettings, lane: CudaLane) -> None:
         self.device = lane.device
+        self.fast_paths = parse_fast_paths(settings.fast_paths) & ON_GPU
         self._settings = settings
         self._lane = lane
         gpu = torch.cuda.get_device_properties(self.device)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from worker_runtime.fast_paths import ON_CPU, FastPath, FastPaths
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.native.transformer import Transformer
@@ -17,7 +18,12 @@ PASS_TOKENS = 512
 
 class CpuPlatform:
     device = torch.device("cpu")
-    pack = staticmethod(cpu_ops.pack)
+
+    def __init__(self, fast_paths: FastPaths = ON_CPU) -> None:
+        self.fast_paths = fast_paths
+
+    def pack(self, weight: Tensor) -> object:
+        return cpu_ops.pack(weight) if FastPath.PACKED_WEIGHTS in self.fast_paths else weight
 
     def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
         return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
