@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from baton.cli.service import ProcessSettings
 from baton.costs import StepCosts
 from baton.profile import Profile, load_profile, save_profile
 from baton.workload.counting import CountingClient
@@ -23,7 +24,6 @@ from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, summarize
 from baton.workload.synthetic import poisson_arrivals, uniform_workload
 from baton_cli.local.cluster import LocalCluster
-from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from scheduler_svc.sim.run import simulate

@@ -1,4 +1,7 @@
-"""Writes the reference in docs/configuration.md. Usage: generate_settings_reference.py [OUTPUT]"""
+"""Writes the reference in docs/configuration.md, and the list of keys that a YAML file may have.
+
+Usage: generate_settings_reference.py [PAGE KEYS]
+"""
 
 import dataclasses
 import sys
@@ -6,9 +9,9 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
+from baton.cli.flags import CONFIG_KEYS, Flag, Group, groups_of
 from baton.settings import Settings
 from baton_cli import commands
-from baton_cli.flags import Flag, Group, groups_of
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- `make docs` writes the rest of this page from the settings classes. -->\n"
@@ -26,6 +29,11 @@ def reference() -> Iterator[str]:
         if nested := list(_nested(settings, "")):
             yield "\nIn the YAML file only:\n"
             yield from _table("Key", nested)
+
+
+def config_keys() -> list[str]:
+    groups = (g for name in commands.SUMMARIES for g in groups_of(commands.load(name)).values())
+    return sorted({key for group in groups for key in group.names()})
 
 
 def _user(command: str, group: Group) -> str:
@@ -74,5 +82,6 @@ def _meaning(flag: Flag) -> str:
 
 if __name__ == "__main__":
     written = PAGE.read_text().partition(MARKER)[0]
-    output = Path(sys.argv[1]) if len(sys.argv) > 1 else PAGE
-    output.write_text(written + MARKER + "\n".join(reference()) + "\n")
+    page, keys = map(Path, sys.argv[1:] or (PAGE, CONFIG_KEYS))
+    page.write_text(written + MARKER + "\n".join(reference()) + "\n")
+    keys.write_text("\n".join(config_keys()) + "\n")

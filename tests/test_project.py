@@ -25,9 +25,10 @@ def test_the_stubs_match_the_protos(tmp_path):
 
 
 def test_the_reference_of_settings_is_current(tmp_path):
-    run_python("scripts/generate_settings_reference.py", tmp_path / "page.md")
-    committed = (ROOT / "docs/configuration.md").read_text()
-    assert (tmp_path / "page.md").read_text() == committed, "run `make docs`"
+    committed = [ROOT / "docs/configuration.md", ROOT / "baton/cli/config_keys.txt"]
+    run_python("scripts/generate_settings_reference.py", *(tmp_path / c.name for c in committed))
+    for path in committed:
+        assert (tmp_path / path.name).read_text() == path.read_text(), "run `make docs`"
 
 
 def test_every_part_of_the_protocol_has_a_comment(tmp_path):

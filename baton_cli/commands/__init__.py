@@ -1,4 +1,4 @@
-"""One module a command, each with a function `run`. See `baton_cli.flags` for its parameters."""
+"""One module a command, each with a function `run`. See `baton.cli.flags` for its parameters."""
 
 import importlib
 from collections.abc import Callable

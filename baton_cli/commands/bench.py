@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from grpc import StatusCode
 
+from baton.cli.flags import Only
 from baton.client import AsyncClient, BatonError
 from baton.client.request import MAX_TIMEOUT_S
 from baton.settings import Settings, option
@@ -22,7 +23,6 @@ from baton.workload.synthetic import poisson_arrivals, uniform_workload
 from baton.workload.tables import count, figure
 from baton.workload.watching import watch
 from baton_cli.connection import ConnectionSettings
-from baton_cli.flags import Only
 from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, renumber, shaped
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish

@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
+from baton.cli.terminal import one_line
 from baton.conformance import Command, ConformanceSettings, Outcome, Result, Verdict, check
 from baton.settings import Settings, option
-from baton_cli.terminal import one_line
 
 _COLOURS = {Outcome.PASSED: "green", Outcome.FAILED: "red", Outcome.NOT_RUN: "yellow"}
 _INDENT = " " * 16

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from baton.channels import check_address
+from baton.cli.service import ProcessSettings, run_service
 from baton.settings import Settings, option
-from baton_cli.service import ProcessSettings, run_service
 from decode_worker import serve
 from worker_runtime.settings import WorkerSettings
 

@@ -6,13 +6,13 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
+from baton.cli.flags import Only
+from baton.cli.service import ProcessSettings
 from baton.client import Answer, AsyncClient, BatonError
 from baton_cli.demo import screen
 from baton_cli.demo.story import BACKGROUND, Job, Story
-from baton_cli.flags import Only
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
-from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from worker_runtime.settings import WorkerSettings

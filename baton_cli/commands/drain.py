@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
+from baton.cli.terminal import one_line
 from baton.client.request import MAX_TIMEOUT_S
 from baton.settings import Settings, option
 from baton_cli.connection import ConnectionSettings, connect
-from baton_cli.terminal import one_line
 
 
 @dataclass(frozen=True, kw_only=True)

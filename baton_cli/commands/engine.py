@@ -4,7 +4,7 @@ import tokenizers
 
 from baton.adapter import EngineSettings, Vocabulary, serve
 from baton.channels import check_address
-from baton_cli.service import ProcessSettings, run_service
+from baton.cli.service import ProcessSettings, run_service
 from worker_runtime.backend import LoadError
 
 

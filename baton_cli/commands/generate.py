@@ -6,10 +6,10 @@ from typing import Annotated, cast
 
 import typer
 
+from baton.cli.terminal import printable
 from baton.client import Answer, RequestOptions, Stream
 from baton.settings import SettingError, Settings, option
 from baton_cli.connection import ConnectionSettings, connect
-from baton_cli.terminal import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,5 @@
 from baton.channels import check_address
-from baton_cli.service import ProcessSettings, run_service
+from baton.cli.service import ProcessSettings, run_service
 from prefill_worker import serve
 from worker_runtime.settings import WorkerSettings
 

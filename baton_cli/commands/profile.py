@@ -7,6 +7,7 @@ from pathlib import Path
 
 import typer
 
+from baton.cli.terminal import one_line
 from baton.client import AsyncClient
 from baton.profile import Profile, fit_costs, save_profile
 from baton.settings import SettingError, Settings, option
@@ -18,7 +19,6 @@ from baton_cli.connection import ConnectionSettings
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import check_paths
 from baton_cli.runs.progress import note, progress
-from baton_cli.terminal import one_line
 
 _POOR_FIT = 0.15
 

@@ -1,7 +1,7 @@
 from typing import Annotated
 
-from baton_cli.flags import Origin, Without
-from baton_cli.service import ProcessSettings, run_service
+from baton.cli.flags import Origin, Without
+from baton.cli.service import ProcessSettings, run_service
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import LeaseSettings, serve
 from scheduler_svc.server.settings import ServerSettings, Source

@@ -6,11 +6,11 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from baton.cli.terminal import one_line
 from baton.client import BatonError
 from baton.settings import Settings, option
 from baton.v1 import insight_pb2, scheduler_pb2
 from baton_cli.connection import ConnectionSettings
-from baton_cli.terminal import one_line
 from baton_cli.views.operator import Operator, operate
 from baton_cli.views.output import as_dict, open_console, print_json
 from baton_cli.views.screen import frame

@@ -7,15 +7,15 @@ from typing import Annotated
 
 from rich.console import Console
 
+from baton.cli.flags import Origin, Without
+from baton.cli.service import ProcessSettings
 from baton.gateway import ApiSettings
 from baton.settings import SettingError
-from baton_cli.flags import Origin, Without
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
 from baton_cli.local.front import Front
 from baton_cli.local.journal import Journal
 from baton_cli.local.plan import UpSettings
-from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from worker_runtime.pair_settings import PairSettings

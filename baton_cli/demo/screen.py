@@ -6,9 +6,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from baton.cli.terminal import one_line
 from baton.client import Answer
 from baton_cli.demo.story import Job
-from baton_cli.terminal import one_line
 
 _FIXED_COLUMNS = 60  # what the table takes beside the text
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Self
 
 from baton.channels import join_address
+from baton.cli.service import ProcessSettings
 from baton.errors import StartupError
 from baton.security import ListenerSettings
 from baton_cli.local import machine
 from baton_cli.local.part import Part
 from baton_cli.local.plan import Process, UpSettings, lay_out
-from baton_cli.service import ProcessSettings
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings

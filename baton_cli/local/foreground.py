@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from baton.cli.terminal import printable
 from baton_cli.local.cluster import LocalCluster
-from baton_cli.terminal import printable
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> bool:

@@ -5,9 +5,9 @@ import logging
 
 from rich.console import Console
 
+from baton.cli.logs import JsonFormatter, TextFormatter
+from baton.cli.service import ProcessSettings
 from baton_cli.local.foreground import say
-from baton_cli.logs import JsonFormatter, TextFormatter
-from baton_cli.service import ProcessSettings
 
 
 class Journal(logging.Handler):

@@ -8,9 +8,9 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from baton.cli.flags import as_variables
+from baton.cli.terminal import ERROR_PREFIX, one_line
 from baton.settings import Settings
-from baton_cli.flags import as_variables
-from baton_cli.terminal import ERROR_PREFIX, one_line
 
 _MAX_LINE_BYTES = 2**16
 

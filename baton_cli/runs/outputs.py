@@ -12,13 +12,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from baton.cli.terminal import one_line
 from baton.errors import StartupError
 from baton.settings import SettingError, Settings, option
 from baton.workload import tables
 from baton.workload.report import render_report
 from baton.workload.results import Result, as_json, record_lines
 from baton_cli.runs.progress import note
-from baton_cli.terminal import one_line
 
 Paths = Mapping[str, Path | None]  # by flag
 

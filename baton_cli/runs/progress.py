@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from baton_cli.terminal import one_line
+from baton.cli.terminal import one_line
 
 _LOG_EVERY_S = 10.0
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from baton.cli.terminal import one_line
 from baton.v1 import common_pb2, scheduler_pb2
-from baton_cli.terminal import one_line
 
 
 def open_console() -> Console:

@@ -7,9 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from baton.cli.terminal import one_line
 from baton.durations import in_words
 from baton.v1 import insight_pb2 as pb
-from baton_cli.terminal import one_line
 
 _STYLES = {"baton.queue": "yellow", "baton.preemption": "magenta"}
 _NOTABLE_SHARE = 0.1  # of a request's time

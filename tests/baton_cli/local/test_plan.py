@@ -1,9 +1,9 @@
 import pytest
 
+from baton.cli.service import ProcessSettings
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.plan import UpSettings, lay_out, share_out
-from baton_cli.service import ProcessSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from worker_runtime.pair_settings import PairSettings

@@ -1,7 +1,7 @@
 import json
 import logging
 
-from baton_cli.logs import JsonFormatter, TextFormatter
+from baton.cli.logs import JsonFormatter, TextFormatter
 
 FIELDS = {"request_id": 'a "b"\n\x1b[2J', "trace_id": "0af7", "priority": -3}
 

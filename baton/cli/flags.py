@@ -21,7 +21,10 @@ import typer
 
 from baton.config import ConfigFile, parse_text, without_none
 from baton.settings import Option, SettingError, Settings
-from baton_cli import commands
+
+# The keys of all commands, since one file may serve them all. `make docs` writes the list, so that
+# no command has to import the others.
+CONFIG_KEYS = Path(__file__).with_name("config_keys.txt")
 
 _METAVARS = {int: "N", float: "X", Path: "PATH"}
 _CONFIG = typer.Option("--config", metavar="FILE", help="A YAML file of settings.")
@@ -200,12 +203,7 @@ def _open_config(path: str | None, groups: dict[str, Group]) -> ConfigFile | Non
         return None
     file = ConfigFile(Path(path).expanduser())
     known = {name for group in groups.values() for name in group.names()}
-    # One file may serve all commands. The others are imported only if it does.
-    for command in commands.SUMMARIES:
-        if file.keys() <= known:
-            break
-        known.update(n for g in groups_of(commands.load(command)).values() for n in g.names())
-    file.refuse_unknown(known)
+    file.refuse_unknown(known | set(CONFIG_KEYS.read_text().split()))
     return file
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import uvloop
 
+from baton.cli.logs import set_up_logging
 from baton.settings import Settings, option
-from baton_cli.logs import set_up_logging
 
 _ORPHAN_GRACE_S = 3.0
 

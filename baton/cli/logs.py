@@ -8,7 +8,7 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from baton_cli.terminal import printable
+from baton.cli.terminal import printable
 
 _OWN_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _BARE = re.compile(r"[\w.:/+-]+", re.ASCII)

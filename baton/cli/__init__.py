@@ -1,0 +1,1 @@
+"""What every program of Baton's shares: flags, logs, errors, and how a service runs."""
