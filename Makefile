@@ -7,7 +7,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALLED := .venv/.installed
 
-.PHONY: setup tools run test test-slow test-integration test-faults lint stubs docs lock
+.PHONY: setup tools run test test-slow test-integration test-faults compat lint stubs docs lock
 
 setup: $(INSTALLED)
 
@@ -45,6 +45,10 @@ test-integration: setup tools
 SEEDS ?= 10000
 test-faults: setup
 	$(BIN)/python -m scheduler_svc.sim.fuzz 0 $(SEEDS)
+
+# Compares names, flags and fields with the release's. `test-slow` also runs its programs and files.
+compat: setup
+	$(BIN)/pytest --quiet tests/compatibility/test_surface.py
 
 lint: setup
 	$(BIN)/ruff check .
