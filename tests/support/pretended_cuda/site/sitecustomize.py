@@ -1,0 +1,34 @@
+"""Python imports this as it starts. Processes that never import torch pay nothing for it."""
+
+import importlib
+import importlib.machinery
+import sys
+
+from tests.support.pretended_cuda import driver, machine
+
+# A module, and the one of ours whose `install` changes it.
+_CHANGES = {
+    "torch": "runtime",
+    "triton": "kernels",
+    "worker_runtime.models.gpu.ops": "sizes",
+}
+
+
+class AfterImport:
+    def find_spec(self, name, path, target=None):
+        spec = name in _CHANGES and importlib.machinery.PathFinder.find_spec(name, path)
+        if not spec:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_change(module):
+            execute(module)
+            importlib.import_module(f"tests.support.pretended_cuda.{_CHANGES[name]}").install()
+
+        spec.loader.exec_module = execute_and_change
+        return spec
+
+
+sys.meta_path.insert(0, AfterImport())
+driver.install()
+sys.modules.update(dict.fromkeys(machine().missing))
