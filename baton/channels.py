@@ -6,6 +6,7 @@ import re
 
 import grpc
 
+from baton.proxy import grpc_proxy_options
 from baton.settings import SettingError
 from baton.tls import Certificates
 
@@ -155,6 +156,7 @@ def _aim(address: str, certificates: Certificates | None, options: Options) -> t
     target, listed = address, _split(address, "the address")
     if listed:
         target = ("ipv6:" if listed[0].startswith("[") else "ipv4:") + ",".join(listed)
+    options = (*options, *grpc_proxy_options(target))
     if certificates and (name := certificates.tls.server_name):
         return target, (*options, ("grpc.ssl_target_name_override", name))
     return target, (*options, ("grpc.default_authority", listed[0])) if listed else options

@@ -31,13 +31,15 @@ class Visit:
         resource = request.match_info.route.resource
         self._route = resource.canonical if resource else ""
         self._name = f"{request.method} {self._route}" if resource else "HTTP"
-        parent, state = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
+        parent = request.headers.get("traceparent", "")
+        state = ",".join(request.headers.getall("tracestate", ()))  # W3C lets it be split
         parent, state = (value if value.isascii() else "" for value in (parent, state))
         self._tracing = tracing
         self._trace = self._tracing.begin(self._name, parent, state)
-        # A gateway that exports nothing must not tell the scheduler not to, so it stands aside.
-        parent = self._trace.traceparent if tracing.exports else parent
-        self._context: RequestOptions = {"traceparent": parent, "tracestate": state}
+        self._context: RequestOptions = {
+            "traceparent": self._trace.traceparent,
+            "tracestate": state,
+        }
 
     def generate(self, prompt: Prompt | None, options: RequestOptions) -> AsyncStream:
         """The first has the visit's id, and others a number after it. All end with the visit."""

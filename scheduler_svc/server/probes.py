@@ -1,5 +1,6 @@
 """Health and readiness, over HTTP and gRPC."""
 
+import asyncio
 import logging
 
 from aiohttp import web
@@ -13,6 +14,8 @@ from scheduler_svc.server.fleet import Fleet
 
 CLIENT_SERVICE = "baton.v1.SchedulerService"
 WORKER_SERVICE = "baton.v1.WorkerService"
+
+_WATCH_INTERVAL_S = 0.25
 
 _Status = health_pb2.HealthCheckResponse
 
@@ -43,7 +46,7 @@ def http_app(fleet: Fleet) -> web.Application:
 class Health(health.aio.HealthServicer):
     """The client service follows /readyz. Workers must reach a scheduler that is not ready.
 
-    A check of `CLIENT_SERVICE/MODEL` tells a client about one model, or with no name about any.
+    The service `CLIENT_SERVICE/MODEL` tells a client about one model, or with no name about any.
     """
 
     def __init__(self, fleet: Fleet, desk: Desk) -> None:
@@ -60,19 +63,35 @@ class Health(health.aio.HealthServicer):
             await self.set(CLIENT_SERVICE, _Status.SERVING if ready else _Status.NOT_SERVING)
 
     async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Status:
-        service, slash, model = request.service.partition("/")
-        if slash and service == CLIENT_SERVICE:
-            return self._check_model(model, context)
+        if (model := _model_in(request)) is not None:
+            return self._model_status(model, context) or _Status()
         await self.refresh()
         status: _Status = await super().Check(request, context)
         return status
 
-    def _check_model(self, name: str, context: Context) -> _Status:
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
+        if (model := _model_in(request)) is None:
+            await self.refresh()
+            await super().Watch(request, context)
+            return
+        sent = None
+        while status := self._model_status(model, context):
+            if status != sent:
+                await context.write(sent := status)
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    def _model_status(self, name: str, context: Context) -> _Status | None:
+        """None if the caller's key is refused, which sets the call's status."""
         try:
             self._desk.access.admit("Check", key_of(context))
         except Refusal as refused:
             refused.ending.set_on(context)
-            return _Status()
+            return None
         named = (m for m in self._desk.models if name in ("", m.name, *m.aliases))
-        ready = any(model.core.ready for model in named)
+        ready = not self._desk.stopping and any(model.core.ready for model in named)
         return _Status(status=_Status.SERVING if ready else _Status.NOT_SERVING)
+
+
+def _model_in(request: health_pb2.HealthCheckRequest) -> str | None:
+    service, slash, model = request.service.partition("/")
+    return model if slash and service == CLIENT_SERVICE else None

@@ -91,7 +91,7 @@ def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
     out.attempt, out.kv_secret = order.attempt, kv_secret(order.attempt)
     out.request_id, out.prompt_tokens = request.id, request.prompt_tokens
     out.hand_off, out.awaits_pull = order.hand_off, order.awaits_pull
-    if job.trace.sampled:
+    if job.trace.sampled or job.trace.parent_id:
         out.traceparent = job.trace.traceparent
     if isinstance(job.prompt, Passthrough):
         out.passthrough.path, out.passthrough.body = job.prompt.path, job.prompt.body

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from baton.errors import StartupError
 from baton.tracing import Span, Tracing
 from tests.support.collector import Collector
 
@@ -72,9 +71,7 @@ def test_a_ratio_samples_by_trace_id(monkeypatch):
     assert (low.sampled, high.sampled) == (True, False)
 
 
-def test_a_stuck_collector_costs_whole_traces_and_one_warning_and_cannot_block_a_stop(
-    monkeypatch, caplog
-):
+def test_a_stuck_collector_costs_whole_traces_and_cannot_block_a_stop(monkeypatch, caplog):
     with Collector() as collector:
         collector.answering.clear()
         tracing = tracing_with(monkeypatch, collector.env, OTEL_BSP_MAX_QUEUE_SIZE="3")
@@ -83,17 +80,28 @@ def test_a_stuck_collector_costs_whole_traces_and_one_warning_and_cannot_block_a
         trace_ids += [export_one(tracing) for _ in range(10)]
         tracing.close(0.01)
         collector.answering.set()
-        tracing.close(30)
-    assert {name: len(spans) for name, spans in collector.spans.items()} == dict.fromkeys(
-        trace_ids[:4], 2
-    )
-    assert [message.split()[0] for message in caplog.messages] == ["dropping", "the"]
+        collector.wait_for(trace_ids[-1])
+    kept = [trace_ids[0], *trace_ids[-3:]]
+    assert {name: len(spans) for name, spans in collector.spans.items()} == dict.fromkeys(kept, 2)
+    assert "did not take the last traces" in caplog.text and len(caplog.messages) <= 3
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"), ("OTEL_BSP_MAX_QUEUE_SIZE", "0")],
-)
-def test_a_variable_that_cannot_be_used_is_named(monkeypatch, name, value):
-    with Collector() as collector, pytest.raises(StartupError, match=name):
-        tracing_with(monkeypatch, collector.env, **{name: value})
+@pytest.mark.parametrize("name", ["OTEL_BSP_MAX_QUEUE_SIZE", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE"])
+def test_a_number_that_cannot_be_used_is_named_and_its_default_holds(monkeypatch, caplog, name):
+    with Collector() as collector:
+        tracing = tracing_with(monkeypatch, collector.env, **{name: "0"})
+        collector.wait_for(export_one(tracing))
+        tracing.close(5)
+    assert name in caplog.text
+
+
+def test_values_keep_their_types_and_none_is_too_odd_to_send(monkeypatch):
+    values = {"a": True, "b": 1, "c": 1.5, "d": ["x"], "e": 2**64 - 1, "f": "é\ud800"}
+    with Collector() as collector:
+        tracing = tracing_with(monkeypatch, collector.env)
+        ids = tracing.begin("root")
+        tracing.export(lambda: [Span("root", ids, 0, 1, values, error="\ud800")])
+        root = collector.wait_for(ids.trace_hex).root
+        tracing.close(5)
+    assert repr(root.attributes) == repr(values | {"e": str(2**64 - 1), "f": "é?"})
+    assert root.error == "?"

@@ -101,6 +101,19 @@ def test_the_server_accepts_each_variant_and_its_pods_and_upgrades_keep_the_keys
     assert len(rules) == 3 and all(rule["from"] for rule in rules)
 
 
+def test_workers_stay_when_autoscaling_is_turned_on_and_at_later_upgrades(plane):
+    plane.add_namespace("scaling")
+    decode = "/apis/apps/v1/namespaces/scaling/deployments/baton-decode"
+    values = {"decode": {"replicas": 3, "maxReplicas": 8}}
+    plane.install("scaling", values)
+    values["autoscaling"] = {"with": "hpa"}
+    plane.install("scaling", values)
+    assert plane.call(decode)["spec"]["replicas"] == 3
+    plane.call(f"{decode}/scale", {"spec": {"replicas": 6}}, "PATCH")  # as the autoscaler would
+    plane.install("scaling", values)
+    assert plane.call(decode)["spec"]["replicas"] == 6
+
+
 def test_a_scheduler_with_no_lease_never_runs_beside_another(plane):
     plane.add_namespace("growing")
     strategies = []

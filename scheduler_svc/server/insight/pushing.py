@@ -2,49 +2,36 @@
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import AsyncIterator
 from time import time_ns
+from typing import Any
 
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.metrics.v1 import metrics_pb2 as pb
+from opentelemetry.sdk.metrics import export as otel
 
-from baton import otlp
-from baton.errors import StartupError
+from baton.telemetry.exporters import SCOPE, create_exporter, create_resource, env_int
 from scheduler_svc.server.insight.meter import Meter
 from scheduler_svc.server.insight.metrics import Kind, Labels, Metric, Readings
 from scheduler_svc.server.threads import off_loop
 
 _LAST_PUSH_S = 1.0
-
-
-def read_variables() -> tuple[otlp.Exporter | None, float]:
-    """The exporter, and the seconds between exports. Raises StartupError."""
-    try:
-        exporter = otlp.Exporter.if_configured("metrics")
-        interval_s = otlp.positive("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
-    except (ValueError, OSError) as error:
-        raise StartupError(f"cannot set up metrics from OTEL_* variables: {error}") from None
-    return exporter, interval_s
+_CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 
 
 @contextlib.asynccontextmanager
 async def pushing(meter: Meter, service_name: str) -> AsyncIterator[None]:
-    """Exports inside the block, and once at its end. Raises StartupError."""
-    exporter, interval_s = read_variables()
+    """Exports inside the block, and once at its end."""
+    exporter: otel.MetricExporter | None = create_exporter("metrics")
     if exporter is None:
         yield
         return
-    resource, start_ns, closing = otlp.resource(service_name), time_ns(), threading.Event()
+    interval_s = env_int("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
+    resource, start_ns = create_resource(service_name), time_ns()
 
     def send(readings: Readings) -> None:
-        request, now_ns = ExportMetricsServiceRequest(), time_ns()
-        group = request.resource_metrics.add(resource=resource)
-        scope = group.scope_metrics.add(scope={"name": "baton"})
-        for metric, series in readings.items():
-            if series:
-                _encode(metric, series, scope.metrics.add(), start_ns, now_ns)
-        exporter.send(request, closing)
+        times_ns = (start_ns, time_ns())
+        metrics = [_to_sdk(each, series, times_ns) for each, series in readings.items() if series]
+        scopes = [otel.ScopeMetrics(SCOPE, metrics, schema_url="")]
+        exporter.export(otel.MetricsData([otel.ResourceMetrics(resource, scopes, schema_url="")]))
 
     async def push() -> None:
         readings = await meter.read()
@@ -60,33 +47,32 @@ async def pushing(meter: Meter, service_name: str) -> AsyncIterator[None]:
         yield
     finally:
         task.cancel()
-        closing.set()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(push(), _LAST_PUSH_S)
+        exporter.shutdown()
 
 
-def _encode(
-    metric: Metric, series: dict[Labels, list[float]], into: pb.Metric, start_ns: int, now_ns: int
-) -> None:
-    # Prometheus adds the suffix again when it takes OTLP.
-    into.name, into.description = metric.name.removesuffix("_total"), metric.help
-    into.unit = "s" if into.name.endswith("_seconds") else ""
-    point: pb.NumberDataPoint | pb.HistogramDataPoint
-    for labels, numbers in series.items():
-        if metric.kind is Kind.HISTOGRAM:
-            into.histogram.aggregation_temporality = pb.AGGREGATION_TEMPORALITY_CUMULATIVE
-            counts = [int(count) for count in numbers[:-1]]
-            point = into.histogram.data_points.add(
-                explicit_bounds=metric.bounds,
-                bucket_counts=counts,
-                count=sum(counts),
-                sum=numbers[-1],
-            )
-        elif metric.kind is Kind.COUNTER:
-            into.sum.aggregation_temporality = pb.AGGREGATION_TEMPORALITY_CUMULATIVE
-            into.sum.is_monotonic = True
-            point = into.sum.data_points.add(as_double=numbers[0])
-        else:
-            point = into.gauge.data_points.add(as_double=numbers[0])
-        point.start_time_unix_nano, point.time_unix_nano = start_ns, now_ns
-        point.attributes.extend(otlp.pairs(dict(zip(metric.labels, labels, strict=True))))
+def _to_sdk(
+    metric: Metric, series: dict[Labels, list[float]], times_ns: tuple[int, int]
+) -> otel.Metric:
+    rows = [(dict(zip(metric.labels, key, strict=True)), row) for key, row in series.items()]
+    data: otel.Histogram | otel.Sum | otel.Gauge
+    if metric.kind is Kind.HISTOGRAM:
+        buckets = [_histogram_point(metric, labels, row, times_ns) for labels, row in rows]
+        data = otel.Histogram(buckets, _CUMULATIVE)
+    else:
+        points = [otel.NumberDataPoint(labels, *times_ns, float(row[0])) for labels, row in rows]
+        is_counter = metric.kind is Kind.COUNTER
+        data = otel.Sum(points, _CUMULATIVE, True) if is_counter else otel.Gauge(points)
+    name = metric.name.removesuffix("_total")  # Prometheus adds it again when it takes OTLP
+    return otel.Metric(name, metric.help, "s" if name.endswith("_seconds") else "", data)
+
+
+def _histogram_point(
+    metric: Metric, labels: dict[str, str], row: list[float], times_ns: tuple[int, int]
+) -> otel.HistogramDataPoint:
+    counts = [int(count) for count in row[:-1]]
+    unknown: Any = None  # the least and the most are not kept, and are optional in OTLP
+    return otel.HistogramDataPoint(
+        labels, *times_ns, sum(counts), row[-1], counts, metric.bounds, min=unknown, max=unknown
+    )

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.otlp import Value
-from baton.tracing import Attributes, Span, TraceIds
+from baton.tracing import Attributes, Span, TraceIds, Value
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.reasons import Displaced, Preempted, Wait
 from scheduler_svc.server.errors import printable
@@ -22,6 +21,7 @@ def asked(job: Job) -> _Values:
     """What a trace says of a request, and its story does not keep."""
     ask, method = job.ask, job.outbox.method
     call: _Values = {
+        "rpc.system.name": "grpc",
         "rpc.system": "grpc",
         "rpc.service": f"baton.v1.{'Worker' if method == 'Attach' else 'Scheduler'}Service",
         "rpc.method": method,
@@ -59,6 +59,7 @@ def build(story: Story, asked: _Values) -> Iterator[Span]:
 def _answered(story: Story) -> _Values:
     assert story.ending is not None
     values: _Values = {
+        "rpc.status_code": story.ending.code.name,
         "rpc.grpc.status_code": story.ending.code.value[0],
         "gen_ai.response.id": story.request_id,
         "gen_ai.usage.input_tokens": story.prompt_tokens,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import yaml
 
 from baton.errors import StartupError
+from baton.proxy import must_bypass_proxy
 from scheduler_svc.server.errors import printable
 from scheduler_svc.server.standby.settings import LeaseSettings
 
@@ -114,7 +115,9 @@ async def open_lease(settings: LeaseSettings) -> AsyncIterator[Lease]:
     """Raises StartupError."""
     assert settings.lease
     try:
-        api = client.ApiClient(await _configuration(settings))
+        configuration = await _configuration(settings)
+        configuration.trust_env = not must_bypass_proxy(configuration.host or "")
+        api = client.ApiClient(configuration)
     except Exception as error:  # the library checks little, and then fails in any way
         origin = f"--kubeconfig {settings.kubeconfig}" if settings.kubeconfig else "--in-cluster"
         raise StartupError(f"cannot use {origin}: {printable(_fault(error))}") from None

@@ -12,11 +12,10 @@ from aiohttp.typedefs import Handler
 
 from baton.errors import StartupError
 from baton.settings import SettingError
+from baton.telemetry.exporters import create_exporter
 from baton.tls import Certificates
-from baton.tracing import Tracing
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server.insight import pushing
 from scheduler_svc.server.insight.recorder import Recorder
 from scheduler_svc.server.keyring import Keyring
 from scheduler_svc.server.probes import http_log
@@ -34,8 +33,9 @@ baton_standby 1
 def check_ahead(settings: ServerSettings, core: CoreSettings) -> ssl.SSLContext | None:
     """Raises StartupError now, and not when the leader has died. Returns what HTTPS needs."""
     settings.check_exposure(settings.host, "--host")
-    Tracing("").close(_CLOSE_S)
-    pushing.read_variables()
+    for signal in ("traces", "metrics"):  # which logs a variable that cannot be used
+        if exporter := create_exporter(signal):
+            exporter.shutdown()
     if settings.record_trace:
         Recorder(settings.record_trace).close(_CLOSE_S)
     try:

@@ -7,6 +7,7 @@ from baton.client import BatonError
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import engines, read_tokens
 from tests.support.collector import Collector
+from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
 from tests.support.mock_servers import EOS, reference
 from tests.support.server_rig import until
 
@@ -140,3 +141,15 @@ async def test_an_attempt_has_a_span_that_is_the_parent_of_the_servers(monkeypat
         3,
     )
     assert server.calls[0].headers["traceparent"] == f"00-{answer.trace_id}-{span.span_id}-01"
+
+
+@pytest.mark.parametrize("flags", ["01", "00", None])
+async def test_with_tracing_off_the_server_gets_the_callers_context_as_it_was(flags):
+    traceparent = flags and f"00-{'a' * 32}-{'b' * 16}-{flags}"
+    headers = {"traceparent": traceparent} if flags else {}
+    async with engines() as cluster, gateway(f"127.0.0.1:{cluster.rig.port}") as caller:
+        server = await cluster.add(mock.Vllm())
+        body = {"model": mock.MODEL, "prompt": "go", "max_tokens": 2}
+        await caller.post(TEXT, body, headers)
+        await caller.post(CHAT, body | {"messages": HI, "tools": [{}], "prompt": None}, headers)
+    assert [call.headers.get("traceparent") for call in server.calls] == [traceparent] * 2

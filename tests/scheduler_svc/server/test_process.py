@@ -46,6 +46,32 @@ async def test_ready_needs_the_expected_workers_once_and_a_whole_path_always():
         assert await probes() == unready
 
 
+async def test_a_watch_of_a_model_agrees_with_a_check_as_its_worker_comes_and_goes():
+    request = health_pb2.HealthCheckRequest(service="baton.v1.SchedulerService/echo")
+    async with serving() as rig:
+        health = health_pb2_grpc.HealthStub(rig.channel())
+        watch = health.Watch(request)
+
+        async def serves():
+            status = await watch.read()
+            assert status == await health.Check(request)
+            return status.status == status.SERVING
+
+        assert not await serves()
+        worker = await rig.worker()
+        assert await serves()
+        worker.call.cancel()
+        assert not await serves()
+        watch.cancel()
+
+
+async def test_a_watch_of_a_model_needs_a_key_as_a_check_does():
+    request = health_pb2.HealthCheckRequest(service="baton.v1.SchedulerService/echo")
+    async with serving(worker_key="a-key-that-is-long-enough") as rig:
+        watch = health_pb2_grpc.HealthStub(rig.channel()).Watch(request)
+        assert (await watch.code()).name == "UNAUTHENTICATED"
+
+
 async def test_reflection_describes_the_services():
     questions = [{"list_services": ""}, {"file_containing_symbol": "baton.v1.SchedulerService"}]
     async with serving() as rig:

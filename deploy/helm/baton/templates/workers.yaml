@@ -21,6 +21,11 @@ metadata:
 spec:
   {{- if eq $.Values.autoscaling.with "none" }}
   replicas: {{ $values.replicas }}
+  {{- else }}
+  {{- /* An upgrade that left the field out would reset it to 1, so it repeats the present number. */}}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (include "baton.partName" $part) }}
+  replicas: {{ .spec.replicas }}
+  {{- end }}
   {{- end }}
   # A worker that the scheduler refuses exits just after it has loaded.
   minReadySeconds: 10

@@ -50,6 +50,10 @@ async def test_a_request_has_one_trace_whose_phases_tile_its_time(collector):
     assert root.resource["service.name"] == "baton-scheduler"
     expected = {
         "rpc.method": "GenerateMany",
+        "rpc.system": "grpc",
+        "rpc.system.name": "grpc",
+        "rpc.service": "baton.v1.SchedulerService",
+        "rpc.status_code": "OK",
         "rpc.grpc.status_code": 0,
         "gen_ai.operation.name": "text_completion",
         "gen_ai.request.model": "echo",
@@ -182,7 +186,7 @@ async def test_a_callers_trace_is_continued_and_a_start_overrides_its_calls(coll
     assert f"00-{root.trace_id}-{root.parent_id}-01" == PARENT
     assert root.trace_state == "vendor=1"
     assert unsampled.ended.trace_id == "1" * 32 not in collector.spans
-    assert worker.places[0].traceparent == ""
+    assert worker.places[0].traceparent.split("-")[1::2] == ["1" * 32, "00"]
 
 
 async def test_an_engines_own_request_is_traced_and_says_if_orders_were_only_observed(collector):

@@ -170,14 +170,14 @@ async def test_a_standby_finds_its_own_faults_before_it_is_needed(api, tmp_path)
     assert api.holder == "another"
 
 
-@pytest.mark.parametrize(
-    "name", ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_METRIC_EXPORT_INTERVAL"]
-)
-async def test_a_standby_checks_its_otel_variables_too(api, monkeypatch, name):
+async def test_a_standby_says_that_it_cannot_use_its_otel_variables(api, monkeypatch, caplog):
     api.give_to("another")
-    monkeypatch.setenv(name, "grpc://")
-    with pytest.raises(StartupError, match=name):
-        await asyncio.wait_for(turns(api.kubeconfig), 30)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://[::1")
+    task = asyncio.create_task(turns(api.kubeconfig))
+    await until(lambda: api.calls)
+    assert "exporting no traces" in caplog.text and not task.done()
+    task.cancel()
+    await asyncio.wait([task])
 
 
 @pytest.mark.parametrize(
