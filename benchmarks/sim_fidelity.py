@@ -16,8 +16,8 @@ from pathlib import Path
 from baton.cli.service import ProcessSettings
 from baton.costs import StepCosts
 from baton.profile import Profile, load_profile, save_profile
-from baton.workload.counting import CountingClient
-from baton.workload.live import Player, pick_model
+from baton.workload.live.client import CountingClient
+from baton.workload.live.load_generator import LoadGenerator, pick_model
 from baton.workload.reading import ReadingSettings, read_trace
 from baton.workload.rows import Run, TraceRow
 from baton.workload.shaping import at_rate
@@ -92,8 +92,8 @@ async def run_live(rows: Sequence[TraceRow], size: ClusterSettings) -> Run:
         async with CountingClient(cluster.address) as client:
             model = pick_model(await client.cluster(), None)
             # The first transfer opens connections, which the simulator does not model.
-            await Player(client, model, uniform_workload(4, 64, 8), seed=0).play()
-            return await Player(client, model, rows, seed=1).play()
+            await LoadGenerator(client, model, uniform_workload(4, 64, 8), seed=0).send_all()
+            return await LoadGenerator(client, model, rows, seed=1).send_all()
 
 
 def figures(summary: Summary) -> dict[str, float]:

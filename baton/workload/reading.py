@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.settings import Settings, option
-from baton.workload.fields import Cell, Entry, TraceError, squeeze
-from baton.workload.formats import find_entries
-from baton.workload.lines import open_lines
-from baton.workload.numbers import infer_mark, read_number, read_whole
 from baton.workload.rows import TraceRow
-from baton.workload.times import UNITS_PER_S, arrivals_s
+from baton.workload.trace.fields import Cell, Entry, TraceError, squeeze
+from baton.workload.trace.formats import find_entries
+from baton.workload.trace.lines import open_lines
+from baton.workload.trace.numbers import infer_mark, read_number, read_whole
+from baton.workload.trace.times import UNITS_PER_S, arrivals_s
 
 __all__ = ["ReadingSettings", "TraceError", "read_trace"]
 

@@ -12,8 +12,9 @@ from baton.client import AsyncClient, BatonError
 from baton.client.request import MAX_TIMEOUT_S
 from baton.settings import Settings, option
 from baton.v1.scheduler_pb2 import ModelState
-from baton.workload.counting import CountingClient
-from baton.workload.live import Player, pick_model
+from baton.workload.live.client import CountingClient
+from baton.workload.live.load_generator import LoadGenerator, pick_model
+from baton.workload.live.sampling import sample_cluster
 from baton.workload.reading import ReadingSettings
 from baton.workload.results import Result
 from baton.workload.rows import TraceRow
@@ -21,7 +22,6 @@ from baton.workload.shaping import ShapingSettings
 from baton.workload.summary import summarize
 from baton.workload.synthetic import poisson_arrivals, uniform_workload
 from baton.workload.tables import count, figure
-from baton.workload.watching import watch
 from baton_cli.connection import ConnectionSettings
 from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, renumber, shaped
 from baton_cli.runs.live import with_client
@@ -62,19 +62,19 @@ def run(
     source, rows = _workload(workload, bench, shaping, reading)
     rows = shaped(rows, shaping, core)
     seed = secrets.randbits(64) if workload.seed is None else workload.seed
-    model, player = with_client(
-        connection, lambda client: _play(client, rows, seed, bench, bool(output.report))
+    model, generator = with_client(
+        connection, lambda client: _send(client, rows, seed, bench, bool(output.report))
     )
-    renumber(player.run, reading.skip)
+    renumber(generator.run, reading.skip)
     limit = f", {bench.concurrency:,} at a time" if bench.concurrency else ""
     result = Result(
         simulated=False,
         setup={"Workload": describe(source, rows) + limit, **_setup(connection, model)},
         rows=rows,
-        run=player.run,
-        summary=summarize(rows, player.run, output.by_tenant),
+        run=generator.run,
+        summary=summarize(rows, generator.run, output.by_tenant),
         by_tenant=output.by_tenant,
-        warnings=_warnings(player),
+        warnings=_warnings(generator),
     )
     publish(result, output)
     if failed := result.summary.requests - result.summary.finished:
@@ -95,25 +95,27 @@ def _workload(
     return source, poisson_arrivals(rows, settings.seed or 0) if shaping.rate else rows
 
 
-async def _play(
+async def _send(
     client: CountingClient, rows: list[TraceRow], seed: int, bench: BenchSettings, timelines: bool
-) -> tuple[ModelState, Player]:
+) -> tuple[ModelState, LoadGenerator]:
     model = await _find_model(client, bench.model)
-    player = Player(
+    generator = LoadGenerator(
         client, model, rows, seed=seed, concurrency=bench.concurrency, timeout_s=bench.timeout_s
     )
-    watcher = None
+    sampler = None
     if timelines and model.workers:
-        watcher = asyncio.create_task(watch(client, model.name, player.run, player.now_s))
+        sampler = asyncio.create_task(
+            sample_cluster(client, model.name, generator.run, generator.now_s)
+        )
     try:
         with progress("Requests", len(rows)) as advance:
-            await player.play(advance)
+            await generator.send_all(advance)
     except asyncio.CancelledError:
         pass  # Ctrl-C: what was measured until now is still shown
     finally:
-        if watcher:
-            watcher.cancel()
-    return model, player
+        if sampler:
+            sampler.cancel()
+    return model, generator
 
 
 async def _find_model(client: AsyncClient, name: str | None) -> ModelState:
@@ -135,8 +137,8 @@ def _setup(connection: ConnectionSettings, model: ModelState) -> dict[str, str]:
     }
 
 
-def _warnings(player: Player) -> list[str]:
-    if player.worst_lag_s < _NOTABLE_LAG_S:
+def _warnings(generator: LoadGenerator) -> list[str]:
+    if generator.worst_lag_s < _NOTABLE_LAG_S:
         return []
-    lag = figure(player.worst_lag_s * 1000)
+    lag = figure(generator.worst_lag_s * 1000)
     return [f"This process sent requests up to {lag} ms late, which counts in their TTFT."]

@@ -12,8 +12,8 @@ from baton.client import AsyncClient
 from baton.profile import Profile, fit_costs, save_profile
 from baton.settings import SettingError, Settings, option
 from baton.v1.scheduler_pb2 import ModelState, WorkerState
-from baton.workload.live import pick_model
-from baton.workload.probing import Prober, message_ms, plan, typical_steps
+from baton.workload.live.load_generator import pick_model
+from baton.workload.live.profiler import Profiler, message_ms, plan, typical_steps
 from baton.workload.tables import count
 from baton_cli.connection import ConnectionSettings
 from baton_cli.runs.live import with_client
@@ -65,18 +65,18 @@ async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
     model = pick_model(await client.cluster(), settings.model)
     workers = _workers(model, settings.worker)
     delay_ms = await message_ms(client)
-    prober, ladders = Prober(client, model, workers), plan(model)
-    probes = sum(map(len, ladders))
+    profiler, sweeps = Profiler(client, model, workers), plan(model)
+    probes = sum(map(len, sweeps))
     with progress("Probes", probes) as advance:
-        await prober.climb(ladders, settings.budget_s, advance)
-    typical = typical_steps(prober.samples)
+        await profiler.run(sweeps, settings.budget_s, advance)
+    typical = typical_steps(profiler.samples)
     if not (any(s.decodes for s, _ in typical) and any(s.chunk_tokens for s, _ in typical)):
         raise typer.TyperException(
             "a profile needs both prefill and decode steps, and only one kind or none was seen; "
             "raise --budget-s, or leave out --worker, or run that worker alone"
         )
-    if prober.probes_run < probes:
-        note(f"{prober.probes_run} of {probes} probes fitted in --budget-s; the largest did not.")
+    if profiler.probes_run < probes:
+        note(f"{profiler.probes_run} of {probes} probes fitted in --budget-s; the largest did not.")
     costs = fit_costs(typical)
     errors = [abs(costs.step_ms(shape) / ms - 1) for shape, ms in typical]
     first = workers[0]
@@ -91,7 +91,7 @@ async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
     return Fit(
         profile,
         workers=[worker.name for worker in workers],
-        steps=len(prober.samples),
+        steps=len(profiler.samples),
         shapes=len(typical),
         mean_error=statistics.fmean(errors),
         worst_error=max(errors),

@@ -12,9 +12,9 @@ from baton.workload.rows import TraceRow
 from baton.workload.shaping import ShapingSettings
 from baton.workload.summary import has_targets
 from baton.workload.synthetic import mixed_workload
+from baton_cli.runs.experiment import Answer, Experiment
 from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, shaped
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
-from baton_cli.runs.study import Answer, Study
 from scheduler_svc.core.policies import BUILT_IN, load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.search import Trial
@@ -70,12 +70,14 @@ def run(
             "give --ttft-slo-ms or --tpot-slo-ms, or `priorities` in --config"
         )
     verbose = bool(searching or output.report or search.compare)
-    study = Study(
+    experiment = Experiment(
         rows, cluster, core, costs, search.attainment, output.by_tenant, reading.skip, verbose
     )
     curve_runs = search.curve_runs if output.report else 0
-    trial, first = _answer(study, search, curve_runs)
-    others = [_answer(replace(study, core=other), search, curve_runs)[1] for other in cores[1:]]
+    trial, first = _answer(experiment, search, curve_runs)
+    others = [
+        _answer(replace(experiment, core=other), search, curve_runs)[1] for other in cores[1:]
+    ]
     result = Result(
         simulated=True,
         setup=_setup(source, trial, cluster, core),
@@ -117,14 +119,14 @@ def _workload(
     return source, mixed_workload(requests, seed, core.higher_priority_first)
 
 
-def _answer(study: Study, search: SearchSettings, curve_runs: int) -> Answer:
+def _answer(experiment: Experiment, search: SearchSettings, curve_runs: int) -> Answer:
     try:
         if search.goodput:
-            return study.goodput()
+            return experiment.goodput()
         trial, contender = (
-            study.fewest_gpus(search.max_gpus) if search.fewest_gpus else study.once()
+            experiment.fewest_gpus(search.max_gpus) if search.fewest_gpus else experiment.once()
         )
-        return trial, replace(contender, curve=study.curve(trial, curve_runs))
+        return trial, replace(contender, curve=experiment.curve(trial, curve_runs))
     except Violation as error:
         raise typer.TyperException(f"the scheduler broke an invariant: {error}") from None
 

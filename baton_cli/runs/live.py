@@ -7,7 +7,7 @@ import typer
 import uvloop
 
 from baton.client import BatonError
-from baton.workload.counting import CountingClient
+from baton.workload.live.client import CountingClient
 from baton_cli.connection import ConnectionSettings
 
 T = TypeVar("T")

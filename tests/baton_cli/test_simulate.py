@@ -1,6 +1,6 @@
 import pytest
 
-from baton_cli.runs import study
+from baton_cli.runs import experiment
 from tests.support.commands import baton, read_records, write_trace
 
 PROMPT_S = 0.049  # the profile's time for 2,048 tokens
@@ -62,8 +62,8 @@ def test_a_generated_workload_has_three_classes_and_follows_its_seed():
 
 
 def test_only_a_report_costs_extra_runs(steady, tmp_path, monkeypatch):
-    runs, simulate = [], study.simulate
-    monkeypatch.setattr(study, "simulate", lambda *given: runs.append(1) or simulate(*given))
+    runs, simulate = [], experiment.simulate
+    monkeypatch.setattr(experiment, "simulate", lambda *given: runs.append(1) or simulate(*given))
     baton("simulate", "--trace", steady)
     assert len(runs) == 1
     baton("simulate", "--trace", steady, "--report", tmp_path / "page.html", "--curve-runs", 3)
@@ -121,7 +121,7 @@ def test_policies_are_compared_on_the_same_requests(tmp_path):
 )
 def test_a_mistake_is_named_before_anything_runs(steady, monkeypatch, flags, message):
     monkeypatch.chdir(steady.parent)
-    monkeypatch.delattr(study, "simulate")
+    monkeypatch.delattr(experiment, "simulate")
     (steady.parent / "link").symlink_to(steady)
     before = steady.read_text()
     done = baton("simulate", "--trace", steady, *flags)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import date, datetime
 from typing import NamedTuple
 
-from baton.workload.fields import Cell, TraceError, excerpt, squeeze
-from baton.workload.numbers import is_number, read_number
+from baton.workload.trace.fields import Cell, TraceError, excerpt, squeeze
+from baton.workload.trace.numbers import is_number, read_number
 
 UNITS_PER_S = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "days": 1 / 86_400}
 

@@ -1,7 +1,7 @@
 from itertools import takewhile
 from operator import eq
 
-from baton.workload.prompts import Prompts
+from baton.workload.live.prompts import Prompts
 from baton.workload.rows import TraceRow
 
 VOCAB_SIZE = 50_000

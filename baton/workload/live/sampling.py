@@ -13,7 +13,9 @@ _PERIOD_SHARE = 1 / 400  # of the time so far, so that a long run is watched les
 _LISTED_REQUESTS = 1000
 
 
-async def watch(client: AsyncClient, name: str, run: Run, now_s: Callable[[], float]) -> None:
+async def sample_cluster(
+    client: AsyncClient, name: str, run: Run, now_s: Callable[[], float]
+) -> None:
     """Adds to `run` until it is cancelled. A sample that fails leaves a gap."""
     before: dict[str, RequestState] = {}
     while True:

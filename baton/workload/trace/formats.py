@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from baton.workload.fields import (
+from baton.workload.trace.fields import (
     REQUIRED,
     Entry,
     TraceError,
@@ -17,7 +17,7 @@ from baton.workload.fields import (
     make_entry,
     squeeze,
 )
-from baton.workload.lines import Lines
+from baton.workload.trace.lines import Lines
 
 _SEPARATORS = ",;\t| "
 _MAX_TITLE_LINES = 50

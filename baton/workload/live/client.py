@@ -28,13 +28,13 @@ class CountingClient(AsyncClient):
         )
 
     async def count(
-        self, prompt: Prompt, on_news: Callable[[int], None], **options: Unpack[RequestOptions]
+        self, prompt: Prompt, on_progress: Callable[[int], None], **options: Unpack[RequestOptions]
     ) -> Answer:
-        """Runs a request to its end. `on_news` gets the answer's length, which may be unchanged."""
+        """Runs a request to its end. `on_progress` gets the answer's length, new or not."""
         ended = asyncio.Event()
 
         def wake() -> None:
-            on_news(len(exchange.token_ids))
+            on_progress(len(exchange.token_ids))
             if exchange.outcome is not None:
                 ended.set()
 

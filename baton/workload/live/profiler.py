@@ -13,7 +13,7 @@ from typing import NamedTuple
 from baton.client import AsyncClient, AsyncStream
 from baton.costs import StepShape
 from baton.v1.scheduler_pb2 import ModelState, WorkerState
-from baton.workload.prompts import Prompts
+from baton.workload.live.prompts import Prompts
 from baton.workload.rows import TraceRow
 
 Sample = tuple[StepShape, float]  # a step, and its milliseconds
@@ -33,7 +33,7 @@ class Probe(NamedTuple):
 
 
 def plan(model: ModelState) -> list[list[Probe]]:
-    """Ladders of probes, each of which grows one dimension of a step."""
+    """Sweeps of probes, each of which grows one dimension of a step."""
     room = min(worker.kv_blocks * worker.block_tokens for worker in model.workers)
     slots = min(worker.max_sequences for worker in model.workers)
     longest = min(model.context_tokens, room)
@@ -49,16 +49,16 @@ def plan(model: ModelState) -> list[list[Probe]]:
         return length <= longest and together * probe.prompt_tokens <= room / 2
 
     prompts = _sizes(8, min(_LONGEST_PROMPT, longest // 2), 2)
-    ladders = [
+    sweeps = [
         [Probe(_PROMPT_REPEATS if tokens <= 2048 else 1, tokens, 1) for tokens in prompts],
         [decodes(sequences, 8) for sequences in _sizes(1, slots, 2)],
         [decodes(min(4, slots), tokens) for tokens in _sizes(128, _LONGEST_PROMPT, 4)],
         [decodes(min(32, slots), tokens) for tokens in _sizes(128, 2048, 4)],
     ]
-    return [list(filter(fits, ladder)) for ladder in ladders]
+    return [list(filter(fits, sweep)) for sweep in sweeps]
 
 
-class Prober:
+class Profiler:
     def __init__(self, client: AsyncClient, model: ModelState, workers: Sequence[WorkerState]):
         self.samples: set[Sample] = set()  # a set, since each listing repeats most of the last
         self.probes_run = 0
@@ -66,23 +66,23 @@ class Prober:
         self._prompts = Prompts(model.vocab_size, secrets.randbits(64))
         self._sent = 0
 
-    async def climb(
-        self, ladders: list[list[Probe]], budget_s: float, progress: Callable[[int], None]
+    async def run(
+        self, sweeps: list[list[Probe]], budget_s: float, progress: Callable[[int], None]
     ) -> None:
-        """Takes the ladders in turn, and leaves one once its next probe would take too long."""
+        """Takes the sweeps in turn, and leaves one once its next probe would take too long."""
         deadline_s = time.monotonic() + budget_s
-        turns = deque(deque(ladder) for ladder in ladders if ladder)
+        turns = deque(deque(sweep) for sweep in sweeps if sweep)
         while turns and (started_s := time.monotonic()) < deadline_s:
-            ladder = turns.popleft()
+            sweep = turns.popleft()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(deadline_s - started_s):
-                    await self._run(ladder.popleft())
+                    await self._run(sweep.popleft())
                 self.probes_run += 1
             took_s = time.monotonic() - started_s
             await self._collect()
             progress(self.probes_run)
-            if ladder and 4 * took_s < deadline_s - time.monotonic():
-                turns.append(ladder)
+            if sweep and 4 * took_s < deadline_s - time.monotonic():
+                turns.append(sweep)
 
     async def _run(self, probe: Probe) -> None:
         if probe.answer_tokens == 1:

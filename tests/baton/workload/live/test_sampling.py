@@ -6,8 +6,8 @@ from grpc import StatusCode
 
 from baton.client import BatonError
 from baton.v1 import scheduler_pb2 as pb
+from baton.workload.live.sampling import sample_cluster
 from baton.workload.rows import Run
-from baton.workload.watching import watch
 
 
 def state(sequences, worker, preemptions):
@@ -32,7 +32,7 @@ async def test_a_preemption_is_marked_once_on_the_worker_that_the_victim_left():
     answers = state(3, "d0", 0), lost, state(2, "", 1), state(1, "d1", 1), asyncio.CancelledError()
     run = Run([])
     with pytest.raises(asyncio.CancelledError):
-        await watch(ScriptedClient(*answers), "toy", run, itertools.count().__next__)
+        await sample_cluster(ScriptedClient(*answers), "toy", run, itertools.count().__next__)
     assert [(step.decodes, step.kv_share) for step in run.steps["d0"]] == [
         (3, 0.25),
         (2, 0.25),

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from baton.workload.fields import TraceError
+from baton.workload.trace.fields import TraceError
 
 Lines = Iterator[tuple[int, str]]  # each with its number, from 1
 

@@ -10,8 +10,8 @@ from grpc import StatusCode
 
 from baton.client import BatonError
 from baton.v1.scheduler_pb2 import GetClusterResponse, ModelState
-from baton.workload.counting import CountingClient
-from baton.workload.prompts import Prompts
+from baton.workload.live.client import CountingClient
+from baton.workload.live.prompts import Prompts
 from baton.workload.rows import RequestRecord, Run, TraceRow
 from baton.workload.summary import FINISHED, TOO_LARGE
 
@@ -38,10 +38,10 @@ def pick_model(cluster: GetClusterResponse, name: str | None) -> ModelState:
     return models[0]
 
 
-class Player:
+class LoadGenerator:
     """Sends each request at its time, whether or not earlier ones have ended.
 
-    With `concurrency`, a request also waits for a free place, and arrives when it gets one. Without
+    With `concurrency`, a request also waits for a free slot, and arrives when it gets one. Without
     it, a request arrives when it is due, so a sender that lags cannot flatter the cluster.
     """
 
@@ -61,7 +61,7 @@ class Player:
         self.worst_lag_s = 0.0
         self._client, self._model, self._rows = client, model, rows
         self._prompts = Prompts(model.vocab_size or _LEAST_VOCAB_SIZE, seed)
-        self._places = asyncio.Semaphore(concurrency) if concurrency else None
+        self._slots = asyncio.Semaphore(concurrency) if concurrency else None
         self._timeout_s = timeout_s
         self._began_s = time.perf_counter()
         self._ended = 0
@@ -69,7 +69,7 @@ class Player:
     def now_s(self) -> float:
         return time.perf_counter() - self._began_s
 
-    async def play(self, progress: Callable[[int], None] = lambda _: None) -> Run:
+    async def send_all(self, progress: Callable[[int], None] = lambda _: None) -> Run:
         """Every record has an outcome afterwards, even if this is cancelled."""
         why = "the run was interrupted"
         self._began_s = time.perf_counter()
@@ -90,8 +90,8 @@ class Player:
         wait_s = record.arrival_s - self.now_s()
         if wait_s > 0 or record.index % _BURST == 0:
             await asyncio.sleep(max(0.0, wait_s))
-        if self._places:
-            await self._places.acquire()
+        if self._slots:
+            await self._slots.acquire()
             record.arrival_s = self.now_s()
         record.arrival_s = min(record.arrival_s, self.now_s())  # a timer may fire a little early
         self.worst_lag_s = max(self.worst_lag_s, self.now_s() - record.arrival_s)
@@ -117,13 +117,13 @@ class Player:
             record.finish_s = self.now_s()
             self._ended += 1
             progress(self._ended)
-            if self._places:
-                self._places.release()
+            if self._slots:
+                self._slots.release()
 
     async def _request(self, row: TraceRow, answer_tokens: int, record: RequestRecord) -> None:
         answer = await self._client.count(
             self._prompts.make(record.index, row),
-            self._stopwatch(record),
+            self._token_timer(record),
             model=self._model.name,
             max_tokens=answer_tokens,
             ignore_eos=True,
@@ -137,10 +137,10 @@ class Player:
         record.cached_tokens = answer.usage.cached_tokens
         record.preemptions = answer.usage.preemptions
 
-    def _stopwatch(self, record: RequestRecord) -> Callable[[int], None]:
+    def _token_timer(self, record: RequestRecord) -> Callable[[int], None]:
         gaps_ms, last_s = self._gaps_ms, 0.0
 
-        def on_news(length: int) -> None:
+        def on_progress(length: int) -> None:
             nonlocal last_s
             if not (new_tokens := length - record.output_tokens):
                 return
@@ -153,4 +153,4 @@ class Player:
                 gaps_ms.extend(itertools.repeat(0.0, new_tokens - 1))
             record.output_tokens, last_s = length, now_s
 
-        return on_news
+        return on_progress

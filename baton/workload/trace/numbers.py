@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from baton.workload.fields import Cell
+from baton.workload.trace.fields import Cell
 
 Number = int | float
 

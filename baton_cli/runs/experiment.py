@@ -24,7 +24,7 @@ _USUAL_LOAD = 0.8  # of full batches, where targets often begin to be missed
 
 
 @dataclass(frozen=True)
-class Study:
+class Experiment:
     rows: Sequence[TraceRow]
     cluster: ClusterSettings
     core: CoreSettings

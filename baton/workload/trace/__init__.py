@@ -1,0 +1,1 @@
+"""The steps of reading a trace file, which `baton.workload.reading` puts together."""
