@@ -1,6 +1,6 @@
 """Plays the scheduler against a worker in any language, and says which rules it breaks."""
 
-from baton.conformance.launching import Command, Launcher
+from baton.conformance.launcher import Command, Launcher
 from baton.conformance.results import Outcome, Result, Verdict
 from baton.conformance.rules import RULES
 from baton.conformance.runner import check

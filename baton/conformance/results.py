@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 
-class Broken(Exception):
+class Violation(Exception):
     """The worker broke the rule. The message says what it did, and what it should have done."""
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from baton.conformance.launching import Launcher
-from baton.conformance.listener import listen
-from baton.conformance.results import Broken, NotApplicable, Outcome, Result, Verdict
+from baton.conformance.launcher import Launcher
+from baton.conformance.results import NotApplicable, Outcome, Result, Verdict, Violation
 from baton.conformance.rules import HANDSHAKE, RULES, Rule
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.scheduler.listener import listen
 from baton.conformance.settings import ConformanceSettings
-from baton.conformance.trial import Trial
 from baton.errors import StartupError
 from baton.security import is_loopback
 from baton.settings import SettingError
@@ -33,16 +33,16 @@ async def check(
     port = usual_port if settings.port is None else settings.port
     async with listen(settings.host, port) as listener:
         on_listening(listener.address)
-        trial, results = Trial(settings, listener, launcher), []
+        harness, results = Harness(settings, listener, launcher), []
         try:
-            await _await_worker(trial)
-            async for result in _results(trial, rules):
+            await _await_worker(harness)
+            async for result in _results(harness, rules):
                 results.append(result)
                 on_result(result)
         finally:
             if launcher:
                 await launcher.stop()
-    return Verdict(trial.hello.name, tuple(results))
+    return Verdict(harness.hello.name, tuple(results))
 
 
 def _chosen(names: tuple[str, ...]) -> list[Rule]:
@@ -52,51 +52,51 @@ def _chosen(names: tuple[str, ...]) -> list[Rule]:
     return [rule for rule in RULES if not names or rule.name in names or rule in HANDSHAKE]
 
 
-async def _await_worker(trial: Trial) -> None:
-    address = trial.listener.address
-    if trial.launcher:
-        await trial.launcher.start(address)
-    if instead := await trial.accept(trial.settings.wait_s):
-        given = ", which it is given in BATON_SCHEDULER" * bool(trial.launcher)
+async def _await_worker(harness: Harness) -> None:
+    address = harness.listener.address
+    if harness.launcher:
+        await harness.launcher.start(address)
+    if instead := await harness.accept(harness.settings.wait_s):
+        given = ", which it is given in BATON_SCHEDULER" * bool(harness.launcher)
         raise StartupError(f"the worker {instead}; it must attach to {address}{given}")
 
 
-async def _results(trial: Trial, rules: list[Rule]) -> AsyncIterator[Result]:
+async def _results(harness: Harness, rules: list[Rule]) -> AsyncIterator[Result]:
     obstacle, failed = "", None
     for rule in rules:
         if failed and not obstacle:
-            obstacle = await _start_afresh(trial, failed)
+            obstacle = await _recover(harness, failed)
         if obstacle:
             yield Result(rule.name, rule.statement, Outcome.NOT_RUN, obstacle)
             continue
-        result = await _result(trial, rule)
+        result = await _result(harness, rule)
         failed = rule if result.outcome is Outcome.FAILED else None
         yield result
 
 
-async def _start_afresh(trial: Trial, failed: Rule) -> str:
+async def _recover(harness: Harness, failed: Rule) -> str:
     """Only a new epoch is sure to undo a failure. Returns what stands in the way, if anything."""
     if failed.essential:
         return f"it builds on {failed.name}"
     try:
-        await trial.cut()
-    except Broken:
+        await harness.reconnect()
+    except Violation:
         return f"the worker did not attach again after {failed.name} failed"
     return ""
 
 
-async def _result(trial: Trial, rule: Rule) -> Result:
+async def _result(harness: Harness, rule: Rule) -> Result:
     outcome, message = Outcome.PASSED, ""
-    trial.transcript.clear()
-    trial.beats.clear()
+    harness.transcript.clear()
+    harness.arrivals.clear()
     try:
         try:
-            await rule.check(trial)
+            await rule.check(harness)
         except NotApplicable as reason:
             outcome, message = Outcome.NOT_APPLICABLE, str(reason)
-        for attempt in trial.books.live():
-            await trial.release(attempt)
-    except Broken as fault:
-        lines = trial.transcript.lines()
+        for attempt in harness.epoch.live():
+            await harness.release(attempt)
+    except Violation as fault:
+        lines = harness.transcript.lines()
         return Result(rule.name, rule.statement, Outcome.FAILED, str(fault), lines)
     return Result(rule.name, rule.statement, outcome, message)

@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 
-from baton.conformance import orders
-from baton.conformance.attempt import FINISHED, Attempt
-from baton.conformance.results import Broken, NotApplicable
+from baton.conformance.results import NotApplicable, Violation
 from baton.conformance.rules.rule import STEPPED, TOKENS, able, need_exact, rule
-from baton.conformance.trial import ANSWER_TOKENS, SPARE_TOKENS, Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import ANSWER_TOKENS, SPARE_TOKENS, Harness
+from baton.conformance.state.attempt import FINISHED, Attempt
 from baton.v1 import common_pb2
 
 _MOST_AT_ONCE = 8
@@ -16,13 +16,13 @@ _ROUNDING = 0.05
 
 
 @rule(TOKENS, essential=True)
-async def whole_request(t: Trial) -> None:
+async def whole_request(t: Harness) -> None:
     """A placed request gives its tokens, and then FINISHED."""
     await t.reference()
 
 
 @rule(TOKENS)
-async def max_tokens(t: Trial) -> None:
+async def max_tokens(t: Harness) -> None:
     """An answer ends at `max_tokens`, counted from the prompt's end, whatever the grant."""
     reference = await t.reference()
     for tokens, placed in ((1, 0), (3, 0), (5, 3)):
@@ -33,7 +33,7 @@ async def max_tokens(t: Trial) -> None:
 
 
 @rule(TOKENS)
-async def stop_tokens(t: Trial) -> None:
+async def stop_tokens(t: Harness) -> None:
     """An answer ends with the first of `stop_token_ids` that it samples."""
     reference = await t.reference()
     stopped = [await t.run(t.attempt(stop_token_ids=[reference[at]])) for at in (4, 0)]
@@ -43,7 +43,7 @@ async def stop_tokens(t: Trial) -> None:
 
 
 @rule(TOKENS)
-async def side_by_side(t: Trial) -> None:
+async def side_by_side(t: Harness) -> None:
     """Sequences advance together, and each gets the answer that it gets alone."""
     reference = await t.reference()
     attempts = [t.attempt(t.new_prompt(8)), t.attempt()]
@@ -59,7 +59,7 @@ async def side_by_side(t: Trial) -> None:
     t.compare(attempts[1], reference, "beside other requests", "Keep each sequence's KV apart.")
 
 
-async def _step_together(t: Trial, attempts: list[Attempt]) -> None:
+async def _step_together(t: Harness, attempts: list[Attempt]) -> None:
     for attempt in attempts:
         await t.chunk(attempt, 0, attempt.length)
     t.order(*map(orders.grant, attempts))
@@ -67,14 +67,14 @@ async def _step_together(t: Trial, attempts: list[Attempt]) -> None:
     for attempt in attempts:
         t.check_not_lost(attempt)
         if len(attempt.output) == 1:
-            raise Broken(
+            raise Violation(
                 f"It finished one answer before {attempt} took a step, although both were granted "
                 "together. In each step, advance every sequence that can use its grant."
             )
 
 
 @rule(TOKENS)
-async def recompute(t: Trial) -> None:
+async def recompute(t: Harness) -> None:
     """Placed again with its answer so far, a request goes on as it would have."""
     need_exact(t)
     reference = await t.reference()
@@ -84,7 +84,7 @@ async def recompute(t: Trial) -> None:
 
 
 @rule(STEPPED)
-async def seeds(t: Trial) -> None:
+async def seeds(t: Harness) -> None:
     """Randomness depends on the seed and the token's position alone."""
     need_exact(t)
     first = await t.run(t.attempt(temperature=1))
@@ -95,7 +95,7 @@ async def seeds(t: Trial) -> None:
 
 
 @rule(TOKENS, able("logprobs"))
-async def logprobs(t: Trial) -> None:
+async def logprobs(t: Harness) -> None:
     """Each token of a sequence that asks has its Logprobs, with the likeliest in falling order."""
     for wanted in (3, 0):
         attempt, plain = t.attempt(logprobs=wanted), t.attempt(t.new_prompt(8))
@@ -113,23 +113,25 @@ async def logprobs(t: Trial) -> None:
 def _check_logprobs(token: int, found: common_pb2.Logprobs, wanted: int) -> None:
     values = [candidate.logprob for candidate in found.top]
     if found.chosen.token_id != token:
-        raise Broken(
+        raise Violation(
             f"The Logprobs of the token {token} have chosen {found.chosen.token_id}. Keep them in "
             "the order of the report's tokens."
         )
     if len(values) != wanted:
-        raise Broken(f"Its Logprobs have {len(values)} `top` candidates, and {wanted} were asked.")
+        raise Violation(
+            f"Its Logprobs have {len(values)} `top` candidates, and {wanted} were asked."
+        )
     if values != sorted(values, reverse=True):
-        raise Broken(f"Its `top` logprobs are {values}. Put the likeliest first.")
+        raise Violation(f"Its `top` logprobs are {values}. Put the likeliest first.")
     highest = max([found.chosen.logprob, *values])
     if not highest <= _ROUNDING or sum(map(math.exp, values)) > 1 + _ROUNDING:
-        raise Broken(
+        raise Violation(
             "Its probabilities add up to over 1. Give their natural logarithms, not logits."
         )
 
 
 @rule(STEPPED, able("penalties"))
-async def penalties(t: Trial) -> None:
+async def penalties(t: Harness) -> None:
     """Penalties count the answer's tokens, also those that were placed."""
     shown = t.hello.abilities.logprobs
     if not (shown or t.settings.exact):
@@ -158,7 +160,7 @@ def _check_choice(found: common_pb2.Logprobs, counts: Counter[int]) -> None:
 
     best = max([found.chosen, *found.top], key=score)
     if score(best) > score(found.chosen) + _ROUNDING:
-        raise Broken(
+        raise Violation(
             f"At temperature 0 it chose the token {found.chosen.token_id}, and by its own logprobs "
             f"the penalties put {best.token_id} first. Apply them before choosing, and report "
             "logprobs from before them."

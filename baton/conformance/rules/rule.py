@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.conformance.results import NotApplicable
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler.harness import Harness
 from baton.v1 import worker_pb2 as pb
 
-Check = Callable[[Trial], Awaitable[None]]
+Check = Callable[[Harness], Awaitable[None]]
 
 
 class Need(NamedTuple):
@@ -37,8 +37,8 @@ class Rule:
     essential: bool  # if it fails, all later rules would, and each would take its time
     body: Check
 
-    async def check(self, trial: Trial) -> None:
-        """Raises Broken or NotApplicable."""
+    async def check(self, trial: Harness) -> None:
+        """Raises Violation or NotApplicable."""
         for need in self.needs:
             if not need.met(trial.hello):
                 raise NotApplicable(need.otherwise)
@@ -55,6 +55,6 @@ def rule(*needs: Need, essential: bool = False) -> Callable[[Check], Rule]:
     return make
 
 
-def need_exact(trial: Trial) -> None:
-    if not trial.settings.exact:
+def need_exact(harness: Harness) -> None:
+    if not harness.settings.exact:
         raise NotApplicable("it compares answers, and --no-exact is set")

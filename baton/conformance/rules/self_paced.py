@@ -1,11 +1,11 @@
 """What only a worker that makes its own batches does."""
 
-from baton.conformance import orders
-from baton.conformance.attempt import FAILED, FINISHED, PREFILLED, PULLED, RELEASED, Attempt
-from baton.conformance.results import Broken, NotApplicable
+from baton.conformance.results import NotApplicable, Violation
 from baton.conformance.rules.rule import PLACEABLE, Need, able, rule
-from baton.conformance.session import HEARTBEAT_S
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.scheduler.session import HEARTBEAT_S
+from baton.conformance.state.attempt import FAILED, FINISHED, PREFILLED, PULLED, RELEASED, Attempt
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 
@@ -18,26 +18,28 @@ _DOES_BOTH = Need(
 
 
 @rule(able("passthrough"))
-async def passthrough(t: Trial) -> None:
+async def passthrough(t: Harness) -> None:
     """A Passthrough gets the server's reply, with its status and type first, and then FINISHED."""
     reply = (await t.run(t.attempt(passthrough=True))).reply
     body = b"".join(piece.data for piece in reply)
     if reply[0].status != 200:
-        raise Broken(
+        raise Violation(
             f"A plain streamed completion got the status {reply[0].status}: {body[:300]!r}"
         )
     if not reply[0].content_type.startswith("text/event-stream"):
         found = reply[0].content_type[:80]
-        raise Broken(f"A streamed completion has the content_type {found!r}. Relay the server's.")
+        raise Violation(
+            f"A streamed completion has the content_type {found!r}. Relay the server's."
+        )
     if b"data:" not in body or not body.endswith((b"\n\n", b"\r\n\r\n")):
-        raise Broken(
+        raise Violation(
             f"The reply to a streamed completion ends in {body[-40:]!r}, which is no whole event. "
             "Relay every byte as it is, before FINISHED."
         )
 
 
 @rule(able("passthrough"))
-async def passthrough_error(t: Trial) -> None:
+async def passthrough_error(t: Harness) -> None:
     """A body that the server refuses gets its error's reply, or FAILED with `invalid`."""
     attempt = t.attempt(passthrough=True)
     attempt.place.passthrough.body = b'{"model": 1, "prompt": {}, "max_tokens": "many"}'
@@ -46,17 +48,17 @@ async def passthrough_error(t: Trial) -> None:
     if update.kind == RELEASED:  # as a worker may, when its server breaks down
         raise NotApplicable(f"it gave the request back: {update.error[:300] or 'evicted'}")
     if update.kind == FAILED and not update.invalid:
-        raise Broken(
+        raise Violation(
             "It reported FAILED without `invalid` for a malformed body, which blames the worker. "
             "Relay the server's refusal as a reply."
         )
     if update.kind == FINISHED and attempt.reply[0].status < 400:
         status = attempt.reply[0].status
-        raise Broken(f"A malformed body got the status {status}. Relay the server's own status.")
+        raise Violation(f"A malformed body got the status {status}. Relay the server's own status.")
     await t.settle()
 
 
-async def _hand_off(t: Trial) -> tuple[Attempt, bytes]:
+async def _hand_off(t: Harness) -> tuple[Attempt, bytes]:
     source = t.attempt()
     source.place.hand_off = True
     t.place(source)
@@ -64,7 +66,7 @@ async def _hand_off(t: Trial) -> tuple[Attempt, bytes]:
 
 
 @rule(*_TICKETS, _PREFILLS)
-async def hand_off(t: Trial) -> None:
+async def hand_off(t: Harness) -> None:
     """With `hand_off` it gives no output, reports PREFILLED, and waits to be released."""
     source, _ = await _hand_off(t)
     await t.settle()
@@ -73,7 +75,7 @@ async def hand_off(t: Trial) -> None:
 
 
 @rule(*_TICKETS, _DOES_BOTH)
-async def ticket(t: Trial) -> None:
+async def ticket(t: Harness) -> None:
     """A sequence that is given a ticket is reported PULLED, and then gives the same answer."""
     reference = [] if t.hello.abilities.no_tokens else await t.reference()
     _, ticket = await _hand_off(t)
@@ -86,10 +88,10 @@ async def ticket(t: Trial) -> None:
 
 
 @rule(able("self_paced"))
-async def own_requests(t: Trial) -> None:
+async def own_requests(t: Harness) -> None:
     """A request of its own grows after `run`, and stands still after `evict` and STOPPED."""
     await t.listen(HEARTBEAT_S)
-    if not (request := next(iter(t.books.own.live.values()), None)):
+    if not (request := next(iter(t.epoch.own.live.values()), None)):
         raise NotApplicable("it announced none; give the engine a long request beforehand")
     handle, tokens = request.handle, request.output_tokens
     t.order(pb.Order(run=handle))
@@ -105,7 +107,7 @@ async def own_requests(t: Trial) -> None:
     await t.listen(2 * HEARTBEAT_S)
     stopped = request.events[-1] == pb.OWN_EVENT_KIND_STOPPED
     if request.output_tokens > tokens and stopped and not request.observed:
-        raise Broken(
+        raise Violation(
             f"Own request {handle} grew after STOPPED. Hold it until `run`, or report STARTED."
         )
     t.order(pb.Order(run=handle))

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Sequence
 
-from baton.conformance.attempt import (
+from baton.conformance.results import Violation
+from baton.conformance.state.attempt import (
     KIND_NAMES,
     PAUSED,
     PREFILLED,
@@ -12,14 +13,13 @@ from baton.conformance.attempt import (
     SWAPPED_OUT,
     Attempt,
 )
-from baton.conformance.own import OwnRequests
-from baton.conformance.results import Broken
+from baton.conformance.state.own_requests import OwnRequests
 from baton.v1 import worker_pb2 as pb
 
 _ANSWERS = {"pause": PAUSED, "swap_out": SWAPPED_OUT, "swap_in": SWAPPED_IN}
 
 
-class Books:
+class EpochState:
     def __init__(self, hello: pb.Hello, known: dict[int, Attempt]) -> None:
         """`known` has every attempt that has been made up, also for earlier epochs."""
         self.hello = hello
@@ -32,7 +32,7 @@ class Books:
     def live(self) -> list[Attempt]:
         return [attempt for attempt in self.placed.values() if not attempt.ended]
 
-    def enter(self, orders: Sequence[pb.Order]) -> None:
+    def apply_orders(self, orders: Sequence[pb.Order]) -> None:
         """The orders of one message apply together, so only each attempt's last grant counts."""
         grants: dict[int, int] = {}
         for order in orders:
@@ -61,21 +61,21 @@ class Books:
             self._known[id].grant = max(self._known[id].grant, position)
 
     def find(self, id: int, what: str) -> Attempt:
-        """The live attempt for which `what` is reported. Raises Broken."""
+        """The live attempt for which `what` is reported. Raises Violation."""
         attempt = self.placed.get(id)
         if attempt and not attempt.ended:
             return attempt
         if attempt:
             ending = KIND_NAMES[attempt.updates[-1].kind]
-            raise Broken(
+            raise Violation(
                 f"It reported {what} for {attempt} after {ending}. Nothing follows an attempt's "
                 "ending, and orders that cross it are ignored."
             )
         if id in self._known:
-            raise Broken(
+            raise Violation(
                 f"It reported {what} for attempt {id}, which is of an earlier stream. When a "
                 "stream ends, drop every sequence and every report not yet sent."
             )
         rounded = any(float(known) == float(id) for known in self.placed)
         hint = " It looks rounded: an attempt needs all 64 bits, which a double lacks." * rounded
-        raise Broken(f"It reported {what} for attempt {id}, which was never placed.{hint}")
+        raise Violation(f"It reported {what} for attempt {id}, which was never placed.{hint}")

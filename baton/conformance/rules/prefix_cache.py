@@ -2,35 +2,35 @@
 
 import secrets
 
-from baton.conformance.attempt import Attempt
-from baton.conformance.results import Broken, NotApplicable
+from baton.conformance.results import NotApplicable, Violation
 from baton.conformance.rules.rule import STEPPED, able, rule
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.state.attempt import Attempt
 
 
-def new_salt(t: Trial) -> str:
+def new_salt(t: Harness) -> str:
     """One that no cache has seen. Raises NotApplicable."""
     if len(t.prompt) <= t.hello.model.block_tokens:
         raise NotApplicable("it needs room for a prompt of more than one block")
     return secrets.token_hex(8)
 
 
-def hashed_tokens(t: Trial, attempt: Attempt) -> int:
+def hashed_tokens(t: Harness, attempt: Attempt) -> int:
     return len(attempt.place.block_hashes) * t.hello.model.block_tokens
 
 
-async def expect_hit(t: Trial, attempt: Attempt, whose: str, advice: str) -> None:
+async def expect_hit(t: Harness, attempt: Attempt, whose: str, advice: str) -> None:
     """Prefills a placed attempt whose hashed blocks the worker should have."""
     length, hashed = attempt.length, hashed_tokens(t, attempt)
     if (fresh := await t.chunk(attempt, 0, length)) > length - hashed:
-        raise Broken(
+        raise Violation(
             f"It computed {fresh} of {length} tokens afresh, although the first {hashed} have the "
             f"hashes of {whose}. {advice}"
         )
 
 
 @rule(STEPPED, able("prefix_cache"))
-async def prefix_sharing(t: Trial) -> None:
+async def prefix_sharing(t: Harness) -> None:
     """Attempts that name the same hashes share those blocks from the moment they are placed."""
     reference, salt = await t.reference(), new_salt(t)
     writer, reader = t.attempt(salt=salt), t.attempt(salt=salt)
@@ -47,7 +47,7 @@ async def prefix_sharing(t: Trial) -> None:
 
 
 @rule(STEPPED, able("prefix_cache"))
-async def prefix_cache(t: Trial) -> None:
+async def prefix_cache(t: Harness) -> None:
     """Hashed blocks outlast their sequence, and give the same answer."""
     reference, salt = await t.reference(), new_salt(t)
     await t.run(t.attempt(salt=salt))

@@ -9,25 +9,25 @@ from typing import NamedTuple
 
 import grpc
 
-from baton.conformance.attempt import Attempt
-from baton.conformance.audit import audit
-from baton.conformance.books import Books
-from baton.conformance.handshake import check_hello, load_tokenizer
-from baton.conformance.launching import Launcher
-from baton.conformance.listener import Listener, Received, Stream
-from baton.conformance.results import Broken
+from baton.conformance.launcher import Launcher
+from baton.conformance.results import Violation
+from baton.conformance.scheduler.listener import Listener, Received, Stream
+from baton.conformance.scheduler.transcript import Transcript
 from baton.conformance.settings import ConformanceSettings
-from baton.conformance.transcript import Transcript
+from baton.conformance.state.attempt import Attempt
+from baton.conformance.state.epoch import EpochState
+from baton.conformance.state.hello import check_hello, load_tokenizer
+from baton.conformance.state.reports import apply_report
 from baton.text import Codec
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 
 HEARTBEAT_S = 0.1
 _POLL_S = 0.01  # for what no message announces: a new stream, an exit, a call on the source
-_MAX_BEATS = 4096
+_MAX_ARRIVALS = 4096
 
 
-class Beat(NamedTuple):
+class ReportArrival(NamedTuple):
     """A report's arrival."""
 
     silence_s: float  # since the report before it
@@ -44,14 +44,16 @@ class Session:
         self.hello = pb.Hello()
         self.codec: Codec | None = None
         self.attempts: dict[int, Attempt] = {}
-        self.books = Books(self.hello, self.attempts)
+        self.epoch = EpochState(self.hello, self.attempts)
         self.stream = Stream()
         self.transcript = Transcript()
         self.leaving = False
-        self.beats: list[Beat] = []  # of the rule that is being checked
-        self.long_steps: list[Beat] = []  # of all rules: steps that outlast several heartbeats
+        self.arrivals: list[ReportArrival] = []  # of the rule that is being checked
+        self.long_steps: list[
+            ReportArrival
+        ] = []  # of all rules: steps that outlast several heartbeats
         self.ids = itertools.count(time.time_ns() // 10**6 * 10**6 + 1)
-        self._heard_s = 0.0
+        self._last_report_s = 0.0
 
     @property
     def exit_status(self) -> int | None:
@@ -69,10 +71,10 @@ class Session:
         self.stream, self.leaving = stream, False
         return None
 
-    async def greet(self) -> None:
+    async def receive_hello(self) -> None:
         hello = (await self._next_of("hello", "its Hello")).hello
         check_hello(hello)
-        self.hello, self.books = hello, Books(hello, self.attempts)
+        self.hello, self.epoch = hello, EpochState(hello, self.attempts)
 
     async def welcome(self) -> None:
         digest = self.hello.model.tokenizer_digest
@@ -82,17 +84,17 @@ class Session:
             self.codec = await asyncio.to_thread(load_tokenizer, message.tokenizer, digest)
         welcome = pb.Welcome(epoch=next(self.ids), heartbeat_ms=HEARTBEAT_S * 1000)
         self.send(pb.AttachResponse(welcome=welcome))
-        self._heard_s = time.monotonic()
+        self._last_report_s = time.monotonic()
 
-    async def cut(self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
+    async def reconnect(self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
         """Ends the epoch, and returns in the next."""
         self.stream.end(code)
         if instead := await self.accept(self.settings.patience_s):
-            raise Broken(
+            raise Violation(
                 f"After its stream ended with {code.name}, it {instead}. Once welcomed, attach "
                 "again after any ending but ALREADY_EXISTS."
             )
-        await self.greet()
+        await self.receive_hello()
         await self.welcome()
 
     def send(self, message: pb.AttachResponse) -> None:
@@ -100,14 +102,14 @@ class Session:
         self.stream.send(message)
 
     def order(self, *orders: pb.Order) -> None:
-        self.books.enter(orders)
+        self.epoch.apply_orders(orders)
         self.send(pb.AttachResponse(orders=pb.Orders(orders=orders)))
 
     async def until(self, condition: Callable[[], object], what: str) -> None:
-        """Audits reports until the condition holds. `what` names what is waited for."""
+        """Checks reports until the condition holds. `what` names what is waited for."""
         deadline_s = time.monotonic() + self.settings.patience_s
         while not condition():
-            self._check_hope(deadline_s, what)
+            self._check_deadline(deadline_s, what)
             if received := await self._poll():
                 self._take(received)
 
@@ -120,20 +122,22 @@ class Session:
     async def _next_of(self, field: str, what: str) -> pb.AttachRequest:
         deadline_s = time.monotonic() + self.settings.patience_s
         while (received := await self._poll()) is None:
-            self._check_hope(deadline_s, what)
+            self._check_deadline(deadline_s, what)
         self.transcript.add(received.message)
         if (found := received.message.WhichOneof("message")) != field:
-            raise Broken(
+            raise Violation(
                 f"It sent `{found or 'nothing'}` in place of {what}. Until Welcome, send only "
                 "Hello, and then the Tokenizer if it is asked for."
             )
         return received.message
 
-    def _check_hope(self, deadline_s: float, what: str) -> None:
-        if self.stream.spent:
-            raise Broken(f"It {self.stream.ended} while the scheduler waited for {what}.")
+    def _check_deadline(self, deadline_s: float, what: str) -> None:
+        if self.stream.exhausted:
+            raise Violation(f"It {self.stream.ended} while the scheduler waited for {what}.")
         if time.monotonic() > deadline_s:
-            raise Broken(f"The scheduler waited {self.settings.patience_s:g} s in vain for {what}.")
+            raise Violation(
+                f"The scheduler waited {self.settings.patience_s:g} s in vain for {what}."
+            )
 
     async def _poll(self) -> Received | None:
         with contextlib.suppress(TimeoutError):
@@ -150,14 +154,19 @@ class Session:
             self.leaving = True
             return
         if kind != "report":
-            raise Broken(
+            raise Violation(
                 f"It sent `{kind or 'nothing'}` after Welcome, where only `report` and `leaving` "
                 "belong. A heartbeat is a message whose `report` is set, and empty."
             )
-        beat = Beat(received.at_s - self._heard_s, report.step if report.HasField("step") else None)
-        self._heard_s = received.at_s
-        if len(self.beats) < _MAX_BEATS:
-            self.beats.append(beat)
-        if report.step.duration_ms > 5 * HEARTBEAT_S * 1000 and len(self.long_steps) < _MAX_BEATS:
-            self.long_steps.append(beat)
-        audit(self.books, report)
+        arrival = ReportArrival(
+            received.at_s - self._last_report_s, report.step if report.HasField("step") else None
+        )
+        self._last_report_s = received.at_s
+        if len(self.arrivals) < _MAX_ARRIVALS:
+            self.arrivals.append(arrival)
+        if (
+            report.step.duration_ms > 5 * HEARTBEAT_S * 1000
+            and len(self.long_steps) < _MAX_ARRIVALS
+        ):
+            self.long_steps.append(arrival)
+        apply_report(self.epoch, report)

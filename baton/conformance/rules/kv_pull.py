@@ -2,20 +2,20 @@
 
 import secrets
 
-from baton.conformance import orders
-from baton.conformance.attempt import PULL_FAILED, PULLED, Attempt
-from baton.conformance.results import Broken
+from baton.conformance.results import Violation
+from baton.conformance.rules.kv_service import TRANSFER, peer_of
+from baton.conformance.rules.prefix_cache import hashed_tokens, new_salt
 from baton.conformance.rules.rule import able, rule
-from baton.conformance.rules.serving import TRANSFER, peer_of
-from baton.conformance.rules.sharing import hashed_tokens, new_salt
-from baton.conformance.source import Offer, whole_range
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.scheduler.kv_source import Offer, whole_range
+from baton.conformance.state.attempt import PULL_FAILED, PULLED, Attempt
 from baton.v1 import worker_pb2 as pb
 
 _IN_PLACE = "Write each block that Read sends to its place in the sequence."
 
 
-async def _offer(t: Trial) -> Offer:
+async def _offer(t: Harness) -> Offer:
     """Takes the usual prompt's KV from the worker, to serve it as another attempt's."""
     await t.reference()
     async with peer_of(t) as peer:
@@ -29,7 +29,7 @@ async def _offer(t: Trial) -> Offer:
     return offer
 
 
-async def _start_pull(t: Trial, offer: Offer, salt: str = "") -> Attempt:
+async def _start_pull(t: Harness, offer: Offer, salt: str = "") -> Attempt:
     """As at a hand-off, the grant comes with the order."""
     attempt = t.attempt(answer=(await t.reference())[:1], salt=salt)
     order = orders.pull(attempt, t.listener.address, offer)
@@ -37,7 +37,7 @@ async def _start_pull(t: Trial, offer: Offer, salt: str = "") -> Attempt:
     return attempt
 
 
-async def _finish_pull(t: Trial, attempt: Attempt, when: str, advice: str) -> None:
+async def _finish_pull(t: Harness, attempt: Attempt, when: str, advice: str) -> None:
     await t.expect(attempt, PULLED)
     await t.reach(attempt, attempt.grant)
     await t.finish(attempt)
@@ -45,27 +45,29 @@ async def _finish_pull(t: Trial, attempt: Attempt, when: str, advice: str) -> No
 
 
 @rule(*TRANSFER)
-async def pull(t: Trial) -> None:
+async def pull(t: Harness) -> None:
     """Pulled KV is reported PULLED, and then gives the same answer."""
     offer = await _offer(t)
     await _finish_pull(t, await _start_pull(t, offer), "from pulled KV", _IN_PLACE)
     if not offer.reads:
-        raise Broken("It reported PULLED and never called Read. Fetch the KV from the source.")
+        raise Violation("It reported PULLED and never called Read. Fetch the KV from the source.")
 
 
 @rule(*TRANSFER)
-async def slow_pull(t: Trial) -> None:
+async def slow_pull(t: Harness) -> None:
     """While a pull waits for its source, other sequences step, and it can be released."""
     offer = await _offer(t)
     offer.flowing.clear()
     attempt = await _start_pull(t, offer)
     await t.until(lambda: offer.reads or attempt.updates, "a call of Read on the Pull's source")
     if attempt.state == PULLED:
-        raise Broken("It reported PULLED before the source had sent anything. Wait for the KV.")
+        raise Violation("It reported PULLED before the source had sent anything. Wait for the KV.")
     try:
         await t.settle()
-    except Broken as fault:
-        raise Broken(f"{fault} A pull was waiting meanwhile, which must hold up no step.") from None
+    except Violation as fault:
+        raise Violation(
+            f"{fault} A pull was waiting meanwhile, which must hold up no step."
+        ) from None
     finally:
         t.order(orders.release(attempt))
         offer.flowing.set()
@@ -74,7 +76,7 @@ async def slow_pull(t: Trial) -> None:
 
 
 @rule(*TRANSFER)
-async def failed_pull(t: Trial) -> None:
+async def failed_pull(t: Harness) -> None:
     """A pull that is refused or breaks off is reported PULL_FAILED, and spoils no cached block."""
     offer = await _offer(t)
     salt = new_salt(t) if t.hello.abilities.prefix_cache else ""
@@ -82,7 +84,7 @@ async def failed_pull(t: Trial) -> None:
         offer.lost_after_blocks = blocks
         attempt = await _start_pull(t, offer, salt)
         if not (await t.expect(attempt, PULL_FAILED)).error:
-            raise Broken("It reported PULL_FAILED with no `error`. Say what the cause was.")
+            raise Violation("It reported PULL_FAILED with no `error`. Say what the cause was.")
         await t.settle()
         t.check_not_lost(attempt)
         await t.release(attempt)
@@ -92,7 +94,7 @@ async def failed_pull(t: Trial) -> None:
 
 
 @rule(*TRANSFER, able("prefix_cache"))
-async def pull_what_is_lacking(t: Trial) -> None:
+async def pull_what_is_lacking(t: Harness) -> None:
     """A pull fetches only what the prefix cache lacks."""
     offer, salt = await _offer(t), new_salt(t)
     await t.run(t.attempt(salt=salt))
@@ -100,14 +102,14 @@ async def pull_what_is_lacking(t: Trial) -> None:
     await _finish_pull(t, attempt, "from KV that was partly cached and partly pulled", _IN_PLACE)
     cached = hashed_tokens(t, attempt)
     if early := [read.start for read in offer.reads if read.start < cached]:
-        raise Broken(
+        raise Violation(
             f"It read from token {early[0]}, although it had the first {cached} in its cache. "
             "Start the range at the first block that is lacking."
         )
 
 
 @rule(*TRANSFER, able("prefetch"))
-async def prefetch(t: Trial) -> None:
+async def prefetch(t: Harness) -> None:
     """A Prefetch reads from its source and reports nothing. Failed or not, it changes no answer."""
     offer = await _offer(t)
     for blocks in (None, 0):

@@ -8,12 +8,12 @@ import grpc
 from grpc import StatusCode
 
 from baton.channels import open_channel, short_cause
-from baton.conformance import orders
-from baton.conformance.attempt import SWAPPED_OUT, Attempt
-from baton.conformance.results import Broken
+from baton.conformance.results import Violation
 from baton.conformance.rules.rule import STEPPED, able, rule
-from baton.conformance.source import whole_range
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.scheduler.kv_source import whole_range
+from baton.conformance.state.attempt import SWAPPED_OUT, Attempt
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 
@@ -23,7 +23,7 @@ TRANSFER = (STEPPED, able("transfer"))
 class Peer:
     """Asks for the prompt of one attempt. Keywords change the range that is asked for."""
 
-    def __init__(self, t: Trial, channel: grpc.aio.Channel, attempt: Attempt) -> None:
+    def __init__(self, t: Harness, channel: grpc.aio.Channel, attempt: Attempt) -> None:
         place = attempt.place
         self.attempt = attempt
         self.whole = whole_range(t.hello.model, attempt.id, place.kv_secret, place.prompt_tokens)
@@ -41,7 +41,7 @@ class Peer:
         ):
             data = piece.data
             if len(data) % size or not data:
-                raise Broken(
+                raise Violation(
                     f"Read sent a piece of {len(data):,} bytes. Send whole blocks, each of "
                     f"kv_bytes_per_token * block_tokens = {size:,}."
                 )
@@ -49,7 +49,7 @@ class Peer:
             if len(blocks) > count:
                 break
         if len(blocks) != count:
-            raise Broken(
+            raise Violation(
                 f"Read sent {len(blocks)} blocks for the tokens {wanted.start}:{wanted.end}, which "
                 f"lie in {count}. The block that the range ends in is sent whole."
             )
@@ -79,21 +79,21 @@ async def _expect(call: Awaitable[object], code: StatusCode, what: str) -> None:
         await call
     except grpc.aio.AioRpcError as error:
         found = error.code()
-    except Broken:
+    except Violation:
         pass  # it sent something, and it matters little what
     if found != code:
-        raise Broken(f"{what} got {found.name}, and must get {code.name}.")
+        raise Violation(f"{what} got {found.name}, and must get {code.name}.")
 
 
 @contextlib.asynccontextmanager
-async def peer_of(t: Trial) -> AsyncIterator[Peer]:
+async def peer_of(t: Harness) -> AsyncIterator[Peer]:
     """Has the usual prompt prefilled, and connects to the worker that holds it."""
     attempt, address = await t.begin(t.attempt()), t.hello.kv_address
     async with open_channel(address) as channel:
         try:
             yield Peer(t, channel, attempt)
         except grpc.aio.AioRpcError as error:
-            raise Broken(
+            raise Violation(
                 f"A valid call to its KvService at {address} got {error.code().name} "
                 f"({short_cause(error.details() or '')[:300]}). Serve a sequence's computed tokens "
                 "at `kv_address` until it is released."
@@ -101,20 +101,20 @@ async def peer_of(t: Trial) -> AsyncIterator[Peer]:
 
 
 @rule(*TRANSFER)
-async def kv_read(t: Trial) -> None:
+async def kv_read(t: Harness) -> None:
     """Read sends the whole blocks of the range that is asked for."""
     async with peer_of(t) as peer:
         blocks, size = await peer.read(), t.hello.model.block_tokens
         # Not the last block, whose unwritten part may hold anything.
         if len(blocks) > 2 and await peer.read(start=size, end=2 * size) != blocks[1:2]:
-            raise Broken(
+            raise Violation(
                 f"Read of the tokens {size}:{2 * size} sent other bytes than the second block of "
                 "the whole prompt. Begin at the range's `start`."
             )
 
 
 @rule(*TRANSFER)
-async def kv_secret(t: Trial) -> None:
+async def kv_secret(t: Harness) -> None:
     """KV is served only to a caller with the attempt's secret, and only while it is held."""
     async with peer_of(t) as peer:
         version, secret = (await peer.locate()).version, peer.whole.secret
@@ -127,7 +127,7 @@ async def kv_secret(t: Trial) -> None:
 
 
 @rule(*TRANSFER)
-async def kv_refusals(t: Trial) -> None:
+async def kv_refusals(t: Harness) -> None:
     """KV is refused to other weights and other layouts, and where it is not yet computed."""
     async with peer_of(t) as peer:
         version, whole = (await peer.locate()).version, peer.whole
@@ -142,19 +142,19 @@ async def kv_refusals(t: Trial) -> None:
 
 
 @rule(*TRANSFER)
-async def kv_confirm(t: Trial) -> None:
+async def kv_confirm(t: Harness) -> None:
     """Confirm succeeds only if the blocks have been the attempt's ever since Locate."""
     async with peer_of(t) as peer:
         found, count = await peer.locate(), t.blocks_for(peer.whole.end)
         if found.pool and len(found.blocks) != count:
-            raise Broken(f"Locate named {len(found.blocks)} blocks for a range of {count}.")
+            raise Violation(f"Locate named {len(found.blocks)} blocks for a range of {count}.")
         await peer.confirm(found.version)
         try:
             await peer.confirm(found.version ^ 1)
         except grpc.aio.AioRpcError:
             pass
         else:
-            raise Broken("Confirm took a version that Locate never gave. Compare the two.")
+            raise Violation("Confirm took a version that Locate never gave. Compare the two.")
         if t.hello.budgets.host_blocks >= t.blocks_for(peer.attempt.limit):
             t.order(orders.swap_out(peer.attempt))
             await t.expect(peer.attempt, SWAPPED_OUT)

@@ -1,14 +1,14 @@
-"""Decoding under grants. The audit of each report catches a token that had no leave."""
+"""Decoding under grants. The check of each report catches a token beyond its grant."""
 
-from baton.conformance import orders
-from baton.conformance.attempt import FINISHED
-from baton.conformance.results import Broken
+from baton.conformance.results import Violation
 from baton.conformance.rules.rule import STEPPED, able, rule
-from baton.conformance.trial import Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import Harness
+from baton.conformance.state.attempt import FINISHED
 
 
 @rule(STEPPED)
-async def grant_limit(t: Trial) -> None:
+async def grant_limit(t: Harness) -> None:
     """A sequence decodes up to its grant, which is an absolute position, and no further."""
     attempt = await t.begin(t.attempt())
     await t.settle()
@@ -18,7 +18,7 @@ async def grant_limit(t: Trial) -> None:
 
 
 @rule(STEPPED)
-async def lock_step(t: Trial) -> None:
+async def lock_step(t: Harness) -> None:
     """Grants of one token give one token each, and the same answer."""
     reference = await t.reference()
     attempt = await t.begin(t.attempt())
@@ -28,7 +28,7 @@ async def lock_step(t: Trial) -> None:
 
 
 @rule(STEPPED)
-async def early_grant(t: Trial) -> None:
+async def early_grant(t: Harness) -> None:
     """A grant that comes before the prompt is computed takes effect afterwards."""
     attempt = t.attempt()
     t.place(attempt, orders.grant(attempt))
@@ -40,7 +40,7 @@ async def early_grant(t: Trial) -> None:
 
 
 @rule(STEPPED, able("pause"))
-async def zero_grant(t: Trial) -> None:
+async def zero_grant(t: Harness) -> None:
     """A grant of 0 stops a sequence until its next grant, with no report."""
     reference = await t.reference()
     attempt = await t.begin(t.attempt())
@@ -51,16 +51,16 @@ async def zero_grant(t: Trial) -> None:
 
 
 @rule(STEPPED)
-async def step_samples(t: Trial) -> None:
+async def step_samples(t: Harness) -> None:
     """Each step's report says what the step did, from which the scheduler learns its costs."""
     attempt = t.attempt(t.new_prompt(8))
     t.place(attempt)
     fresh = await t.chunk(attempt, 0, attempt.length)
     await t.finish(attempt)
-    steps = [beat.step for beat in t.beats if beat.step]
+    steps = [arrival.step for arrival in t.arrivals if arrival.step]
     told = sum(step.chunk_tokens for step in steps), sum(step.decodes for step in steps)
     if told != (done := (fresh, len(attempt.output) - 1)):
-        raise Broken(
+        raise Violation(
             f"Its StepSamples add up to {told[0]} chunk_tokens and {told[1]} decodes, for a "
             f"request that took {done[0]} and {done[1]}. Set `step` in each step's report. The "
             "token that a chunk samples is no decode."

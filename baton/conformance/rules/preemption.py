@@ -1,14 +1,14 @@
 """Orders that take a sequence off the device, and orders that come too late."""
 
-from baton.conformance import orders
-from baton.conformance.attempt import PAUSED, RELEASED, SWAPPED_IN, SWAPPED_OUT
-from baton.conformance.results import Broken, NotApplicable
+from baton.conformance.results import NotApplicable, Violation
 from baton.conformance.rules.rule import PLACEABLE, STEPPED, able, rule
-from baton.conformance.trial import ANSWER_TOKENS, Trial
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.harness import ANSWER_TOKENS, Harness
+from baton.conformance.state.attempt import PAUSED, RELEASED, SWAPPED_IN, SWAPPED_OUT
 
 
 @rule(PLACEABLE, essential=True)
-async def release(t: Trial) -> None:
+async def release(t: Harness) -> None:
     """A release is answered with RELEASED, before the sequence has begun or after."""
     unbegun = t.attempt()
     t.place(unbegun, orders.release(unbegun))
@@ -24,7 +24,7 @@ async def release(t: Trial) -> None:
 
 
 @rule(PLACEABLE)
-async def crossed_orders(t: Trial) -> None:
+async def crossed_orders(t: Harness) -> None:
     """Orders for an attempt that has ended are ignored."""
     abilities = t.hello.abilities
     finished = await t.run(t.attempt(t.new_prompt(8), max_tokens=2))
@@ -40,7 +40,7 @@ async def crossed_orders(t: Trial) -> None:
 
 
 @rule(STEPPED, able("pause"))
-async def pause(t: Trial) -> None:
+async def pause(t: Harness) -> None:
     """A pause revokes the grant and keeps the KV, so that the answer goes on unchanged."""
     reference = await t.reference()
     attempt = await t.begin(t.attempt())
@@ -53,14 +53,14 @@ async def pause(t: Trial) -> None:
 
 
 @rule(STEPPED, able("pause"))
-async def pause_in_prefill(t: Trial) -> None:
+async def pause_in_prefill(t: Harness) -> None:
     """A pause skips the sequence's chunks that have not run."""
     attempt = t.attempt(t.new_prompt(min(8, t.hello.budgets.batch_tokens)))
     t.place(attempt, orders.batch((attempt, 0, attempt.length)), orders.pause(attempt))
     await t.expect(attempt, PAUSED)
     (done,) = await t.batches()
     if done.fresh[0] or attempt.output:
-        raise Broken(
+        raise Violation(
             f"It computed a chunk of {attempt} that was still waiting when the pause came. Skip "
             "those chunks, and still report their batches."
         )
@@ -68,7 +68,7 @@ async def pause_in_prefill(t: Trial) -> None:
 
 
 @rule(STEPPED)
-async def swap(t: Trial) -> None:
+async def swap(t: Harness) -> None:
     """A sequence that is swapped out and in goes on unchanged. It can be released on the host."""
     needed = t.blocks_for(len(t.prompt) + ANSWER_TOKENS)
     if t.hello.budgets.host_blocks < needed:

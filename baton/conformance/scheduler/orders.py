@@ -1,7 +1,7 @@
 """Short ways to write orders."""
 
-from baton.conformance.attempt import Attempt
-from baton.conformance.source import Offer
+from baton.conformance.scheduler.kv_source import Offer
+from baton.conformance.state.attempt import Attempt
 from baton.v1 import worker_pb2 as pb
 
 

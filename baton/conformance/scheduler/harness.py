@@ -8,8 +8,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from baton.conformance import orders
-from baton.conformance.attempt import (
+from baton.conformance.launcher import Launcher
+from baton.conformance.results import NotApplicable, Violation
+from baton.conformance.scheduler import orders
+from baton.conformance.scheduler.listener import Listener
+from baton.conformance.scheduler.prompts import make_prompt
+from baton.conformance.scheduler.session import HEARTBEAT_S, Session
+from baton.conformance.settings import ConformanceSettings
+from baton.conformance.state.attempt import (
     FINISHED,
     KIND_NAMES,
     PAUSED,
@@ -18,12 +24,6 @@ from baton.conformance.attempt import (
     Attempt,
     Kind,
 )
-from baton.conformance.launching import Launcher
-from baton.conformance.listener import Listener
-from baton.conformance.prompts import make_prompt
-from baton.conformance.results import Broken, NotApplicable
-from baton.conformance.session import HEARTBEAT_S, Session
-from baton.conformance.settings import ConformanceSettings
 from baton.hashing import block_hashes
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
@@ -33,7 +33,7 @@ SPARE_TOKENS = 4  # that a grant may reach past an answer's end
 _LONG_ANSWER_TOKENS = 1024
 
 
-class Trial(Session):
+class Harness(Session):
     def __init__(
         self, settings: ConformanceSettings, listener: Listener, launcher: Launcher | None
     ) -> None:
@@ -96,7 +96,7 @@ class Trial(Session):
         self.order(orders.place(attempt), *more)
 
     def lack_of_room(self, attempt: Attempt) -> str | None:
-        live, budgets = [*self.books.live(), attempt], self.hello.budgets
+        live, budgets = [*self.epoch.live(), attempt], self.hello.budgets
         running = sum(a.state not in (PAUSED, SWAPPED_OUT) for a in live)
         if running > budgets.max_sequences:
             return f"it needs budgets.max_sequences of {running}"
@@ -112,8 +112,8 @@ class Trial(Session):
     async def batches(self, count: int = 1) -> list[pb.BatchDone]:
         """Waits for all that are outstanding, and returns the last ones."""
         what = "a BatchDone; each Batch is reported, even if nothing is left of it"
-        await self.until(lambda: not self.books.batches, what)
-        return self.books.batches_done[-count:]
+        await self.until(lambda: not self.epoch.batches, what)
+        return self.epoch.batches_done[-count:]
 
     async def chunk(self, attempt: Attempt, start: int, end: int) -> int:
         """Has a range computed, in as many batches as it takes. Returns the fresh tokens."""
@@ -125,13 +125,13 @@ class Trial(Session):
             (done,) = await self.batches()
             self.check_not_lost(attempt)
             if not (attempt.ended or last <= done.computed[0] <= length):
-                raise Broken(
+                raise Violation(
                     f"After the chunk {first}:{last} it reported `computed` as {done.computed[0]}. "
                     "That counts all the tokens of KV that the sequence has, from its start."
                 )
             fresh += done.fresh[0]
         if end == length == attempt.length:
-            raise Broken(
+            raise Violation(
                 f"The chunk that reached the end of {attempt} gave no token. Sample one, grant or "
                 "no grant, and report it with that BatchDone."
             )
@@ -184,7 +184,7 @@ class Trial(Session):
         )
         update = attempt.updates[seen if asked and seen < len(attempt.updates) else -1]
         if update.kind not in kinds:
-            raise Broken(f"It reported {_told(update)} for {attempt}, in place of {wanted}.")
+            raise Violation(f"It reported {_describe(update)} for {attempt}, in place of {wanted}.")
         return update
 
     async def release(self, attempt: Attempt) -> None:
@@ -209,16 +209,16 @@ class Trial(Session):
 
     def compare(self, attempt: Attempt, expected: list[int], when: str, advice: str) -> None:
         if self.settings.exact and attempt.answer != expected:
-            raise Broken(
+            raise Violation(
                 f"It answered {attempt.answer} {when}, and otherwise {expected}. {advice} If only "
                 "rounding differs, pass --no-exact."
             )
 
     def check_not_lost(self, attempt: Attempt) -> None:
         if attempt.ended and attempt.state != FINISHED:
-            raise Broken(
-                f"It reported {_told(attempt.updates[-1])} for {attempt}, although the request is "
-                "valid and within its budgets."
+            raise Violation(
+                f"It reported {_describe(attempt.updates[-1])} for {attempt}, although the "
+                "request is valid and within its budgets."
             )
 
     def _passthrough(self, max_tokens: int) -> common_pb2.Passthrough:
@@ -231,5 +231,5 @@ class Trial(Session):
         return common_pb2.Passthrough(path="/v1/completions", body=json.dumps(body).encode())
 
 
-def _told(update: pb.Update) -> str:
+def _describe(update: pb.Update) -> str:
     return KIND_NAMES[update.kind] + (f" ({update.error[:300]})" if update.error else "")

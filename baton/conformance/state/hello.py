@@ -1,10 +1,10 @@
-"""What a worker must say of itself. Each function raises Broken."""
+"""What a worker must say of itself. Each function raises Violation."""
 
 import math
 import re
 from collections.abc import Iterator
 
-from baton.conformance.results import Broken
+from baton.conformance.results import Violation
 from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
 from baton.text import Codec, TokenizerError
 from baton.v1 import common_pb2
@@ -25,19 +25,19 @@ _NEEDS = {
 def check_hello(hello: pb.Hello) -> None:
     """Names all that is wrong at once, to spare the author a run for each."""
     if faults := [*_identity_faults(hello), *_number_faults(hello), *_ability_faults(hello)]:
-        raise Broken(f"In its Hello, {'; '.join(faults)}.")
+        raise Violation(f"In its Hello, {'; '.join(faults)}.")
 
 
 def load_tokenizer(message: pb.Tokenizer, digest: str) -> Codec:
     if (found := tokenizer_digest(message)) != digest:
-        raise Broken(
+        raise Violation(
             f"Its Hello has the tokenizer_digest {digest}, and its Tokenizer's is {found}. Take "
             "the SHA-256 of the message serialized with its fields and map keys in order."
         )
     try:
         return Codec(message)
     except TokenizerError as error:
-        raise Broken(f"Its tokenizer_json cannot be loaded: {error}") from None
+        raise Violation(f"Its tokenizer_json cannot be loaded: {error}") from None
 
 
 def _identity_faults(hello: pb.Hello) -> Iterator[str]:

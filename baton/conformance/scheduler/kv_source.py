@@ -37,7 +37,7 @@ def whole_range(model: pb.ModelInfo, attempt: int, secret: bytes, end: int) -> k
     )
 
 
-class Source(KvServiceServicer):
+class KvSource(KvServiceServicer):
     def __init__(self) -> None:
         self.offers: dict[int, Offer] = {}
 

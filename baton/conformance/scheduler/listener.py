@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from baton.channels import SERVER_OPTIONS, join_address
-from baton.conformance.source import Source
+from baton.conformance.scheduler.kv_source import KvSource
 from baton.errors import StartupError
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
@@ -36,7 +36,7 @@ class Stream:
         self._outbox: asyncio.Queue[pb.AttachResponse | grpc.StatusCode] = asyncio.Queue()
 
     @property
-    def spent(self) -> bool:
+    def exhausted(self) -> bool:
         return bool(self.ended) and self.inbox.empty()
 
     def send(self, message: pb.AttachResponse) -> None:
@@ -71,7 +71,7 @@ class Stream:
 
 
 class Listener(WorkerServiceServicer):
-    def __init__(self, address: str, source: Source) -> None:
+    def __init__(self, address: str, source: KvSource) -> None:
         self.address = address
         self.source = source
         self._waiting: Stream | None = None
@@ -100,7 +100,7 @@ async def listen(host: str, port: int) -> AsyncIterator[Listener]:
             f"cannot listen on {join_address(host, port)}; check --host, or choose another --port"
         ) from None
     reachable = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    listener = Listener(join_address(reachable, port), Source())
+    listener = Listener(join_address(reachable, port), KvSource())
     add_WorkerServiceServicer_to_server(listener, server)
     add_KvServiceServicer_to_server(listener.source, server)
     await server.start()

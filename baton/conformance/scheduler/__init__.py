@@ -1,0 +1,1 @@
+"""Stands in for the scheduler, and for the worker that KV is pulled from."""
