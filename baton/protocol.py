@@ -2,13 +2,30 @@
 
 import hashlib
 
-from baton.v1 import worker_pb2
+from baton.v1 import common_pb2, worker_pb2
 
 PROTOCOL_VERSION = 1
 MAX_DURATION_MS = 10_000_000_000  # of a timeout or a target
+MAX_TEMPERATURE = 1_000_000
+MAX_REPETITION_PENALTY = 10
 SEED_BITS = 53  # of a random seed, so that it survives a trip through JSON
 
 
 def tokenizer_digest(message: worker_pb2.Tokenizer) -> str:
     """What ModelInfo.tokenizer_digest must be for this message."""
     return hashlib.sha256(message.SerializeToString(deterministic=True)).hexdigest()
+
+
+def check_sampling_defaults(defaults: common_pb2.SamplingDefaults) -> None:
+    """Raises ValueError for a value that a request could not have."""
+    if not 0 <= defaults.temperature <= MAX_TEMPERATURE:
+        raise ValueError(
+            f"temperature must be from 0 to {MAX_TEMPERATURE:,}, not {defaults.temperature}"
+        )
+    if defaults.top_k < 0:
+        raise ValueError(f"top_k must be at least 0, not {defaults.top_k}")
+    if defaults.HasField("top_p") and not 0 < defaults.top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1, not {defaults.top_p}")
+    penalty, most = defaults.repetition_penalty, MAX_REPETITION_PENALTY
+    if defaults.HasField("repetition_penalty") and not 0 < penalty <= most:
+        raise ValueError(f"repetition_penalty must be above 0 and at most {most}, not {penalty}")

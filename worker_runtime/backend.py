@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from baton.errors import StartupError
-from baton.v1 import worker_pb2
+from baton.v1 import common_pb2, worker_pb2
 
 
 class LoadError(StartupError):
@@ -143,6 +143,7 @@ class ModelCard:
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     tokenizer: worker_pb2.Tokenizer | None
+    sampling_defaults: common_pb2.SamplingDefaults | None = None
 
 
 class Backend(Protocol):

@@ -60,6 +60,7 @@ class PagedEngine(Engine):
                 context_tokens=card.context_tokens,
                 vocab_size=card.vocab_size,
                 eos_token_ids=card.eos_token_ids,
+                sampling_defaults=card.sampling_defaults,
                 block_tokens=settings.block_tokens,
                 kv_bytes_per_token=pool.block_bytes // settings.block_tokens,
             ),

@@ -94,6 +94,7 @@ def _model(
         block_tokens=_BLOCK_TOKENS,
         vocab_size=1,
         adapters=settings.adapter or dialect.adapters,
+        sampling_defaults=vocabulary.sampling_defaults if vocabulary else None,
     )
     if vocabulary:
         model.vocab_size = settings.vocab_size or vocabulary.size

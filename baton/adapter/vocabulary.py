@@ -26,6 +26,7 @@ class Vocabulary(NamedTuple):
     tokenizer: pb.Tokenizer
     size: int
     eos_token_ids: tuple[int, ...]
+    sampling_defaults: common_pb2.SamplingDefaults | None = None
 
 
 # Takes a folder or a hub's name, and raises StartupError. It is called off the loop.

@@ -73,7 +73,7 @@ class Api:
         options = read_standing(body, visit.request.headers, self._tiers)
         options |= {"model": model, "api_key": key}
         visit.id = options["request_id"] or visit.id
-        offer = self._catalog.find(model)
+        offer = await self._catalog.find_fresh(key, model)
         try:
             return await self._answer(visit, body, chat, options, offer)
         except BatonError as error:
@@ -102,7 +102,7 @@ class Api:
         if way is _Way.PASSED:
             passthrough = as_passthrough(visit.request.path, body)
             return await relay_reply(visit, visit.generate(None, options | passthrough))
-        ask = read_ask(body, chat)
+        ask = read_ask(body, chat, offer)
         self._intake.hold_copies(visit, ask, options)
         streams = [visit.generate(prompt, own | options) for prompt, own in ask.choices()]
         shape = (ChatShape if chat else TextShape)(visit.id, options["model"] or visit.model, ask)

@@ -6,6 +6,7 @@ from baton.client import RequestOptions
 from baton.gateway import fields
 from baton.gateway.errors import invalid
 from baton.gateway.fields import Json, is_list_of
+from baton.v1.scheduler_pb2 import ModelOffer
 
 MAX_CHOICES = 1024
 
@@ -39,8 +40,8 @@ class Ask(NamedTuple):
         return None if seed is None else (seed + index + _SEED_SPAN) % (2 * _SEED_SPAN) - _SEED_SPAN
 
 
-def read_ask(body: Json, chat: bool) -> Ask:
-    options = _sampling(body) | _ending(body, chat)
+def read_ask(body: Json, chat: bool, offer: ModelOffer | None) -> Ask:
+    options = _sampling(_with_defaults(body, offer)) | _ending(body, chat)
     prompts: list[Prompt] | list[None]
     if chat:
         prompts = [None]
@@ -64,6 +65,16 @@ def read_ask(body: Json, chat: bool) -> Ask:
 def max_tokens(body: Json) -> int | None:
     newer = fields.integer(body, "max_completion_tokens", 1)
     return newer or fields.integer(body, "max_tokens", 1)
+
+
+def _with_defaults(body: Json, offer: ModelOffer | None) -> Json:
+    """Fills what the request leaves unset with what the model's checkpoint recommends."""
+    if offer is None:
+        return body
+    defaults = {field.name: value for field, value in offer.sampling_defaults.ListFields()}
+    if not offer.penalties:
+        defaults.pop("repetition_penalty", None)
+    return dict(body) | {name: v for name, v in defaults.items() if body.get(name) is None}
 
 
 def _sampling(body: Json) -> RequestOptions:

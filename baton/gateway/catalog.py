@@ -52,6 +52,12 @@ class Catalog:
         """None: it is unknown, or none of its workers has joined. Empty names the only model."""
         return self._offers.get(name)
 
+    async def find_fresh(self, key: str, name: str) -> ModelOffer | None:
+        """Like `find`, but asks after an unknown model, whose first worker may have just joined."""
+        if name not in self._offers and await self._look(key) is None:
+            await self._look(key, fresh_s=0)
+        return self.find(name)
+
     async def find_anew(self, key: str, name: str) -> ModelOffer | None:
         """Like `find`, for when what was known may have been out of date."""
         deadline_s = time.monotonic() + _JOINING_S
@@ -65,10 +71,11 @@ class Catalog:
         for _, task in self._looks.values():
             task.cancel()
 
-    async def _look(self, key: str, fresh_s: float = 0) -> BatonError | None:
+    async def _look(self, key: str, fresh_s: float | None = None) -> BatonError | None:
         now_s = time.monotonic()
+        fresh_s = FRESH_S if fresh_s is None else fresh_s
         look = self._looks.get(key)
-        if look is None or (look[1].done() and now_s - look[0] > (fresh_s or FRESH_S)):
+        if look is None or (look[1].done() and now_s - look[0] > fresh_s):
             self._looks.pop(key, None)
             if len(self._looks) >= MAX_REMEMBERED_KEYS:
                 del self._looks[next(iter(self._looks))]

@@ -16,6 +16,7 @@ MAX_RENDER_CPU_S = 10.0
 MAX_RENDERED_CHARS = 64 * 2**20
 
 _MAX_POWER_BITS = 4096
+_PROBE = "probe7f3a"
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
 
 
@@ -38,11 +39,28 @@ class ChatTemplate:
         # Compiled on first use, so that a model with a broken template still serves plain prompts.
         return _Sandbox().from_string(self._source)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal templates read content only as a list of parts, and drop a string."""
+        if "text" not in self._source:
+            return False
+        return not self._shows(_PROBE) and self._shows(_as_parts(_PROBE))
+
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt that asks for the assistant's next turn. Raises ChatError."""
+        convert = _as_parts if self._needs_parts else str
+        return self._render([{"role": role, "content": convert(text)} for role, text in messages])
+
+    def _shows(self, content: object) -> bool:
+        try:
+            return _PROBE in self._render([{"role": "user", "content": content}])
+        except ChatError:
+            return False
+
+    def _render(self, messages: list[dict[str, Any]]) -> str:
         variables = {
             **self._variables,
-            "messages": [message._asdict() for message in messages],
+            "messages": messages,
             "tools": None,
             "documents": None,
             "add_generation_prompt": True,
@@ -57,6 +75,10 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything that Python can
             raise ChatError(str(error) or type(error).__name__) from None
         return "".join(pieces)
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 class _GenerationTag(Extension):

@@ -4,8 +4,7 @@ import hashlib
 import re
 import sys
 from array import array
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer, decoders
 
@@ -33,16 +32,32 @@ class Codec:
     def __init__(self, message: worker_pb2.Tokenizer) -> None:
         """Raises TokenizerError."""
         source = message.tokenizer_json.removeprefix("\ufeff")
-        # Equal for codecs that differ in their chat templates at most.
-        self.fingerprint = hashlib.sha256(source.encode()).hexdigest()
         self._tokenizer = _load(source) if source else None
-        self._table, self.decoder = _decoding(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self._special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._table = _byte_table(self._tokenizer, self._special_ids)
+        #: Of the vocabulary without its added tokens.
+        self.fingerprint = _fingerprint(self._tokenizer)
         template = message.chat_template.removeprefix("\ufeff")
         self._template = ChatTemplate(template, message.special_tokens) if template else None
 
     @property
     def chats(self) -> bool:
         return self._template is not None
+
+    def same_tokens(self, other: "Codec") -> bool:
+        """Whether each id that both know is the same token. They may split text differently."""
+        return self.fingerprint == other.fingerprint and all(
+            other._added.get(token_id, token) == token for token_id, token in self._added.items()
+        )
+
+    def decoder(self, prompt: Sequence[int] = ()) -> Decoder:
+        """For one answer, whose text goes on from that of the prompt."""
+        if self._table:
+            return ByteDecoder(self._table)
+        assert self._tokenizer is not None
+        return WindowDecoder(self._tokenizer, self._special_ids, prompt)
 
     def piece(self, token_id: int) -> bytes:
         """One token's text, as it would follow another. A special token is spelled out."""
@@ -103,13 +118,17 @@ def _load(source: str) -> Tokenizer:
     return tokenizer
 
 
-def _decoding(tokenizer: Tokenizer | None) -> tuple[ByteTable | None, Callable[[], Decoder]]:
+def _byte_table(tokenizer: Tokenizer | None, special_ids: frozenset[int]) -> ByteTable | None:
     if tokenizer is None:
-        table = ByteTable((byte, bytes([byte])) for byte in range(256))
-        return table, partial(ByteDecoder, table)
-    added = tokenizer.get_added_tokens_decoder()
-    special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        return ByteTable((byte, bytes([byte])) for byte in range(256))
     if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        table = byte_level_table(tokenizer, special_ids)
-        return table, partial(ByteDecoder, table)
-    return None, partial(WindowDecoder, tokenizer, special_ids)
+        return byte_level_table(tokenizer, special_ids)
+    return None
+
+
+def _fingerprint(tokenizer: Tokenizer | None) -> str:
+    digest = hashlib.sha256()
+    if tokenizer is not None:
+        for token_id in sorted(tokenizer.get_vocab(with_added_tokens=False).values()):
+            digest.update(f"{token_id} {tokenizer.id_to_token(token_id)!r}".encode())
+    return digest.hexdigest()

@@ -1,7 +1,8 @@
 """Incremental detokenizing: the pieces of an answer add up to its whole decoding."""
 
+import re
 from codecs import utf_8_decode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -11,6 +12,9 @@ _REPLACEMENT = "\ufffd"
 
 # No character takes this many tokens, so a longer run that does not decode is simply invalid.
 _MAX_PENDING_TOKENS = 32
+# How far back a prompt is searched for text, past special tokens.
+_MAX_LOOKBACK_TOKENS = 1024
+_CONTINUATION_BYTE = re.compile("<0x[89AB][0-9A-F]>")
 
 
 class Decoder(Protocol):
@@ -74,11 +78,13 @@ class WindowDecoder:
 
     __slots__ = ("_context", "_context_text", "_pending", "_silent", "_tokenizer", "at_once")
 
-    def __init__(self, tokenizer: Tokenizer, special_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, special_ids: frozenset[int], prompt: Sequence[int]
+    ) -> None:
         self._tokenizer = tokenizer
         self._silent = special_ids
-        self._context: list[int] = []
-        self._context_text = ""
+        self._context = self._last_character(prompt)
+        self._context_text: str = tokenizer.decode(self._context)
         self._pending: list[int] = []
         self.at_once = NOTHING
 
@@ -95,6 +101,16 @@ class WindowDecoder:
         if not self._pending:
             return ""
         return self._advance(self._tokenizer.decode(self._context + self._pending))
+
+    def _last_character(self, prompt: Sequence[int]) -> list[int]:
+        """The fewest tokens at the prompt's end that have text and start with a whole character."""
+        tail: list[int] = []
+        for token_id in reversed(prompt[-_MAX_LOOKBACK_TOKENS:]):
+            if token_id not in self._silent and (token := self._tokenizer.id_to_token(token_id)):
+                tail.append(token_id)
+                if not _CONTINUATION_BYTE.fullmatch(token):
+                    break
+        return tail[::-1]
 
     def _advance(self, window: str) -> str:
         before = self._context_text

@@ -17,22 +17,17 @@ def run(engine: EngineSettings, process: ProcessSettings) -> None:
 def load_vocabulary(source: str) -> Vocabulary:
     """Reads a checkpoint's small files. It needs neither the weights nor torch."""
     from worker_runtime.models.checkpoint.files import Checkpoint
-    from worker_runtime.models.checkpoint.text import eos_token_ids, read_tokenizer
+    from worker_runtime.models.checkpoint.text import language_config, read_text_config
 
     try:
         checkpoint = Checkpoint(source, lambda _: None)
     except LoadError as error:
         raise LoadError(str(error).replace("--model", "--tokenizer")) from None
-    message = read_tokenizer(checkpoint)
-    if message is None:
-        raise LoadError(f"{source} has no tokenizer.json; check --tokenizer")
-    tokenizer = tokenizers.Tokenizer.from_str(message.tokenizer_json)
     config = checkpoint.json("config.json")
-    text_config = config.get("text_config") or config  # of a model that also takes images
-    named_end = {"eos_token_id": tokenizer.token_to_id(message.special_tokens.get("eos_token", ""))}
-    return Vocabulary(
-        message,
-        # A model may have rows, and so write ids, that its tokenizer lacks.
-        max(tokenizer.get_vocab_size(), text_config.get("vocab_size") or 0),
-        eos_token_ids(checkpoint.json("generation_config.json"), text_config, named_end),
-    )
+    text = read_text_config(checkpoint, config)
+    if text.tokenizer is None:
+        raise LoadError(f"{source} has no tokenizer.json; check --tokenizer")
+    tokenizer = tokenizers.Tokenizer.from_str(text.tokenizer.tokenizer_json)
+    # A model may have rows, and so write ids, that its tokenizer lacks.
+    size = max(tokenizer.get_vocab_size(), language_config(config).get("vocab_size") or 0)
+    return Vocabulary(text.tokenizer, size, text.eos_token_ids, text.sampling_defaults)

@@ -139,7 +139,7 @@ class Fleet:
         log.info("worker %s joined: %s for %s", link.name, link.worker.spec.role, link.model.name)
 
     def _share_vocabulary(self, model: Model) -> None:
-        """The newest worker's template applies, and the longest context of any."""
+        """The newest worker's tokenizer and defaults apply, and the longest context of any."""
         links = self._links_of(model)
         if known := [link.vocabulary for link in links]:
             model.adapters = frozenset(name for link in links for name in link.worker.spec.adapters)

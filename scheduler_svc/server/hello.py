@@ -6,7 +6,7 @@ from dataclasses import fields
 from grpc import StatusCode
 
 from baton.costs import StepCosts
-from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
+from baton.protocol import PROTOCOL_VERSION, check_sampling_defaults, tokenizer_digest
 from baton.text import Codec
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core.messages import Feature, Role, WorkerSpec
@@ -102,6 +102,10 @@ def _check_model(model: worker_pb2.ModelInfo) -> None:
         checks.name("model.adapters", adapter, required=True)
     if not re.fullmatch(r"([0-9a-f]{64})?", model.tokenizer_digest):
         raise invalid("model.tokenizer_digest must be empty, or a SHA-256 in lower-case hex")
+    try:
+        check_sampling_defaults(model.sampling_defaults)
+    except ValueError as error:
+        raise invalid(f"model.sampling_defaults.{error}") from None
 
 
 def _check_budgets(hello: worker_pb2.Hello) -> None:

@@ -85,6 +85,7 @@ class Model:
         if vocabulary := self.vocabulary:
             codec = vocabulary.codec
             offer.context_tokens = vocabulary.context_tokens
+            offer.sampling_defaults.CopyFrom(vocabulary.sampling_defaults)
             offer.adapters.extend(sorted(self.adapters))
             for feature in Feature:
                 setattr(offer, feature, self.core.offers(feature))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from baton.protocol import SEED_BITS
+from baton.protocol import MAX_REPETITION_PENALTY, SEED_BITS
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
 from scheduler_svc.core.messages import ORDINARY, Feature
@@ -164,8 +164,8 @@ def _read_extras(sampling: common_pb2.Sampling, ask: Ask) -> None:
     if penalties != _NO_PENALTIES:
         checks.number("sampling.presence_penalty", penalties.presence, -2, 2)
         checks.number("sampling.frequency_penalty", penalties.frequency, -2, 2)
-        if not 0 < repetition <= 10:
-            why = f"must be above 0 and at most 10, not {repetition}"
+        if not 0 < repetition <= MAX_REPETITION_PENALTY:
+            why = f"must be above 0 and at most {MAX_REPETITION_PENALTY}, not {repetition}"
             raise invalid(f"sampling.repetition_penalty {why}")
         ask.penalties, ask.needs = penalties, ask.needs | {Feature.PENALTIES}
     if sampling.HasField("logprobs"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
 from baton.text.decoders import NOTHING
+from baton.v1.common_pb2 import SamplingDefaults
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import LENGTH, STOP, Ending, Refusal, invalid
 from scheduler_svc.server.validation import Ask, Passthrough, Prompt, Resume
@@ -20,11 +21,13 @@ class Vocabulary:
     eos_token_ids: frozenset[int]
     digest: str
     codec: Codec | None  # None: the model takes and returns token ids only
+    sampling_defaults: SamplingDefaults
 
     def same_tokens(self, other: "Vocabulary") -> bool:
         """Whether an id means the same in both. New weights often bring a new chat template."""
-        mine, theirs = (v.codec and v.codec.fingerprint for v in (self, other))
-        return self.size == other.size and mine == theirs
+        mine, theirs = self.codec, other.codec
+        agree = mine.same_tokens(theirs) if mine and theirs else mine is theirs
+        return agree and self.size == other.size
 
     def stop_ids(self, ask: Ask) -> frozenset[int]:
         own = frozenset() if ask.ignore_eos else self.eos_token_ids
@@ -52,8 +55,9 @@ class Voice:
 
     __slots__ = ("_decoder", "_filter", "_unwatched", "at_once", "stop_ids", "stopped")
 
-    def __init__(self, vocabulary: Vocabulary, ask: Ask) -> None:
-        self._decoder: Decoder = vocabulary.codec.decoder() if vocabulary.codec else _NoText()
+    def __init__(self, vocabulary: Vocabulary, ask: Ask, prompt: "array[int]") -> None:
+        codec = vocabulary.codec
+        self._decoder: Decoder = codec.decoder(prompt) if codec else _NoText()
         self._filter = StopFilter(ask.stop) if ask.stop else None
         self.stop_ids = vocabulary.stop_ids(ask)
         self.stopped = False
@@ -131,7 +135,7 @@ def _replay(vocabulary: Vocabulary, ask: Ask, prompt: "array[int]", resume: Resu
     checks.in_vocabulary("resume.token_ids", received, vocabulary.size)
     length = len(prompt) + len(received)
     checks.count("resume with its prompt", length, vocabulary.context_tokens, "tokens")
-    voice, pieces = Voice(vocabulary, ask), []
+    voice, pieces = Voice(vocabulary, ask, prompt), []
     for index, token_id in enumerate(received):
         if voice.stopped:
             raise invalid(f"resume.token_ids goes on after the answer stopped, at {index} tokens")

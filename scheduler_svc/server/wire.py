@@ -98,7 +98,7 @@ def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
         out.adapter = request.adapter
         return
     assert isinstance(job.prompt, array)
-    job.voice = job.voice or Voice(vocabulary, job.ask)  # a request that only waits needs none
+    job.voice = job.voice or Voice(vocabulary, job.ask, job.prompt)  # none while it only waits
     out.token_ids.extend((job.prompt + request.output[: order.output_tokens]).tolist())
     out.block_hashes.extend(order.block_hashes)
     _write_sampling(job.ask, out.sampling)

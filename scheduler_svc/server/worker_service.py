@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from copy import copy
 from functools import partial
 from itertools import count
 from time import time_ns
@@ -73,6 +74,7 @@ class WorkerService:
             frozenset(model.eos_token_ids),
             model.tokenizer_digest,
             await self._codec(model.tokenizer_digest, context) if model.tokenizer_digest else None,
+            copy(model.sampling_defaults),  # or it would keep the whole Hello alive
         )
         # Joining takes a name from its holder, which a key revoked meanwhile must not do.
         self._access.admit("Attach", key_of(context))

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from baton.v1 import worker_pb2
 from worker_runtime.backend import LoadError, ModelCard, Sampling, Slice
 from worker_runtime.models import memory
 from worker_runtime.models.checkpoint.config import BUILT_IN, ModelConfig, parse_config
 from worker_runtime.models.checkpoint.files import Checkpoint, first_line
-from worker_runtime.models.checkpoint.text import eos_token_ids, read_tokenizer
+from worker_runtime.models.checkpoint.text import read_text_config
 from worker_runtime.models.checkpoint.weights import RandomWeights, StoredWeights, Weights
 from worker_runtime.models.devices import choose_device, choose_dtype, choose_platform
 from worker_runtime.models.kv_pool import PagedKvPool
@@ -64,8 +63,7 @@ def load_model(
     config = parse_config(raw)
     working_bytes = pools * platform.working_bytes(config, dtype)
     blocks = memory.plan_blocks(settings, config, device, dtype, free_bytes, working_bytes, pools)
-    eos = eos_token_ids(checkpoint.json("generation_config.json") if checkpoint else {}, raw)
-    tokenizer = read_tokenizer(checkpoint) if checkpoint else worker_pb2.Tokenizer()
+    text = read_text_config(checkpoint, raw)
 
     weights: Weights
     if checkpoint and not settings.random_weights:
@@ -75,7 +73,7 @@ def load_model(
     progress(f"loading weights on {device} in {_name(dtype)}")
     model = Transformer(config, weights, platform.pack)
     fingerprint = _fingerprint(config, weights, dtype)
-    card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, eos, tokenizer)
+    card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, *text)
     return Loaded(card, model, dtype, blocks)
 
 

@@ -20,6 +20,7 @@ def folder(tmp_path):
     files = {
         "tokenizer.json": tokenizer.to_str(),
         "tokenizer_config.json": json.dumps({"eos_token": "<eot>"}),
+        "generation_config.json": json.dumps({"top_k": 1}),
         "config.json": json.dumps({"text_config": {"vocab_size": 320, "eos_token_id": 256}}),
     }
     for name, text in files.items():
@@ -50,6 +51,8 @@ async def test_the_tokenizer_is_found_where_the_server_says_that_its_model_is(cl
     server.script = tokenizer.encode("fine<eot>").ids
     answer = await cluster.client.generate("how?").result()
     assert (answer.text, answer.finish_reason) == ("fine", "stop")
+    [offer] = await cluster.client.list_models()
+    assert offer.sampling_defaults.top_k == 1
 
 
 def test_the_command_needs_a_url():

@@ -26,7 +26,7 @@ FIELDS = [
     (part, field.name, type(field.default_value))
     for part in PARTS
     for field in pb.Hello.DESCRIPTOR.fields_by_name[part].message_type.fields
-    if not field.is_repeated
+    if not (field.is_repeated or field.message_type)
 ]
 
 

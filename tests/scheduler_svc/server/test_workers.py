@@ -8,6 +8,7 @@ from math import inf, nan
 import grpc
 import pytest
 from grpc import StatusCode
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1 import worker_pb2
@@ -41,6 +42,10 @@ async def test_a_bad_hello_is_refused_by_name_and_teaches_no_model():
             ("model.block_tokens", 0),
             ("model.tokenizer_digest", "nonsense"),
             ("model.tokenizer_digest", "0" * 64),
+            ("model.sampling_defaults.temperature", nan),
+            ("model.sampling_defaults.top_k", -1),
+            ("model.sampling_defaults.top_p", 0),
+            ("model.sampling_defaults.repetition_penalty", 11),
             ("budgets.kv_blocks", 0),
             ("budgets.max_sequences", 0),
             ("budgets.batch_tokens", 0),
@@ -84,6 +89,37 @@ async def test_workers_of_one_model_must_agree_on_tokens_but_not_on_the_template
         await rig.worker("new", tokenizer=worker_pb2.Tokenizer(chat_template="new"))
         answer = await rig.many().run(ask(messages=[{"role": "user"}], max_tokens=3))
     assert answer.text == "new"
+
+
+def words(*vocabulary, added=(), prepend_scheme="always"):
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(vocabulary)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme)
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.add_special_tokens(list(added))
+    return worker_pb2.Tokenizer(tokenizer_json=tokenizer.to_str())
+
+
+async def test_tokenizers_of_one_model_may_differ_while_each_id_is_the_same_token():
+    async with serving() as rig:
+        await rig.worker("old", tokenizer=words("▁a", "▁b", added=["<s>"]))
+        newer = words("▁a", "▁b", added=["<s>", "<img>"], prepend_scheme="first")
+        await rig.worker("new", tokenizer=newer)
+        for other in (words("▁b", "▁a"), words("▁a", "▁b", added=["<img>"])):
+            code, _ = await rig.attach(hello(tokenizer=other), tokenizer=other).status()
+            assert code is StatusCode.FAILED_PRECONDITION
+        answer = await rig.many().run(ask("<img>", max_tokens=1))
+    assert answer.token_ids == [3]
+
+
+async def test_an_answer_keeps_the_space_after_its_prompt_also_across_a_resume():
+    async with serving() as rig:
+        await rig.worker(tokenizer=words("▁once", "▁upon"))
+        many = rig.many()
+        whole = await many.run(ask("once upon", max_tokens=2))
+        resume = {"token_ids": [0], "text_bytes": len(" once"), "weights": "v1"}
+        rest = await many.run(ask("once upon", max_tokens=2, seed=1, request_id="r", resume=resume))
+        stopped = await many.run(ask("once upon", max_tokens=2, stop=[" once"]))
+    assert (whole.text, rest.text, stopped.text) == (" once upon", " upon", "")
 
 
 async def test_requests_are_sent_back_when_their_model_returns_with_other_tokens():

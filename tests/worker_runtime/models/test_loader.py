@@ -48,11 +48,11 @@ def assert_refused(model, message, **settings):
 
 
 def test_the_card_describes_the_model(folder):
-    edit(folder / "generation_config.json", eos_token_id=[5, 6])
+    edit(folder / "generation_config.json", eos_token_id=[5, 6], top_k=1)
     backend = load(folder, kv_tokens=100, block_tokens=7)
     card = backend.card
     assert (card.context_tokens, card.vocab_size, card.eos_token_ids) == (4096, 258, (5, 6, 257))
-    assert card.tokenizer.tokenizer_json == (folder / "tokenizer.json").read_text()
+    assert card.sampling_defaults.top_k == 1
     assert card.tokenizer.chat_template == CHAT_TEMPLATE
     assert dict(card.tokenizer.special_tokens) == {"bos_token": "<s>", "eos_token": "</s>"}
     assert backend.kv.blocks == 14

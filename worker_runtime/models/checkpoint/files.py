@@ -15,6 +15,10 @@ from worker_runtime.backend import LoadError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -24,6 +28,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     _INDEX,
 ]
+_RARELY_NEEDED_FILES = [*VOCABULARY_FILES[1:], "added_tokens.json", "chat_template.json"]
 
 
 class Checkpoint:
@@ -37,8 +42,14 @@ class Checkpoint:
         if self._on_hub:
             progress(f"looking up {model}")
             with _hub(model):
-                snapshot = huggingface_hub.snapshot_download(model, allow_patterns=_SMALL_FILES)
-            self._folder = Path(snapshot)
+                self._folder = Path(_download_small_files(model))
+
+    @property
+    def name(self) -> str:
+        return self._model
+
+    def path(self, name: str) -> Path:
+        return self._folder / name
 
     def text(self, name: str) -> str | None:
         """The file's contents, or None if the checkpoint has no such file."""
@@ -91,6 +102,16 @@ class Checkpoint:
         if not path.is_file():
             raise _no_weights(self._model, name)
         return path
+
+
+def _download_small_files(model: str) -> str:
+    try:
+        wanted = _SMALL_FILES + _RARELY_NEEDED_FILES
+        return huggingface_hub.snapshot_download(model, allow_patterns=wanted)
+    except hub_errors.LocalEntryNotFoundError:  # offline, a cache without the rare ones will do
+        return huggingface_hub.snapshot_download(
+            model, allow_patterns=_SMALL_FILES, local_files_only=True
+        )
 
 
 def first_line(error: BaseException) -> str:

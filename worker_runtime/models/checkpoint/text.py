@@ -1,16 +1,45 @@
-"""What the scheduler needs from a checkpoint to turn text into tokens and to end an answer."""
+"""What the scheduler needs from a checkpoint to turn text into tokens, sample and end an answer."""
 
+import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
+from baton.protocol import check_sampling_defaults
 from baton.v1 import worker_pb2
+from baton.v1.common_pb2 import SamplingDefaults
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint.files import Checkpoint, first_line
+from worker_runtime.models.checkpoint.files import Checkpoint
+from worker_runtime.models.checkpoint.tokenizer import read_tokenizer
+
+log = logging.getLogger(__name__)
 
 
-def eos_token_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
+class TextConfig(NamedTuple):
+    eos_token_ids: tuple[int, ...]
+    tokenizer: worker_pb2.Tokenizer | None
+    sampling_defaults: SamplingDefaults | None
+
+
+def read_text_config(checkpoint: Checkpoint | None, config: Mapping[str, Any]) -> TextConfig:
+    """`config` is that of config.json. With no checkpoint, tokens are bytes. Raises LoadError."""
+    if checkpoint is None:
+        return TextConfig(_eos_token_ids(config), worker_pb2.Tokenizer(), None)
+    generation, language = checkpoint.json("generation_config.json"), language_config(config)
+    tokenizer = read_tokenizer(checkpoint)
+    named = {"eos_token_id": _named_eos_token_id(tokenizer, language.get("vocab_size"))}
+    eos_token_ids = _eos_token_ids(generation, config, language, named)
+    return TextConfig(eos_token_ids, tokenizer, _sampling_defaults(generation))
+
+
+def language_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A multimodal checkpoint keeps that of its language model one level down."""
+    inner = config.get("text_config")
+    return inner if inner and isinstance(inner, dict) else config
+
+
+def _eos_token_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
     """Every end token that any of the configs names. Chat models often list more in one."""
     found: list[int] = []
     for config in configs:
@@ -22,35 +51,27 @@ def eos_token_ids(*configs: Mapping[str, Any]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> worker_pb2.Tokenizer | None:
-    tokenizer_json = checkpoint.text("tokenizer.json")
-    if tokenizer_json is None:
+def _named_eos_token_id(message: worker_pb2.Tokenizer | None, vocab_size: int | None) -> int | None:
+    if message is None or "eos_token" not in message.special_tokens:
         return None
-    try:
-        tokenizers.Tokenizer.from_str(tokenizer_json)
-    except Exception as error:  # the library raises nothing narrower
-        raise LoadError(f"tokenizer.json is not a tokenizer: {first_line(error)}") from error
-    config = checkpoint.json("tokenizer_config.json")
-    return worker_pb2.Tokenizer(
-        tokenizer_json=tokenizer_json,
-        chat_template=checkpoint.text("chat_template.jinja") or _chat_template(config),
-        special_tokens=_special_tokens(checkpoint.json("special_tokens_map.json"))
-        | _special_tokens(config),
-    )
+    tokenizer = tokenizers.Tokenizer.from_str(message.tokenizer_json)
+    token_id: int | None = tokenizer.token_to_id(message.special_tokens["eos_token"])
+    # A tokenizer's class may add an end token of its own, which the model cannot write.
+    return None if token_id and vocab_size and token_id >= vocab_size else token_id
 
 
-def _chat_template(config: Mapping[str, Any]) -> str:
-    template = config.get("chat_template")
-    if isinstance(template, list):  # several, by name
-        defaults = (t for t in template if isinstance(t, dict) and t.get("name") == "default")
-        template = next(defaults, {}).get("template")
-    return template if isinstance(template, str) else ""
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in tokens.items() if isinstance(text, str)}
+def _sampling_defaults(generation: Mapping[str, Any]) -> SamplingDefaults | None:
+    """As in vLLM, `do_sample` is not read: a checkpoint that omits it does not become greedy."""
+    defaults = SamplingDefaults()
+    for name in SamplingDefaults.DESCRIPTOR.fields_by_name:
+        value = generation.get(name)
+        if name == "top_k" and isinstance(value, int | float) and value % 1 == 0:
+            value = 0 if value == -1 else int(value)  # either keeps all tokens
+        try:
+            field = SamplingDefaults(**{name: value})
+            check_sampling_defaults(field)
+        except (TypeError, ValueError, OverflowError):
+            log.warning("ignoring %s in generation_config.json, which cannot be %r", name, value)
+        else:
+            defaults.MergeFrom(field)
+    return defaults if defaults.ListFields() else None
