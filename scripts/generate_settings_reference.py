@@ -23,9 +23,13 @@ def reference() -> Iterator[str]:
         for group in groups_of(commands.load(command)).values():
             users.setdefault(group.settings, {})[command] = group
     for settings, groups in users.items():
-        yield f"\n### {settings.__name__.removesuffix('Settings')} settings\n"
+        yield f"\n### {_title(settings)} settings\n"
         yield "For " + ", ".join(_user(name, group) for name, group in groups.items()) + ".\n"
-        yield from _table("Flag", [(flag.spelling, flag) for flag in Group(settings).flags()])
+        flags = Group(settings).flags()
+        if base := next((base for base in settings.__mro__[1:] if base in users), None):
+            yield f"They are the {_title(base)} settings, with these added or changed.\n"
+            flags = [flag for flag in flags if flag not in Group(base).flags()]
+        yield from _table("Flag", [(flag.spelling, flag) for flag in flags])
         if nested := list(_nested(settings, "")):
             yield "\nIn the YAML file only:\n"
             yield from _table("Key", nested)
@@ -34,6 +38,10 @@ def reference() -> Iterator[str]:
 def config_keys() -> list[str]:
     groups = (g for name in commands.SUMMARIES for g in groups_of(commands.load(name)).values())
     return sorted({key for group in groups for key in group.names()})
+
+
+def _title(settings: type[Settings]) -> str:
+    return settings.__name__.removesuffix("Settings")
 
 
 def _user(command: str, group: Group) -> str:

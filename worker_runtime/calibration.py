@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baton.costs import StepCosts, StepShape
 from baton.profile import fit_costs
 from worker_runtime.backend import Backend, Sampling, Slice
-from worker_runtime.settings import ModelSettings
+from worker_runtime.settings import ModelSettings, Phase
 
 # Each probe runs twice, so calibration takes about twice this, plus any compiling of kernels.
 _BUDGET_MS = 600.0
@@ -47,12 +47,15 @@ def _ladders(backend: Backend, settings: ModelSettings) -> list[Iterator[_Probe]
     room = backend.kv.blocks * settings.block_tokens
     longest = min(room, backend.card.context_tokens)
     chunk = min(settings.batch_tokens, 16)
-    ladders = [
-        [_Probe(1, 0, tokens) for tokens in _sizes(chunk, min(settings.batch_tokens, longest))],
-        [_Probe(count, 0, 1) for count in _sizes(1, settings.max_sequences)],
-        [_Probe(min(4, settings.max_sequences), start, 1) for start in _sizes(256, 16_384)],
-        [_Probe(1, start, chunk) for start in _sizes(512, 16_384)],
-    ]
+    # Every worker times plain chunks, even one that will only decode: the scheduler asks it what
+    # computing a victim again would cost, to choose between that and a swap.
+    ladders = [[_Probe(1, 0, n) for n in _sizes(chunk, min(settings.batch_tokens, longest))]]
+    if Phase.DECODE in settings.phases:
+        few = min(4, settings.max_sequences)
+        ladders.append([_Probe(count, 0, 1) for count in _sizes(1, settings.max_sequences)])
+        ladders.append([_Probe(few, start, 1) for start in _sizes(256, 16_384)])
+    if Phase.PREFILL in settings.phases:
+        ladders.append([_Probe(1, start, chunk) for start in _sizes(512, 16_384)])
 
     def fits(probe: _Probe) -> bool:
         end = probe.start + probe.tokens

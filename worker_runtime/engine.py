@@ -80,6 +80,7 @@ class PagedEngine(Engine):
                 prefetch=True,
                 logprobs=True,
                 penalties=True,
+                no_lending=not settings.lending,
             ),
             step_costs=pb.StepCosts(**dataclasses.asdict(self._costs)),
             kv_address=self._server.address,

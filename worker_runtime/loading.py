@@ -1,7 +1,7 @@
 """Turns settings into a backend and the costs of its steps."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from baton.costs import StepCosts
@@ -29,13 +29,14 @@ def load_backend(settings: WorkerSettings) -> Timed:
     return _timed(partial(models.load, settings, _progress), settings)  # this imports torch
 
 
-def load_pair(settings: WorkerSettings, pair: PairSettings) -> dict[str, Load]:
+def load_pair(roles: Mapping[str, WorkerSettings], pair: PairSettings) -> dict[str, Load]:
     """Loads what "decode" and "prefill" share, and returns what loads the rest of each."""
-    if settings.model == "toy":
-        return dict.fromkeys(("decode", "prefill"), partial(_load_toy, settings))
-    log.info("loading %s", settings.model)
-    makers = models.load_pair(settings, pair, _progress)
-    return {role: partial(_timed, make, settings) for role, make in makers.items()}
+    shared = WorkerSettings.of(roles["decode"])
+    if shared.model == "toy":
+        return {role: partial(_load_toy, settings) for role, settings in roles.items()}
+    log.info("loading %s", shared.model)
+    makers = models.load_pair(shared, pair, _progress)
+    return {role: partial(_timed, make, roles[role]) for role, make in makers.items()}
 
 
 def _progress(stage: str) -> None:

@@ -7,27 +7,30 @@ from dataclasses import replace
 from functools import partial
 
 from baton.settings import SettingError
-from baton.v1 import common_pb2
 from baton.worker.stopping import Stopper
 from worker_runtime import serving
 from worker_runtime.loading import Load, Timed, load_pair
 from worker_runtime.pair_settings import PairSettings
+from worker_runtime.serving import Service
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.transfer.server import advertised_address
 
-_ROLES = {"decode": common_pb2.ROLE_DECODE, "prefill": common_pb2.ROLE_PREFILL}
+_ROLES = ("decode", "prefill")
 _MAX_PORT = 65535
 
 
-async def serve(settings: WorkerSettings, pair: PairSettings) -> None:
+async def serve(decode: Service, prefill: Service, pair: PairSettings) -> None:
     """Serves until both are drained, or until a signal. If one fails, the other stops too."""
-    own = each_workers_settings(settings)
-    turns = Turns(partial(load_pair, settings, pair))
-    stopper = Stopper(settings.drain_timeout_s)
+    services = {
+        role: service._replace(settings=own_settings(service.settings, role))
+        for role, service in zip(_ROLES, (decode, prefill), strict=True)
+    }
+    turns = Turns(partial(load_pair, {r: each.settings for r, each in services.items()}, pair))
+    stopper = Stopper(decode.settings.drain_timeout_s)
     with stopper.handling_signals():
         workers = [
-            asyncio.create_task(serving.run(own[name], role, partial(turns.load, name), stopper))
-            for name, role in _ROLES.items()
+            asyncio.create_task(serving.run(service, partial(turns.load, role), stopper))
+            for role, service in services.items()
         ]
         try:
             await asyncio.gather(*workers)
@@ -37,21 +40,15 @@ async def serve(settings: WorkerSettings, pair: PairSettings) -> None:
             await asyncio.gather(*workers, return_exceptions=True)
 
 
-def each_workers_settings(settings: WorkerSettings) -> dict[str, WorkerSettings]:
-    """By role. A given --kv-port is the decode worker's, and the next is the prefill worker's."""
+def own_settings(settings: WorkerSettings, role: str) -> WorkerSettings:
+    """A given --kv-port is the decode worker's, and the next is the prefill worker's."""
     if not advertised_address(settings.kv_host, 0, settings.kv_advertise).endswith(":0"):
         raise SettingError("a pair serves KV on two ports, so give --kv-advertise a host alone")
     if settings.kv_port == _MAX_PORT:
         raise SettingError(f"a pair takes --kv-port and the next, so it must be below {_MAX_PORT}")
     prefix = f"{settings.name}-" if settings.name else ""
-    return {
-        role: replace(
-            settings,
-            name=f"{prefix}{role}-0",
-            kv_port=settings.kv_port and settings.kv_port + index,
-        )
-        for index, role in enumerate(_ROLES)
-    }
+    kv_port = settings.kv_port and settings.kv_port + _ROLES.index(role)
+    return replace(settings, name=f"{prefix}{role}-0", kv_port=kv_port)
 
 
 class Turns:

@@ -1,8 +1,10 @@
 """Runs one of Baton's own workers, in any role."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from baton.channels import MAX_MESSAGE_BYTES
 from baton.keys import rotating_key
@@ -11,7 +13,7 @@ from baton.v1 import common_pb2
 from baton.worker.link import Target
 from baton.worker.serving import run_worker
 from baton.worker.stopping import Stopper
-from worker_runtime.backend import LoadError
+from worker_runtime.backend import KvPool, LoadError
 from worker_runtime.engine import PagedEngine
 from worker_runtime.loading import Load, load_backend
 from worker_runtime.settings import WorkerSettings
@@ -21,16 +23,23 @@ from worker_runtime.transfer.server import KvServer
 log = logging.getLogger(__name__)
 
 
-async def serve(settings: WorkerSettings, role: "common_pb2.Role.ValueType") -> None:
-    stopper = Stopper(settings.drain_timeout_s)
+class Service(NamedTuple):
+    """What `prefill_worker` or `decode_worker` makes of a worker's settings."""
+
+    settings: WorkerSettings  # the role's own, whose `phases` say what the model prepares for
+    role: "common_pb2.Role.ValueType"
+    warm_up: Callable[[KvPool], None]  # makes once the copies of KV that the role lives on
+
+
+async def serve(service: Service) -> None:
+    stopper = Stopper(service.settings.drain_timeout_s)
     with stopper.handling_signals():
-        await run(settings, role, partial(load_backend, settings), stopper)
+        await run(service, partial(load_backend, service.settings), stopper)
 
 
-async def run(
-    settings: WorkerSettings, role: "common_pb2.Role.ValueType", load: Load, stopper: Stopper
-) -> None:
+async def run(service: Service, load: Load, stopper: Stopper) -> None:
     """One worker's life. It calls `load` on the thread that will run its steps."""
+    settings = service.settings
     settings.check_exposure(settings.kv_host, "--kv-host")
     key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
     tls, among_workers = settings.tls_files(), None
@@ -47,20 +56,21 @@ async def run(
     try:
         target = Target.of(settings.scheduler, tls, key)
         await run_worker(
-            lambda: _engine(settings, load, server), target, settings.name, role, stopper
+            lambda: _engine(service, load, server), target, settings.name, service.role, stopper
         )
     finally:
         await server.stop()
 
 
-def _engine(settings: WorkerSettings, load: Load, server: KvServer) -> PagedEngine:
+def _engine(service: Service, load: Load, server: KvServer) -> PagedEngine:
     backend, costs = load()
-    pool = backend.kv
+    settings, pool = service.settings, backend.kv
     if pool.block_bytes >= MAX_MESSAGE_BYTES and settings.kv_transport != "local":
         raise LoadError(
             f"a KV block takes {pool.block_bytes >> 20} MiB, and must be under "
             f"{MAX_MESSAGE_BYTES >> 20} to be sent; lower --block-tokens"
         )
+    service.warm_up(pool)
     log.info(
         "loaded %s, with KV for %d tokens", settings.model, pool.blocks * settings.block_tokens
     )

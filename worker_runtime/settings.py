@@ -2,8 +2,9 @@
 
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Flag, auto
+from typing import Self
 
 from baton.security import ListenerSettings, is_loopback
 from baton.settings import SettingError, Settings, option
@@ -65,6 +66,10 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     served_model_name: str | None = option(
         None, "The name that clients ask for. By default, --model."
     )
+    lending: bool = option(
+        True,
+        "Let the scheduler lend a worker to the other phase. Without that, it prepares for one.",
+    )
     kv_host: str = option("127.0.0.1", "Address on which other workers fetch KV.")
     kv_port: int = option(0, "Port for that. 0 picks a free one.", minimum=0, maximum=65535)
     kv_advertise: str | None = option(
@@ -105,6 +110,12 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     drain_timeout_s: float = option(
         30.0, "How long to wait after SIGTERM for sequences to move or finish.", minimum=0
     )
+
+    @classmethod
+    def of(cls, given: "WorkerSettings") -> Self:
+        """The same values as a role's settings, with its defaults for those that only it has."""
+        shared = (field.name for field in fields(cls) if hasattr(given, field.name))
+        return cls(**{name: getattr(given, name) for name in shared})
 
     def __post_init__(self) -> None:
         super().__post_init__()

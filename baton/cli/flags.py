@@ -144,6 +144,10 @@ class Origin:
         groups = self.groups.values()
         return {name for g in groups for name in set(g.names()) - g.overridden(self.given)}
 
+    def defaulted(self) -> set[str]:
+        """The settings that nothing gives."""
+        return self.from_file() - (self.file.keys() if self.file else set())
+
     def read_again(self) -> dict[str, Any]:
         """The command's Settings arguments, as they would be now. Raises SettingError."""
         file = _open_config(str(self.file.path) if self.file else None, self.groups)

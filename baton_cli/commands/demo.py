@@ -26,6 +26,7 @@ def run(worker: Annotated[WorkerSettings, Only("model", "device")]) -> None:
         batch_tokens=256,
         dtype="float32",  # in bfloat16, rounding depends on who else is in the batch
         toy_step_ms=40,
+        lending=False,
     )
     if not run_until_signal(_demo(worker, Console())):
         raise typer.Exit(130)

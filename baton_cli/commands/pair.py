@@ -1,3 +1,5 @@
+import decode_worker.service
+import prefill_worker.service
 from baton.channels import check_address
 from baton.cli.service import ProcessSettings, run_service
 from worker_runtime.pair import serve
@@ -7,4 +9,5 @@ from worker_runtime.settings import WorkerSettings
 
 def run(worker: WorkerSettings, pair: PairSettings, process: ProcessSettings) -> None:
     check_address(worker.scheduler, "--scheduler")
-    run_service(serve(worker, pair), process)
+    decode, prefill = decode_worker.service.service(worker), prefill_worker.service.service(worker)
+    run_service(serve(decode, prefill, pair), process)

@@ -35,6 +35,8 @@ def run(
 ) -> None:
     if server.port and server.port == server.http_port:
         raise SettingError(f"--port and --http-port are both {server.port}; they must differ")
+    if "one_gpu" in origin.defaulted() and pair != PairSettings():
+        size = replace(size, one_gpu="split")  # they say how to split it
     console = Console(stderr=True)
     journal = Journal(console, process)
     cluster = LocalCluster(

@@ -18,10 +18,10 @@ class UpSettings(Settings):
     )
     decode: int = option(1, "Decode workers.", minimum=1, maximum=64)
     one_gpu: str = option(
-        "split",
-        "What runs when one prefill and one decode worker would share a GPU: `baton pair`, which "
-        "splits it; one worker that does both; or two processes, each with its own weights.",
-        choices=("split", "mixed", "processes"),
+        "mixed",
+        "What runs when one prefill and one decode worker would share a GPU: one worker that does "
+        "both; `baton pair`, which splits the GPU; or two processes, each with its own weights.",
+        choices=("mixed", "split", "processes"),
     )
 
 

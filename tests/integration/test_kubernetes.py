@@ -142,6 +142,17 @@ def test_a_roles_values_override_the_workers_however_a_setting_is_spelt(plane):
     assert [role["spec"]["replicas"] for role in roles] == [3, 5]
 
 
+@pytest.mark.parametrize("decode", [{}, {"lending": True}])
+def test_the_schedulers_lending_is_the_workers_too_unless_they_set_their_own(plane, decode):
+    values = {"scheduler": {"settings": {"lending": False}}, "decode": {"settings": decode}}
+    objects = render(plane, values)
+    lending = [
+        yaml.safe_load(objects[f"ConfigMap/baton-{part}"]["data"]["baton.yaml"])["lending"]
+        for part in ("scheduler", "prefill", "decode")
+    ]
+    assert lending == [False, False, bool(decode)]
+
+
 def test_keda_asks_for_the_served_model_and_the_role(plane):
     values = {
         "autoscaling": {"with": "keda", "prometheusUrl": "http://prometheus:9090"},

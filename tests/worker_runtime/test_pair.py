@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import decode_worker.service
+import prefill_worker.service
 from baton.errors import StartupError
 from baton.settings import SettingError
 from baton.v1 import common_pb2
@@ -26,7 +28,8 @@ async def scheduler():
 
 def serve(scheduler, **settings):
     settings = WorkerSettings(model="toy", scheduler=scheduler.address, **settings)
-    return pair.serve(settings, PairSettings())
+    roles = (role.service.service(settings) for role in (decode_worker, prefill_worker))
+    return pair.serve(*roles, PairSettings())
 
 
 def test_the_command_hands_an_answer_from_one_worker_to_the_other(tmp_path):
@@ -48,12 +51,13 @@ def test_the_command_hands_an_answer_from_one_worker_to_the_other(tmp_path):
 
 
 async def test_it_ends_once_both_are_drained(scheduler):
-    serving = scheduler.run(serve(scheduler))
+    serving = scheduler.run(serve(scheduler, lending=False))
     prefill, decode = await scheduler.joined("prefill-0"), await scheduler.joined("decode-0")
     assert (prefill.hello.role, decode.hello.role) == (
         common_pb2.ROLE_PREFILL,
         common_pb2.ROLE_DECODE,
     )
+    assert prefill.hello.abilities.no_lending and decode.hello.abilities.no_lending
     prefill.drained()
     beats = decode.heartbeats
     await decode.until(lambda: decode.heartbeats > beats + 2)
@@ -75,7 +79,7 @@ async def test_when_one_cannot_start_neither_does(scheduler):
 )
 def test_settings_that_leave_no_second_port_are_refused(settings, cause):
     with pytest.raises(SettingError, match=cause):
-        pair.each_workers_settings(WorkerSettings(**settings))
+        pair.own_settings(WorkerSettings(**settings), "decode")
 
 
 def test_what_is_shared_loads_once_and_neither_goes_on_until_both_have_loaded():

@@ -35,6 +35,7 @@ scheduler:
   leaseDurationSeconds: 10
   # A new pod must be in every cached DNS answer before an old one goes. CoreDNS caches for 30 s.
   minReadySeconds: 30
+  # Their `lending` is the workers' too, unless those set their own.
   settings: {}
   resources:
     requests: {cpu: "1", memory: 512Mi}

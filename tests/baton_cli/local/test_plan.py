@@ -1,11 +1,13 @@
 import pytest
 
 from baton.cli.service import ProcessSettings
+from baton_cli.commands import up
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.plan import UpSettings, lay_out, share_out
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
+from tests.support.commands import baton
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings
 
@@ -39,14 +41,14 @@ APART = ["decode --name decode-0", "prefill --name prefill-0"]
 @pytest.mark.parametrize(
     ("gpus", "device", "size", "expected"),
     [
-        (1, "auto", {}, ["pair"]),
-        (4, "cuda:3", {}, ["pair"]),
-        (1, "auto", {"one_gpu": "mixed"}, ["decode --name decode-0 --mixed"]),
+        (1, "auto", {}, ["decode --name decode-0 --mixed"]),
+        (4, "cuda:3", {}, ["decode --name decode-0 --mixed"]),
+        (1, "auto", {"one_gpu": "split"}, ["pair"]),
         (1, "auto", {"one_gpu": "processes"}, APART),
         (1, "auto", {"prefill": 0}, ["decode --name decode-0 --mixed"]),
         (1, "auto", {"prefill": 2}, [*APART, "prefill --name prefill-1"]),
         (2, "auto", {}, APART),
-        (0, "auto", {"one_gpu": "mixed"}, APART),
+        (0, "auto", {}, APART),
     ],
 )
 def test_two_workers_that_would_share_a_gpu_become_one_process(gpus, device, size, expected):
@@ -68,6 +70,26 @@ def test_a_pair_gets_the_whole_gpu_and_counts_as_two_workers(monkeypatch):
     assert scheduler["BATON_EXPECT_WORKERS"] == "2"
     assert (process["BATON_DEVICE"], process["BATON_MEMORY_SHARE"]) == ("cuda:0", "1.0")
     assert (process["BATON_DECODE_SMS"], "BATON_NAME" in process) == ("40", False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], "decode-0"),
+        (["--decode-sms=40"], "pair"),
+        (["--decode-sms=40", "--one-gpu=mixed"], "decode-0"),
+    ],
+)
+def test_up_splits_one_gpu_only_when_asked_and_passes_lending_on(monkeypatch, flags, expected):
+    clusters = []
+    monkeypatch.setattr(machine, "count_gpus", lambda: 1)
+    monkeypatch.setattr(up, "_serve", lambda cluster, *_: clusters.append(cluster))
+    monkeypatch.setattr(up, "run_until_signal", lambda _: True)
+    monkeypatch.setattr(up.logging, "basicConfig", lambda **_: None)
+    assert baton("up", "--port=0", "--http-port=0", "--no-lending", *flags).status == 0
+    parts = clusters[0].parts
+    assert [part.name for part in parts] == ["scheduler", expected]
+    assert [part._environment["BATON_LENDING"] for part in parts] == ["False", "False"]
 
 
 def test_cores_are_shared_out_unless_threads_are_given():

@@ -1,0 +1,29 @@
+"""A prefill worker's start: what it warms up, and how it joins."""
+
+from baton.channels import check_address
+from baton.cli.service import ProcessSettings, run_service
+from baton.v1 import common_pb2
+from prefill_worker.settings import PrefillSettings
+from worker_runtime import serving
+from worker_runtime.backend import KvPool
+from worker_runtime.settings import WorkerSettings
+
+
+def run(worker: PrefillSettings, process: ProcessSettings) -> None:
+    """Run a prefill worker."""
+    check_address(worker.scheduler, "--scheduler")
+    run_service(serve(worker), process)
+
+
+async def serve(settings: WorkerSettings) -> None:
+    """Serves until drained or signalled. With `lending`, the scheduler may have it decode too."""
+    await serving.serve(service(settings))
+
+
+def service(settings: WorkerSettings) -> serving.Service:
+    return serving.Service(PrefillSettings.of(settings), common_pb2.ROLE_PREFILL, _warm_up_sending)
+
+
+def _warm_up_sending(pool: KvPool) -> None:
+    """Or the first hand-off would wait while CUDA loads a kernel and pins host memory."""
+    pool.to_host(pool.gather([0]))
