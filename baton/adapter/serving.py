@@ -13,6 +13,7 @@ from baton.adapter.settings import EngineSettings
 from baton.adapter.vocabulary import Load
 from baton.adapter.worker import Worker
 from baton.errors import StartupError
+from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage, tune_interpreter
 from baton.keys import rotating_key
 from baton.settings import SettingError
 from baton.tracing import Tracing
@@ -44,6 +45,7 @@ async def run_adapter(settings: EngineSettings, load: Load, stopper: Stopper) ->
         tracing = Tracing("baton-engine")
         stack.callback(tracing.close, _LAST_WAIT_S)
         offer = await _wait_for(server, settings, load, has_worked=False)
+        tune_interpreter()
         while await _Shift(offer, settings, target, tracing).run(stopper):
             await asyncio.sleep(RETRY_S)
             offer = await _wait_for(server, settings, load, has_worked=True)
@@ -93,12 +95,16 @@ class _Shift:
         """Returns whether to come back once the server has."""
         stopper.links.append(self._link)
         watch = asyncio.create_task(self._health.watch())
+        collecting = asyncio.create_task(
+            collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
+        )
         try:
             with contextlib.suppress(TimeoutError):
                 async with self._deadline:
                     await self._link.run()
         finally:
             watch.cancel()
+            collecting.cancel()
             self._health.close()
             self._worker.close("")
             stopper.links.remove(self._link)

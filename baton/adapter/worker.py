@@ -43,6 +43,9 @@ class Worker:
                 case "release":
                     self._release(order.release, "")
 
+    def count_attempts(self) -> int:
+        return len(self._attempts)
+
     def close(self, cause: str) -> None:
         """Drops every request without a word, as the stream is about to end."""
         if self._news:

@@ -21,6 +21,7 @@ from baton.gateway.door import Door
 from baton.gateway.intake import Intake
 from baton.gateway.probes import borrowed_probes, own_probes
 from baton.gateway.settings import ApiSettings, GatewaySettings
+from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.security import is_loopback
 from baton.tls import Certificates, Tls
 from baton.tracing import Tracing
@@ -67,6 +68,8 @@ async def running(
         client = await stack.enter_async_context(_connect(settings, api))
         catalog, intake = Catalog(client, needs_keys or exposed), Intake(api)
         stack.callback(catalog.close)
+        collecting = collect_only_garbage(intake.count_open, BLOCKS_AN_HTTP_REQUEST)
+        stack.callback(asyncio.create_task(collecting).cancel)
         door = Door(Api(api, client, catalog, intake), client, intake, tracing)
         if scheduler_url:
             probes = await stack.enter_async_context(borrowed_probes(scheduler_url))

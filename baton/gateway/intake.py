@@ -39,6 +39,9 @@ class Intake:
         if not self._open:
             self.idle.set()
 
+    def count_open(self) -> int:
+        return len(self._open)
+
     async def read_body(self, visit: Visit) -> dict[str, Any]:
         self._check_size(visit.request.content_length or 0, "the body")
         pieces = []

@@ -39,6 +39,11 @@ class Driver:
     def deliver(self, orders: pb.Orders) -> None:
         self._thread.post(partial(self._apply, orders))
 
+    def count_tokens(self) -> int:
+        """Of all live sequences. They are copied first, since the model's thread changes them."""
+        sequences = list(self._epoch.sequences.values()) if self._epoch else []
+        return sum(len(sequence.token_ids) for sequence in sequences)
+
     def _begin_epoch(self, send: Send) -> pb.Hello:
         if self._epoch is not None:
             self._epoch.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from baton.interpreter import collect_only_garbage, tune_interpreter
 from baton.tls import Tls
 from baton.tracing import Tracing
 from baton.v1 import common_pb2
@@ -15,6 +16,7 @@ from baton.worker.thread import ModelThread
 
 # How long a worker that is ending waits for the step in progress, and again for its collector.
 _LAST_WAIT_S = 1.0
+_BLOCKS_A_TOKEN = 2  # of Python's allocator: its id, and its share of what the cache keeps
 
 
 async def serve(
@@ -54,9 +56,15 @@ async def run_worker(
         nonlocal engine
         engine = await thread.call(load)
         await engine.start()
-        link = Link(target, Driver(engine, thread, name, role, tracing))
+        driver = Driver(engine, thread, name, role, tracing)
+        link = Link(target, driver)
         stopper.links.append(link)
-        await link.run()
+        tune_interpreter()
+        collecting = asyncio.create_task(collect_only_garbage(driver.count_tokens, _BLOCKS_A_TOKEN))
+        try:
+            await link.run()
+        finally:
+            collecting.cancel()
 
     try:
         await stopper.until_first(load_and_attach(), thread.join())
