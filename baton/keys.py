@@ -68,3 +68,9 @@ def rotating_key(key: str | None, file: Path | None, name: str) -> Callable[[], 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
     """The metadata that presents a key."""
     return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def parse_bearer(authorization: str) -> str:
+    """The key in the value of an Authorization header, or empty."""
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""

@@ -2,17 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
-import os
 import resource
-import socket
 import time
 from collections.abc import AsyncIterator
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from baton.channels import join_address
 from baton.client import AsyncClient, BatonError
 from baton.errors import StartupError
 from baton.gateway.api import Api
@@ -22,27 +17,16 @@ from baton.gateway.intake import Intake
 from baton.gateway.probes import borrowed_probes, own_probes
 from baton.gateway.settings import ApiSettings, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
+from baton.net.http import serve_http
 from baton.security import is_loopback
 from baton.tls import Certificates, Tls
 from baton.tracing import Tracing
 
-log = logging.getLogger(__name__)
-
 KEY_CHECK_S = 10.0
 
-_BACKLOG = 4096
 _GRACE_S = 2.0  # for cut-off answers to send their errors
 _FLUSH_S = 3.0  # for spans
 _OPEN_FILES = 65_536
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """What is not HTTP gets a 400. Its traceback would quote it, and so perhaps a key."""
-    faults = (HttpProcessingError, web.RequestPayloadError)
-    return not (record.exc_info and isinstance(record.exc_info[1], faults))
-
-
-log.addFilter(_is_our_fault)
 
 
 @contextlib.asynccontextmanager
@@ -77,12 +61,15 @@ async def running(
             probes = own_probes(client, lambda: door.stopping)
             if exposed:
                 await _check_exposure(settings, catalog)
-        runner = await stack.enter_async_context(_runner([*probes, *door.routes()]))
-        listener = _listen(settings.host, settings.http_port)
-        site = web.SockSite(runner, listener, ssl_context=https, backlog=_BACKLOG)
-        await site.start()
+        app = web.Application()
+        app.add_routes([*probes, *door.routes()])
+        _allow_many_connections()
+        address = (settings.host, settings.http_port)
+        port, site = await stack.enter_async_context(
+            serve_http(app, *address, https, grace_s=_GRACE_S, cancel_on_disconnect=True)
+        )
         try:
-            yield listener.getsockname()[1]
+            yield port
             door.stopping = True
             await site.stop()
             with contextlib.suppress(TimeoutError):
@@ -114,33 +101,6 @@ async def _check_exposure(settings: GatewaySettings, catalog: Catalog) -> None:
             f"cannot listen on {settings.host!r}, which is not loopback, unless the scheduler has "
             f"keys, and {settings.scheduler} {cause}: change --host, or pass --insecure"
         )
-
-
-@contextlib.asynccontextmanager
-async def _runner(routes: list[web.RouteDef]) -> AsyncIterator[web.AppRunner]:
-    app = web.Application()
-    app.add_routes(routes)
-    runner = web.AppRunner(
-        app, handler_cancellation=True, logger=log, access_log=None, shutdown_timeout=_GRACE_S
-    )
-    await runner.setup()
-    try:
-        yield runner
-    finally:
-        await runner.cleanup()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    _allow_many_connections()
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except (OSError, ValueError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number).lower() if number > 0 else "the host is unknown"
-        raise StartupError(
-            f"cannot listen on {join_address(host, port)}: {cause}; change --http-port or --host"
-        ) from None
 
 
 def _allow_many_connections() -> None:

@@ -8,6 +8,7 @@ from baton.client import RequestOptions
 from baton.gateway import fields
 from baton.gateway.errors import invalid
 from baton.gateway.fields import INT32_MAX, Json
+from baton.keys import parse_bearer
 
 _NUMBER_HEADERS = {
     "priority": "X-Baton-Priority",
@@ -23,8 +24,7 @@ OWN_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, "service_tier"})
 
 def bearer_key(headers: Mapping[str, str]) -> str:
     """Empty if there is none, or it cannot be one, as a placeholder such as "not needed" cannot."""
-    scheme, _, key = headers.get("Authorization", "").partition(" ")
-    key = key.strip() if scheme.lower() == "bearer" else ""
+    key = parse_bearer(headers.get("Authorization", ""))
     return key if len(key) <= _MAX_KEY_CHARS and re.fullmatch("[!-~]*", key) else ""
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
+from baton.keys import parse_bearer
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import Context, refusal
 from scheduler_svc.server.keyring import Holder, Keyring
@@ -66,6 +67,4 @@ class Access:
 
 def key_of(context: Context) -> str:
     """The key that a call presents, or empty."""
-    header = str(dict(context.invocation_metadata() or ()).get("authorization", ""))
-    scheme, _, key = header.partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
+    return parse_bearer(str(dict(context.invocation_metadata() or ()).get("authorization", "")))

@@ -2,22 +2,20 @@
 
 import asyncio
 import logging
-import os
-import socket
-import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import NamedTuple
 
 import grpc
-from aiohttp import web
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from baton.channels import SERVER_OPTIONS, add_port, join_address
+from baton.channels import SERVER_OPTIONS, join_address
 from baton.errors import StartupError
 from baton.interpreter import collect_only_garbage
+from baton.net.http import serve_http
+from baton.net.listening import listen_grpc
 from baton.security import is_loopback
 from baton.settings import SettingError
 from baton.tls import Certificates
@@ -91,7 +89,9 @@ async def running(
         https = certificates.for_https() if certificates else None
         app = probes.http_app(fleet)
         app.router.add_get("/metrics", Scrapes(meter, access).answer)
-        http_port = await stack.enter_async_context(_http(settings, app, https))
+        http_port, _ = await stack.enter_async_context(
+            serve_http(app, settings.host, settings.http_port, https, grace_s=_GRACE_S)
+        )
         views = InsightService(insight, desk, census)
         grpc_port = await stack.enter_async_context(
             _grpc(settings, desk, fleet, workers, views, certificates)
@@ -136,20 +136,6 @@ def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:
 
 
 @asynccontextmanager
-async def _http(
-    settings: ServerSettings, app: web.Application, https: ssl.SSLContext | None
-) -> AsyncIterator[int]:
-    listener = _listen(settings.host, settings.http_port, "--http-port")
-    runner = web.AppRunner(app, logger=probes.http_log, access_log=None, shutdown_timeout=_GRACE_S)
-    await runner.setup()
-    try:
-        await web.SockSite(runner, listener, ssl_context=https).start()
-        yield listener.getsockname()[1]
-    finally:
-        await runner.cleanup()
-
-
-@asynccontextmanager
 async def _grpc(
     settings: ServerSettings,
     desk: Desk,
@@ -170,7 +156,9 @@ async def _grpc(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (*(service.full_name for service in services), health.SERVICE_NAME)
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
-    port = _add_port(server, settings, certificates)
+    port = listen_grpc(
+        server, settings.host, settings.port, certificates, settings.tls_require_client_cert
+    )
     await checks.refresh()
     await server.start()
     tasks = [asyncio.create_task(fleet.watch()), asyncio.create_task(_keep_fresh(checks))]
@@ -189,28 +177,3 @@ async def _keep_fresh(checks: probes.Health) -> None:
     while True:
         await asyncio.sleep(_HEALTH_REFRESH_S)
         await checks.refresh()
-
-
-def _add_port(
-    server: grpc.aio.Server, settings: ServerSettings, certificates: Certificates | None
-) -> int:
-    # gRPC does not say why it cannot bind, so ask the system first.
-    _listen(settings.host, settings.port, "--port").close()
-    address = join_address(settings.host, settings.port)
-    try:
-        return add_port(server, address, certificates, settings.tls_require_client_cert)
-    except RuntimeError:
-        raise StartupError(f"cannot listen on {address}; choose another --port") from None
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except (OSError, ValueError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number).lower() if number > 0 else "the host is unknown"
-        address = join_address(host, port)
-        raise StartupError(
-            f"cannot listen on {address}: {cause}; change {flag} or --host"
-        ) from None

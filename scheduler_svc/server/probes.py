@@ -1,10 +1,8 @@
 """Health and readiness, over HTTP and gRPC."""
 
 import asyncio
-import logging
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from grpc_health.v1 import health, health_pb2
 
 from scheduler_svc.server.access import key_of
@@ -18,15 +16,6 @@ WORKER_SERVICE = "baton.v1.WorkerService"
 _WATCH_INTERVAL_S = 0.25
 
 _Status = health_pb2.HealthCheckResponse
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A caller that speaks something else, such as gRPC, gets a 400 and is worth no traceback."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-http_log = logging.getLogger(__name__)
-http_log.addFilter(_is_our_fault)
 
 
 def http_app(fleet: Fleet) -> web.Application:

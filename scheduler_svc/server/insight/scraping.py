@@ -9,6 +9,7 @@ from grpc import StatusCode
 from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 
+from baton.keys import parse_bearer
 from scheduler_svc.server.access import Access
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.insight.meter import Meter, without_tenants
@@ -27,8 +28,7 @@ class Scrapes:
         self._one_at_a_time = asyncio.Lock()
 
     async def answer(self, request: web.Request) -> web.Response:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else ""
+        key = parse_bearer(request.headers.get("Authorization", ""))
         try:
             if key:
                 self._access.admit("/metrics", key)

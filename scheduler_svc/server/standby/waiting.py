@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton.errors import StartupError
+from baton.net.http import serve_http
 from baton.settings import SettingError
 from baton.telemetry.exporters import create_exporter
 from baton.tls import Certificates
@@ -18,7 +19,6 @@ from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.insight.recorder import Recorder
 from scheduler_svc.server.keyring import Keyring
-from scheduler_svc.server.probes import http_log
 from scheduler_svc.server.settings import ServerSettings
 
 _HAND_OVER_S = 0.1  # for a probe that is under way when the port is needed
@@ -55,23 +55,8 @@ async def standing_by(
     app.router.add_get("/healthz", _saying(200, "ok\n"))
     app.router.add_get("/readyz", _saying(503, "standing by\n"))
     app.router.add_get("/metrics", _saying(200, _METRICS))
-    runner = web.AppRunner(app, logger=http_log, access_log=None, shutdown_timeout=_HAND_OVER_S)
-    await runner.setup()
-    try:
-        await _start(web.TCPSite(runner, settings.host, settings.http_port, ssl_context=https))
+    async with serve_http(app, settings.host, settings.http_port, https, grace_s=_HAND_OVER_S):
         yield
-    finally:
-        await runner.cleanup()
-
-
-async def _start(site: web.TCPSite) -> None:
-    try:
-        await site.start()
-    except OSError as error:
-        cause = (error.strerror or "").rpartition(": ")[2]
-        raise StartupError(
-            f"cannot listen on {site.name}: {cause}; change --http-port or --host"
-        ) from None
 
 
 def _saying(status: int, text: str) -> Handler:

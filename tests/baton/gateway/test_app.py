@@ -125,7 +125,7 @@ async def test_a_key_decides_the_tenant_and_how_urgent_it_may_be(tmp_path):
 
 
 async def test_it_listens_beyond_loopback_only_if_the_scheduler_has_keys(tmp_path, monkeypatch):
-    def stop(*_):
+    def stop(*_, **__):
         raise StartupError("past the guard")
 
     async def outcome(scheduler, **values):
@@ -135,7 +135,7 @@ async def test_it_listens_beyond_loopback_only_if_the_scheduler_has_keys(tmp_pat
         return str(caught.value)
 
     monkeypatch.setattr(app, "is_loopback", lambda _: False)
-    monkeypatch.setattr(app, "_listen", stop)
+    monkeypatch.setattr(app, "serve_http", stop)
     async with serving() as rig:
         assert "has none: change --host, or pass --insecure" in await outcome(address(rig))
         assert await outcome(address(rig), insecure=True) == "past the guard"
