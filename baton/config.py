@@ -4,17 +4,19 @@ A YAML scalar is read as the text that it is, by the same rules as a flag. So `t
 name and `max_wait_s: 1e3` is a number, whatever YAML would guess.
 """
 
+import contextlib
 import dataclasses
 import difflib
 import re
 import types
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
+from baton.encoding import decode
 from baton.settings import SettingError, Settings
 
 S = TypeVar("S", bound=Settings)
@@ -22,6 +24,9 @@ S = TypeVar("S", bound=Settings)
 _Entries = dict[str, tuple[yaml.Node, yaml.Node]]  # the nodes of each key and of its value
 
 _MAX_FILE_BYTES = 16 * 2**20
+# An alias repeats a part of the file, so a few lines of aliases of aliases can stand for billions.
+_MAX_REPEATED_VALUES = 200_000
+_MAX_DIGITS = 40  # room for a seed of 128 bits. Far longer numbers overflow a float.
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "0"), False)
 # To YAML, a key that begins with * or ! is the name of something, which its error would quote.
@@ -41,9 +46,12 @@ def without_none(hint: Any) -> Any:
 def parse_text(kind: Any, text: str, name: str) -> Any:
     """Reads a bool, int, float, str or Path. `name` is what an error calls the value."""
     try:
-        return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
+        value = _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
         raise SettingError(f"{name} must be {_KIND_NAMES[kind]}, not {text[:40]!r}") from None
+    if kind is int and abs(value) >= 10**_MAX_DIGITS:
+        raise SettingError(f"{name} must have at most {_MAX_DIGITS} digits, not {len(str(value))}")
+    return value
 
 
 class ConfigFile:
@@ -51,10 +59,10 @@ class ConfigFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self._root = self._fields(self._compose(self._read()), "the file")
-        except RecursionError:
-            raise SettingError(f"{path}: it is nested too deeply, or includes itself") from None
+        data = self._read()
+        self._max_values = len(data) + _MAX_REPEATED_VALUES
+        with self._limited():
+            self._root = self._fields(self._compose(data), "the file")
 
     def keys(self) -> set[str]:
         return set(self._root)
@@ -66,11 +74,28 @@ class ConfigFile:
         """The file's values for the group's fields, or for those that are named."""
         wanted = {f.name for f in dataclasses.fields(group)} if names is None else names
         entries = {name: entry for name, entry in self._root.items() if name in wanted}
-        return self._field_values(group, entries, "")
+        with self._limited():
+            return self._field_values(group, entries, "")
 
     def load(self, group: type[S]) -> S:
         """The group as the file alone sets it. Keys of other groups are ignored."""
         return group(**self.values(group))
+
+    @contextlib.contextmanager
+    def _limited(self) -> Iterator[None]:
+        self._values_seen = 0
+        try:
+            yield
+        except RecursionError:
+            raise SettingError(
+                f"{self.path}: it is nested too deeply, or includes itself"
+            ) from None
+
+    def _count(self, node: yaml.Node, values: int) -> None:
+        self._values_seen += values
+        if self._values_seen > self._max_values:
+            problem = f"aliases repeat over {_MAX_REPEATED_VALUES:,} values; nest fewer of them"
+            raise self._error(node, problem)
 
     def _read(self) -> bytes:
         try:
@@ -84,25 +109,26 @@ class ConfigFile:
 
     def _compose(self, data: bytes) -> yaml.Node | None:
         try:
-            # Given bytes, the parser tells UTF-8 from UTF-16 by the byte order mark.
-            nodes = [n for n in yaml.compose_all(data, yaml.SafeLoader) if not _is_null(n)]
+            text = decode(data)
+            nodes = [n for n in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(n)]
+        except (UnicodeError, yaml.reader.ReaderError):
+            raise SettingError(f"{self.path}: it is not plain text; save it as UTF-8") from None
         except (ValueError, OverflowError):
             raise SettingError(f"{self.path}: a \\U escape names no character") from None
         except yaml.MarkedYAMLError as error:
             # Not str(error), which quotes the line, and the line may hold a key.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = f"not valid YAML: {_UNDEFINED.sub(_QUOTE_IT, error.problem or '')}"
-            if (at := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
-                other = data.count(b"\n", 0, at) + 1
+            if (at := text.find("\N{NO-BREAK SPACE}")) >= 0:
+                other = text.count("\n", 0, at) + 1
                 problem += f" (line {other} has a no-break space, which is no space to YAML)"
             raise SettingError(f"{self.path}:{line}: {problem}") from None
-        except yaml.YAMLError:
-            raise SettingError(f"{self.path}: it is not plain text; save it as UTF-8") from None
         if len(nodes) > 1:
             raise self._error(nodes[1], "a second YAML document starts here; keep to one")
         return nodes[0] if nodes else None
 
     def _convert(self, hint: Any, node: yaml.Node, name: str) -> Any:
+        self._count(node, 1)
         kind = without_none(hint)
         if _is_null(node) and kind is not hint:
             return None
@@ -175,6 +201,7 @@ class ConfigFile:
             if key.tag.endswith(":merge"):
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(base, name, dash) | merged
+                    self._count(key, 1 + len(merged))
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, f"the keys of {name} must be plain names")

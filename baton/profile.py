@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.costs import StepCosts
+from baton.costs import StepCosts, StepShape
 from baton.errors import StartupError
 from baton.fitting import fit_costs
 
@@ -16,6 +15,12 @@ __all__ = ["BUILT_IN", "Profile", "ProfileError", "fit_costs", "load_profile", "
 
 _VERSION = 1
 _MAX_FILE_BYTES = 2**20
+# Far beyond any real machine. With more, a simulation would overflow or never end.
+_MAX_NUMBER = 1e30
+_MAX_STEP_MS = 3_600_000
+_MAX_MESSAGE_MS = 60_000
+_MIN_LINK_GB_S = 1e-6
+_FULL_STEP = StepShape(decodes=1, context_tokens=2048).with_chunk(0, 2048)
 
 
 class ProfileError(StartupError):
@@ -99,15 +104,17 @@ def _parse(document: object) -> Profile:
     costs = StepCosts(**{key: _number(terms, key) for key in terms})
     if costs == StepCosts():
         raise ProfileError("every cost is 0, so a step would take no time")
-    if _number(top, "link_gb_s") == 0:
-        raise ProfileError("link_gb_s must be above 0")
+    if costs.step_ms(_FULL_STEP) > _MAX_STEP_MS:
+        raise ProfileError("by its costs, in ms, a step of 2,048 tokens takes over an hour")
+    if _number(top, "link_gb_s") < _MIN_LINK_GB_S:
+        raise ProfileError(f"link_gb_s must be above 0, and at least {_MIN_LINK_GB_S:f}")
     return Profile(
         costs=costs,
         kv_bytes_per_token=_count(top, "kv_bytes_per_token"),
         context_tokens=_count(top, "context_tokens"),
         link_gb_s=_number(top, "link_gb_s"),
         host_gib=_number(top, "host_gib"),
-        message_ms=_number(top, "message_ms"),
+        message_ms=_number(top, "message_ms", _MAX_MESSAGE_MS),
     )
 
 
@@ -127,11 +134,11 @@ def _object(value: object, what: str, keys: Sequence[str]) -> dict[str, Any]:
     return value
 
 
-def _number(values: dict[str, Any], key: str) -> float:
+def _number(values: dict[str, Any], key: str, most: float = _MAX_NUMBER) -> float:
     value = values[key]
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if not (is_number and 0 <= value <= sys.float_info.max):
-        raise ProfileError(f"{key} must be a finite number of at least 0, not {value!r:.40}")
+    if not (is_number and 0 <= value <= most):
+        raise ProfileError(f"{key} must be a finite number from 0 to {most:g}, not {value!r:.40}")
     return float(value)
 
 

@@ -74,8 +74,10 @@ def load(path, data):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         ("\ufeff" + TEXT).encode("utf-16-be"),
         f"---\n{TEXT}---\n",
+        TEXT.encode("cp1252"),
+        TEXT.encode("utf-16-le"),
     ],
-    ids=["plain", "bom", "utf-16 crlf", "utf-16-be", "markers"],
+    ids=["plain", "bom", "utf-16 crlf", "utf-16-be", "markers", "windows", "no bom"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     assert load(tmp_path / "c.yaml", data) == EXPECTED
@@ -119,13 +121,24 @@ def test_a_file_of_comments_sets_nothing(tmp_path):
         ),
         ("port: 1\n---\nport: 2", ":3: a second YAML document"),
         ("&a {<<: *a}", ": it is nested too deeply, or includes itself"),
-        ("name: café".encode("cp1252"), ": it is not plain text; save it as UTF-8"),
+        ("tenants: {a: &a {<<: *a}}", ": it is nested too deeply, or includes itself"),
+        (b"PK\x03\x04\x14\0", ": it is not plain text; save it as UTF-8"),
+        pytest.param("threads: " + "9" * 400, ":1: threads must have at most 40 digits", id="int"),
+        pytest.param("threads: " + "9" * 9000, ":1: threads must be a whole number", id="longer"),
+        pytest.param("max_wait_s: " + "9" * 400, ":1: max_wait_s must be a finite", id="float"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place_and_the_cause(tmp_path, data, message):
     with pytest.raises(SettingError) as caught:
         load(tmp_path / "c.yaml", data)
     assert str(caught.value).startswith(f"{tmp_path / 'c.yaml'}{message}")
+
+
+@pytest.mark.parametrize("first", ["{kv_share: 1}", "{}"])
+def test_merges_that_multiply_are_refused(tmp_path, first):
+    lines = [f"  a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' * 9}]}}" for n in range(1, 12)]
+    with pytest.raises(SettingError, match="aliases repeat over 200,000 values"):
+        load(tmp_path / "c.yaml", "\n".join(["tenants:", f"  a0: &a0 {first}", *lines]))
 
 
 def test_a_missing_file_is_named(tmp_path):
