@@ -10,7 +10,7 @@ docs/benchmarks.md describes the suites.
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -22,10 +22,10 @@ from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, summarize
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.run import simulate
+from scheduler_svc.sim.search import highest_rate
 from scheduler_svc.sim.settings import ClusterSettings
 
 MAX_TOKENS = 2048
-LEAST_SHARE_OF_GUESS = 0.05
 CONVERSATIONS = "AzureLLMInferenceTrace_conv.csv"
 
 
@@ -69,27 +69,6 @@ def run(label: str, rows: Sequence[TraceRow], without: str | None) -> Summary:
         flush=True,
     )
     return summary
-
-
-def highest_rate(passes: Callable[[float], bool], guess: float, precision: float) -> float:
-    """The highest rate that was seen to pass, with one at most `precision` times it that failed.
-
-    It is 0 if a far lower rate than the guess fails too.
-    """
-    low = high = guess
-    step = precision
-    if passes(guess):
-        while passes(high := low * step):
-            low, step = high, step**2
-    else:
-        while not passes(low := high / step):
-            if low < guess * LEAST_SHARE_OF_GUESS:
-                return 0.0
-            high, step = low, step**2
-    while high / low > precision * 1.001:
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if passes(middle) else (low, middle)
-    return low
 
 
 def goodput(arguments: argparse.Namespace, name: str) -> None:

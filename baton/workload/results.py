@@ -65,5 +65,8 @@ def record_lines(run: Run) -> Iterator[str]:
 
 
 def _contender(contender: Contender) -> dict[str, Any]:
-    curve = [{"rate_per_s": rate, "attainment": s.attainment} for rate, s in contender.curve]
+    curve = [
+        {"rate_per_s": rate, "attainment": s.attainment, "overload": s.overload}
+        for rate, s in contender.curve
+    ]
     return dataclasses.asdict(dataclasses.replace(contender, curve=())) | {"curve": curve}

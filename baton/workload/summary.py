@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -70,11 +70,20 @@ class Summary:
     gap_ms: Percentiles | None
     classes: list[ClassSummary]
     failures: list[Failure]
+    overload: str = ""  # why the cluster could not keep this rate up, if that is known
 
     def sustains(self, attainment: float) -> bool:
-        """Whether every class reached `attainment` and every request that can fit finished."""
-        lost = any(failure.outcome != TOO_LARGE for failure in self.failures)
-        return not lost and (self.attainment is None or self.attainment >= attainment - 1e-12)
+        """Whether it kept up, every class reached `attainment`, and all that can fit finished."""
+        if self.overload or any(failure.outcome != TOO_LARGE for failure in self.failures):
+            return False
+        return self.attainment is None or self.attainment >= attainment - 1e-12
+
+    def in_the_long_run(self) -> "Summary":
+        """Under lasting overload the queue grows without end, so targets count as missed."""
+        if not self.overload:
+            return self
+        classes = [replace(c, met=0, attainment=c.attainment and 0.0) for c in self.classes]
+        return replace(self, attainment=self.attainment and 0.0, classes=classes)
 
 
 def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Summary:

@@ -79,6 +79,11 @@ def problems(result: Result) -> list[str]:
         f"The first has index {failure.first_index}: {failure.first_detail}"
         for failure in result.summary.failures
     ]
+    if result.summary.overload:
+        failures.append(
+            f"The cluster cannot keep up {figure(result.summary.rate_per_s)} requests a second: "
+            f"{result.summary.overload}. Targets that were met would be missed in a longer run."
+        )
     return failures + result.warnings
 
 
@@ -105,7 +110,7 @@ def _policy_cells(contender: Contender) -> dict[str, str]:
         "policy": contender.policy,
         "goodput\na second": figure(contender.goodput_per_s),
         "GPUs\nprefill + decode": split if contender.gpus else _NONE,
-        "met\nworst class": percent(summary.attainment),
+        "met\nworst class": "overloaded" if summary.overload else percent(summary.attainment),
         "TTFT, ms\np50 / p90 / p99": _spread(summary.ttft_ms),
         "TPOT, ms\np50 / p90 / p99": _spread(summary.tpot_ms),
         "gap, ms\np99": figure(summary.gap_ms.p99 if summary.gap_ms else None),

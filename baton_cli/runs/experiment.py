@@ -1,26 +1,48 @@
 """The simulated runs that answer a user's question about one policy."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from baton.costs import StepCosts
 from baton.workload.results import Contender, Point
 from baton.workload.rows import TraceRow
 from baton.workload.shaping import at_rate
-from baton.workload.summary import arrival_rate, has_targets, summarize
+from baton.workload.summary import Summary, arrival_rate, summarize
 from baton.workload.tables import count, figure, percent
 from baton_cli.runs.inputs import renumber
 from baton_cli.runs.progress import note, progress
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.sim.capacity import least_work, overload
 from scheduler_svc.sim.run import simulate
-from scheduler_svc.sim.search import FleetSearch, RateSearch, Trial, work_s
+from scheduler_svc.sim.search import FleetSearch, Trial, highest_rate
 from scheduler_svc.sim.settings import ClusterSettings
 
 Answer = tuple[Trial, Contender]
 
-_FLATTERING = 2.0
+_FIRST_STEP = 1.4
+_PRECISION = 1.02
+_ROUGH_PRECISION = 1.25
 _USUAL_LOAD = 0.8  # of full batches, where targets often begin to be missed
+
+
+@dataclass
+class RunsAtRates:
+    """What a search for a rate has measured."""
+
+    measure: Callable[[float], Trial]
+    guess_per_s: float
+    attainment: float
+    summaries: dict[float, Summary] = field(default_factory=dict)  # by rate
+    best: Trial | None = None  # the last that passed or, while none has, the last
+
+    def passes(self, rate_per_s: float) -> bool:
+        trial = self.measure(rate_per_s)
+        self.summaries[rate_per_s] = trial.summary
+        passed = trial.summary.sustains(self.attainment)
+        if passed or not (self.best and self.best.summary.sustains(self.attainment)):
+            self.best = trial
+        return passed
 
 
 @dataclass(frozen=True)
@@ -39,37 +61,29 @@ class Experiment:
         return trial, self._contender(trial)
 
     def goodput(self) -> Answer:
-        search = self._rate_search(self.cluster.prefill, self.cluster.decode)
-        search.run()
-        assert search.best
-        passed, failed = search.passed_per_s, search.failed_per_s
+        runs = self._runs_at_rates(self.cluster.prefill, self.cluster.decode)
+        passed = highest_rate(runs.passes, runs.guess_per_s, _PRECISION, _FIRST_STEP)
+        assert runs.best
         goal = f"{percent(self.attainment)} of every class meet their targets"
         if not passed:
             finding = (
-                f"No goodput: not even at {figure(failed)} requests a second do {goal}. "
-                "The targets are too tight for this profile, or requests do not fit."
-            )
-        elif failed == math.inf:
-            finding = (
-                f"Goodput is over {figure(passed)} requests a second: the trace is too short to "
-                "overload this cluster. Use more requests or tighter targets."
+                f"No goodput: not even at {figure(min(runs.summaries))} requests a second do "
+                f"{goal}. The targets are too tight for this profile, or requests do not fit."
             )
         else:
-            finding = f"Goodput is {figure(passed)} requests a second, the most at which {goal}."
-            if passed > _FLATTERING * (served := search.best.summary.requests_per_s):
-                finding += (
-                    f" But only {figure(served)} a second finished, so much of the work was done "
-                    "after the last arrival. A longer trace may give a lower figure."
-                )
-        return search.best, replace(
-            self._contender(search.best),
-            curve=search.curve,
+            finding = (
+                f"Goodput is {figure(passed)} requests a second, the most at which the cluster "
+                f"keeps up and {goal}."
+            )
+        return runs.best, replace(
+            self._contender(runs.best),
+            curve=_curve(runs.summaries),
             goodput_per_s=passed or None,
             finding=finding,
         )
 
     def fewest_gpus(self, most: int) -> Answer:
-        prefill_s, decode_s = work_s(self.rows, self.costs)
+        prefill_s, decode_s, _ = least_work(self.rows, self.cluster, self.costs)
         search = FleetSearch(
             lambda prefill, decode: self._measure(self.rows, prefill, decode),
             prefill_share=prefill_s / (prefill_s + decode_s),
@@ -81,32 +95,30 @@ class Experiment:
         trial = search.run(math.ceil((prefill_s + decode_s) / (span_s + 1) / _USUAL_LOAD))
         goal = f"{percent(self.attainment)} of every class to meet their targets"
         if not trial.summary.sustains(self.attainment):
-            finding = f"Even {most} GPUs (--max-gpus) are too few for {goal}."
+            finding = f"Even {most} GPUs (--max-gpus) are too few to keep up, and for {goal}."
             return trial, replace(self._contender(trial), finding=finding)
         gpus = trial.prefill + trial.decode
         split = f"{trial.prefill} prefill and {trial.decode} decode"
         finding = f"It takes {count(gpus, 'GPU')}, {split}, for {goal}."
         return trial, replace(self._contender(trial), gpus=gpus, finding=finding)
 
-    def curve(self, trial: Trial, runs: int) -> list[Point]:
+    def curve(self, trial: Trial, extra_runs: int) -> list[Point]:
         """The trial, and more runs of its cluster around the rate at which it is full."""
-        rate = arrival_rate([row.arrival_s for row in self.rows])
-        if rate is None or not runs:
+        rate = trial.summary.rate_per_s
+        if rate is None or not extra_runs:
             return []
-        search = self._rate_search(trial.prefill, trial.decode)
-        if has_targets(self.rows):
-            search.sketch(runs)
-            points = search.curve
-        else:
-            rates = [search.guess_per_s * 1.5 * (step + 1) / runs for step in range(runs)]
-            points = [Point(each, search.measure(each).summary) for each in rates]
-        return sorted([Point(rate, trial.summary), *points], key=lambda point: point.rate_per_s)
+        runs = self._runs_at_rates(trial.prefill, trial.decode)
+        highest_rate(runs.passes, runs.guess_per_s, _ROUGH_PRECISION, _FIRST_STEP, extra_runs)
+        for done in range(len(runs.summaries), extra_runs):
+            lowest, highest = min(runs.summaries), max(runs.summaries)
+            runs.passes(lowest / _FIRST_STEP if done % 2 else highest * _FIRST_STEP)
+        return _curve(runs.summaries | {rate: trial.summary})
 
-    def _rate_search(self, prefill: int, decode: int) -> RateSearch:
-        full_per_s = len(self.rows) * max(1, prefill + decode) / sum(work_s(self.rows, self.costs))
-        return RateSearch(
+    def _runs_at_rates(self, prefill: int, decode: int) -> RunsAtRates:
+        work_s = least_work(self.rows, self.cluster, self.costs).mixed_s
+        return RunsAtRates(
             lambda rate: self._measure(at_rate(self.rows, rate), prefill, decode),
-            guess_per_s=full_per_s * _USUAL_LOAD,
+            guess_per_s=_USUAL_LOAD * len(self.rows) * max(1, prefill + decode) / work_s,
             attainment=self.attainment,
         )
 
@@ -118,11 +130,24 @@ class Experiment:
         with progress(label, len(rows)) as advance:
             run = simulate(rows, cluster, self.core, advance)
         renumber(run, self.skipped)
-        summary = summarize(rows, run, self.by_tenant)
+        summary = replace(
+            summarize(rows, run, self.by_tenant),
+            overload=overload(rows, run, cluster, self.costs, self.core.lending),
+        )
         if self.verbose:
-            met = summary.attainment
-            note(f"{label}: {'done' if met is None else percent(met) + ' of the worst class met'}")
+            note(f"{label}: {_verdict(summary)}")
         return Trial(rows, prefill, decode, run, summary)
 
     def _contender(self, trial: Trial) -> Contender:
         return Contender(self.core.policy, trial.summary, trial.prefill, trial.decode)
+
+
+def _curve(summaries: dict[float, Summary]) -> list[Point]:
+    return [Point(rate, summaries[rate].in_the_long_run()) for rate in sorted(summaries)]
+
+
+def _verdict(summary: Summary) -> str:
+    if summary.overload:
+        return "it cannot keep up"
+    met = summary.attainment
+    return "done" if met is None else f"{percent(met)} of the worst class met"

@@ -3,21 +3,15 @@
 Both searches take it that more load, or fewer GPUs, never helps.
 """
 
-import bisect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from baton.costs import StepCosts
-from baton.workload.results import Point
 from baton.workload.rows import Run, TraceRow
 from baton.workload.summary import Summary
 
-# Rates are tried from this many times below the first guess to as many times above it.
-_RANGE = 64.0
-_FIRST_STEP = 1.4
-_PRECISION = 1.02
-_ROUGH_PRECISION = 1.25
+_LEAST_OF_GUESS = 0.05
+_MOST_OF_GUESS = 1000
 
 
 @dataclass(frozen=True)
@@ -29,67 +23,31 @@ class Trial:
     summary: Summary
 
 
-def work_s(rows: Sequence[TraceRow], costs: StepCosts) -> tuple[float, float]:
-    """GPU time for all prefill and all decode, in full batches and with no cache."""
-    token_ms = max(costs.compute_token_ms, costs.memory_token_ms)
-    fixed_ms = max(costs.compute_ms, costs.memory_ms)
-    prefill_ms = decode_ms = 0.0
-    for row in rows:
-        prompt, answer = row.input_length, min(row.output_length, row.max_tokens or math.inf)
-        prefill_ms += prompt * (token_ms + fixed_ms / 2048 + costs.pair_ms * prompt / 2)
-        context_ms = costs.context_token_ms * (prompt + answer / 2)
-        decode_ms += answer * (token_ms + fixed_ms / 256 + costs.decode_ms + context_ms)
-    return prefill_ms / 1e3, decode_ms / 1e3
+def highest_rate(
+    passes: Callable[[float], bool],
+    guess_per_s: float,
+    precision: float,
+    first_step: float | None = None,
+    max_runs: int = 64,
+) -> float:
+    """The highest rate that was seen to pass, with one at most `precision` times it that failed.
 
-
-@dataclass
-class RateSearch:
-    """Closes in on the highest rate at which every class reaches `attainment`."""
-
-    measure: Callable[[float], Trial]
-    guess_per_s: float
-    attainment: float
-    curve: list[Point] = field(default_factory=list)
-    passed_per_s: float = 0.0
-    failed_per_s: float = math.inf
-    best: Trial | None = None  # at `passed_per_s` or, while none has passed, at `failed_per_s`
-
-    def run(self) -> None:
-        while rate := self._next_rate(_PRECISION):
-            self._try(rate)
-
-    def sketch(self, runs: int) -> None:
-        """Finds that rate roughly, and spends the other runs on both sides of it."""
-        while len(self.curve) < runs:
-            rate = self._next_rate(_ROUGH_PRECISION)
-            if rate is None:
-                lowest, highest = self.curve[0].rate_per_s, self.curve[-1].rate_per_s
-                rate = highest * _FIRST_STEP if len(self.curve) % 2 else lowest / _FIRST_STEP
-            self._try(rate)
-
-    def _try(self, rate: float) -> None:
-        trial = self.measure(rate)
-        bisect.insort(self.curve, Point(rate, trial.summary), key=lambda point: point.rate_per_s)
-        if not self.passed_per_s < rate < self.failed_per_s:
-            return
-        if trial.summary.sustains(self.attainment):
-            self.passed_per_s, self.best = rate, trial
-        else:
-            self.failed_per_s = rate
-            self.best = self.best if self.passed_per_s else trial
-
-    def _next_rate(self, precision: float) -> float | None:
-        low, high = self.passed_per_s, self.failed_per_s
-        if not self.curve:
-            return self.guess_per_s
+    Steps away from the guess grow until the outcome changes, and then the gap is bisected. A rough
+    guess deserves a larger `first_step`. The result is 0 if rates far below the guess fail too.
+    """
+    low, high = 0.0, math.inf
+    rate, step = guess_per_s, first_step or precision
+    for _ in range(max_runs):
+        low, high = (rate, high) if passes(rate) else (low, rate)
         if low and high < math.inf:
-            return math.sqrt(low * high) if high / low > precision else None
-        step = _FIRST_STEP ** len(self.curve)
-        if low:
-            most = self.guess_per_s * _RANGE
-            return min(low * step, most) if low < most else None
-        least = self.guess_per_s / _RANGE
-        return max(high / step, least) if high > least else None
+            if high / low <= precision * 1.001:
+                break
+            rate = (low * high) ** 0.5
+        elif _LEAST_OF_GUESS <= rate / guess_per_s <= _MOST_OF_GUESS:
+            rate, step = rate * step if low else rate / step, step**2
+        else:
+            break
+    return low
 
 
 @dataclass

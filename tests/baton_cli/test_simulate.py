@@ -84,9 +84,36 @@ def test_goodput_is_where_a_priority_begins_to_miss_its_targets(steady, tmp_path
     assert run("--rate", goodput)["attainment"] >= 0.9 > run("--rate", goodput * 1.05)["attainment"]
 
 
-def test_a_goodput_that_only_a_short_trace_allows_is_called_out(steady):
-    out = baton("simulate", "--trace", steady, "--ttft-slo-ms", 300, "--goodput").out
-    assert "much of the work was done after the last arrival" in out
+LOOSE = ("--ttft-slo-ms", 60_000, "--prefill", 1, "--decode", 1, "--no-lending")
+
+
+def test_loose_targets_give_no_goodput_beyond_what_the_cluster_keeps_up(steady):
+    found = baton("simulate", "--trace", steady, *LOOSE, "--goodput", "--json").json()
+    assert found["goodput_per_s"] == pytest.approx(1 / PROMPT_S, rel=0.03)
+
+
+def test_a_rate_that_the_cluster_cannot_keep_up_is_not_plotted_as_met(steady, tmp_path):
+    flags = ("--rate", 100, "--report", tmp_path / "page.html", "--json")
+    done = baton("simulate", "--trace", steady, *LOOSE, *flags)
+    met = {p["rate_per_s"]: p["attainment"] for p in done.json()["policies"][0]["curve"]}
+    assert met == {rate: float(rate < 1 / PROMPT_S) for rate in met}
+    assert (len(met), set(met.values())) == (6, {0, 1})
+    for text in (done.err, (tmp_path / "page.html").read_text()):
+        assert "cannot keep up 100 requests a second" in text
+
+
+def test_loose_targets_do_not_make_too_few_gpus_enough(steady):
+    flags = ("--rate", 2.6 / PROMPT_S, "--fewest-gpus")
+    assert "4 GPUs, 3 prefill" in baton("simulate", "--trace", steady, *LOOSE, *flags).out
+
+
+def test_a_queue_that_grows_behind_a_quota_is_overload(tmp_path):
+    rows = [{"timestamp": 100 * n, "output_length": 50, "max_tokens": 50} for n in range(12)]
+    trace = write_trace(tmp_path / "trace.jsonl", *(row | {"tenant": "a"} for row in rows))
+    (tmp_path / "baton.yaml").write_text("tenants: {a: {kv_quota_tokens: 200}}")
+    flags = ("simulate", "--trace", trace, "--json")
+    assert baton(*flags).json()["overload"] == ""
+    assert "still queued" in baton(*flags, "--config", tmp_path / "baton.yaml").json()["overload"]
 
 
 def test_the_fewest_gpus_keep_up_with_the_prompts(steady):

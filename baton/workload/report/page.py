@@ -61,6 +61,8 @@ def _rate_section(result: Result) -> str:
     caption = "Each dot is a simulated run of the same requests. The upright line is this run."
     if result.summary.attainment is None:
         caption += " There are no targets to attain: give --ttft-slo-ms or --tpot-slo-ms."
+    else:
+        caption += " A rate that the cluster cannot keep up counts as 0% met."
     return _section("Attainment against rate", caption, rate_charts(result))
 
 

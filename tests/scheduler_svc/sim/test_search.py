@@ -4,7 +4,7 @@ import pytest
 
 from baton.workload.rows import RequestRecord, Run, TraceRow
 from baton.workload.summary import summarize
-from scheduler_svc.sim.search import FleetSearch, RateSearch, Trial
+from scheduler_svc.sim.search import FleetSearch, Trial, highest_rate
 
 ROWS = [TraceRow(0, 1, 1, ttft_slo_ms=1000)] * 20
 
@@ -15,30 +15,28 @@ def trial(load, prefill=1, decode=1):
     return Trial(ROWS, prefill, decode, Run(records), summarize(ROWS, Run(records)))
 
 
-def rate_search(goodput):
-    return RateSearch(lambda rate: trial(rate / goodput), guess_per_s=10, attainment=0.9)
+def search(goodput, **options):
+    tried = []
+    found = highest_rate(lambda rate: tried.append(rate) or rate <= goodput, 10, 1.02, **options)
+    return found, tried
 
 
-@pytest.mark.parametrize("goodput", [0.3, 9, 14.5, 400])
-def test_goodput_is_found_within_two_percent_from_any_guess(goodput):
-    search = rate_search(goodput)
-    search.run()
-    assert goodput / 1.02 <= search.passed_per_s <= goodput
-    assert search.best.summary.attainment >= 0.9
-    assert len(search.curve) <= 12
+@pytest.mark.parametrize("first_step", [None, 1.4])
+@pytest.mark.parametrize("goodput", [0.6, 9, 14.5, 400])
+def test_goodput_is_found_within_two_percent_from_any_guess(goodput, first_step):
+    found, tried = search(goodput, first_step=first_step)
+    assert goodput / 1.021 <= found <= goodput
+    assert found in tried and len(tried) <= 17
 
 
-@pytest.mark.parametrize(("goodput", "bounds"), [(1e-9, (0, 10 / 64)), (1e9, (640, math.inf))])
-def test_the_search_ends_when_every_rate_fails_or_passes(goodput, bounds):
-    search = rate_search(goodput)
-    search.run()
-    assert (search.passed_per_s, search.failed_per_s) == bounds
+def test_a_good_guess_costs_two_runs():
+    assert search(10.1) == (10, [10, 10.2])
 
 
-def test_a_sketch_spends_its_runs_on_both_sides_of_the_goodput():
-    search = rate_search(12)
-    search.sketch(5)
-    assert [round(point.rate_per_s) for point in search.curve] == [7, 10, 12, 14, 20]
+def test_the_search_ends_when_every_rate_fails_or_passes_or_its_runs_are_spent():
+    assert search(0)[0] == 0
+    assert 10_000 < search(math.inf)[0] < math.inf
+    assert len(search(400, max_runs=3)[1]) == 3
 
 
 def fleet_search(prefill_needed, decode_needed, most=64):
