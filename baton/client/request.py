@@ -109,10 +109,12 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
         return {name: fields.pop(name) for name in names if name in fields}
 
     timeout_ms = _timeout_ms(fields.pop("timeout_s", None))
-    envelope = take(_START_FIELDS)
+    start_fields = take(_START_FIELDS)
     sampling = build_message(common_pb2.Sampling, **take(_SAMPLING_FIELDS))
     request = build_message(scheduler_pb2.GenerateRequest, sampling=sampling, **fields)
-    return build_message(scheduler_pb2.Start, request=request, timeout_ms=timeout_ms, **envelope)
+    return build_message(
+        scheduler_pb2.Start, request=request, timeout_ms=timeout_ms, **start_fields
+    )
 
 
 def build_message(kind: type[M], **fields: Any) -> M:

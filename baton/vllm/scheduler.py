@@ -1,6 +1,6 @@
-"""vLLM's scheduler, which starts a request only with Baton's leave and preempts when told to.
+"""vLLM's scheduler, which starts a request only once Baton admits it, and preempts when told to.
 
-A request without leave is held: vLLM knows it and counts it as waiting, but it is in none of
+Until then a request is held: vLLM knows it and counts it as waiting, but it is in none of
 vLLM's queues. Everything else, such as batching and the KV cache, stays vLLM's own.
 """
 
@@ -17,26 +17,26 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from baton.vllm import describing, labels
-from baton.vllm.agent import Agent
-from baton.vllm.network import Network
+from baton.vllm import messages, xargs
+from baton.vllm.admission import AdmissionController
+from baton.vllm.connection import SchedulerConnection
 from baton.vllm.settings import read_settings
 
 log = logging.getLogger(__name__)
 
-_CUT_SHORT = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+_ABORTED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
 
 
 class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its base is Any
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         _log_through_vllm()
         self._settings = read_settings(os.environ, vllm_config.additional_config)
-        describing.check_tested(vllm.__version__, vllm_config, self._settings)
+        messages.check_tested(vllm.__version__, vllm_config, self._settings)
         self._held: set[Request] = set()
-        self._complaints: set[str] = set()
+        self._logged_errors: set[str] = set()
         super().__init__(vllm_config, *args, **kwargs)
-        self.network = Network(self._settings, describing.hello(self, self._settings))
-        self._agent = Agent(self, self.network, self._settings)
+        self.network = SchedulerConnection(self._settings, messages.hello(self, self._settings))
+        self._admission = AdmissionController(self, self.network, self._settings)
 
     # What vLLM calls.
 
@@ -46,37 +46,37 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         # A session of streamed input keeps its KV between turns, and its prompt grows.
         if not is_new or request.resumable:
             return
-        announcement = describing.announcement(request, self.max_model_len, self._settings.tenant)
+        announcement = messages.announcement(request, self.max_model_len, self._settings.tenant)
         if self.cache_config.enable_prefix_caching:
-            announcement.block_hashes.extend(describing.shared_blocks(self, request))
+            announcement.block_hashes.extend(messages.shared_blocks(self, request))
         try:
             sampling = request.sampling_params
-            announcement.MergeFrom(labels.from_xargs(sampling and sampling.extra_args))
-        except labels.LabelError as error:
+            announcement.MergeFrom(xargs.from_xargs(sampling and sampling.extra_args))
+        except xargs.XargsError as error:
             if not self._settings.observe:
                 self._refuse(request, str(error))
                 return
-            if str(error) not in self._complaints:
-                self._complaints.add(str(error))
+            if str(error) not in self._logged_errors:
+                self._logged_errors.add(str(error))
                 log.warning("outside observe mode a request would be refused: %s", error)
-        self._agent.add(request, announcement)
+        self._admission.add(request, announcement)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         only_held = bool(self._held) and not any(super().get_request_counts())
-        self._agent.before_step(only_held=only_held)
+        self._admission.before_step(only_held=only_held)
         output = super().schedule(*args, **kwargs)
         for request_id in output.preempted_req_ids or ():
-            self._agent.preempted(request_id)
-        self._agent.after_step()
+            self._admission.preempted(request_id)
+        self._admission.after_step()
         return output
 
     def get_request_counts(self) -> tuple[int, int]:
-        """Held requests keep the engine stepping, or it would sleep through their leave."""
+        """Held requests keep the engine stepping, or it would sleep through their admission."""
         running, waiting = super().get_request_counts()
         return running, waiting + len(self._held)
 
     def shutdown(self) -> None:
-        self._agent.close()
+        self._admission.close()
         super().shutdown()
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
@@ -87,7 +87,7 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         """Every request ends here, however it ends."""
         self._held.discard(request)
-        self._agent.end(request.request_id, finished=request.status not in _CUT_SHORT)
+        self._admission.end(request.request_id, finished=request.status not in _ABORTED)
         return super()._free_request(request, *args, **kwargs)
 
     def _refuse(self, request: Request, message: str) -> None:
@@ -96,7 +96,7 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         error = vllm.outputs.RequestError(code="validation_error", message=message)
         self.grammar_compile_error_reqs[request.request_id] = error
 
-    # What the agent calls.
+    # What the admission controller calls.
 
     def has_started(self, request: Request) -> bool:
         return bool(request.status == RequestStatus.RUNNING or self._holds_kv_blocks(request))

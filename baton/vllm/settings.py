@@ -12,7 +12,7 @@ from baton.config import parse_text, without_none
 from baton.keys import rotating_key, secret_option
 from baton.security import TlsSettings
 from baton.settings import SettingError, option
-from baton.vllm.labels import MAX_NAME_CHARS, is_name
+from baton.vllm.xargs import MAX_NAME_CHARS, is_name
 from baton.worker.link import Target
 
 

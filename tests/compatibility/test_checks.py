@@ -26,7 +26,7 @@ def edited(release, tmp_path):
 def test_a_removed_name_argument_or_member_is_caught(release, edited):
     tree = edited(
         ("baton/profile.py", "def save_profile(", "def write_profile("),
-        ("baton/client/sync.py", "def wait_ready(", "def wait("),
+        ("baton/client/base.py", "def wait_ready(", "def wait("),
         ("baton/vllm/scheduler.py", "class BatonScheduler", "class Scheduler"),
         ("prefill_worker/__init__.py", "def serve(settings", "def serve(options"),
         ("scheduler_svc/core/request.py", "    tenant: str", "    owner: str"),

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from baton.v1 import worker_pb2 as pb
-from baton.vllm.agent import Agent
+from baton.vllm.admission import AdmissionController
 
 
 @dataclass(eq=False)
@@ -24,13 +24,13 @@ class Request:
 class SmallEngine:
     def __init__(self, network, settings, slots):
         self.network, self.slots = network, slots
-        self.agent = Agent(self, network, settings)
+        self.admission = AdmissionController(self, network, settings)
         self.running, self.waiting, self.held = [], [], set()
 
     def add(self, name, max_tokens=10**6, **fields) -> Request:
         request = Request(name, max_tokens)
         self.waiting.append(request)
-        self.agent.add(request, pb.OwnRequest(request_id=name, prompt_tokens=10, **fields))
+        self.admission.add(request, pb.OwnRequest(request_id=name, prompt_tokens=10, **fields))
         return request
 
     def step(self):
@@ -38,11 +38,11 @@ class SmallEngine:
             request.num_output_tokens += 1
             if request.done:
                 self.running.remove(request)
-                self.agent.end(request.request_id, finished=True)
-        self.agent.before_step(only_held=bool(self.held) and not (self.running or self.waiting))
+                self.admission.end(request.request_id, finished=True)
+        self.admission.before_step(only_held=bool(self.held) and not (self.running or self.waiting))
         while self.waiting and len(self.running) < self.slots:
             self.running.append(self.waiting.pop(0))
-        self.agent.after_step()
+        self.admission.after_step()
 
     def has_started(self, request):
         return request in self.running

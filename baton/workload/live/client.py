@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Unpack
 
 from baton.client import Answer, AsyncClient, RequestOptions, Tls
-from baton.client.exchange import Exchange
+from baton.client.multiplexer import DEADLINE_GRACE_S
 from baton.client.request import Prompt, build_start
-from baton.client.session import DEADLINE_GRACE_S
+from baton.client.state import RequestState
 
 
 class CountingClient(AsyncClient):
@@ -34,19 +34,19 @@ class CountingClient(AsyncClient):
         ended = asyncio.Event()
 
         def wake() -> None:
-            on_progress(len(exchange.token_ids))
-            if exchange.outcome is not None:
+            on_progress(len(state.token_ids))
+            if state.outcome is not None:
                 ended.set()
 
-        exchange = Exchange(build_start(prompt, options), time.monotonic(), wake)
-        self._session.submit(exchange)
+        state = RequestState(build_start(prompt, options), time.monotonic(), wake)
+        self._multiplexer.submit(state)
         timeout_s = options.get("timeout_s")
         try:
             async with asyncio.timeout(timeout_s and timeout_s + DEADLINE_GRACE_S):
                 await ended.wait()
         except TimeoutError:
-            self._session.expire(exchange)
+            self._multiplexer.expire(state)
         finally:
-            self._session.cancel(exchange)
-            exchange.wake = lambda: None  # or the cycle keeps the prompt until a collection
-        return exchange.result()
+            self._multiplexer.cancel(state)
+            state.wake = lambda: None  # or the cycle keeps the prompt until a collection
+        return state.result()

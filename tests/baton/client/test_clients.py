@@ -2,6 +2,10 @@
 
 import asyncio
 import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from grpc import StatusCode
@@ -268,3 +272,32 @@ async def test_waiting_for_a_model_ends_when_it_is_ready_or_says_why_not(connect
     await call(client.wait_ready, "alias")
     error = await failure(client.wait_ready, "loading", timeout_s=0.1)
     assert error.message == "not ready after 0.1 s: the workers of 'loading' have not joined"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(180)
+def test_a_type_checker_sees_each_clients_own_signatures():
+    program = """
+from typing import assert_type
+from baton.client import AsyncClient, AsyncStream, Client, Stream
+async def use(blocking: Client, waiting: AsyncClient) -> None:
+    assert_type(blocking.is_ready(timeout_s=1), bool)
+    assert_type(await waiting.is_ready(), bool)
+    assert_type(blocking.generate("a"), Stream)
+    assert_type(waiting.generate("a"), AsyncStream)
+    blocking.set_priority("a", "high")  # type: ignore[arg-type]
+    await waiting.cancel("a", "tenant")  # type: ignore[call-arg]
+"""
+    check = [sys.executable, "-m", "mypy", "--config-file=", "--strict", "--follow-imports=silent"]
+    done = subprocess.run([*check, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_docs_give_each_calls_real_signature():
+    page = (Path(__file__).parents[3] / "docs/client.md").read_text()
+    rows = re.findall(r"^\| `(\w+)(\(.*\))` \|", page.partition("## Other calls")[2], re.M)
+    assert len(rows) == 8
+    for name, documented in rows:
+        _, *parameters = inspect.signature(getattr(Client, name)).parameters.values()
+        real = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        assert documented == str(real).replace("'", '"')

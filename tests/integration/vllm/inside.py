@@ -145,7 +145,7 @@ def test_an_urgent_request_takes_kv_and_its_victims_survive(start, cluster, mode
     cluster.wait_idle(model)
 
 
-def test_what_vllm_preempts_by_itself_waits_for_new_leave(start, cluster, model):
+def test_what_vllm_preempts_by_itself_waits_to_be_admitted_again(start, cluster, model):
     replica = start(kv_blocks=80, baton={"kv_overcommit": 50}, step_ms=0)
     answers = [replica.submit(f"r-{index}", 200, 300) for index in range(5)]
     assert_right(replica, *answers)
@@ -277,7 +277,7 @@ def test_a_request_whose_kv_is_being_loaded_yields_once_it_has_arrived(start, cl
     remote = replica.submit("remote", 40, 600, priority=10)
     wait_until(lambda: remote.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
     urgent = replica.submit("urgent", 40, 2)
-    wait_until(lambda: scheduler._agent._owing)
+    wait_until(lambda: scheduler._admission._evicting)
     assert not urgent.token_ids
     loading.done = True
     wait_until(lambda: urgent.finish_reason)

@@ -12,7 +12,7 @@ _MAX_HEADER_CHARS = 512
 _PREFIX = "baton_"
 
 
-class LabelError(ValueError):
+class XargsError(ValueError):
     """The message is for the client. It quotes nothing that the client sent."""
 
 
@@ -21,25 +21,25 @@ def is_name(text: str) -> bool:
 
 
 def from_xargs(xargs: Mapping[str, object] | None) -> pb.OwnRequest:
-    """Keys without the prefix belong to others. Raises LabelError."""
-    labels = pb.OwnRequest()
+    """Keys without the prefix belong to others. Raises XargsError."""
+    fields = pb.OwnRequest()
     for key, value in (xargs or {}).items():
         if key == "baton_tenant":
             if not (isinstance(value, str | int) and is_name(str(value))):
                 limit = f"text of at most {MAX_NAME_CHARS} printable characters"
-                raise LabelError(f"vllm_xargs.{key} must be {limit}")
-            labels.tenant = str(value)
+                raise XargsError(f"vllm_xargs.{key} must be {limit}")
+            fields.tenant = str(value)
         elif key in ("baton_ttft_slo_ms", "baton_tpot_slo_ms"):
-            setattr(labels, key.removeprefix(_PREFIX), _duration_ms(key, value))
+            setattr(fields, key.removeprefix(_PREFIX), _duration_ms(key, value))
         elif key in ("baton_traceparent", "baton_tracestate"):
-            setattr(labels, key.removeprefix(_PREFIX), trace_header(xargs, key))
+            setattr(fields, key.removeprefix(_PREFIX), trace_header(xargs, key))
         elif key.startswith(_PREFIX):
-            raise LabelError(
+            raise XargsError(
                 f"vllm_xargs has an unknown key that begins with {_PREFIX}; the keys are "
                 "baton_tenant, baton_ttft_slo_ms, baton_tpot_slo_ms, baton_traceparent and "
                 "baton_tracestate"
             )
-    return labels
+    return fields
 
 
 def trace_header(headers: Mapping[str, object] | None, name: str) -> str:
@@ -62,5 +62,5 @@ def _duration_ms(key: str, value: object) -> float:
     except (ValueError, OverflowError):
         duration_ms = nan
     if not 0 <= duration_ms <= MAX_DURATION_MS:
-        raise LabelError(f"vllm_xargs.{key} must be a number from 0 to {MAX_DURATION_MS:,}")
+        raise XargsError(f"vllm_xargs.{key} must be a number from 0 to {MAX_DURATION_MS:,}")
     return duration_ms

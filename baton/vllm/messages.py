@@ -12,7 +12,7 @@ from typing import Any
 from baton.errors import StartupError
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from baton.vllm import labels
+from baton.vllm import xargs
 from baton.vllm.settings import PluginSettings
 from baton.worker.identity import identity
 
@@ -51,7 +51,7 @@ def hello(scheduler: Any, settings: PluginSettings) -> pb.Hello:
         name += f"-{config.parallel_config.data_parallel_index}"  # the ranks share their settings
     blocks, block_tokens = _kv_blocks(scheduler)
     weights = repr((model.model, model.revision, model.dtype, model.quantization, block_tokens))
-    greeting = pb.Hello(
+    message = pb.Hello(
         model=pb.ModelInfo(
             name=settings.served_model_name or model.served_model_name,
             weights=f"vllm-{hashlib.sha256(weights.encode()).hexdigest()[:16]}",
@@ -66,8 +66,8 @@ def hello(scheduler: Any, settings: PluginSettings) -> pb.Hello:
         ),
         abilities=pb.Abilities(self_paced=True, no_tokens=True),
     )
-    greeting.MergeFrom(identity(name, common_pb2.ROLE_MIXED, None))
-    return greeting
+    message.MergeFrom(identity(name, common_pb2.ROLE_MIXED, None))
+    return message
 
 
 def announcement(request: Any, context_tokens: int, tenant: str) -> pb.OwnRequest:
@@ -76,14 +76,14 @@ def announcement(request: Any, context_tokens: int, tenant: str) -> pb.OwnReques
     # With no max_tokens from the client, vLLM fills in the rest of the context.
     is_open = request.num_prompt_tokens + request.max_tokens >= context_tokens
     return pb.OwnRequest(
-        request_id=labels.public_id(request.request_id),
+        request_id=xargs.public_id(request.request_id),
         tenant=tenant,
         priority=min(max(request.priority, -_INT32_MAX - 1), _INT32_MAX),
         prompt_tokens=max(request.num_prompt_tokens, 1),
         max_tokens=0 if is_open else request.max_tokens,
         ignore_eos=bool(sampling and sampling.ignore_eos),
-        traceparent=labels.trace_header(request.trace_headers, "traceparent"),
-        tracestate=labels.trace_header(request.trace_headers, "tracestate"),
+        traceparent=xargs.trace_header(request.trace_headers, "traceparent"),
+        tracestate=xargs.trace_header(request.trace_headers, "tracestate"),
     )
 
 

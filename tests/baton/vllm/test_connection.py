@@ -1,4 +1,4 @@
-"""The plug-in's agent and network thread, with a real scheduler over mutual TLS."""
+"""The plug-in's admission and network thread, with a real scheduler over mutual TLS."""
 
 import subprocess
 import sys
@@ -10,7 +10,7 @@ import pytest
 from baton.client import Client
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from baton.vllm import network
+from baton.vllm import connection
 from baton.vllm.settings import read_settings
 from baton.worker.identity import identity
 from tests.support.cluster import Cluster, wait_until
@@ -56,7 +56,9 @@ def start(secured, tmp_path):
         )
         hello.model.block_tokens = 16
         hello.MergeFrom(identity(name, common_pb2.ROLE_MIXED, None))
-        engines.append(SmallEngine(network.Network(settings, hello), settings, slots=1))
+        engines.append(
+            SmallEngine(connection.SchedulerConnection(settings, hello), settings, slots=1)
+        )
         engines[-1].name = name
         if key == WORKER:
             wait_until(lambda: engines[-1].network.epoch)
@@ -64,7 +66,7 @@ def start(secured, tmp_path):
 
     yield start
     for engine in engines:
-        engine.agent.close()
+        engine.admission.close()
 
 
 def run_until(engine, condition):
@@ -108,7 +110,7 @@ def test_a_frozen_scheduler_strands_nothing_and_takes_over_again(start, cluster)
 def test_a_refused_worker_runs_alone_and_joins_once_its_key_is_mended(
     start, cluster, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(network, "RETRY_REFUSED_S", 0.2)
+    monkeypatch.setattr(connection, "RETRY_REFUSED_S", 0.2)
     engine = start(key="sk-wrong")
     wait_until(lambda: "UNAUTHENTICATED" in caplog.text)
     request = engine.add("a", max_tokens=2)
@@ -131,6 +133,6 @@ def test_a_drained_engine_goes_on_by_itself(start, cluster):
 def test_the_plug_in_imports_only_what_vllm_requires_too():
     heavy = "{'numpy', 'torch', 'tokenizers', 'typer', 'aiohttp', 'scheduler_svc', 'vllm'}"
     program = (
-        f"import sys, baton.vllm.agent, baton.vllm.describing; print({heavy} & {{*sys.modules}})"
+        f"import sys, baton.vllm.admission, baton.vllm.messages; print({heavy} & {{*sys.modules}})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -1,6 +1,7 @@
-"""Speaks for an engine's own requests: announces them, obeys the orders, and reports the news.
+"""Announces an engine's own requests, applies the scheduler's orders, and reports progress.
 
-It runs on the engine's thread, and never blocks a step that has work.
+A request is admitted from the scheduler's `run` order until it stops. Otherwise it is held.
+This runs on the engine's thread, and never blocks a step that has work.
 """
 
 import logging
@@ -12,19 +13,19 @@ from typing import Protocol
 
 from baton.protocol import MAX_DURATION_MS
 from baton.v1 import worker_pb2 as pb
-from baton.vllm.network import Epoch, Network
+from baton.vllm.connection import Epoch, SchedulerConnection
 from baton.vllm.settings import PluginSettings
 
 log = logging.getLogger(__name__)
 
-COUNT_EVERY_S = 0.05
+COUNT_INTERVAL_S = 0.05
 MAX_ANNOUNCED = 1000  # in one report
 _MAX_HASHES = 2**17  # the same, but for those of its last request
 # A message costs more than all else here. So an arrival this soon after another gets no report of
 # its own, and goes with the next step's.
 _BURST_S = 0.025
 # An engine whose requests are all held goes round its loop with nothing to do. This slows it down.
-_NAP_S = 0.002
+_IDLE_WAIT_S = 0.002
 
 
 class Request(Protocol):
@@ -38,7 +39,7 @@ class Request(Protocol):
 
 
 class Engine(Protocol):
-    """What the agent can do to an engine. An observer does none of it."""
+    """What the controller can do to an engine. An observer does none of it."""
 
     def has_started(self, request: Request) -> bool:
         """Whether it runs, or has KV for some other reason."""
@@ -54,20 +55,22 @@ class Engine(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class _Own:
+class _RequestState:
     handle: int
     request: Request
     announcement: pb.OwnRequest
     counted: int = 0  # the tokens of its answer that the scheduler knows of
 
 
-class Agent:
-    def __init__(self, engine: Engine, network: Network, settings: PluginSettings) -> None:
-        self._engine, self._network, self._settings = engine, network, settings
+class AdmissionController:
+    def __init__(
+        self, engine: Engine, connection: SchedulerConnection, settings: PluginSettings
+    ) -> None:
+        self._engine, self._connection, self._settings = engine, connection, settings
         self._enforcing = not settings.observe
         self._handles = count(1)
-        self._by_id: dict[str, _Own] = {}
-        self._by_handle: dict[int, _Own] = {}
+        self._by_id: dict[str, _RequestState] = {}
+        self._by_handle: dict[int, _RequestState] = {}
         self._idle_since_s: float | None = None
         self._counted_s = self._arrived_s = 0.0
         self._begin(None)
@@ -75,9 +78,11 @@ class Agent:
     def _begin(self, epoch: Epoch | None) -> None:
         """Forgets all that was agreed in the last epoch."""
         self._epoch = epoch
-        self._with_leave: set[_Own] = set()
-        self._starting: dict[_Own, int] = {}  # no token since they got leave, and those before
-        self._owing: set[_Own] = set()  # evicted, and not yet able to stop
+        self._admitted: set[_RequestState] = set()
+        self._starting: dict[
+            _RequestState, int
+        ] = {}  # admitted and yet to sample, with their tokens then
+        self._evicting: set[_RequestState] = set()  # evicted, and not yet able to stop
         self._announced: list[pb.OwnRequest] = []
         self._hashes = 0  # in those
         self._counts: dict[int, int] = {}
@@ -85,8 +90,8 @@ class Agent:
 
     def add(self, request: Request, announcement: pb.OwnRequest) -> None:
         """Call it once the engine has queued the request."""
-        self._follow_epoch()
-        own = _Own(next(self._handles), request, announcement)
+        self._sync_epoch()
+        own = _RequestState(next(self._handles), request, announcement)
         announcement.handle, announcement.observed = own.handle, not self._enforcing
         self._by_id[request.request_id] = self._by_handle[own.handle] = own
         if self._epoch is None:
@@ -105,14 +110,12 @@ class Agent:
             return
         del self._by_handle[own.handle]
         if self._epoch is not None:
-            self._give_up_leave(
-                own, pb.OWN_EVENT_KIND_FINISHED if finished else pb.OWN_EVENT_KIND_ABORTED
-            )
+            self._revoke(own, pb.OWN_EVENT_KIND_FINISHED if finished else pb.OWN_EVENT_KIND_ABORTED)
 
     def preempted(self, request_id: str) -> None:
         """Call it when the engine has put a request back in its queue."""
         own = self._by_id.get(request_id)
-        if not self._enforcing or own is None or own not in self._with_leave:
+        if not self._enforcing or own is None or own not in self._admitted:
             return
         if not self._engine.has_started(own.request):  # after a reset of its cache, it has
             self._evict(own)
@@ -121,16 +124,16 @@ class Agent:
         """`only_held` says that the engine has requests, and may run none of them."""
         if only_held:
             self._send()
-            self._network.has_orders.wait(_NAP_S)
-        self._network.has_orders.clear()
-        self._follow_epoch()
+            self._connection.has_orders.wait(_IDLE_WAIT_S)
+        self._connection.has_orders.clear()
+        self._sync_epoch()
         if self._epoch is None:
             return
-        for own in list(self._owing):
+        for own in list(self._evicting):
             self._evict(own)
         while self._epoch.orders:
-            self._obey(self._epoch.orders.popleft())
-        self._limit_idling(only_held and not self._with_leave)
+            self._apply(self._epoch.orders.popleft())
+        self._limit_idling(only_held and not self._admitted)
 
     def after_step(self) -> None:
         if self._epoch is None:
@@ -140,18 +143,18 @@ class Agent:
             if own.request.num_output_tokens > before:
                 del self._starting[own]
                 self._count(own)
-        if now_s - self._counted_s >= COUNT_EVERY_S:
+        if now_s - self._counted_s >= COUNT_INTERVAL_S:
             self._counted_s = now_s
-            for own in self._with_leave.difference(self._starting):
+            for own in self._admitted.difference(self._starting):
                 self._count(own)
         self._send()
 
     def close(self) -> None:
         self._send()
-        self._network.close()
+        self._connection.close()
 
-    def _follow_epoch(self) -> None:
-        epoch = self._network.epoch
+    def _sync_epoch(self) -> None:
+        epoch = self._connection.epoch
         if epoch is self._epoch:
             return
         self._begin(epoch)
@@ -169,7 +172,7 @@ class Agent:
         for own in self._by_id.values():
             if self._enforcing and self._engine.has_started(own.request):
                 self._announce(own)
-                self._take_leave(own)
+                self._admit_unasked(own)
             else:
                 waiting.append(own)
         if self._enforcing:
@@ -178,7 +181,7 @@ class Agent:
             self._announce(own)
         self._send()
 
-    def _announce(self, own: _Own) -> None:
+    def _announce(self, own: _RequestState) -> None:
         if len(self._announced) >= MAX_ANNOUNCED or self._hashes >= _MAX_HASHES:
             self._send()
         self._hashes += len(own.announcement.block_hashes)
@@ -187,42 +190,44 @@ class Agent:
         own.announcement.age_ms = min(max(age_ms, 0.0), MAX_DURATION_MS)
         self._announced.append(own.announcement)
 
-    def _obey(self, order: pb.Order) -> None:
+    def _apply(self, order: pb.Order) -> None:
         match order.WhichOneof("order"):
             case "run" if own := self._by_handle.get(order.run):
-                if own in self._owing:  # the scheduler changed its mind, and still wants an answer
-                    self._give_up_leave(own, pb.OWN_EVENT_KIND_STOPPED)
-                self._give_leave(own)
-            case "evict" if (own := self._by_handle.get(order.evict)) and own in self._with_leave:
+                if (
+                    own in self._evicting
+                ):  # the scheduler changed its mind, and still wants an answer
+                    self._revoke(own, pb.OWN_EVENT_KIND_STOPPED)
+                self._admit(own)
+            case "evict" if (own := self._by_handle.get(order.evict)) and own in self._admitted:
                 self._evict(own)
 
-    def _give_leave(self, own: _Own) -> None:
-        self._with_leave.add(own)
+    def _admit(self, own: _RequestState) -> None:
+        self._admitted.add(own)
         self._starting[own] = own.request.num_output_tokens
         if self._enforcing:
             self._engine.release(own.request)
 
-    def _take_leave(self, own: _Own) -> None:
-        self._give_leave(own)
+    def _admit_unasked(self, own: _RequestState) -> None:
+        self._admit(own)
         self._events.append(pb.OwnEvent(handle=own.handle, kind=pb.OWN_EVENT_KIND_STARTED))
 
-    def _evict(self, own: _Own) -> None:
+    def _evict(self, own: _RequestState) -> None:
         if self._enforcing:
             if self._engine.has_started(own.request) and not self._engine.preempt(own.request):
-                self._owing.add(own)
+                self._evicting.add(own)
                 return
             self._engine.hold([own.request])
-        self._give_up_leave(own, pb.OWN_EVENT_KIND_STOPPED)
+        self._revoke(own, pb.OWN_EVENT_KIND_STOPPED)
 
-    def _give_up_leave(self, own: _Own, kind: "pb.OwnEventKind.ValueType") -> None:
-        self._with_leave.discard(own)
+    def _revoke(self, own: _RequestState, kind: "pb.OwnEventKind.ValueType") -> None:
+        self._admitted.discard(own)
         self._starting.pop(own, None)
-        self._owing.discard(own)
+        self._evicting.discard(own)
         self._count(own)
         self._events.append(pb.OwnEvent(handle=own.handle, kind=kind))
 
     def _limit_idling(self, idle: bool) -> None:
-        """The last defence against a scheduler that answers, and yet gives no leave."""
+        """The last defence against a scheduler that answers, and yet admits nothing."""
         if not idle:
             self._idle_since_s = None
         elif self._idle_since_s is None:
@@ -230,10 +235,10 @@ class Agent:
         elif time.monotonic() - self._idle_since_s >= self._settings.idle_hold_s:
             log.warning("Baton kept vLLM idle for BATON_IDLE_HOLD_S, so its requests start unasked")
             for own in self._by_id.values():
-                self._take_leave(own)
+                self._admit_unasked(own)
             self._send()
 
-    def _count(self, own: _Own) -> None:
+    def _count(self, own: _RequestState) -> None:
         if (tokens := own.request.num_output_tokens) != own.counted:
             self._counts[own.handle] = own.counted = tokens
 

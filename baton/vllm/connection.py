@@ -19,9 +19,9 @@ from baton.worker.link import Link, Send
 log = logging.getLogger(__name__)
 
 RETRY_REFUSED_S = 30.0
-_LOOK_FOR_WELCOME_S = 0.02
-_GOODBYE_S = 0.5
-_SETTLE_S = 0.05  # gRPC tells the loop of a cancelled call's end a moment later
+_WELCOME_POLL_S = 0.02
+_CLOSE_TIMEOUT_S = 0.5
+_CANCEL_DELAY_S = 0.05  # gRPC tells the loop of a cancelled call's end a moment later
 _NO_ANSWER = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
 
 
@@ -34,7 +34,7 @@ class Epoch:
         self.orders: deque[pb.Order] = deque()
 
 
-class Network:
+class SchedulerConnection:
     """Stays attached to the scheduler. Nothing that goes wrong here reaches the engine."""
 
     tokenizer = None
@@ -46,7 +46,7 @@ class Network:
         self._target = settings.target()
         self._silence_timeout_s = settings.silence_timeout_s
         self._link = Link(self._target, self)
-        self._newest = Epoch(lambda report: None)
+        self._latest_epoch = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
         self._silent: asyncio.Future[None] = self._loop.create_future()
@@ -58,27 +58,27 @@ class Network:
         """The last reports get a moment to go out."""
         with contextlib.suppress(RuntimeError):  # the thread has already ended
             self._loop.call_soon_threadsafe(self._leave)
-        self._thread.join(2 * _GOODBYE_S)
+        self._thread.join(2 * _CLOSE_TIMEOUT_S)
 
     # What follows runs on the network thread.
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
         self._end_epoch()
-        self._newest = Epoch(send)
-        self._watching = asyncio.create_task(self._watch(self._newest))
+        self._latest_epoch = Epoch(send)
+        self._watching = asyncio.create_task(self._watch(self._latest_epoch))
         return self._hello
 
     def deliver(self, orders: pb.Orders) -> None:
-        self._newest.orders.extend(orders.orders)
+        self._latest_epoch.orders.extend(orders.orders)
         self.has_orders.set()
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(asyncio.wait([self._task]))
-            runner.run(asyncio.sleep(_SETTLE_S))
+            runner.run(asyncio.sleep(_CANCEL_DELAY_S))
 
     def _leave(self) -> None:
-        self._loop.call_later(_GOODBYE_S if self._link.leave() else 0, self._task.cancel)
+        self._loop.call_later(_CLOSE_TIMEOUT_S if self._link.leave() else 0, self._task.cancel)
 
     def _end_epoch(self) -> None:
         self.epoch = None
@@ -115,7 +115,7 @@ class Network:
     async def _watch(self, epoch: Epoch) -> None:
         """Shows the epoch to the engine, from its Welcome until the scheduler goes silent."""
         while not self._link.welcomed:  # noqa: ASYNC110  (a link does not tell)
-            await asyncio.sleep(_LOOK_FOR_WELCOME_S)
+            await asyncio.sleep(_WELCOME_POLL_S)
         self.epoch = epoch
         async with open_channel(self._target.address, self._target.certificates) as channel:
             while await self._answers(channel):  # noqa: ASYNC110

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from baton.v1 import worker_pb2 as pb
-from baton.vllm import agent
-from baton.vllm.network import Epoch
+from baton.vllm import admission
+from baton.vllm.connection import Epoch
 from baton.vllm.settings import PluginSettings
 from tests.support.small_engine import SmallEngine
 
@@ -39,10 +39,10 @@ class Script:
 
 @pytest.fixture(autouse=True)
 def no_regular_counts(monkeypatch):
-    monkeypatch.setattr(agent, "COUNT_EVERY_S", float("inf"))
+    monkeypatch.setattr(admission, "COUNT_INTERVAL_S", float("inf"))
 
 
-def test_a_request_waits_for_leave_and_its_first_and_last_counts_go_at_once():
+def test_a_request_waits_for_admission_and_its_first_and_last_counts_go_at_once():
     script = Script()
     request = script.engine.add("a", max_tokens=3)
     assert script.step() == ["announced 1"]
@@ -55,11 +55,11 @@ def test_other_counts_go_together_when_they_are_due(monkeypatch):
     script = Script()
     script.engine.add("a"), script.engine.add("b"), script.engine.add("held")
     script.step("run 1", "run 2"), script.step(), script.step()
-    monkeypatch.setattr(agent, "COUNT_EVERY_S", 0)
+    monkeypatch.setattr(admission, "COUNT_INTERVAL_S", 0)
     assert sorted(script.step()) == ["1 has 3", "2 has 3"]
 
 
-def test_an_evicted_request_stops_and_waits_for_new_leave():
+def test_an_evicted_request_stops_and_waits_to_be_admitted_again():
     script = Script()
     request = script.engine.add("a")
     script.step("run 1"), script.step()
@@ -69,7 +69,7 @@ def test_an_evicted_request_stops_and_waits_for_new_leave():
     assert script.step() == ["1 has 4"]
 
 
-def test_one_that_had_leave_and_no_slot_yet_is_stopped_too():
+def test_one_that_was_admitted_and_had_no_slot_yet_is_stopped_too():
     script = Script(slots=0)
     request = script.engine.add("a")
     script.step("run 1")
@@ -80,7 +80,7 @@ def test_one_that_had_leave_and_no_slot_yet_is_stopped_too():
 def test_orders_that_crossed_the_news_are_ignored():
     script = Script()
     script.engine.add("held"), script.engine.add("gone")
-    script.engine.agent.end("gone", finished=False)
+    script.engine.admission.end("gone", finished=False)
     news = script.step("evict 1", "run 2", "evict 2", "run 9", "release 1")
     assert news == ["announced 1", "announced 2", "ABORTED 2"]
     assert not script.engine.running
@@ -91,7 +91,7 @@ def test_the_engines_own_preemption_is_reported_once_even_if_an_order_crosses_it
     request = script.engine.add("a")
     script.step("run 1")
     script.engine.preempt(request)
-    script.engine.agent.preempted("a")
+    script.engine.admission.preempted("a")
     assert script.step("evict 1") == ["STOPPED 1"]
     assert script.engine.held == {request}
 
@@ -106,7 +106,7 @@ def test_an_eviction_that_cannot_be_done_yet_is_confirmed_when_it_is():
     assert script.step() == ["1 has 4", "STOPPED 1"]
 
 
-def test_new_leave_calls_such_an_eviction_off():
+def test_a_new_admission_calls_such_an_eviction_off():
     script = Script()
     request = script.engine.add("a")
     request.loading = True
@@ -146,7 +146,7 @@ def test_without_an_epoch_held_requests_start_in_their_order_of_arrival():
     assert script.engine.running == requests
 
 
-def test_a_scheduler_that_gives_no_leave_cannot_keep_the_engine_idle():
+def test_a_scheduler_that_admits_nothing_cannot_keep_the_engine_idle():
     script = Script(idle_hold_s=0.05)
     request = script.engine.add("a")
     news = []

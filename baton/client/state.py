@@ -7,10 +7,10 @@ from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece,
 from baton.v1 import common_pb2, scheduler_pb2
 
 
-class Exchange:
+class RequestState:
     def __init__(self, start: scheduler_pb2.Start, now_s: float, wake: Callable[[], None]) -> None:
         self.start = start
-        self.wake = wake  # tells the reader that there is news
+        self.wake = wake  # tells the reader that something has arrived
         self.deadline_s = now_s + start.timeout_ms / 1000 if start.timeout_ms else math.inf
         self.handle = 0  # of the latest Start, so 0 until the first is sent
         self.accepted = False
@@ -140,18 +140,18 @@ def _candidate(message: common_pb2.Candidate) -> Candidate:
 class BaseStream:
     """What the two kinds of stream have in common."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, state: RequestState) -> None:
+        self._state = state
 
     @property
     def request_id(self) -> str:
-        return self._exchange.start.request.request_id
+        return self._state.start.request.request_id
 
     @property
     def seed(self) -> int:
-        return self._exchange.start.request.sampling.seed
+        return self._state.start.request.sampling.seed
 
     @property
     def trace_id(self) -> str:
         """Empty until a scheduler has accepted or refused the request."""
-        return self._exchange.trace_id
+        return self._state.trace_id

@@ -1,6 +1,6 @@
-"""The client's side of GenerateMany, with no I/O and no clock.
+"""Many requests on one GenerateMany call, with no I/O and no clock.
 
-The async and the sync client each drive one: they open a call when `dial_in_s` says so, write
+The async and the sync client each drive one: they open a call when `connect_in_s` says so, write
 what `commands` returns, and pass on what they read.
 """
 
@@ -13,11 +13,11 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from baton.channels import MAX_MESSAGE_BYTES
-from baton.client.exchange import Exchange
 from baton.client.results import BatonError, Piece
+from baton.client.state import RequestState
 from baton.v1 import scheduler_pb2
 
-# The scheduler's own verdict on a deadline says more, so it gets this long to arrive.
+# The scheduler's own error for a deadline says more, so it gets this long to arrive.
 DEADLINE_GRACE_S = 0.5
 
 _FIRST_BACKOFF_S = 0.05
@@ -27,7 +27,7 @@ _MAX_START_BYTES = MAX_MESSAGE_BYTES - 16  # less the framing of a message that 
 _CODES = {code.value[0]: code for code in StatusCode}
 
 
-class Session:
+class Multiplexer:
     def __init__(
         self,
         *,
@@ -38,20 +38,20 @@ class Session:
     ) -> None:
         if not 0 <= credit_tokens < 2**32:
             raise ValueError(f"credit_tokens must be from 0 to 2**32 - 1, not {credit_tokens}")
-        self.reached = False  # whether a scheduler has ever answered
+        self.has_connected = False  # whether a scheduler has ever answered
         self.closed = False
         self._credit_tokens = credit_tokens
         self._connect_timeout_s = connect_timeout_s
         self._resume_timeout_s = resume_timeout_s
         self._wake = wake  # tells the driver that there is something to send
         self._handles = itertools.count(1)
-        self._unsent: deque[Exchange] = deque()
-        self._delayed: list[tuple[float, int, Exchange]] = []  # a heap, by when to send again
-        self._sent: dict[int, Exchange] = {}
+        self._unsent: deque[RequestState] = deque()
+        self._delayed: list[tuple[float, int, RequestState]] = []  # a heap, by when to send again
+        self._sent: dict[int, RequestState] = {}
         self._credits: list[scheduler_pb2.Credit] = []
         self._cancels: list[int] = []
         self._failed_calls = 0
-        self._dial_at_s = 0.0
+        self._connect_at_s = 0.0
 
     # What readers do.
 
@@ -59,60 +59,60 @@ class Session:
         if self.closed:
             raise BatonError(StatusCode.CANCELLED, "the client is closed")
 
-    def submit(self, exchange: Exchange) -> None:
+    def submit(self, state: RequestState) -> None:
         self.check_open()
-        exchange.start.credit_tokens = self._credit_tokens
-        self._unsent.append(exchange)
+        state.start.credit_tokens = self._credit_tokens
+        self._unsent.append(state)
         self._wake()
 
-    def take(self, exchange: Exchange) -> Piece | None:
+    def take(self, state: RequestState) -> Piece | None:
         """Returns what is unread. Credit goes back half a window at a time, to save messages."""
-        piece = exchange.take()
+        piece = state.take()
         if piece is not None and self._credit_tokens:
-            owed = exchange.credit_owed
-            if 2 * owed >= self._credit_tokens and exchange.handle in self._sent:
-                exchange.credit_owed = 0
-                self._credits.append(scheduler_pb2.Credit(handle=exchange.handle, tokens=owed))
+            owed = state.credit_owed
+            if 2 * owed >= self._credit_tokens and state.handle in self._sent:
+                state.credit_owed = 0
+                self._credits.append(scheduler_pb2.Credit(handle=state.handle, tokens=owed))
                 self._wake()
         return piece
 
-    def cancel(self, exchange: Exchange) -> None:
-        self._abort(exchange, StatusCode.CANCELLED, "the request was cancelled by its client")
+    def cancel(self, state: RequestState) -> None:
+        self._abort(state, StatusCode.CANCELLED, "the request was cancelled by its client")
 
-    def expire(self, exchange: Exchange) -> None:
+    def expire(self, state: RequestState) -> None:
         message = "timeout_s passed with no word from the scheduler"
-        self._abort(exchange, StatusCode.DEADLINE_EXCEEDED, message)
+        self._abort(state, StatusCode.DEADLINE_EXCEEDED, message)
 
     def reprioritize(self, change: scheduler_pb2.SetPriorityRequest) -> None:
         """Notes a change that the scheduler has made, so that a resume does not undo it."""
-        for exchange in self._exchanges():
-            request = exchange.start.request
+        for state in self._open_requests():
+            request = state.start.request
             if (request.request_id, request.tenant) == (change.request_id, change.tenant):
                 request.priority = change.priority
 
     def close(self) -> None:
         self.closed = True
-        for exchange in self._exchanges():
-            self._abort(exchange, StatusCode.CANCELLED, "the client was closed")
+        for state in self._open_requests():
+            self._abort(state, StatusCode.CANCELLED, "the client was closed")
         self._wake()
 
-    def _exchanges(self) -> list[Exchange]:
+    def _open_requests(self) -> list[RequestState]:
         return [*self._sent.values(), *self._unsent, *(entry[2] for entry in self._delayed)]
 
-    def _abort(self, exchange: Exchange, code: StatusCode, message: str) -> None:
-        if exchange.outcome is not None:
+    def _abort(self, state: RequestState, code: StatusCode, message: str) -> None:
+        if state.outcome is not None:
             return
-        exchange.fail(BatonError(code, message))
-        if self._sent.pop(exchange.handle, None):
-            self._cancels.append(exchange.handle)
+        state.fail(BatonError(code, message))
+        if self._sent.pop(state.handle, None):
+            self._cancels.append(state.handle)
             self._wake()
 
     # What the driver does.
 
-    def dial_in_s(self, now_s: float) -> float | None:
+    def connect_in_s(self, now_s: float) -> float | None:
         """How long until a call should be opened. None: nothing needs one."""
         wait_s = 0.0 if self._unsent else self.retry_in_s(now_s)
-        return None if wait_s is None else max(wait_s, self._dial_at_s - now_s)
+        return None if wait_s is None else max(wait_s, self._connect_at_s - now_s)
 
     def retry_in_s(self, now_s: float) -> float | None:
         """How long until `commands` has something to say, unless a reader acts first."""
@@ -129,39 +129,39 @@ class Session:
         return scheduler_pb2.GenerateManyRequest(starts=starts) if starts else None
 
     def receive(self, response: scheduler_pb2.GenerateManyResponse, now_s: float) -> None:
-        self.reached = True
+        self.has_connected = True
         self._failed_calls = 0
-        find = self._sent.get  # misses a request that was cancelled while its news was on the way
+        find = self._sent.get  # misses a request that was cancelled while its output was on the way
         for accepted in response.accepted:
-            if exchange := find(accepted.handle):
-                exchange.accept(accepted.trace_id, now_s)
+            if state := find(accepted.handle):
+                state.accept(accepted.trace_id, now_s)
         for began in response.began:
-            if exchange := find(began.handle):
-                exchange.weights = began.weights
+            if state := find(began.handle):
+                state.weights = began.weights
         token_ids, end = list(response.token_ids), 0
         outputs = zip(response.handles, response.token_counts, response.texts, strict=False)
         for handle, count, text in outputs:
             end += count
-            if exchange := find(handle):
-                exchange.token_ids += token_ids[end - count : end]
-                exchange.texts.append(text)
-                exchange.wake()
+            if state := find(handle):
+                state.token_ids += token_ids[end - count : end]
+                state.texts.append(text)
+                state.wake()
         for extra in response.extras:
-            if exchange := find(extra.handle):
-                exchange.add(extra)
+            if state := find(extra.handle):
+                state.add(extra)
         for ended in response.ended:
-            if exchange := self._sent.pop(ended.handle, None):
-                self._end(exchange, ended, now_s)
+            if state := self._sent.pop(ended.handle, None):
+                self._end(state, ended, now_s)
 
     def call_ended(self, error: BatonError, now_s: float) -> None:
         self._release_due(now_s)
         sent, unsent, self._sent, self._unsent = self._sent, self._unsent, {}, deque()
         self._credits, self._cancels = [], []
         self._failed_calls += 1
-        self._dial_at_s = now_s + _backoff_s(self._failed_calls)
-        for exchange in (*sent.values(), *unsent):
-            if exchange.outcome is None and self._survives(exchange, error, now_s):
-                self._unsent.append(exchange)
+        self._connect_at_s = now_s + _backoff_s(self._failed_calls)
+        for state in (*sent.values(), *unsent):
+            if state.outcome is None and self._retry_or_fail(state, error, now_s):
+                self._unsent.append(state)
 
     def _release_due(self, now_s: float) -> None:
         while self._delayed and self._delayed[0][0] <= now_s:
@@ -171,56 +171,56 @@ class Session:
         starts: list[scheduler_pb2.Start] = []
         batch_bytes = 0
         while self._unsent:
-            exchange = self._unsent[0]
-            if starts and batch_bytes + exchange.start.ByteSize() > _BATCH_BYTES:
+            state = self._unsent[0]
+            if starts and batch_bytes + state.start.ByteSize() > _BATCH_BYTES:
                 break
             self._unsent.popleft()
-            if exchange.outcome is not None:
+            if state.outcome is not None:
                 continue
-            start = exchange.next_start(next(self._handles), now_s)
+            start = state.next_start(next(self._handles), now_s)
             if (size := start.ByteSize()) > _MAX_START_BYTES:
                 # Sending it would end the call, and every other request with it.
                 message = (
                     f"the request takes {size:,} bytes, and the limit is {_MAX_START_BYTES:,}; "
                     "send a shorter prompt"
                 )
-                exchange.fail(BatonError(StatusCode.RESOURCE_EXHAUSTED, message))
+                state.fail(BatonError(StatusCode.RESOURCE_EXHAUSTED, message))
                 continue
-            self._sent[exchange.handle] = exchange
+            self._sent[state.handle] = state
             starts.append(start)
             batch_bytes += size
         return starts
 
-    def _end(self, exchange: Exchange, ended: scheduler_pb2.Ended, now_s: float) -> None:
-        exchange.trace_id = ended.trace_id or exchange.trace_id
+    def _end(self, state: RequestState, ended: scheduler_pb2.Ended, now_s: float) -> None:
+        state.trace_id = ended.trace_id or state.trace_id
         code = _CODES.get(ended.code, StatusCode.UNKNOWN)
         if code is StatusCode.OK:
-            exchange.finish(ended)
+            state.finish(ended)
             return
         error = BatonError(code, ended.message, ended.retry_after_ms / 1000 or None)
         # After a restart every answer comes back at once, which may be more than the queue takes.
-        crowded_out = code is StatusCode.RESOURCE_EXHAUSTED and exchange.resuming
-        if self._survives(exchange, error, now_s, crowded_out):
+        queue_full = code is StatusCode.RESOURCE_EXHAUSTED and state.resuming
+        if self._retry_or_fail(state, error, now_s, queue_full):
             wait_s = min(error.retry_after_s or 0, self._resume_timeout_s)
             # The backoff is random, so requests with the same hint do not return together.
-            due_s = now_s + wait_s + _backoff_s(exchange.retries)
-            heapq.heappush(self._delayed, (due_s, exchange.handle, exchange))
+            due_s = now_s + wait_s + _backoff_s(state.retries)
+            heapq.heappush(self._delayed, (due_s, state.handle, state))
             self._wake()
 
-    def _survives(
-        self, exchange: Exchange, error: BatonError, now_s: float, crowded_out: bool = False
+    def _retry_or_fail(
+        self, state: RequestState, error: BatonError, now_s: float, queue_full: bool = False
     ) -> bool:
         """Whether to send the request again. If not, it fails with the error."""
-        patience_s = self._resume_timeout_s if self.reached else self._connect_timeout_s
-        may_pass = crowded_out or error.code is StatusCode.UNAVAILABLE
-        if may_pass and exchange.replies:
+        timeout_s = self._resume_timeout_s if self.has_connected else self._connect_timeout_s
+        is_transient = queue_full or error.code is StatusCode.UNAVAILABLE
+        if is_transient and state.replies:
             message = (
                 f"the reply to a passthrough was cut off, and cannot be resumed: {error.message}"
             )
             error = BatonError(StatusCode.ABORTED, message)
-        elif may_pass and exchange.interrupt(now_s) < patience_s:
+        elif is_transient and state.interrupt(now_s) < timeout_s:
             return True
-        exchange.fail(BatonError(error.code, error.message, error.retry_after_s))
+        state.fail(BatonError(error.code, error.message, error.retry_after_s))
         return False
 
 
