@@ -1,8 +1,8 @@
 """Connects the core to gRPC, clocks and OpenTelemetry."""
 
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.server.election.settings import LeaseSettings
 from scheduler_svc.server.settings import ServerSettings, Source
-from scheduler_svc.server.standby.settings import LeaseSettings
 
 __all__ = ["LeaseSettings", "ServerSettings", "Source", "serve"]
 
@@ -13,7 +13,7 @@ async def serve(
     source: Source | None = None,
     leasing: LeaseSettings | None = None,
 ) -> None:
-    """Runs a scheduler as this process's main job, until SIGTERM or SIGINT. SIGHUP reloads."""
+    """Runs a scheduler as this process's main request, until SIGTERM or SIGINT. SIGHUP reloads."""
     # Every command imports the settings beside this file, and should not pay for the rest.
     from scheduler_svc.server.process import run_process
 

@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 
 from baton.channels import SERVER_OPTIONS, join_address
@@ -23,23 +24,23 @@ from baton.tracing import Tracing
 from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server import probes, rpc
-from scheduler_svc.server.access import Access
-from scheduler_svc.server.client_service import SchedulerService
-from scheduler_svc.server.desk import Desk
+from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.errors import printable
-from scheduler_svc.server.fleet import Fleet
-from scheduler_svc.server.insight import Insight
-from scheduler_svc.server.insight.census import Census
-from scheduler_svc.server.insight.meter import Meter
-from scheduler_svc.server.insight.pushing import pushing
-from scheduler_svc.server.insight.recorder import Recorder
-from scheduler_svc.server.insight.scraping import Scrapes
-from scheduler_svc.server.insight.service import InsightService
-from scheduler_svc.server.keyring import Keyring
+from scheduler_svc.server.observability.metrics.otlp import exporting_metrics
+from scheduler_svc.server.observability.metrics.prometheus import PrometheusEndpoint
+from scheduler_svc.server.observability.metrics.reader import MetricsReader
+from scheduler_svc.server.observability.observer import StatsObserver
+from scheduler_svc.server.observability.queue_stats import QueueStats
+from scheduler_svc.server.observability.recorder import TraceRecorder
 from scheduler_svc.server.reloading import Reloadable, Reloader
+from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.rpc import handlers, health
+from scheduler_svc.server.rpc.insight_service import InsightService
+from scheduler_svc.server.rpc.scheduler_service import SchedulerService
+from scheduler_svc.server.rpc.worker_service import WorkerService
 from scheduler_svc.server.settings import ServerSettings, Source
-from scheduler_svc.server.worker_service import WorkerService
+from scheduler_svc.server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -77,26 +78,26 @@ async def running(
     except SettingError as error:
         raise StartupError(str(error)) from None
     async with AsyncExitStack() as stack:
-        insight = _insight(settings, stack)
-        desk = Desk(settings, core, access, insight, crash)
-        stack.callback(asyncio.create_task(insight.watch(desk)).cancel)
-        stack.callback(asyncio.create_task(collect_only_garbage(desk.count_live)).cancel)
-        census = Census(desk)
-        meter = Meter(insight, desk, census)
-        await stack.enter_async_context(pushing(meter, _SERVICE_NAME))
-        fleet = Fleet(settings, desk)
-        workers = WorkerService(fleet, access)
+        observer = _observer(settings, stack)
+        manager = RequestManager(settings, core, access, observer, crash)
+        stack.callback(asyncio.create_task(observer.watch(manager)).cancel)
+        stack.callback(asyncio.create_task(collect_only_garbage(manager.count_live)).cancel)
+        queue_stats = QueueStats(manager)
+        reader = MetricsReader(observer, manager, queue_stats)
+        await stack.enter_async_context(exporting_metrics(reader, _SERVICE_NAME))
+        pool = WorkerPool(settings, manager)
+        workers = WorkerService(pool, access)
         https = certificates.for_https() if certificates else None
-        app = probes.http_app(fleet)
-        app.router.add_get("/metrics", Scrapes(meter, access).answer)
+        app = health.http_app(pool)
+        app.router.add_get("/metrics", PrometheusEndpoint(reader, access).answer)
         http_port, _ = await stack.enter_async_context(
             serve_http(app, settings.host, settings.http_port, https, grace_s=_GRACE_S)
         )
-        views = InsightService(insight, desk, census)
+        views = InsightService(observer, manager, queue_stats)
         grpc_port = await stack.enter_async_context(
-            _grpc(settings, desk, fleet, workers, views, certificates)
+            _grpc(settings, manager, pool, workers, views, certificates)
         )
-        current, apply = Reloadable(core, access.keyring), partial(_take_on, desk, workers)
+        current, apply = Reloadable(core, access.keyring), partial(_take_on, manager, workers)
         reloader = Reloader(settings, current, source, certificates, apply)
         stack.callback(asyncio.create_task(reloader.run(reload or asyncio.Event())).cancel)
         addresses = (join_address(settings.host, port) for port in (grpc_port, http_port))
@@ -106,18 +107,18 @@ async def running(
         yield Ports(grpc_port, http_port)
 
 
-def _insight(settings: ServerSettings, stack: AsyncExitStack) -> Insight:
+def _observer(settings: ServerSettings, stack: AsyncExitStack) -> StatsObserver:
     tracing = Tracing(_SERVICE_NAME)
     stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
-    recorder = Recorder(settings.record_trace) if settings.record_trace else None
+    recorder = TraceRecorder(settings.record_trace) if settings.record_trace else None
     if recorder:
         stack.push_async_callback(asyncio.to_thread, recorder.close, _FLUSH_S)
-    return Insight(tracing, recorder)
+    return StatsObserver(tracing, recorder)
 
 
-def _take_on(desk: Desk, workers: WorkerService, new: Reloadable) -> None:
-    desk.access.keyring = new.keyring
-    desk.reconfigure(new.core)
+def _take_on(manager: RequestManager, workers: WorkerService, new: Reloadable) -> None:
+    manager.access.keyring = new.keyring
+    manager.reconfigure(new.core)
     workers.drop_revoked()
     _warn_of_keyless_tenants(new)
 
@@ -138,42 +139,42 @@ def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:
 @asynccontextmanager
 async def _grpc(
     settings: ServerSettings,
-    desk: Desk,
-    fleet: Fleet,
+    manager: RequestManager,
+    pool: WorkerPool,
     workers: WorkerService,
     views: InsightService,
     certificates: Certificates | None,
 ) -> AsyncIterator[int]:
     server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
-    clients, checks = SchedulerService(desk, fleet), probes.Health(fleet, desk)
+    clients, checks = SchedulerService(manager, pool), health.Health(pool, manager)
     services = {
         scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"]: clients,
         worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: workers,
         insight_pb2.DESCRIPTOR.services_by_name["InsightService"]: views,
     }
     for service, servicer in services.items():
-        rpc.register(server, service, servicer, desk.access)
+        handlers.register(server, service, servicer, manager.access)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = (*(service.full_name for service in services), health.SERVICE_NAME)
+    names = (*(service.full_name for service in services), HEALTH_SERVICE)
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
     port = listen_grpc(
         server, settings.host, settings.port, certificates, settings.tls_require_client_cert
     )
     await checks.refresh()
     await server.start()
-    tasks = [asyncio.create_task(fleet.watch()), asyncio.create_task(_keep_fresh(checks))]
+    tasks = [asyncio.create_task(pool.watch()), asyncio.create_task(_keep_fresh(checks))]
     try:
         yield port
     finally:
         for task in tasks:
             task.cancel()
         await checks.enter_graceful_shutdown()
-        for part in (desk, clients, fleet):
+        for part in (manager, clients, pool):
             part.stop()
         await server.stop(_GRACE_S)
 
 
-async def _keep_fresh(checks: probes.Health) -> None:
+async def _keep_fresh(checks: health.Health) -> None:
     while True:
         await asyncio.sleep(_HEALTH_REFRESH_S)
         await checks.refresh()

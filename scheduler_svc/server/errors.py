@@ -11,7 +11,7 @@ from scheduler_svc.server.limits import MAX_ERROR_CHARS
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Ending(NamedTuple):
+class Status(NamedTuple):
     code: StatusCode
     message: str = ""
     finish_reason: scheduler_pb2.FinishReason.ValueType = scheduler_pb2.FINISH_REASON_UNSPECIFIED
@@ -26,31 +26,31 @@ class Ending(NamedTuple):
             context.set_trailing_metadata((("retry-after-ms", f"{self.retry_after_ms:.0f}"),))
 
 
-STOP = Ending(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_STOP)
-LENGTH = Ending(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_LENGTH)
-CANCELLED = Ending(StatusCode.CANCELLED, "the request was cancelled")
-TIMED_OUT = Ending(StatusCode.DEADLINE_EXCEEDED, "the request's deadline passed")
-STOPPING = Ending(StatusCode.UNAVAILABLE, "the scheduler is stopping; resume on another")
+STOP = Status(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_STOP)
+LENGTH = Status(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_LENGTH)
+CANCELLED = Status(StatusCode.CANCELLED, "the request was cancelled")
+TIMED_OUT = Status(StatusCode.DEADLINE_EXCEEDED, "the request's deadline passed")
+STOPPING = Status(StatusCode.UNAVAILABLE, "the scheduler is stopping; resume on another")
 
 RETRY_AFTER_MS = 1000.0
 
 
 class Refusal(Exception):
-    def __init__(self, ending: Ending) -> None:
-        super().__init__(ending.code.name)
-        self.ending = ending
+    def __init__(self, status: Status) -> None:
+        super().__init__(status.code.name)
+        self.status = status
 
 
 def refusal(code: StatusCode, message: str) -> Refusal:
-    return Refusal(Ending(code, message))
+    return Refusal(Status(code, message))
 
 
 def invalid(message: str) -> Refusal:
     return refusal(StatusCode.INVALID_ARGUMENT, message)
 
 
-def overloaded(message: str) -> Ending:
-    return Ending(StatusCode.RESOURCE_EXHAUSTED, message, retry_after_ms=RETRY_AFTER_MS)
+def overloaded(message: str) -> Status:
+    return Status(StatusCode.RESOURCE_EXHAUSTED, message, retry_after_ms=RETRY_AFTER_MS)
 
 
 def printable(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A scheduler as a process's main job: its signals, and its end."""
+"""A scheduler as a process's main request: its signals, and its end."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from baton.errors import StartupError
 from baton.interpreter import tune_interpreter
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running
+from scheduler_svc.server.election.settings import LeaseSettings
 from scheduler_svc.server.settings import ServerSettings, Source
-from scheduler_svc.server.standby.settings import LeaseSettings
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,10 @@ async def run_process(
     serving = partial(running, crash=crash, source=source, reload=reload)
     if leasing.lease:
         # It needs the kubernetes extra, which is slow to import.
-        from scheduler_svc.server.standby.terms import take_turns
+        from scheduler_svc.server.election.leadership import run_with_election
 
         tune_interpreter()
-        await _until(stop, take_turns(settings, core, source, leasing, serving))
+        await _until(stop, run_with_election(settings, core, source, leasing, serving))
     else:
         async with serving(settings, core):
             tune_interpreter()

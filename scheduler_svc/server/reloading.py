@@ -11,7 +11,7 @@ from typing import NamedTuple
 from baton.settings import SettingError
 from baton.tls import Certificates
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server.keyring import Keyring
+from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.settings import ServerSettings, Source
 from scheduler_svc.server.threads import off_loop
 

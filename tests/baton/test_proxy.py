@@ -10,7 +10,7 @@ from baton import proxy as rules
 from baton.client import Client
 from baton.tracing import Span, Tracing
 from scheduler_svc.server import LeaseSettings
-from scheduler_svc.server.standby.lease import open_lease
+from scheduler_svc.server.election.lease import open_lease
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import engines
 from tests.support.collector import Collector

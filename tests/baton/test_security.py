@@ -14,7 +14,7 @@ from baton.settings import SettingError
 from baton_cli.connection import ConnectionSettings
 from baton_cli.local import machine
 from scheduler_svc.server import app
-from scheduler_svc.server.keyring import Holder, Keyring
+from scheduler_svc.server.auth.keyring import Keyring, Principal
 from scheduler_svc.server.settings import ApiKey, ServerSettings
 from tests.support.commands import baton
 from worker_runtime import serving
@@ -35,8 +35,8 @@ def binds_nothing(monkeypatch):
         raise StartupError("past the guard")
 
     for owner, name in [
-        (app, "_listen"),
-        (app, "add_port"),
+        (app, "serve_http"),
+        (app, "listen_grpc"),
         (app, "Certificates"),
         (serving, "KvServer"),
         (serving, "Certificates"),
@@ -96,8 +96,8 @@ def test_a_key_s_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 def test_a_key_can_come_from_a_variable(monkeypatch):
     monkeypatch.setenv("ACME_KEY", SECRET)
     keyring = Keyring(ServerSettings(api_keys=(ApiKey(key_env="ACME_KEY", tenant="acme"),)))
-    assert keyring.holder(SECRET) == Holder("tenant", "acme", 0)
-    assert keyring.holder("ACME_KEY") is keyring.holder("") is None
+    assert keyring.principal(SECRET) == Principal("tenant", "acme", 0)
+    assert keyring.principal("ACME_KEY") is keyring.principal("") is None
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,12 @@ def test_a_removed_flag_choice_or_command_is_caught(release, edited):
 def test_a_renamed_route_metric_or_span_is_caught(release, edited):
     tree = edited(
         ("baton/gateway/door.py", '"/v1/models/{', '"/v1/model/{'),
-        ("scheduler_svc/server/insight/metrics.py", "baton_sequence_slots", "baton_slots"),
-        ("scheduler_svc/server/insight/phases.py", '"baton.restore"', '"baton.swap_in"'),
+        (
+            "scheduler_svc/server/observability/metrics/catalog.py",
+            "baton_sequence_slots",
+            "baton_slots",
+        ),
+        ("scheduler_svc/server/observability/phases.py", '"baton.restore"', '"baton.swap_in"'),
     )
     gone = surface.wire_names(release) - surface.wire_names(tree)
     assert gone == {"baton_sequence_slots", "baton.restore", "/v1/models/{}"}

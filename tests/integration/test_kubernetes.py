@@ -14,7 +14,7 @@ import yaml
 
 from baton.client import AsyncClient, Tls
 from scheduler_svc.server import LeaseSettings
-from scheduler_svc.server.standby.lease import LeaseError, open_lease
+from scheduler_svc.server.election.lease import LeaseError, open_lease
 from tests.support.cluster import wait_until
 from tests.support.control_plane import CHART, ControlPlane
 from tests.support.release import Release

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from baton.errors import StartupError
 from baton.settings import SettingError
 from scheduler_svc.core.request import Request
-from scheduler_svc.server.job import Job
+from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.settings import ModelEntry, ServerSettings
 from tests.support.cluster import Cluster
 from tests.support.collector import Collector
@@ -128,7 +128,7 @@ async def test_sigterm_hands_requests_back_and_flushes_their_traces(tmp_path):
 
 async def test_ended_requests_are_freed_without_the_garbage_collector():
     def alive():
-        return sum(type(each) in (Job, Request) for each in gc.get_objects())
+        return sum(type(each) in (ServerRequest, Request) for each in gc.get_objects())
 
     async with serving() as rig:
         await rig.worker("p", "prefill", max_sequences=4)

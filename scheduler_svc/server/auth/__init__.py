@@ -1,0 +1,1 @@
+"""Keys, and what the owner of each may do."""

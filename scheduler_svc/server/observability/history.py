@@ -1,0 +1,64 @@
+"""The snapshots of requests that have ended, and whom the live ones have displaced."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from grpc import StatusCode
+
+from baton.tracing import TraceIds
+from scheduler_svc.server.observability import limits
+from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
+
+
+class _Buffer:
+    def __init__(self) -> None:
+        self.snapshots: deque[RequestSnapshot] = deque()
+        self._records = 0
+
+    def add(self, snapshot: RequestSnapshot) -> None:
+        self.snapshots.append(snapshot)
+        self._records += len(snapshot.history) + len(snapshot.victims)
+
+    def overflow(self) -> RequestSnapshot | None:
+        """Takes the oldest off, if there are too many."""
+        if (
+            len(self.snapshots) <= limits.MAX_SNAPSHOTS
+            and self._records <= limits.MAX_SNAPSHOT_RECORDS
+        ):
+            return None
+        snapshot = self.snapshots.popleft()
+        self._records -= len(snapshot.history) + len(snapshot.victims)
+        return snapshot
+
+
+class History:
+    """A snapshot that falls off the first shelf goes on the second, if it missed a target."""
+
+    def __init__(self) -> None:
+        self._recent, self._missed = _Buffer(), _Buffer()
+        self._victims: dict[int, list[Victim]] = {}  # by the span of the live winner
+
+    def snapshots(self) -> list[RequestSnapshot]:
+        return [*self._missed.snapshots, *self._recent.snapshots]
+
+    def add(self, snapshot: RequestSnapshot) -> None:
+        if snapshot.status and snapshot.status.code is StatusCode.UNAUTHENTICATED:
+            return  # or a stranger could wipe the history
+        if snapshot.victims:
+            del self._victims[snapshot.ids.span_id]
+        self._recent.add(snapshot)
+        while old := self._recent.overflow():
+            if old.missed:
+                self._missed.add(old)
+                while self._missed.overflow():
+                    pass
+
+    def add_victim(self, victim: Victim) -> None:
+        winner = victim.how.winner.tag
+        assert isinstance(winner, TraceIds)
+        victims = self._victims.setdefault(winner.span_id, [])
+        if len(victims) < limits.MAX_VICTIMS:
+            victims.append(victim)
+
+    def victims_of(self, winner: TraceIds) -> Sequence[Victim]:
+        return self._victims.get(winner.span_id, ())

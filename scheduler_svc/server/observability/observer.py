@@ -1,0 +1,105 @@
+"""Views of what the scheduler did. Nothing here changes a decision."""
+
+import asyncio
+import logging
+from functools import partial
+from time import monotonic
+
+from baton.tracing import TraceIds, Tracing
+from scheduler_svc.core.messages import Plan
+from scheduler_svc.server.errors import Status
+from scheduler_svc.server.observability import spans
+from scheduler_svc.server.observability.activity import Activity
+from scheduler_svc.server.observability.history import History
+from scheduler_svc.server.observability.metrics import catalog
+from scheduler_svc.server.observability.metrics.counters import Counters
+from scheduler_svc.server.observability.recorder import TraceRecorder
+from scheduler_svc.server.observability.request_log import RequestLogger
+from scheduler_svc.server.observability.snapshot import Victim, snapshot_of
+from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.request import ServerRequest
+
+log = logging.getLogger(__name__)
+
+_LAG_PROBE_S = 0.1
+_TICK_S = 1.0
+
+
+class StatsObserver:
+    """The server's `Observer`."""
+
+    def __init__(self, tracing: Tracing, recorder: TraceRecorder | None) -> None:
+        self.history = History()
+        self.counters = Counters()
+        self._tracing = tracing
+        self._recorder = recorder
+        self._logger = RequestLogger()
+        self._activities: dict[Model, Activity] = {}
+
+    def begin(self, traceparent: str, tracestate: str) -> TraceIds:
+        return self._tracing.begin(spans.ROOT, traceparent, tracestate)
+
+    def ended(self, request: ServerRequest, status: Status, last_wait: str) -> None:
+        snapshot = snapshot_of(
+            request, monotonic(), last_wait, self.history.victims_of(request.trace)
+        )
+        self.history.add(snapshot)
+        self._logger.write(snapshot)
+        model = request.model.name if request.model else None
+        label_set = self.counters.label_set(
+            model, snapshot.priority, snapshot.tenant, claim=request.accepted
+        )
+        self.counters.ended(label_set, snapshot, status.code)
+        if request.model:
+            self.activity(request.model).ended(snapshot)
+        if request.trace.sampled:
+            self._tracing.export(partial(spans.build, snapshot, spans.asked(request)))
+        if self._recorder:
+            self._recorder.record(request, status)
+
+    def planned(self, model: Model, plan: Plan) -> None:
+        activity, now_s = self.activity(model), model.core.books.now_s
+        activity.planned(plan)
+        self.counters.planned(model.name, plan)
+        for core_request in plan.began:
+            ttft_ms = None  # a resumed answer had its first token from another call
+            if (
+                core_request.first_token_s is not None
+                and core_request.payload.params.resume is None
+            ):
+                ttft_ms = (core_request.first_token_s - core_request.arrival_s) * 1000
+            activity.began(core_request, ttft_ms, now_s)
+            self.counters.began(model.name, core_request, ttft_ms)
+        for core_request, how in plan.preempted:
+            victim = Victim(now_s, core_request.as_other(), how)
+            activity.victims.append(victim)
+            self.history.add_victim(victim)
+
+    def activity(self, model: Model) -> Activity:
+        if (activity := self._activities.get(model)) is None:
+            activity = self._activities[model] = Activity(model.core, monotonic())
+        return activity
+
+    async def watch(self, manager: RequestManager) -> None:
+        """Measures the loop's lag, and keeps up what changes with time alone."""
+        while True:
+            try:
+                self._tick(manager)
+            except Exception:  # a view is not worth the scheduler, nor the other views
+                log.exception("could not update the metrics")
+            next_tick_s = monotonic() + _TICK_S
+            while (now_s := monotonic()) < next_tick_s:
+                await asyncio.sleep(_LAG_PROBE_S)
+                lag_s = max(0.0, monotonic() - now_s - _LAG_PROBE_S)
+                self.counters.observe(catalog.LOOP_LAG, (), lag_s)
+
+    def _tick(self, manager: RequestManager) -> None:
+        core = manager.core_settings
+        tenants = ["", *core.tenants, *sorted(manager.access.keyring.tenants)]
+        self.counters.labels.reserve([0, *core.priorities], tenants)
+        self.counters.keep_models({model.name for model in manager.models})
+        self._activities = {model: self.activity(model) for model in manager.models}
+        for activity in self._activities.values():
+            activity.tick(monotonic())
+        self._logger.tick()

@@ -1,0 +1,1 @@
+"""Each request from its arrival to its end, and each model's core."""

@@ -1,0 +1,162 @@
+"""The checks and the text work that need to know the model."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
+from baton.text.decoders import NOTHING
+from baton.v1.common_pb2 import SamplingDefaults
+from scheduler_svc.server import checks, limits
+from scheduler_svc.server.errors import LENGTH, STOP, Refusal, Status, invalid
+from scheduler_svc.server.rpc.validation import Passthrough, Prompt, RequestParams, Resume
+
+
+@dataclass(frozen=True, slots=True)
+class Vocabulary:
+    """What a worker says about its model's tokens."""
+
+    size: int
+    context_tokens: int
+    eos_token_ids: frozenset[int]
+    digest: str
+    codec: Codec | None  # None: the model takes and returns token ids only
+    sampling_defaults: SamplingDefaults
+
+    def same_tokens(self, other: "Vocabulary") -> bool:
+        """Whether an id means the same in both. New weights often bring a new chat template."""
+        mine, theirs = self.codec, other.codec
+        agree = mine.same_tokens(theirs) if mine and theirs else mine is theirs
+        return agree and self.size == other.size
+
+    def stop_ids(self, params: RequestParams) -> frozenset[int]:
+        own = frozenset() if params.ignore_eos else self.eos_token_ids
+        return own.union(params.stop_token_ids) if params.stop_token_ids else own
+
+    def check(self, params: RequestParams, token_ids: "array[int]") -> None:
+        checks.in_vocabulary("prompt_token_ids", token_ids, self.size)
+        checks.in_vocabulary("sampling.stop_token_ids", params.stop_token_ids, self.size)
+        if params.stop and self.codec is None:
+            raise invalid("sampling.stop needs a tokenizer, and the model has none")
+
+
+class _NoText:
+    at_once = NOTHING
+
+    def push(self, token_id: int) -> str:
+        return ""
+
+    def flush(self) -> str:
+        return ""
+
+
+class Detokenizer:
+    """FairQueue one answer's tokens into its text, and notices when they end it."""
+
+    __slots__ = ("_decoder", "_filter", "_unwatched", "at_once", "stop_ids", "stopped")
+
+    def __init__(self, vocabulary: Vocabulary, params: RequestParams, prompt: "array[int]") -> None:
+        codec = vocabulary.codec
+        self._decoder: Decoder = codec.decoder(prompt) if codec else _NoText()
+        self._filter = StopFilter(params.stop) if params.stop else None
+        self.stop_ids = vocabulary.stop_ids(params)
+        self.stopped = False
+        # Tokens that need no `say` right now, with their texts. None of them can end the answer.
+        texts = self._decoder.at_once
+        self._unwatched = not params.stop and not any(
+            token_id in texts for token_id in self.stop_ids
+        )
+        self.at_once = texts if self._unwatched else NOTHING
+
+    def say(self, token_id: int) -> str:
+        if token_id in self.stop_ids:
+            self.stopped = True
+            return ""
+        text = self._decoder.push(token_id)
+        if self._unwatched:
+            self.at_once = self._decoder.at_once
+        elif self._filter is not None:
+            text = self._filter.push(text)
+            self.stopped = self._filter.matched
+        return text
+
+    def flush(self) -> str:
+        """The text that was held back, now that the answer is complete."""
+        text = self._decoder.flush()
+        return self._filter.push(text) + self._filter.flush() if self._filter else text
+
+
+class Prepared(NamedTuple):
+    token_ids: "array[int]"
+    detokenizer: Detokenizer | None = None  # of a resumed answer, where it left off
+    unsent_text: str = ""  # of the tokens that its client already has
+    status: Status | None = None  # if those tokens were all of it
+
+
+def prepare(vocabulary: Vocabulary, params: RequestParams, prompt: Prompt) -> Prepared:
+    """Tokenizes a prompt and replays a resumed answer. Slow, so not for the loop."""
+    token_ids = _tokenize(vocabulary, prompt)
+    vocabulary.check(params, token_ids)
+    if params.resume is None or not params.resume.token_ids:
+        return Prepared(token_ids)
+    return _replay(vocabulary, params, token_ids, params.resume)
+
+
+def _tokenize(vocabulary: Vocabulary, prompt: Prompt) -> "array[int]":
+    assert not isinstance(prompt, Passthrough), "it goes straight to the core"
+    if isinstance(prompt, array):
+        return prompt
+    field = "prompt" if isinstance(prompt, str) else "messages"
+    codec, most = vocabulary.codec, min(vocabulary.context_tokens, limits.MAX_PROMPT_TOKENS)
+    if codec is None:
+        raise invalid(f"{field} needs a tokenizer, and the model has none; send prompt_token_ids")
+    try:
+        if isinstance(prompt, str):
+            token_ids = codec.encode(prompt, most)
+        else:
+            token_ids = codec.encode_chat(prompt, most)
+    except TooManyTokens:
+        raise invalid(f"{field} has more tokens than the model's context of {most}") from None
+    except ChatError as error:
+        raise _quoting(f"messages cannot be rendered by the chat template: {error}") from None
+    except TokenizerError as error:
+        raise _quoting(f"{field} cannot be tokenized: {error}") from None
+    if not token_ids:
+        raise invalid(f"{field} makes no tokens, and at least 1 is needed")
+    checks.count(field, len(token_ids), limits.MAX_PROMPT_TOKENS, "tokens")
+    checks.in_vocabulary(field, token_ids, vocabulary.size)
+    return token_ids
+
+
+def _quoting(message: str) -> Refusal:
+    return Refusal(invalid(message).status._replace(quotes_prompt=True))
+
+
+def _replay(
+    vocabulary: Vocabulary, params: RequestParams, prompt: "array[int]", resume: Resume
+) -> Prepared:
+    received = resume.token_ids
+    checks.in_vocabulary("resume.token_ids", received, vocabulary.size)
+    length = len(prompt) + len(received)
+    checks.count("resume with its prompt", length, vocabulary.context_tokens, "tokens")
+    detokenizer, pieces = Detokenizer(vocabulary, params, prompt), []
+    for index, token_id in enumerate(received):
+        if detokenizer.stopped:
+            raise invalid(f"resume.token_ids goes on after the answer stopped, at {index} tokens")
+        pieces.append(detokenizer.say(token_id))
+    full = len(received) == params.max_tokens or length == vocabulary.context_tokens
+    status = STOP if detokenizer.stopped else LENGTH if full else None
+    text = "".join(pieces) + (detokenizer.flush() if status else "")
+    return Prepared(prompt, detokenizer, _after(text, resume.text_bytes), status)
+
+
+def _after(text: str, received_bytes: int) -> str:
+    data = text.encode()
+    checks.number("resume.text_bytes", received_bytes, 0, len(data))
+    try:
+        rest = data[received_bytes:].decode()
+    except UnicodeDecodeError:
+        raise invalid(f"resume.text_bytes is {received_bytes}, inside a character") from None
+    field = "the text after resume.text_bytes"
+    checks.count(field, len(rest), limits.MAX_UNSENT_TEXT_CHARS, "characters")
+    return rest

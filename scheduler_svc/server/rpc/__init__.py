@@ -1,0 +1,1 @@
+"""The gRPC services: protobuf messages and statuses at the socket."""

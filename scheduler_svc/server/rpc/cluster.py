@@ -1,0 +1,91 @@
+"""The answer to GetCluster."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable
+
+from baton.v1 import scheduler_pb2 as pb
+from scheduler_svc.core.worker import Worker
+from scheduler_svc.server.limits import MAX_LISTED_REQUESTS
+from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.request import ServerRequest
+from scheduler_svc.server.workers.hello import ROLES
+
+_ROLE_NUMBERS = {role: number for number, role in ROLES.items()}
+_MAX_UNKNOWN_NAMES = 16
+
+
+def describe(manager: RequestManager, max_requests: int) -> pb.GetClusterResponse:
+    most = min(max_requests, MAX_LISTED_REQUESTS)
+    models = [_model(manager, model, most) for model in manager.models]
+    # Requests for a model that is not known yet show under the name that they gave.
+    names = Counter(request.params.model for request in manager.strays)
+    for name, waiting in names.most_common(_MAX_UNKNOWN_NAMES):
+        requests = _first(
+            manager, (request for request in manager.strays if request.params.model == name), most
+        )
+        models.append(pb.ModelState(name=name, waiting=waiting, requests=map(_request, requests)))
+    return pb.GetClusterResponse(models=sorted(models, key=lambda model: model.name))
+
+
+def _model(manager: RequestManager, model: Model, most: int) -> pb.ModelState:
+    core, vocabulary = model.core, model.vocabulary
+    requests = [core_request.payload for core_request in core.requests(most)] if most else []
+    in_lobby = _first(manager, model.pending, most)
+    listed = heapq.merge(requests, in_lobby, key=lambda request: _order(manager, request))
+    return pb.ModelState(
+        name=model.name,
+        aliases=model.aliases,
+        ready=core.ready,
+        waiting=core.waiting + len(model.pending),
+        running=core.running,
+        preemptions=core.preemptions,
+        workers=[_worker(worker) for worker in sorted(core.workers, key=lambda each: each.name)],
+        requests=[_request(request) for request in list(listed)[:most]],
+        policy=core.policy_name,
+        context_tokens=vocabulary.context_tokens if vocabulary else 0,
+        vocab_size=vocabulary.size if vocabulary else 0,
+    )
+
+
+def _first(
+    manager: RequestManager, requests: Iterable[ServerRequest], most: int
+) -> list[ServerRequest]:
+    return heapq.nsmallest(most, requests, key=lambda request: _order(manager, request))
+
+
+def _order(manager: RequestManager, request: ServerRequest) -> tuple[int, float]:
+    return manager.core_settings.urgency(request.params.priority), request.arrival_s
+
+
+def _worker(worker: Worker) -> pb.WorkerState:
+    spec = worker.spec
+    return pb.WorkerState(
+        name=spec.name,
+        role=_ROLE_NUMBERS[spec.role],
+        health=str(worker.health),
+        weights=spec.weights,
+        block_tokens=spec.block_tokens,
+        kv_blocks=spec.kv_blocks,
+        kv_blocks_used=worker.kv.used,
+        max_sequences=spec.max_sequences,
+        sequences=worker.slots_used,
+        batch_tokens=spec.batch_tokens,
+        kv_bytes_per_token=spec.kv_bytes_per_token,
+    )
+
+
+def _request(request: ServerRequest) -> pb.RequestState:
+    core_request = request.core_request
+    return pb.RequestState(
+        request_id=request.params.request_id,
+        tenant=request.params.tenant,
+        priority=request.params.priority,
+        state=str(core_request.state) if core_request else "queued",
+        worker=core_request.attempt.worker.name if core_request and core_request.attempt else "",
+        prompt_tokens=request.prompt_tokens,
+        output_tokens=request.output_tokens,
+        preemptions=core_request.preemptions if core_request else 0,
+        reason=request.why_waiting(),
+    )

@@ -1,0 +1,86 @@
+"""Health and readiness, over HTTP and gRPC."""
+
+import asyncio
+
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2
+
+from scheduler_svc.server.auth.access import bearer_key
+from scheduler_svc.server.errors import Context, Refusal
+from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.workers.pool import WorkerPool
+
+CLIENT_SERVICE = "baton.v1.SchedulerService"
+WORKER_SERVICE = "baton.v1.WorkerService"
+
+_WATCH_INTERVAL_S = 0.25
+
+_Status = health_pb2.HealthCheckResponse
+
+
+def http_app(pool: WorkerPool) -> web.Application:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        if pool.ready:
+            return web.Response(text="ready\n")
+        return web.Response(status=503, text="not ready\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
+    return app
+
+
+class Health(health.aio.HealthServicer):
+    """The client service follows /readyz. Workers must reach a scheduler that is not ready.
+
+    The service `CLIENT_SERVICE/MODEL` tells a client about one model, or with no name about any.
+    """
+
+    def __init__(self, pool: WorkerPool, manager: RequestManager) -> None:
+        super().__init__()
+        self._manager = manager
+        self._pool = pool
+        self._ready: bool | None = None
+
+    async def refresh(self) -> None:
+        if self._ready is None:
+            await self.set(WORKER_SERVICE, _Status.SERVING)
+        if (ready := self._pool.ready) != self._ready:
+            self._ready = ready
+            await self.set(CLIENT_SERVICE, _Status.SERVING if ready else _Status.NOT_SERVING)
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Status:
+        if (model := _model_in(request)) is not None:
+            return self._model_status(model, context) or _Status()
+        await self.refresh()
+        status: _Status = await super().Check(request, context)
+        return status
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
+        if (model := _model_in(request)) is None:
+            await self.refresh()
+            await super().Watch(request, context)
+            return
+        sent = None
+        while status := self._model_status(model, context):
+            if status != sent:
+                await context.write(sent := status)
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    def _model_status(self, name: str, context: Context) -> _Status | None:
+        """None if the caller's key is refused, which sets the call's status."""
+        try:
+            self._manager.access.admit("Check", bearer_key(context))
+        except Refusal as refused:
+            refused.status.set_on(context)
+            return None
+        named = (m for m in self._manager.models if name in ("", m.name, *m.aliases))
+        ready = not self._manager.stopping and any(model.core.ready for model in named)
+        return _Status(status=_Status.SERVING if ready else _Status.NOT_SERVING)
+
+
+def _model_in(request: health_pb2.HealthCheckRequest) -> str | None:
+    service, slash, model = request.service.partition("/")
+    return model if slash and service == CLIENT_SERVICE else None

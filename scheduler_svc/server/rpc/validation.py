@@ -1,0 +1,230 @@
+"""FairQueue a GenerateRequest into checked plain data, as far as that needs no model."""
+
+import random
+import secrets
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from baton.protocol import MAX_REPETITION_PENALTY, SEED_BITS
+from baton.text import Message
+from baton.v1 import common_pb2, scheduler_pb2
+from scheduler_svc.core.messages import ORDINARY, Feature
+from scheduler_svc.server import checks, limits
+from scheduler_svc.server.errors import invalid
+
+_INT32_MAX = 2**31 - 1
+_PATHS = ("/v1/chat/completions", "/v1/completions")
+_PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Passthrough:
+    path: str
+    body: bytes
+    prompt_tokens: int
+
+
+Prompt: TypeAlias = "array[int] | str | tuple[Message, ...] | Passthrough"
+
+
+class Penalties(NamedTuple):
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+
+
+_NO_PENALTIES = Penalties()
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    token_ids: "array[int]"
+    text_bytes: int
+    weights: str
+
+
+@dataclass(slots=True, repr=False)
+class RequestParams:
+    """What a client asked for, less its prompt. See scheduler.proto."""
+
+    request_id: str
+    model: str
+    tenant: str
+    priority: int
+    ttft_slo_ms: float = 0.0
+    tpot_slo_ms: float = 0.0
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    penalties: Penalties = _NO_PENALTIES
+    logprobs: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
+    resume: Resume | None = None
+    is_chat: bool = False
+    needs: frozenset[Feature] = ORDINARY
+    adapter: str = ""
+
+
+def parse(
+    request: scheduler_pb2.GenerateRequest, tenant: str = "", priority: int = 0
+) -> tuple[RequestParams, Prompt]:
+    """Raises Refusal. The result does not refer to the message.
+
+    The tenant and priority in the message are only claims, and are not read here.
+    """
+    params = RequestParams(
+        checks.name("request_id", request.request_id) or f"req-{secrets.token_hex(12)}",
+        checks.name("model", request.model),
+        tenant,
+        priority,
+        request.ttft_slo_ms,
+        request.tpot_slo_ms,
+    )
+    checks.number("ttft_slo_ms", params.ttft_slo_ms, 0, limits.MAX_DURATION_MS)
+    checks.number("tpot_slo_ms", params.tpot_slo_ms, 0, limits.MAX_DURATION_MS)
+    _read_sampling(request.sampling, params)
+    prompt = _prompt(request)
+    if isinstance(prompt, Passthrough):
+        if request.encoder_spans or request.resume.token_ids:
+            raise invalid("a passthrough takes no encoder_spans, and no tokens to resume from")
+        params.needs, params.is_chat = _PASSTHROUGH, prompt.path == _PATHS[0]
+        params.resume = Resume(array("i"), 0, "") if request.HasField("resume") else None
+        return params, prompt
+    _read_stops(request.sampling, params)
+    _read_extras(request.sampling, params)
+    params.is_chat = isinstance(prompt, tuple)
+    if request.encoder_spans:
+        params.encoder_spans = _spans(request.encoder_spans, len(request.prompt_token_ids))
+    if request.HasField("resume"):
+        params.resume = _resume(request.resume, params.max_tokens)
+    return params, prompt
+
+
+def salvage(request: scheduler_pb2.GenerateRequest) -> RequestParams:
+    """What the trace of a malformed request can safely say about it."""
+    names = (request.request_id, request.model)
+    request_id, model = (name if checks.is_name(name) else "" for name in names)
+    return RequestParams(request_id, model, "", request.priority)
+
+
+def prompt_bytes(prompt: Prompt) -> int:
+    """Roughly the memory that it takes, at four bytes a token either way."""
+    if isinstance(prompt, Passthrough):
+        return len(prompt.body)
+    if isinstance(prompt, tuple):
+        return sum(len(message.role) + len(message.content) for message in prompt)
+    return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
+
+
+def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
+    text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
+    passes = request.HasField("passthrough")
+    if (given := bool(text) + bool(token_ids) + bool(messages) + passes) != 1:
+        raise invalid(
+            "exactly one of prompt, prompt_token_ids, messages and passthrough must be set and "
+            f"not empty, and {given} are"
+        )
+    if passes:
+        return _passthrough(request.passthrough)
+    if token_ids:
+        return checks.token_array("prompt_token_ids", token_ids, limits.MAX_PROMPT_TOKENS)
+    if text:
+        checks.count("prompt", len(text), limits.MAX_PROMPT_CHARS, "characters")
+        return text
+    checks.count("messages", len(messages), limits.MAX_MESSAGES, "entries")
+    chat = tuple(
+        Message(checks.name("messages.role", message.role, required=True), message.content)
+        for message in messages
+    )
+    checks.count("messages", prompt_bytes(chat), limits.MAX_PROMPT_CHARS, "characters")
+    return chat
+
+
+def _passthrough(given: common_pb2.Passthrough) -> Passthrough:
+    if given.path not in _PATHS:
+        raise invalid(f"passthrough.path must be {' or '.join(_PATHS)}")
+    if not (body := given.body):
+        raise invalid("passthrough.body must not be empty")
+    checks.count("passthrough.body", len(body), limits.MAX_PASSTHROUGH_BYTES, "bytes")
+    tokens = min(given.prompt_tokens or len(body) // 4 + 1, limits.MAX_PROMPT_TOKENS)
+    return Passthrough(given.path, body, tokens)
+
+
+def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
+    """What only some workers can do."""
+    repetition = sampling.repetition_penalty if sampling.HasField("repetition_penalty") else 1.0
+    penalties = Penalties(sampling.presence_penalty, sampling.frequency_penalty, repetition)
+    if penalties != _NO_PENALTIES:
+        checks.number("sampling.presence_penalty", penalties.presence, -2, 2)
+        checks.number("sampling.frequency_penalty", penalties.frequency, -2, 2)
+        if not 0 < repetition <= MAX_REPETITION_PENALTY:
+            why = f"must be above 0 and at most {MAX_REPETITION_PENALTY}, not {repetition}"
+            raise invalid(f"sampling.repetition_penalty {why}")
+        params.penalties, params.needs = penalties, params.needs | {Feature.PENALTIES}
+    if sampling.HasField("logprobs"):
+        checks.number("sampling.logprobs", sampling.logprobs, 0, limits.MAX_LOGPROBS)
+        params.logprobs, params.needs = sampling.logprobs, params.needs | {Feature.LOGPROBS}
+
+
+def _read_sampling(sampling: common_pb2.Sampling, params: RequestParams) -> None:
+    if sampling.HasField("max_tokens"):
+        params.max_tokens = sampling.max_tokens
+        checks.number("sampling.max_tokens", params.max_tokens, 1, _INT32_MAX)
+    if sampling.HasField("top_p"):
+        params.top_p = sampling.top_p
+        if not 0 < params.top_p <= 1:
+            raise invalid(f"sampling.top_p must be above 0 and at most 1, not {params.top_p}")
+    params.temperature, params.top_k = sampling.temperature, sampling.top_k
+    checks.number("sampling.temperature", params.temperature, 0, limits.MAX_TEMPERATURE)
+    checks.number("sampling.top_k", params.top_k, 0, _INT32_MAX)
+    params.seed = sampling.seed if sampling.HasField("seed") else random.getrandbits(SEED_BITS)
+
+
+def _read_stops(sampling: common_pb2.Sampling, params: RequestParams) -> None:
+    params.ignore_eos = sampling.ignore_eos
+    if token_ids := sampling.stop_token_ids:
+        field = "sampling.stop_token_ids"
+        params.stop_token_ids = tuple(checks.token_array(field, token_ids, limits.MAX_STOP_TOKENS))
+    checks.count("sampling.stop", len(sampling.stop), limits.MAX_STOP_STRINGS, "strings")
+    params.stop = tuple(sampling.stop)
+    for index, stop in enumerate(params.stop):
+        if not stop:
+            raise invalid(f"sampling.stop[{index}] must not be empty")
+        checks.count(f"sampling.stop[{index}]", len(stop), limits.MAX_STOP_CHARS, "characters")
+
+
+def _spans(
+    spans: Sequence[common_pb2.EncoderSpan], prompt_tokens: int
+) -> tuple[tuple[int, int, bytes], ...]:
+    if not prompt_tokens:
+        raise invalid("encoder_spans need prompt_token_ids, because they count tokens")
+    checks.count("encoder_spans", len(spans), limits.MAX_ENCODER_SPANS, "entries")
+    plain = tuple((span.start, span.length, span.data) for span in spans)
+    free_from = 0
+    for index, (start, length, _) in enumerate(plain):
+        checks.number(f"encoder_spans[{index}].start", start, free_from, prompt_tokens - 1)
+        checks.number(f"encoder_spans[{index}].length", length, 1, prompt_tokens - start)
+        free_from = start + length
+    data_bytes = sum(len(data) for _, _, data in plain)
+    checks.count("encoder_spans", data_bytes, limits.MAX_ENCODER_BYTES, "bytes of data")
+    return plain
+
+
+def _resume(resume: scheduler_pb2.Resume, max_tokens: int | None) -> Resume:
+    token_ids = checks.token_array("resume.token_ids", resume.token_ids, limits.MAX_RESUME_TOKENS)
+    if max_tokens is not None and len(token_ids) > max_tokens:
+        raise invalid(
+            f"resume.token_ids has {len(token_ids):,} tokens, "
+            f"and sampling.max_tokens is {max_tokens:,}"
+        )
+    if resume.text_bytes < 0 or (resume.text_bytes and not token_ids):
+        raise invalid(f"resume.text_bytes is {resume.text_bytes}, which its tokens do not make")
+    weights = checks.name("resume.weights", resume.weights)
+    return Resume(token_ids, resume.text_bytes, weights if token_ids else "")

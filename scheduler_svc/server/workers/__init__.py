@@ -1,0 +1,1 @@
+"""The connected workers, and the orders and reports on their streams."""

@@ -1,0 +1,161 @@
+"""The connected workers of all models: who may join, who has gone silent, who is being drained."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from grpc import StatusCode
+
+from baton.text import Codec
+from baton.v1 import worker_pb2
+from scheduler_svc.core.messages import Incompatible, WorkerSpec
+from scheduler_svc.server import checks
+from scheduler_svc.server.errors import STOPPING, Refusal, Status, printable, refusal
+from scheduler_svc.server.limits import MAX_REMEMBERED_DRAINS
+from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.vocabulary import Vocabulary
+from scheduler_svc.server.settings import ServerSettings
+from scheduler_svc.server.workers.connection import WorkerConnection
+
+log = logging.getLogger(__name__)
+
+_CHECKS_PER_TIMEOUT = 12
+_HEARTBEATS_PER_TIMEOUT = 6
+_SETTLE_S = 3.0  # how long a model's first worker waits for the pending to be tokenized
+
+_TAKEN_OVER = Status(StatusCode.ALREADY_EXISTS, "a newer stream took this worker's name")
+
+
+class WorkerPool:
+    def __init__(self, settings: ServerSettings, manager: RequestManager) -> None:
+        self._settings = settings
+        self._manager = manager
+        self._connections: dict[str, WorkerConnection] = {}
+        self._draining: dict[str, str] = {}  # the instance of each name
+        self._expected_names: set[str] = set()
+
+    @property
+    def ready(self) -> bool:
+        complete = len(self._expected_names) >= self._settings.expect_workers
+        serving = any(model.core.ready for model in self._manager.models)
+        return complete and serving and not self._manager.stopping
+
+    def find(self, name: str) -> WorkerConnection:
+        """Raises Refusal."""
+        connection = self._connections.get(checks.name("worker", name, required=True))
+        if connection is None or connection.status is not None:
+            names = ", ".join(sorted(self._connections)) or "none"
+            raise refusal(StatusCode.NOT_FOUND, f"no worker is named {name!r}; there are: {names}")
+        return connection
+
+    def known_codec(self, digest: str) -> Codec | None:
+        known = [connection.vocabulary for connection in self._connections.values()]
+        known += [model.vocabulary for model in self._manager.models if model.vocabulary]
+        return next((each.codec for each in known if each.digest == digest), None)
+
+    async def join(
+        self, hello: worker_pb2.Hello, epoch: int, spec: WorkerSpec, vocabulary: Vocabulary
+    ) -> WorkerConnection:
+        """Raises Refusal."""
+        model = self._manager.models.find_or_add(hello.model.name)
+        async with model.joining:
+            self._check_tokens(model, spec.name, vocabulary)
+            self._make_way(spec.name, epoch)
+            if not model.core.workers:
+                # The core must see everything that waits, to start the most urgent.
+                self._manager.learn(model, vocabulary)
+                assert model.tokenizing is not None
+                await model.tokenizing.settle(_SETTLE_S)
+                self._make_way(spec.name, epoch)
+            try:
+                connection = WorkerConnection(
+                    hello, epoch, spec, model, vocabulary, self._manager.observer
+                )
+            except Incompatible as error:
+                raise refusal(StatusCode.FAILED_PRECONDITION, str(error)) from None
+        self._welcome(connection)
+        return connection
+
+    def leave(self, connection: WorkerConnection, status: Status) -> None:
+        connection.close(status)
+        if self._connections.get(connection.name) is connection:
+            del self._connections[connection.name]
+            self._share_vocabulary(connection.model)
+            cause = connection.status or status
+            level = logging.INFO if cause.code is StatusCode.OK else logging.WARNING
+            if not self._manager.stopping:
+                log.log(level, "worker %s left: %s", connection.name, printable(cause.message))
+
+    def drain(self, connection: WorkerConnection) -> None:
+        if connection.instance:
+            self._draining[connection.name] = connection.instance
+            if len(self._draining) > MAX_REMEMBERED_DRAINS:
+                del self._draining[next(iter(self._draining))]
+        connection.drain()
+
+    def stop(self) -> None:
+        for connection in list(self._connections.values()):
+            self.leave(connection, STOPPING)
+
+    async def watch(self) -> None:
+        """Counts checks and not seconds, so time that this process lost is held against nobody."""
+        timeout_s = self._settings.worker_timeout_s
+        message = f"it was silent for the --worker-timeout-s of {timeout_s:g}"
+        while True:
+            await asyncio.sleep(timeout_s / _CHECKS_PER_TIMEOUT)
+            for connection in list(self._connections.values()):
+                connection.silent_checks += 1
+                if connection.silent_checks > _CHECKS_PER_TIMEOUT:
+                    self.leave(connection, Status(StatusCode.UNAVAILABLE, message))
+            self._manager.models.forget_unused()
+
+    def _check_tokens(self, model: Model, name: str, vocabulary: Vocabulary) -> None:
+        for other in self._connections_of(model):
+            if other.name != name and not other.vocabulary.same_tokens(vocabulary):
+                raise refusal(
+                    StatusCode.FAILED_PRECONDITION,
+                    f"its tokenizer or vocab_size differs from that of {other.name}, which also "
+                    f"serves {model.name!r}; give its model another name",
+                )
+
+    def _make_way(self, name: str, epoch: int) -> None:
+        if self._manager.stopping:
+            raise Refusal(STOPPING)
+        if old := self._connections.get(name):
+            if old.epoch > epoch:
+                raise Refusal(_TAKEN_OVER)
+            self.leave(old, _TAKEN_OVER)
+
+    def _welcome(self, connection: WorkerConnection) -> None:
+        self._connections[connection.name] = connection
+        self._share_vocabulary(connection.model)
+        self._manager.route_strays()
+        if len(self._expected_names) < self._settings.expect_workers:
+            self._expected_names.add(connection.name)
+        heartbeat_ms = self._settings.worker_timeout_s * 1000 / _HEARTBEATS_PER_TIMEOUT
+        welcome = worker_pb2.Welcome(epoch=connection.epoch, heartbeat_ms=heartbeat_ms)
+        connection.send(worker_pb2.AttachResponse(welcome=welcome))
+        if self._draining.pop(connection.name, None) == connection.instance:
+            self.drain(connection)
+        log.info(
+            "worker %s joined: %s for %s",
+            connection.name,
+            connection.worker.spec.role,
+            connection.model.name,
+        )
+
+    def _share_vocabulary(self, model: Model) -> None:
+        """The newest worker's tokenizer and defaults apply, and the longest context of any."""
+        connections = self._connections_of(model)
+        if known := [connection.vocabulary for connection in connections]:
+            model.adapters = frozenset(
+                name for connection in connections for name in connection.worker.spec.adapters
+            )
+            longest = max(vocabulary.context_tokens for vocabulary in known)
+            model.learn(replace(known[-1], context_tokens=longest))
+
+    def _connections_of(self, model: Model) -> list[WorkerConnection]:
+        return [
+            connection for connection in self._connections.values() if connection.model is model
+        ]

@@ -1,0 +1,161 @@
+"""The core's orders and reports, to and from the messages of worker.proto."""
+
+import secrets
+from array import array
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from typing import assert_never
+
+from baton.costs import StepShape
+from baton.v1 import common_pb2, worker_pb2
+from scheduler_svc.core import messages as core
+from scheduler_svc.server import checks
+from scheduler_svc.server.errors import invalid, printable
+from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
+from scheduler_svc.server.requests.request import ServerRequest
+from scheduler_svc.server.requests.vocabulary import Detokenizer, Vocabulary
+from scheduler_svc.server.rpc.validation import Passthrough, RequestParams
+
+_KV_KEY = secrets.token_bytes(32)
+_MESSAGE_BYTES = 2**20  # long prompts are spread over messages, to stay below gRPC's limit
+_MAX_PAIRS = 2**63
+
+_UPDATE_KINDS = {
+    worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in core.UpdateKind
+}
+
+
+def kv_secret(attempt: int) -> bytes:
+    return blake2b(attempt.to_bytes(8), key=_KV_KEY, digest_size=16).digest()
+
+
+def write_orders(
+    orders: Sequence[core.Order], vocabulary: Vocabulary
+) -> Iterator[worker_pb2.AttachResponse]:
+    message, placed_bytes = worker_pb2.AttachResponse(), 0
+    for order in orders:
+        places = isinstance(order, core.Place)
+        if places and placed_bytes > _MESSAGE_BYTES:
+            yield message
+            message, placed_bytes = worker_pb2.AttachResponse(), 0
+        _write_order(order, vocabulary, out := message.orders.orders.add())
+        placed_bytes += out.ByteSize() if places else 0
+    if orders:
+        yield message
+
+
+def _write_order(order: core.Order, vocabulary: Vocabulary, out: worker_pb2.Order) -> None:
+    match order:
+        case core.Grants():
+            out.grants.SetInParent()
+            out.grants.attempts.extend(order.attempts)
+            out.grants.positions.extend(order.positions)
+        case core.Batch():
+            out.batch.SetInParent()
+            for attempt, start, end, encode in order.chunks:
+                out.batch.chunks.add(attempt=attempt, start=start, end=end, encode=encode)
+        case core.Place():
+            _write_place(order, vocabulary, out.place)
+        case core.Pull() if order.source.spec.self_paced:
+            out.pull.attempt, out.pull.end, out.pull.ticket = order.attempt, order.end, order.ticket
+        case core.Pull():
+            out.pull.attempt, out.pull.end = order.attempt, order.end
+            out.pull.source_address = order.source.payload.kv_address
+            out.pull.source_attempt = order.source_attempt
+            out.pull.source_secret = kv_secret(order.source_attempt)
+        case core.Prefetch():
+            out.prefetch.source_address = order.source.payload.kv_address
+            out.prefetch.source_attempt = order.source_attempt
+            out.prefetch.source_secret = kv_secret(order.source_attempt)
+            out.prefetch.first_block = order.first_block
+            out.prefetch.block_hashes.extend(order.block_hashes)
+        case core.Run():
+            out.run = order.request.payload.handle
+        case core.Evict():
+            out.evict = order.request.payload.handle
+        case core.Pause():
+            out.pause = order.attempt
+        case core.SwapOut():
+            out.swap_out = order.attempt
+        case core.SwapIn():
+            out.swap_in = order.attempt
+        case core.Release():
+            out.release = order.attempt
+        case _:
+            assert_never(order)
+
+
+def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Place) -> None:
+    core_request = order.request
+    request: ServerRequest = core_request.payload
+    out.attempt, out.kv_secret = order.attempt, kv_secret(order.attempt)
+    out.request_id, out.prompt_tokens = core_request.id, core_request.prompt_tokens
+    out.hand_off, out.awaits_pull = order.hand_off, order.awaits_pull
+    if request.trace.sampled or request.trace.parent_id:
+        out.traceparent = request.trace.traceparent
+    if isinstance(request.prompt, Passthrough):
+        out.passthrough.path, out.passthrough.body = request.prompt.path, request.prompt.body
+        out.adapter = core_request.adapter
+        return
+    assert isinstance(request.prompt, array)
+    request.detokenizer = request.detokenizer or Detokenizer(
+        vocabulary, request.params, request.prompt
+    )  # none while it only waits
+    out.token_ids.extend((request.prompt + core_request.output[: order.output_tokens]).tolist())
+    out.block_hashes.extend(order.block_hashes)
+    _write_sampling(request.params, out.sampling)
+    out.sampling.max_tokens = core_request.limit - core_request.prompt_tokens
+    out.sampling.stop_token_ids.extend(sorted(request.detokenizer.stop_ids))
+    for start, length, data in request.params.encoder_spans:
+        out.encoder_spans.add(start=start, length=length, data=data)
+
+
+def _write_sampling(params: RequestParams, out: common_pb2.Sampling) -> None:
+    out.temperature, out.top_k, out.top_p = params.temperature, params.top_k, params.top_p
+    out.seed, out.ignore_eos = params.seed, params.ignore_eos
+    if core.Feature.PENALTIES in params.needs:
+        out.presence_penalty, out.frequency_penalty, out.repetition_penalty = params.penalties
+    if params.logprobs is not None:
+        out.logprobs = params.logprobs
+
+
+def read_report(report: worker_pb2.Report, vocab_size: int) -> core.Report:
+    """Checks the report's form, and leaves its sense to the core. Raises Refusal."""
+    attempts, token_ids = report.attempts[:], report.token_ids[:]
+    if token_ids:
+        checks.number("report.token_ids", min(token_ids), 0, vocab_size - 1)
+        checks.number("report.token_ids", max(token_ids), 0, vocab_size - 1)
+    return core.Report(
+        _read_step(report.step) if report.HasField("step") else None,
+        _read_batch(report.batch) if report.HasField("batch") else None,
+        attempts,
+        token_ids,
+        [_read_update(update) for update in report.updates],
+        [core.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
+    )
+
+
+def _read_step(step: common_pb2.StepSample) -> core.Step:
+    checks.number("report.step.duration_ms", step.duration_ms, 0, MAX_DURATION_MS)
+    checks.number("report.step.chunk_pairs", step.chunk_pairs, 0, _MAX_PAIRS)
+    shape = StepShape(step.decodes, step.context_tokens, step.chunk_tokens, step.chunk_pairs)
+    return core.Step(shape, step.duration_ms)
+
+
+def _read_batch(batch: worker_pb2.BatchDone) -> core.BatchDone:
+    computed, fresh = batch.computed[:], batch.fresh[:]
+    if len(computed) != len(fresh):
+        raise invalid(f"report.batch has {len(computed)} computed and {len(fresh)} fresh")
+    return core.BatchDone(computed, fresh)
+
+
+def _read_update(update: worker_pb2.Update) -> core.Update:
+    kind = _UPDATE_KINDS.get(update.kind)
+    if kind is None:
+        raise invalid(f"report.updates.kind {update.kind} is unknown")
+    checks.number("report.updates.duration_ms", update.duration_ms, 0, MAX_DURATION_MS)
+    checks.count("report.updates.ticket", len(update.ticket), MAX_TICKET_BYTES, "bytes")
+    return core.Update(
+        *(update.attempt, kind, update.duration_ms, update.copied_tokens),
+        *(printable(update.error), update.ticket, update.invalid),
+    )
