@@ -24,6 +24,11 @@ class ModelSettings(Settings):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A Hugging Face name, a folder, 'toy', or with --random-weights 'llama3-8b'.",
     )
+    model_impl: str = option(
+        "auto",
+        "Whose forward pass runs the model. auto is Baton's own where it has one.",
+        choices=("auto", "baton", "transformers"),
+    )
     random_weights: bool = option(False, "Use seeded random weights and download none.")
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     dtype: str = option(

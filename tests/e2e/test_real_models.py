@@ -13,6 +13,8 @@ from worker_runtime.backend import Sampling
 
 pytestmark = pytest.mark.timeout(400)
 
+REAL = {"smollm2": checkpoints.SMOLLM2, "real-gpt2": checkpoints.GPT2}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -24,7 +26,7 @@ class Shape:
     @property
     def kv_tokens(self):
         """Room for an answer that outlasts whatever a test does while it runs."""
-        return 512 if self.family == "smollm2" else 2048
+        return 512 if self.family in REAL else 2048
 
 
 def shape(*fields, slow=False):
@@ -43,9 +45,7 @@ SHAPES = [
 
 
 def checkpoint(family, folder):
-    if family == "smollm2":
-        return checkpoints.SMOLLM2
-    return checkpoints.write_checkpoint(folder / family, family)
+    return REAL.get(family) or checkpoints.write_checkpoint(folder / family, family)
 
 
 @dataclass
@@ -166,6 +166,17 @@ def test_every_family_answers_as_transformers_does_on_one_scheduler(tmp_path):
         for family, prompt, stream in streams:
             expected = checkpoints.reference_answer(models[family], prompt, 10)
             assert stream.result().token_ids == expected, family
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*checkpoints.OTHER_FAMILIES, "real-gpt2"])
+def test_through_transformers_code(tmp_path, family):
+    """Each request is handed off, prompts come in chunks, and answers outrun any window."""
+    with Cluster(tmp_path) as cluster:
+        rig = Rig(cluster, checkpoint(family, tmp_path), Shape(family, 16, 37))
+        test_in_a_batch_and_with_a_cache_hit(rig)
+        for mode in ("swap", "recompute"):
+            test_across_the_loss_of_its_kv(rig, mode)
 
 
 def test_in_a_batch_and_with_a_cache_hit(rig):

@@ -2,8 +2,10 @@
 
 import random
 
+import pytest
+
 from worker_runtime import models
-from worker_runtime.backend import Sampling, Slice
+from worker_runtime.backend import LoadError, Sampling, Slice
 from worker_runtime.settings import ModelSettings
 
 GREEDY = Sampling()
@@ -16,6 +18,12 @@ def settings_for(model, **settings):
 
 def load(model, **settings):
     return models.load(settings_for(model, **settings), lambda stage: None)
+
+
+def assert_refused(model, message, **settings):
+    with pytest.raises(LoadError, match=message) as refusal:
+        load(model, **settings)
+    assert "\n" not in str(refusal.value)
 
 
 def step(backend, slices):

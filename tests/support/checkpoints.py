@@ -6,10 +6,13 @@
 The tokenizer has the 256 bytes, then `<s>` and `</s>`. Importing this module imports no torch.
 """
 
+import copy
 import functools
+import json
 import random
 from pathlib import Path
 
+GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 258
 BOS_TOKEN_ID, EOS_TOKEN_ID = 256, 257
@@ -49,15 +52,53 @@ _SHAPES = {
         "head_dim": 24,
     },
 }
-FAMILIES = tuple(_SHAPES)
+FAMILIES = tuple(_SHAPES)  # those of Baton's own forward pass
+
+WINDOW_TOKENS = 11
+_HEADS = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_GEMMA = _HEADS | {
+    "head_dim": 20,
+    "query_pre_attn_scalar": 7,
+    "sliding_window": WINDOW_TOKENS,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "tie_word_embeddings": False,  # or the likeliest token is always the last one again
+}
+_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 64}
+# These run through transformers' model code. The name is the model_type unless one is given.
+_SHAPES |= {
+    "mistral": _HEADS | {"sliding_window": WINDOW_TOKENS},
+    "gemma3_text": _GEMMA,
+    "gemma3": {"text_config": _GEMMA, "tie_word_embeddings": False},
+    "phi3": _HEADS | {"sliding_window": 2 * WINDOW_TOKENS, "pad_token_id": None},
+    "qwen3_moe": _HEADS | _EXPERTS | {"num_experts": 4},
+    "gpt2": {
+        "hidden_size": 48,
+        "num_attention_heads": 4,
+        "scale_attn_by_inverse_layer_idx": True,
+        "tie_word_embeddings": False,
+    },
+    "yarn": _SHAPES["qwen3"] | {"model_type": "qwen3", "rope_parameters": _YARN},
+}
+OTHER_FAMILIES = tuple(name for name in _SHAPES if name not in FAMILIES)
+_SHAPES |= {
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 1.5},
+    "gpt_oss": _GEMMA | _EXPERTS | {"num_local_experts": 4},  # it has sinks
+}
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
 
 
 def write_checkpoint(folder, family="llama", *, seed=0, shard_bytes=10**9, **config) -> Path:
     """Writes weights, config and tokenizer. `config` overrides fields of the model's config."""
-    import torch
     import transformers
 
-    transformers.logging.disable_progress_bar()
     shared = {
         "vocab_size": VOCAB_SIZE,
         "intermediate_size": 88,
@@ -66,21 +107,56 @@ def write_checkpoint(folder, family="llama", *, seed=0, shard_bytes=10**9, **con
         "bos_token_id": BOS_TOKEN_ID,
         "eos_token_id": EOS_TOKEN_ID,
     }
-    fields = shared | _SHAPES[family] | config
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **fields)
-    )
+    fields = copy.deepcopy({"model_type": family} | _SHAPES.get(family, _HEADS) | config)
+    if "text_config" in fields:
+        fields = (
+            {"vision_config": _VISION} | fields | {"text_config": shared | fields["text_config"]}
+        )
+    else:
+        fields = shared | fields
+    return write_model(folder, transformers.AutoConfig.for_model(**fields), seed, shard_bytes)
+
+
+def build_model(config):
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def write_model(folder, config, seed=0, shard_bytes=10**9) -> Path:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = build_model(config)
     # With the usual small weights, an answer repeats one token whatever the context is.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if ("norm" in name or "ln_" in name) and not name.endswith("bias"):
             parameter.data = 1 + 0.2 * noise
         else:
-            parameter.data = 1.5 * noise / parameter.shape[-1] ** 0.5
+            parameter.data = 1.5 * noise / (parameter.shape or [1])[-1] ** 0.5
     model.save_pretrained(folder, max_shard_size=shard_bytes)
     _tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def edit(path, *, without=(), **changes):
+    """Changes the keys of a JSON file."""
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: fields[key] for key in fields if key not in without}))
+
+
+def edit_weights(folder, change):
+    """`change` takes the tensors by name, and changes them in place."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
 
 
 def random_prompt(length, seed=0) -> list[int]:
@@ -128,7 +204,11 @@ def _reference(model):
     import transformers
 
     transformers.logging.disable_progress_bar()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    auto = transformers.AutoModelForCausalLM
+    if type(transformers.AutoConfig.from_pretrained(model)) not in auto._model_mapping:
+        auto = transformers.AutoModelForImageTextToText
+    # Its default attention leaves out a softcap.
+    loaded = auto.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     loaded.generation_config = transformers.GenerationConfig()  # no end token and no penalties
     return loaded
 

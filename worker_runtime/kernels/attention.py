@@ -61,9 +61,17 @@ def attend(
     tiling: Tiling,
     decodes: bool,
     early: bool = False,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> None:
-    """Writes `result` for the rows that `parts` cover. Partials are numbered below `len(parts)`."""
+    """Writes `result` for the rows that `parts` cover. Partials are numbered below `len(parts)`.
+
+    The last three are as in `plain.attention.Scoring`.
+    """
     _, block_tokens, _, kv_heads, head_dim = cache.shape
+    scale = scale or 1 / math.sqrt(head_dim)
     group = queries.shape[1] // kv_heads
     live = group if decodes else tiling.queries  # the rest of a decode's tile is padding
     shape = {
@@ -85,7 +93,9 @@ def attend(
         *result,
         partial,
         partial_mass,
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),  # scores are powers of 2
+        SCALE=math.log2(math.e) * scale,  # scores are powers of 2
+        WINDOW=window,
+        CAP=softcap / scale if softcap else None,  # it applies before the scale
         BLOCK_TOKENS=block_tokens,
         TILE_QUERIES=tiling.queries,
         TILE_KEYS=tiling.keys,
@@ -129,8 +139,10 @@ def _accumulate(
     table_ptr,
     begin,
     end,
-    last_visible,
+    position,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -138,12 +150,12 @@ def _accumulate(
 ):
     """Folds the keys from `begin` to `end` into a running softmax.
 
-    With no `last_visible` position, the range is whole tiles that every query sees.
+    With no `position` for each query, the range is whole tiles that every query sees.
     """
     dims = tl.arange(0, queries.shape[1])[None, :]
     for first in range(begin, end, TILE_KEYS):
         context = first + tl.arange(0, TILE_KEYS)
-        if last_visible is None:
+        if position is None:
             block = tl.load(table_ptr + context // BLOCK_TOKENS)
             inside = dims < HEAD_DIM
         else:
@@ -154,9 +166,13 @@ def _accumulate(
         keys = tl.load(key_at, inside, 0.0)
         values = tl.load(key_at + KV_HEADS * HEAD_DIM, inside, 0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        if last_visible is not None:
-            scores = tl.where(context[None, :] <= last_visible, scores, float("-inf"))
-        # Every query sees the part's first key, so from there on the peak is finite.
+        if CAP is not None:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # a tanh
+        if position is not None:
+            visible = context[None, :] <= tl.minimum(position, end - 1)
+            if WINDOW is not None:
+                visible &= context[None, :] > position - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -179,6 +195,8 @@ def _attend_part(
     partial_ptr,
     partial_mass_ptr,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -201,20 +219,22 @@ def _attend_part(
         queries = tl.load(queries_ptr + index[:, None] * HEAD_DIM + dims, inside, 0.0)
         head_ptr = cache_ptr + kv_head * HEAD_DIM
         weighted = tl.zeros([TILE_QUERIES, PADDED_DIM], tl.float32)
-        peak = tl.full([TILE_QUERIES], float("-inf"), tl.float32)
-        mass = tl.zeros([TILE_QUERIES], tl.float32)
+        # As if after one key of no weight, since a window may hide a whole part from a query.
+        peak = tl.full([TILE_QUERIES], -1e30, tl.float32)
+        mass = tl.full([TILE_QUERIES], 1.0, tl.float32)
         diagonal = begin
-        if not DECODES:  # a decode waits for memory, so masks cost it less than a second loop
+        # A decode waits for memory, so masks cost it less than a second loop.
+        if not DECODES and WINDOW is None:
             seen_by_all = tl.minimum(end, start + tl.load(part_ptr + 2) // GROUP + 1)
             diagonal += (seen_by_all - begin) // TILE_KEYS * TILE_KEYS
             weighted, peak, mass = _accumulate(
                 weighted, peak, mass, queries, head_ptr, table_ptr, begin, diagonal, None,
-                SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
+                SCALE, WINDOW, CAP, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
             )  # fmt: skip
-        last_visible = tl.minimum(start + token, end - 1)[:, None]
+        position = (start + token)[:, None]
         weighted, peak, mass = _accumulate(
-            weighted, peak, mass, queries, head_ptr, table_ptr, diagonal, end, last_visible,
-            SCALE, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
+            weighted, peak, mass, queries, head_ptr, table_ptr, diagonal, end, position,
+            SCALE, WINDOW, CAP, KV_HEADS, HEAD_DIM, BLOCK_TOKENS, TILE_KEYS,
         )  # fmt: skip
         if partial < 0:
             _write(out_ptr, log_mass_ptr, index, exists, weighted, peak, mass, HEAD_DIM)

@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3 in torch, behind `worker_runtime.backend.Backend`."""
+"""Hugging Face checkpoints in torch, behind `worker_runtime.backend.Backend`."""
 
 import os
 from collections.abc import Callable, Iterator

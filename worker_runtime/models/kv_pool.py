@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from worker_runtime.backend import Extent
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.checkpoint.files import first_line
 from worker_runtime.models.sharing import CudaRegion, HostRegion, Region
 
@@ -22,6 +22,10 @@ _NONCE_BYTES = 16
 _per_thread = threading.local()
 # By nonce. Two workers may share a process, and CUDA lets none open its own IPC handles.
 _in_this_process: "weakref.WeakValueDictionary[str, Blocks]" = weakref.WeakValueDictionary()
+
+
+def cache_shape(config: ModelShape, blocks: int, block_tokens: int) -> tuple[int, ...]:
+    return (config.layers, blocks, block_tokens, 2, config.kv_heads, config.head_dim)
 
 
 class Blocks:
@@ -121,13 +125,13 @@ class PagedKvPool(Blocks):
 
     def __init__(
         self,
-        config: ModelConfig,
+        config: ModelShape,
         blocks: int,
         block_tokens: int,
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        shape = (config.layers, blocks, block_tokens, 2, config.kv_heads, config.head_dim)
+        shape = cache_shape(config, blocks, block_tokens)
         size_bytes = math.prod(shape) * dtype.itemsize + _NONCE_BYTES
         self._region: Region = (
             CudaRegion(size_bytes, device) if device.type == "cuda" else HostRegion(size_bytes)

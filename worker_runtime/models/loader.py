@@ -1,21 +1,21 @@
 """Puts a backend together from the settings, with the cheap checks first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
 from worker_runtime.backend import LoadError, ModelCard, Sampling, Slice
 from worker_runtime.models import memory
-from worker_runtime.models.checkpoint.config import BUILT_IN, ModelConfig, parse_config
+from worker_runtime.models.checkpoint.config import BUILT_IN, native_lacks, refuse_quantization
 from worker_runtime.models.checkpoint.files import Checkpoint, first_line
 from worker_runtime.models.checkpoint.text import read_text_config
-from worker_runtime.models.checkpoint.weights import RandomWeights, StoredWeights, Weights
 from worker_runtime.models.devices import choose_device, choose_dtype, choose_platform
 from worker_runtime.models.kv_pool import PagedKvPool
-from worker_runtime.models.native.transformer import Transformer
+from worker_runtime.models.model_impl import BuiltModel, ModelImpl
+from worker_runtime.models.native.impl import NativeImpl
 from worker_runtime.models.torch_backend import Platform, TorchBackend
 from worker_runtime.settings import ModelSettings
 
@@ -26,7 +26,7 @@ class Loaded(NamedTuple):
     """A model on its device, for one backend or several."""
 
     card: ModelCard
-    model: Transformer
+    built: BuiltModel
     dtype: torch.dtype
     blocks: int  # that there is room for in each pool
 
@@ -60,21 +60,18 @@ def load_model(
     free_bytes = memory.free_bytes(device)  # first of all, before sibling workers take any
     checkpoint = _find(settings, progress)
     raw = checkpoint.config() if checkpoint else BUILT_IN[settings.model]
-    config = parse_config(raw)
-    working_bytes = pools * platform.working_bytes(config, dtype)
-    blocks = memory.plan_blocks(settings, config, device, dtype, free_bytes, working_bytes, pools)
+    impl = _choose_impl(settings, raw, progress)
+    budget = memory.Budget(settings, platform, dtype, free_bytes, pools)
+    impl.check_memory(budget)
     text = read_text_config(checkpoint, raw)
 
-    weights: Weights
-    if checkpoint and not settings.random_weights:
-        weights = StoredWeights(checkpoint.weight_files(), device, dtype)
-    else:
-        weights = RandomWeights(device, dtype)
+    files = checkpoint.weight_files() if checkpoint and not settings.random_weights else None
     progress(f"loading weights on {device} in {_name(dtype)}")
-    model = Transformer(config, weights, platform.pack)
-    fingerprint = _fingerprint(config, weights, dtype)
+    built = impl.build(files, platform, dtype, progress)
+    config = built.shape
+    fingerprint = f"{xxhash.xxh3_64_hexdigest(built.identity.encode())}-{_name(dtype)}"
     card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, *text)
-    return Loaded(card, model, dtype, blocks)
+    return Loaded(card, built, dtype, budget.plan_blocks(config))
 
 
 def assemble(
@@ -82,11 +79,11 @@ def assemble(
 ) -> TorchBackend:
     """Call it on the thread that will launch steps, which owns CPU threads and cuDNN's plans."""
     _set_threads(settings)
-    card, model, dtype, blocks = loaded
+    card, built, dtype, blocks = loaded
     progress(f"allocating {blocks * settings.block_tokens} tokens of KV")
-    pool = PagedKvPool(model.config, blocks, settings.block_tokens, platform.device, dtype)
+    pool = PagedKvPool(built.shape, blocks, settings.block_tokens, platform.device, dtype)
     progress("warming up")
-    backend = TorchBackend(card, pool, model, platform.runner(model, pool.cache))
+    backend = TorchBackend(card, pool, built.model, built.make_runner(platform, pool.cache))
     # CUDA loads a kernel when it is first used, so use those of penalties, logprobs and feeding.
     everything = Sampling(presence_penalty=1, logprobs=1)
     backend.launch([Slice([0], 0, [0], everything, history=[0])])()
@@ -111,9 +108,21 @@ def _find(settings: ModelSettings, progress: Progress) -> Checkpoint | None:
     return None
 
 
-def _fingerprint(config: ModelConfig, weights: Weights, dtype: torch.dtype) -> str:
-    """Covers the config too, since equal weights give other KV under another RoPE."""
-    return f"{xxhash.xxh3_64_hexdigest(f'{config} {weights.digest()}'.encode())}-{_name(dtype)}"
+def _choose_impl(settings: ModelSettings, raw: Mapping[str, Any], progress: Progress) -> ModelImpl:
+    refuse_quantization(raw)
+    if settings.model_impl == "transformers":
+        reason = "as --model-impl asks"
+    elif settings.model_impl == "auto" and (lacking := native_lacks(raw)):
+        reason = f"since Baton's own forward pass lacks {lacking}"
+    else:
+        native = NativeImpl(raw)
+        progress("running Baton's own forward pass")
+        return native
+    progress(f"running transformers' model code with Baton's attention, {reason}")
+    # Importing transformers' models takes seconds.
+    from worker_runtime.models.transformers_impl.impl import TransformersImpl
+
+    return TransformersImpl(settings, raw)
 
 
 def _name(dtype: torch.dtype) -> str:

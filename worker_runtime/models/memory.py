@@ -1,14 +1,18 @@
 """How much memory there is, and how many KV blocks to take from it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelShape
+from worker_runtime.models.kv_pool import cache_shape
+from worker_runtime.models.torch_backend import Platform
 from worker_runtime.settings import ModelSettings
 
 _GPU_FRACTION = 0.94  # the rest is for fragmentation, and for libraries that allocate on their own
@@ -21,6 +25,24 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+
+
+class Budget(NamedTuple):
+    """The memory that one process may spend on a model and its pools."""
+
+    settings: ModelSettings
+    platform: Platform
+    dtype: torch.dtype
+    free_bytes: int
+    pools: int
+
+    def check_weights(self, elements: int) -> None:
+        _check_fits(elements * self.dtype.itemsize, self.platform.device, self.free_bytes)
+
+    def plan_blocks(self, shape: ModelShape) -> int:
+        settings, platform, dtype, free, pools = self
+        working_bytes = pools * platform.working_bytes(shape, dtype)
+        return plan_blocks(settings, shape, platform.device, dtype, free, working_bytes, pools)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -46,16 +68,21 @@ def cgroup_room_bytes(root: Path) -> Iterator[int]:
                 yield room + int(stats.get(cache_key, 0))
 
 
-def weight_bytes(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> int:
-    # A CPU keeps a packed copy of a tied embedding for the head.
-    tables = 1 if config.tied_embeddings and device.type == "cuda" else 2
-    table = config.vocab_size * config.hidden_size
-    return (config.layers * config.layer_parameters + tables * table) * dtype.itemsize
+def weight_bytes(config: ModelShape, device: torch.device, dtype: torch.dtype) -> int:
+    return config.weight_elements(on_gpu=device.type == "cuda") * dtype.itemsize
+
+
+def _check_fits(needed_bytes: int, device: torch.device, free: int) -> None:
+    if needed_bytes > free:
+        raise LoadError(
+            f"the model needs {_gib(needed_bytes)} and {device} has {_gib(free)} "
+            "free: use a smaller model, --dtype or --batch-tokens"
+        )
 
 
 def plan_blocks(
     settings: ModelSettings,
-    config: ModelConfig,
+    config: ModelShape,
     device: torch.device,
     dtype: torch.dtype,
     free: int,
@@ -66,13 +93,9 @@ def plan_blocks(
 
     Workers that start together all see that same figure, so their shares add up.
     """
-    block_bytes = pools * config.kv_elements_per_token * dtype.itemsize * settings.block_tokens
+    block_bytes = pools * math.prod(cache_shape(config, 1, settings.block_tokens)) * dtype.itemsize
     model_bytes = weight_bytes(config, device, dtype) + working_bytes
-    if model_bytes + block_bytes > free:
-        raise LoadError(
-            f"the model needs {_gib(model_bytes + block_bytes)} and {device} has {_gib(free)} "
-            "free: use a smaller model, --dtype or --batch-tokens"
-        )
+    _check_fits(model_bytes + block_bytes, device, free)
     if settings.kv_tokens is not None:
         return _exact_blocks(settings.kv_tokens, settings, block_bytes, free - model_bytes)
     share = free * settings.memory_share

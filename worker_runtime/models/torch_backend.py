@@ -10,7 +10,7 @@ from torch import Tensor
 from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
 from worker_runtime.fast_paths import FastPaths
 from worker_runtime.models.batch import Batch, passes
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.kv_pool import PagedKvPool
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.sampling.logprobs import start_logprobs
@@ -40,6 +40,14 @@ class Runner(Protocol):
         """See `sampler.Pick`."""
 
 
+class Stream(Protocol):
+    @property
+    def sms(self) -> int: ...
+
+    def enter(self) -> None:
+        """Makes it the calling thread's."""
+
+
 class Platform(Protocol):
     """All that differs between a CPU and a GPU."""
 
@@ -50,10 +58,14 @@ class Platform(Protocol):
     def fast_paths(self) -> FastPaths:
         """Those in use. `runner` takes away any that fail in it."""
 
+    @property
+    def lane(self) -> Stream | None:
+        """Where its steps run, on a GPU."""
+
     def pack(self, weight: Tensor) -> object:
         """An [outputs, inputs] matrix in the layout that multiplies fastest."""
 
-    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
+    def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
         """The memory to leave free for a step."""
 
     def runner(self, model: Transformer, cache: Tensor) -> Runner:
@@ -61,9 +73,7 @@ class Platform(Protocol):
 
 
 class TorchBackend:
-    def __init__(
-        self, card: ModelCard, kv: PagedKvPool, model: Transformer, runner: Runner
-    ) -> None:
+    def __init__(self, card: ModelCard, kv: PagedKvPool, model: object, runner: Runner) -> None:
         self.card = card
         self.kv = kv
         self.model = model

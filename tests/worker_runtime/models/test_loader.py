@@ -7,12 +7,16 @@ import sys
 import huggingface_hub.constants
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from baton.v1 import worker_pb2
-from tests.support.backends import generate, load
-from tests.support.checkpoints import CHAT_TEMPLATE, random_prompt, write_checkpoint
-from worker_runtime.backend import LoadError
+from tests.support.backends import assert_refused, generate, load
+from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
+    edit,
+    edit_weights,
+    random_prompt,
+    write_checkpoint,
+)
 from worker_runtime.models.checkpoint.config import BUILT_IN
 
 PROMPTS = [random_prompt(30)]
@@ -20,31 +24,10 @@ NORM = "model.norm.weight"
 
 
 @pytest.fixture
-def folder(checkpoints, tmp_path):
-    return shutil.copytree(checkpoints["llama"], tmp_path / "model")
-
-
-@pytest.fixture
 def hub_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     return tmp_path / "hub"
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, change):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def assert_refused(model, message, **settings):
-    with pytest.raises(LoadError, match=message) as refusal:
-        load(model, **settings)
-    assert "\n" not in str(refusal.value)
 
 
 def test_the_card_describes_the_model(folder):
@@ -139,16 +122,11 @@ def test_a_name_that_is_no_folder_and_no_model_is_refused(hub_cache, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClass"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope type 'yarn'"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor must be a positive number"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
-        ({"sliding_window": 128}, "sliding_window 128"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
-        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"transformers_weights": "../model.safetensors"}, "must name a file in its folder"),
         ({"hidden_size": "72"}, "hidden_size must be a positive"),
         ({"num_key_value_heads": 2}, "9 heads cannot share 2"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be"),
@@ -162,12 +140,31 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, mess
     assert_refused(folder, message)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'GPT2LMHeadModel'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "from layer to layer"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "from layer to layer"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 128}, "sliding_window 128"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+    ],
+)
+def test_batons_own_forward_pass_names_what_it_lacks(folder, changes, message):
+    edit(folder / "config.json", **changes)
+    assert_refused(folder, f"lacks .*{message}.*--model-impl auto", model_impl="baton")
+
+
 def test_a_window_that_qwen_does_not_use_is_no_obstacle(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["qwen2"], tmp_path / "model")
     edit(folder / "config.json", sliding_window=32, use_sliding_window=False, layer_types=None)
     assert load(folder).card == load(checkpoints["qwen2"]).card
     edit(folder / "config.json", use_sliding_window=True)
-    assert_refused(folder, "sliding_window 32")
+    assert_refused(folder, "sliding_window 32", model_impl="baton")
 
 
 @pytest.mark.parametrize(

@@ -81,14 +81,21 @@ class Checkpoint:
         return [self._weight_file(name) for name in self._weight_names()]
 
     def _weight_names(self) -> list[str]:
-        index = self.json(_INDEX)
-        if not index or (self._folder / _WEIGHTS).is_file():
-            return [_WEIGHTS]
+        name = self.config().get("transformers_weights")
+        if name is None:
+            whole = (self._folder / _WEIGHTS).is_file() or not self.json(_INDEX)
+            name = _WEIGHTS if whole else _INDEX
+        if not (isinstance(name, str) and Path(name).name == name):
+            raise LoadError("config.json: transformers_weights must name a file in its folder")
+        if not name.endswith(".index.json"):
+            return [name]
+        self._weight_file(name)
+        index = self.json(name)
         shards = index.get("weight_map")
         if not isinstance(shards, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in shards.values()
+            isinstance(shard, str) and Path(shard).name == shard for shard in shards.values()
         ):
-            raise LoadError(f"{self._folder / _INDEX}: weight_map must name files in its folder")
+            raise LoadError(f"{self._folder / name}: weight_map must name files in its folder")
         return sorted(set(shards.values()))
 
     def _weight_file(self, name: str) -> Path:

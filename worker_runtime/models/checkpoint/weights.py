@@ -13,10 +13,17 @@ from torch import Tensor
 from worker_runtime.backend import LoadError
 from worker_runtime.models.checkpoint.files import first_line
 
+_UNQUANTIZED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
 
 class Weights(Protocol):
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor of that Hugging Face name, on the model's device and in its number type."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both are stored, with different values."""
 
     def digest(self) -> str:
         """A hash of all that has been read."""
@@ -37,24 +44,65 @@ class StoredWeights:
                 ) from error
             self._files.update(dict.fromkeys(file.keys(), file))
 
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) is not None
+
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
-            raise LoadError(f"the checkpoint lacks {name}: its weights do not match config.json")
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor = self._mapped(name)
         if tensor.shape != shape:
-            raise LoadError(f"{name} has shape {tuple(tensor.shape)}, but config.json says {shape}")
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise LoadError(
-                f"{name} is {tensor.dtype}, and quantization is not supported: "
-                "use a float32, float16 or bfloat16 checkpoint"
-            )
-        # Every byte counts, since a fine-tune may change few. XXH3 is faster than the disk.
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
+            raise wrong_shape(name, tensor.shape, shape)
+        _refuse_quantized(name, tensor)
+        self._add_to_digest(tensor)
         # A copy, so that the model does not change or fault if the mapped file is replaced.
         return tensor.to(self._device, self._dtype, copy=True)
 
+    def read_all(self) -> dict[str, Tensor]:
+        """Every tensor as it is stored, and still mapped from its file."""
+        tensors = {name: self._mapped(name) for name in sorted(self._files)}
+        for name, tensor in tensors.items():
+            if name.endswith("weight"):  # a stored mask or index may be of any type
+                _refuse_quantized(name, tensor)
+            self._hash.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            self._add_to_digest(tensor)
+        return tensors
+
+    def differ(self, first: str, second: str) -> bool:
+        both = first in self and second in self
+        return both and not self._mapped(first).equal(self._mapped(second))
+
     def digest(self) -> str:
         return self._hash.hexdigest()
+
+    def _stored_name(self, name: str) -> str | None:
+        """As in transformers, it may have the base model's prefix once less or once more."""
+        spellings = (name, name.removeprefix("model."), f"model.{name}")
+        return next((stored for stored in spellings if stored in self._files), None)
+
+    def _mapped(self, name: str) -> Tensor:
+        if (stored := self._stored_name(name)) is None:
+            raise not_stored(name)
+        tensor: Tensor = self._files[stored].get_tensor(stored)
+        return tensor
+
+    def _add_to_digest(self, tensor: Tensor) -> None:
+        # Every byte counts, since a fine-tune may change few. XXH3 is faster than the disk.
+        self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
+
+
+def not_stored(name: str) -> LoadError:
+    return LoadError(f"the checkpoint lacks {name}: its weights do not match config.json")
+
+
+def wrong_shape(name: str, stored: Sequence[int], expected: Sequence[int]) -> LoadError:
+    return LoadError(f"{name} has shape {tuple(stored)}, but config.json says {tuple(expected)}")
+
+
+def _refuse_quantized(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _UNQUANTIZED:
+        raise LoadError(
+            f"{name} is {tensor.dtype}, and quantization is not supported: "
+            "use a float32, float16 or bfloat16 checkpoint"
+        )
 
 
 class RandomWeights:
@@ -75,11 +123,17 @@ class RandomWeights:
         table = self._table.roll(xxhash.xxh3_64_intdigest(name.encode()) % self._PERIOD)
         if name.endswith("norm.weight"):
             table = torch.ones_like(table)
-        else:
+        elif shape:
             table = table * (3 / shape[-1]) ** 0.5  # a product keeps its input's variance
         elements = torch.Size(shape).numel()
         repeats = -(-elements // self._PERIOD)
         return table.to(self._dtype).repeat(repeats)[:elements].view(shape).clone()
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def differ(self, first: str, second: str) -> bool:
+        return False
 
     def digest(self) -> str:
         return "random"

@@ -1,5 +1,6 @@
 """The arithmetic of a forward pass on a GPU, in one choice of the kernels' variants."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,11 +11,12 @@ from torch import Tensor
 from worker_runtime.kernels import activation, attention, norm, thin
 from worker_runtime.kernels.rope import rotate_and_store
 from worker_runtime.models.batch import Batch, Ints
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import HeadShape
 from worker_runtime.models.gpu.dense_context import DenseContext
 from worker_runtime.models.gpu.plan import Geometry, Plan, Run, make_plan
 from worker_runtime.models.native import rope
 from worker_runtime.models.native.transformer import Linear, Transformer
+from worker_runtime.models.plain.attention import STANDARD, Scoring
 
 # The runs whose far context is attended to densely, each with the slots of that context.
 FarContexts = Sequence[tuple[Run, Tensor]]
@@ -35,7 +37,7 @@ class GpuOps:
     dense: DenseContext = field(default_factory=DenseContext)
 
     @classmethod
-    def plain(cls, config: ModelConfig, itemsize: int, sms: int) -> "GpuOps":
+    def plain(cls, config: HeadShape, itemsize: int, sms: int) -> "GpuOps":
         """The variants that suit any GPU and shape. `gpu_tuning` looks for faster ones."""
         group = config.heads // config.kv_heads
         queries = max(attention.LEAST_DOT, triton.next_power_of_2(group))
@@ -68,18 +70,30 @@ class GpuOps:
 
         return model.forward(plan.token_ids, self, attend, rows)
 
-    def attend(self, queries: Tensor, kv: Tensor, plan: Plan[Tensor], far: FarContexts) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        plan: Plan[Tensor],
+        far: FarContexts,
+        scoring: Scoring = STANDARD,
+    ) -> Tensor:
+        """Only the standard scoring can have `far` contexts."""
         result = attention.Attended.like(queries)
+        scale, window, softcap, sinks = scoring
         for parts, merges, tiling, decodes in (
             (plan.decode_parts, plan.decode_merges, self.decode, True),
             (plan.chunk_parts, plan.chunk_merges, self.chunk, False),
         ):
             if len(parts):
                 attention.attend(
-                    queries, kv, plan.tables, parts, merges, result, tiling, decodes, self.early
-                )
+                    queries, kv, plan.tables, parts, merges, result, tiling, decodes, self.early,
+                    scale=scale, window=window, softcap=softcap,
+                )  # fmt: skip
         for run, slots in far:
             self.dense.fold_into(result, queries, kv, run, slots)
+        if sinks is not None:  # the keys keep their share of the mass
+            result.out.mul_((result.log_mass * math.log(2) - sinks).sigmoid()[:, :, None])
         return result.out
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:

@@ -47,12 +47,15 @@ class Geometry(NamedTuple):
     spare_chunk_parts: int
 
 
-def make_plan(batch: Batch, chunks: Sequence[Run], geometry: Geometry) -> Plan[Ints]:
+def make_plan(
+    batch: Batch, chunks: Sequence[Run], geometry: Geometry, window: int | None = None
+) -> Plan[Ints]:
+    """With a `window`, a tile leaves out the keys that lie before all of its queries' windows."""
     group, tile_queries, spare_decode_parts, spare_chunk_parts = geometry
     rows = batch.first_rows[batch.counts == 1]
     zeros = np.zeros_like(rows)
-    decodes = _tiles(batch, np.stack([rows, zeros + 1, zeros], axis=1), group, group)
-    tiles = _tiles(batch, np.array(chunks, np.int64).reshape(-1, 3), group, tile_queries)
+    decodes = _tiles(batch, np.stack([rows, zeros + 1, zeros], axis=1), group, group, window)
+    tiles = _tiles(batch, np.array(chunks, np.int64).reshape(-1, 3), group, tile_queries, window)
     return Plan(
         batch.token_ids,
         batch.positions,
@@ -121,15 +124,20 @@ def _offsets(plan: Plan[Ints]) -> list[int]:
     return offsets
 
 
-def _tiles(batch: Batch, runs: Ints, group: int, tile_queries: int) -> tuple[Ints, Ints]:
-    """Each tile as one whole part, and how many of its keys all of its queries see."""
+def _tiles(
+    batch: Batch, runs: Ints, group: int, tile_queries: int, window: int | None
+) -> tuple[Ints, Ints]:
+    """Each tile as one whole part, and how many of its keys its first query sees."""
     owners, index = spread(-(-runs[:, 1] * group // tile_queries))
     first_rows, counts, begins = runs[owners].T
     offsets, starts = index * tile_queries, batch.positions[first_rows]
     ends = starts + np.minimum(counts, (offsets + tile_queries - 1) // group + 1)
+    first_positions = starts + offsets // group
+    if window:
+        begins = np.maximum(begins, first_positions + 1 - window)
     table_starts, partials = batch.table_starts[first_rows], np.full_like(index, -1)
     columns = [first_rows, counts, offsets, starts, begins, ends, table_starts, partials]
-    return np.stack(columns, axis=1), starts + offsets // group + 1 - begins
+    return np.stack(columns, axis=1), first_positions + 1 - begins
 
 
 def _split(tiles: Ints, seen: Ints, spare_parts: int, least_keys: int) -> tuple[Ints, Ints]:

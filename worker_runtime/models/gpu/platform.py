@@ -8,7 +8,7 @@ from torch import Tensor
 
 from worker_runtime.backend import LoadError
 from worker_runtime.fast_paths import ON_GPU, parse_fast_paths
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.checkpoint.files import first_line
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.gpu.runner import GRAPH_TOKENS, GpuRunner, pass_tokens
@@ -82,7 +82,7 @@ class GpuPlatform:
         self.device = lane.device
         self.fast_paths = parse_fast_paths(settings.fast_paths) & ON_GPU
         self._settings = settings
-        self._lane = lane
+        self.lane = lane
         gpu = torch.cuda.get_device_properties(self.device)
         if gpu.major < 8:
             raise LoadError(
@@ -94,7 +94,7 @@ class GpuPlatform:
     def pack(self, weight: Tensor) -> Tensor:
         return weight
 
-    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
+    def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
         tokens = pass_tokens(self._settings) + GRAPH_TOKENS  # graphs keep activations of their own
         # Logits, with room for the copies that penalties and logprobs make.
         logit_bytes = self._settings.max_sequences * config.vocab_size * (2 * dtype.itemsize + 12)
@@ -102,14 +102,14 @@ class GpuPlatform:
 
     def runner(self, model: Transformer, cache: Tensor) -> GpuRunner:
         torch.cuda.synchronize(self.device)  # the weights were written on another stream
-        self._lane.enter()
-        ops = GpuOps.plain(model.config, cache.itemsize, self._lane.sms)
+        self.lane.enter()
+        ops = GpuOps.plain(model.config, cache.itemsize, self.lane.sms)
         try:
             if cache.itemsize == 2:  # the variants are all for the tensor cores
-                ops = tune(ops, model, cache, self._lane, pass_tokens(self._settings))
+                ops = tune(ops, model, cache, self.lane, pass_tokens(self._settings))
                 torch.cuda.empty_cache()
             log.info("kernels: %s", ops)
-            return GpuRunner(model, cache, self._settings, ops, self._lane)
+            return GpuRunner(model, cache, self._settings, ops, self.lane)
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # what Triton raises has no common base class

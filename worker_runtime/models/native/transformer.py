@@ -12,6 +12,8 @@ from worker_runtime.models.checkpoint.config import ModelConfig
 from worker_runtime.models.checkpoint.weights import Weights
 from worker_runtime.models.native import rope
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 Pack = Callable[[Tensor], Any]  # see `Platform.pack`
 
 # Takes a layer's index, its fused QKV rows and its qk-norm weights. Writes the new keys and values
@@ -53,10 +55,11 @@ class Transformer:
     def __init__(self, config: ModelConfig, weights: Weights, pack: Pack) -> None:
         self.config = config
         table = (config.vocab_size, config.hidden_size)
-        self._embedding = weights.read("model.embed_tokens.weight", *table)
+        only_head = config.tied_embeddings and EMBEDDING not in weights and HEAD in weights
+        self._embedding = weights.read(HEAD if only_head else EMBEDDING, *table)
         self._layers = [_read_layer(config, weights, pack, i) for i in range(config.layers)]
         self._norm = weights.read("model.norm.weight", config.hidden_size)
-        head = self._embedding if config.tied_embeddings else weights.read("lm_head.weight", *table)
+        head = self._embedding if config.tied_embeddings else weights.read(HEAD, *table)
         self._head = Linear(pack(head), None)
         self.frequencies = rope.frequencies(config).to(head.device)
 

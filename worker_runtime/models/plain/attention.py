@@ -14,6 +14,19 @@ from worker_runtime.models.native.transformer import Transformer
 
 _GROUP_KV_TOKENS = 8192  # bounds the copy of keys and values that a group attends to
 _GROUP_PADDING_TOKENS = 256  # attending to this many costs about as much as one more call
+_SCORES_AT_ONCE = 2**25  # where they have to be written out
+
+
+class Scoring(NamedTuple):
+    """How a layer weighs its keys."""
+
+    scale: float | None = None  # by default, one over the root of the head's size
+    window: int | None = None  # a query sees this many tokens, itself among them
+    softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
+    sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
+
+
+STANDARD = Scoring()
 
 
 class Group(NamedTuple):
@@ -35,7 +48,7 @@ class GatheredAttention:
         cos, sin = rope.rotation(model.frequencies, torch.from_numpy(batch.positions).to(device))
         self._cos = torch.cat([cos, cos], dim=1)[:, None].to(dtype)
         self._sin = torch.cat([-sin, sin], dim=1)[:, None].to(dtype)
-        self._groups = [_group(batch, members, cache[0]) for members in group_slices(batch)]
+        self._groups = make_groups(batch, cache[0])
 
     def __call__(self, layer: int, qkv: Tensor, qk_norm: Tensor | None) -> Tensor:
         config, cache = self._config, self._cache[layer]
@@ -46,13 +59,21 @@ class GatheredAttention:
         swapped = qk.roll(config.head_dim // 2, dims=2)
         qk.mul_(self._cos).addcmul_(swapped, self._sin)
         cache.index_copy_(0, self._slots, heads[:, config.heads :].view(-1, *cache.shape[1:]))
-        queries = heads[:, : config.heads]
-        if len(self._groups) == 1:
-            return _attend(queries, cache, self._groups[0])
-        out = qkv.new_empty(len(qkv), config.heads * config.head_dim)
-        for group in self._groups:
-            out.index_copy_(0, group.rows, _attend(queries[group.rows], cache, group))
-        return out
+        return attend(heads[:, : config.heads], cache, self._groups, STANDARD)
+
+
+def make_groups(batch: Batch, cache: Tensor, window: int | None = None) -> list[Group]:
+    return [_group(batch, members, cache, window) for members in group_slices(batch)]
+
+
+def attend(queries: Tensor, cache: Tensor, groups: list[Group], scoring: Scoring) -> Tensor:
+    """From [rows, heads, head_dim] and a layer's [slots, 2, kv_heads, head_dim], a row for each."""
+    if len(groups) == 1:
+        return _attend(queries, cache, groups[0], scoring)
+    out = queries.new_empty(len(queries), queries[0].numel())
+    for group in groups:
+        out.index_copy_(0, group.rows, _attend(queries[group.rows], cache, group, scoring))
+    return out
 
 
 def group_slices(batch: Batch) -> Iterator[Ints]:
@@ -75,10 +96,11 @@ def group_slices(batch: Batch) -> Iterator[Ints]:
     yield np.sort(members)
 
 
-def _group(batch: Batch, members: Ints, cache: Tensor) -> Group:
+def _group(batch: Batch, members: Ints, cache: Tensor, window: int | None) -> Group:
     rows = batch.first_rows[members, None] + np.arange(batch.counts[members[0]])
     positions = batch.positions[rows]
-    context = np.arange(positions.max() + 1)
+    firsts = np.maximum(positions[:, :1] - window + 1, 0) if window else np.zeros((1, 1), np.int64)
+    context = firsts + np.arange((positions - firsts).max() + 1)
     # Padding repeats the sequence's own last token. An unused slot may hold NaN, which no mask
     # would hide.
     written = np.minimum(context, positions[:, -1:])
@@ -87,20 +109,49 @@ def _group(batch: Batch, members: Ints, cache: Tensor) -> Group:
     def upload(values: Ints) -> Tensor:
         return torch.from_numpy(values).to(cache.device)
 
-    hidden = upload(context) > upload(positions)[:, None, :, None]
+    keys_at, queries_at = upload(context)[:, None, None], upload(positions)[:, None, :, None]
+    hidden = keys_at > queries_at
+    if window:
+        hidden |= keys_at <= queries_at - window
     mask = cache.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     return Group(upload(rows.ravel()), upload(slots.ravel()), mask)
 
 
-def _attend(queries: Tensor, cache: Tensor, group: Group) -> Tensor:
+def _attend(queries: Tensor, cache: Tensor, group: Group, scoring: Scoring) -> Tensor:
     slices, _, count, length = group.mask.shape
     kv_heads, head_dim = cache.shape[2:]
     kv = cache.index_select(0, group.slots).view(slices, length, 2, kv_heads, head_dim)
     keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
-    if count == 1:
+    mask, scale = group.mask, scoring.scale
+    queries = queries.view(slices, count, -1, head_dim).transpose(1, 2)
+    if scoring.softcap or scoring.sinks is not None:
+        rows = max(1, _SCORES_AT_ONCE // (slices * queries.shape[1] * length))
+        pieces = zip(torch.split(queries, rows, 2), torch.split(mask, rows, 2), strict=True)
+        out = torch.cat([_attend_by_scores(q, keys, values, m, scoring) for q, m in pieces], dim=2)
+    elif count == 1:
         # The heads that share a KV head pass for its queries, so that it is read once.
         queries = queries.view(slices, kv_heads, -1, head_dim)
-        return F.scaled_dot_product_attention(queries, keys, values, group.mask).reshape(slices, -1)
-    queries = queries.view(slices, count, -1, head_dim).transpose(1, 2)
-    out = F.scaled_dot_product_attention(queries, keys, values, group.mask, enable_gqa=True)
+        out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        return out.reshape(slices, -1)
+    else:
+        out = F.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scale, enable_gqa=True
+        )
     return out.transpose(1, 2).reshape(slices * count, -1)
+
+
+def _attend_by_scores(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring
+) -> Tensor:
+    """For what `scaled_dot_product_attention` cannot do. The shapes are the same."""
+    slices, heads, count, head_dim = queries.shape
+    by_kv_head = (slices, keys.shape[1], heads // keys.shape[1] * count, -1)
+    scores = (queries.reshape(by_kv_head) @ keys.mT).view(slices, heads, count, -1).float()
+    scores *= scoring.scale or head_dim**-0.5
+    if scoring.softcap:
+        scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    log_mass = scores.add_(mask).logsumexp(dim=3, keepdim=True)
+    if scoring.sinks is not None:
+        log_mass = log_mass.logaddexp(scoring.sinks.view(heads, 1, 1))
+    weights = scores.sub_(log_mass).exp_().to(values.dtype)
+    return (weights.view(by_kv_head) @ values).view(queries.shape)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from worker_runtime.fast_paths import ON_CPU, FastPath, FastPaths
 from worker_runtime.models.batch import Batch
-from worker_runtime.models.checkpoint.config import ModelConfig
+from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.plain import ops as cpu_ops
 from worker_runtime.models.plain.attention import GatheredAttention
@@ -18,6 +18,7 @@ PASS_TOKENS = 512
 
 class CpuPlatform:
     device = torch.device("cpu")
+    lane = None
 
     def __init__(self, fast_paths: FastPaths = ON_CPU) -> None:
         self.fast_paths = fast_paths
@@ -25,7 +26,7 @@ class CpuPlatform:
     def pack(self, weight: Tensor) -> object:
         return cpu_ops.pack(weight) if FastPath.PACKED_WEIGHTS in self.fast_paths else weight
 
-    def working_bytes(self, config: ModelConfig, dtype: torch.dtype) -> int:
+    def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
         return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
 
     def runner(self, model: Transformer, cache: Tensor) -> "CpuRunner":
