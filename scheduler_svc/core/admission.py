@@ -56,7 +56,7 @@ def lack_now(worker: Worker, need: Claim, kept: Kept) -> Wait | None:
 
 def lack_later(books: Books, worker: Worker, request: Request, need: Claim) -> Wait | None:
     """Whether it would crowd out the requests that it cannot displace. The rest do not count."""
-    if request.overdue or not worker.runners:
+    if request.promoted or not worker.runners:
         return None
     reserve = worker.reserve
     own_tokens = 0.0
@@ -135,7 +135,7 @@ def decode_is_full(books: Books, request: Request) -> bool:
 
     Otherwise its client would get one token and then a long silence.
     """
-    if books.settings.lending or request.overdue or request.limit == request.length + 1:
+    if books.settings.lending or request.promoted or request.limit == request.length + 1:
         return False
     bar = victim_bar(books, request)
     decoders = books.fleet.decoders(request, request.weights)

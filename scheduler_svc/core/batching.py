@@ -61,7 +61,7 @@ class _Draft:
 
         end = self._reach(attempt, start)
         if end is None:
-            return attempt.request.overdue  # a more urgent one may be allowed a longer step
+            return attempt.request.promoted  # a more urgent one may be allowed a longer step
         end, encode = self._stop_at_encoder(attempt, start, end)
         partial = end < length or attempt.ordered > 0
         if end == start or (partial and not self._partials_left):
@@ -121,6 +121,7 @@ def _order(books: Books, worker: Worker, draft: _Draft) -> None:
         )
         request.flow.served += (chunk.end - chunk.start) * request.flow.token_cost
         books.time_wait(request)
+        books.lane.prefilled(request, worker.timing.prefill_ms(chunk.start, chunk.end) / 1e3)
     predicted_ms = worker.timing.step_ms(draft.shape)
     worker.batches.append(PendingBatch(draft.chunks, predicted_ms))
     worker.free_at_s = max(worker.free_at_s, books.now_s) + predicted_ms / 1e3

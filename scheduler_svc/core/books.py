@@ -70,8 +70,8 @@ class Books:
         times = [*self.transfers.values(), self.shelf_due_s]
         if self.transfers and any(worker.claims for worker in self.fleet):
             times.append(self.now_s + CLAIM_PATIENCE_S)
-        if self.fleet.ready and (next_in := self.lane.next_in(self.fleet.healthy)):
-            times.append(next_in[0])
+        if self.fleet.ready:
+            times.append(self.lane.next_change_s())
         return min((at_s for at_s in times if at_s < inf), default=None)
 
     def order(self, worker: Worker, order: Order) -> None:
@@ -145,7 +145,7 @@ class Books:
         if request.home:
             del request.home.own[request]
         if outcome is Outcome.FINISHED:
-            self.answers.observe(len(request.output))
+            self.answers.observe(request.urgency, len(request.output))
         self.announce_end(request, outcome, detail)
 
     def announce_end(self, request: Request, outcome: Outcome, detail: str) -> None:
@@ -159,10 +159,24 @@ class Books:
             why = f"{reason or 'it lost its KV'}, and a passthrough cannot be resumed"
             self.end(request, Outcome.CUT_OFF, f"{why}: send it again from the start")
             return
-        self.plan.wasted_tokens += request.kv_tokens
+        if request.attempt:
+            self._count_lost_work(request.attempt)
         self._detach(request)
-        request.flow.tenant.charge(request, False)
+        self.tenants.charge(request, False)
         self.set_state(request, State.QUEUED, reason)
+
+    def _count_lost_work(self, attempt: Attempt) -> None:
+        """It is waste, it is charged to the tenant's share, and its time counts as waiting."""
+        request, unseen_tokens = attempt.request, attempt.unseen_tokens(self.now_s)
+        self.plan.wasted_tokens += request.kv_tokens + unseen_tokens
+        if attempt.worker.spec.self_paced and not attempt.filled:
+            request.flow.served += (request.length + unseen_tokens) * request.flow.token_cost
+        self.lane.track(request, False, self.now_s)
+        if len(request.output) > attempt.started_at_tokens or request.source:
+            request.waited_s += attempt.worker.timing.prefill_ms(0, request.length) / 1e3
+        else:
+            ran_s = self.now_s - attempt.started_s
+            request.waited_s = max(request.waited_s, attempt.waited_s + ran_s)
 
     def return_to_source(self, request: Request, reason: Reason) -> None:
         """Calls off a transfer."""
@@ -192,7 +206,7 @@ class Books:
         if request.state not in WAITING or request.claim:
             return
         self.changed = True
-        if not (request.overdue or request.held or request in self.shelf):
+        if not (request.promoted or request.held or request in self.shelf):
             self._queue_for(request).add(request)
 
     def _queue_for(self, request: Request) -> Queue:
@@ -203,11 +217,13 @@ class Books:
         return self.restarts if request.output else self.queue
 
     def time_wait(self, request: Request) -> None:
-        """A placed prompt for which no chunk is being computed is waiting too."""
-        attempt = request.attempt if request.state is State.PREFILLING else None
-        idle = attempt and not (attempt.chunks_in_flight or attempt.worker.spec.self_paced)
+        """A prompt for which no chunk is being computed waits too, as does a decode set aside."""
+        idle = False
+        if attempt := request.attempt:
+            chunked = request.state is State.PREFILLING and not attempt.worker.spec.self_paced
+            idle = (chunked and not attempt.chunks_in_flight) or attempt in attempt.worker.aside
         exempt = request.overdue or request.held or request in self.shelf
-        waiting = bool(idle or request.state in WAITING) and not exempt
+        waiting = (idle or request.state in WAITING) and not exempt
         self.lane.track(request, waiting, self.now_s)
 
     def _unfile(self, request: Request) -> None:
@@ -237,7 +253,7 @@ class Books:
     def claim(self, request: Request, worker: Worker, claim: Claim) -> None:
         self._unfile(request)
         request.claim = worker
-        request.flow.tenant.charge(request, True)
+        self.tenants.charge(request, True)
         worker.claims[request] = claim
         worker.claimed_blocks += claim.blocks
 
@@ -252,7 +268,7 @@ class Books:
             return
         with self.reordering(request):
             self.drop_claim(request)
-            request.flow.tenant.charge(request, request.attempt is not None)
+            self.tenants.charge(request, request.attempt is not None)
             if request.attempt:
                 request.attempt.leaving = False  # it was to move, and now stays
             if request.state is State.YIELDING:

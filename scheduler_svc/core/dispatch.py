@@ -1,10 +1,10 @@
 """One pass over the waiting requests, in order, that starts all that can start."""
 
+from collections import Counter
 from heapq import heapify, heappop, heappush
 
-from scheduler_svc.core import admission, intake
+from scheduler_svc.core import admission, intake, quota
 from scheduler_svc.core.books import CLAIM_PATIENCE_S, Books
-from scheduler_svc.core.preemption import preempt_for_quota
 from scheduler_svc.core.queue import Queue
 from scheduler_svc.core.reasons import Cause, Note, Wait
 from scheduler_svc.core.request import Kind, Request
@@ -28,7 +28,7 @@ def dispatch(books: Books) -> None:
         if worker.claims:
             _settle_claims(books, worker)
     if books.fleet.ready:
-        _admit_to_lane(books)
+        _update_lane(books)
         _review(books)
     if books.waiting:
         _Pass(books).run()
@@ -58,12 +58,17 @@ def _worth_waiting(books: Books, worker: Worker, claim: Claim) -> bool:
     return any(attempt.awaits for attempt in worker.stopping)
 
 
-def _admit_to_lane(books: Books) -> None:
-    while (next_in := books.lane.next_in(books.fleet.healthy)) and next_in[0] <= books.now_s:
+def _update_lane(books: Books) -> None:
+    lane = books.lane
+    lane.settle(books.now_s, books.fleet.healthy)
+    while (next_in := lane.next_in()) and next_in[0] <= books.now_s:
         request = next_in[1]
+        lane.add(request)
+        books.time_wait(request)
+        request.record(books.now_s, Note("overdue: it now has a part of the overdue share"))
+    for request, protected, promoted in lane.changes():
         with books.reordering(request):
-            books.lane.add(request)
-        request.record(books.now_s, Note("overdue: it now goes before all others"))
+            request.protected, request.promoted = protected, promoted
 
 
 def _review(books: Books) -> None:
@@ -97,10 +102,12 @@ class _Pass:
         self._room = Room(books)
         self._blocked: set[Tenant | Kind] = set()  # tenants at their quotas, and kinds with no room
         self._passed: set[Request] = set()
+        self._kept_quota: Counter[Tenant] = Counter()  # for promoted requests that still wait
 
     def run(self) -> None:
         books = self._books
-        for request in sorted(books.lane.members, key=Request.rank):
+        promoted = (r for r in books.lane.members if r.promoted and r.state in WAITING)
+        for request in sorted(promoted, key=Request.rank):
             if request.state in WAITING and not request.claim:
                 self._offer(request)
         fleet = books.fleet
@@ -125,8 +132,9 @@ class _Pass:
         workers = books.fleet.for_parked(attempt) if attempt else books.fleet.for_prompt(request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
-        if not (tenant.has_quota_for(request) or preempt_for_quota(books, request)):
-            self._blocked.add(tenant)
+        short_tokens = tenant.quota_short(request, self._kept_quota[tenant])
+        if short_tokens > 0 and not quota.make_room(books, request, short_tokens):
+            self._keep_quota(request)
             books.note_wait(request, Wait(Cause.QUOTA))
             return True
         hands_off = attempt is None and not any(workers.values())
@@ -138,8 +146,16 @@ class _Pass:
             return True
         books.note_wait(request, wait)
         if attempt is None and tenant.settings.kv_quota_tokens:
-            self._blocked.add(tenant)  # what is left of the quota is kept for it too
+            self._keep_quota(request)
         return not (attempt or request.home) and self._pass_over(request, wait, workers)
+
+    def _keep_quota(self, request: Request) -> None:
+        """Those behind it get no spare quota, but a more urgent one may still free its own."""
+        tenant = request.flow.tenant
+        if request.promoted:
+            self._kept_quota[tenant] += tenant.charge_for(request)
+        else:
+            self._blocked.add(tenant)
 
     def _pass_over(self, request: Request, wait: Wait, workers: dict[Worker, bool]) -> bool:
         """Whether those behind it may still fit, on a worker that it cannot use."""

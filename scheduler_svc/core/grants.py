@@ -16,7 +16,7 @@ _LEAD_TOKENS = 3
 
 def renew(books: Books, worker: Worker) -> None:
     worker.starving.clear()
-    hurry.call_back(books, worker)
+    hurry.review(books, worker)
     still_eased = worker.batches and worker not in books.stepped
     if not worker.renewing and (still_eased or not worker.eased):
         return
@@ -61,7 +61,7 @@ def _make_room(books: Books, needy: Attempt, blocks: int) -> None:
     coming = worker.returning_blocks()
     while (short := blocks - worker.free_blocks - coming.blocks) > 0:
         holders = [a for a in worker.attempts.values() if a.blocks and not a.leaving]
-        holders.sort(key=lambda attempt: (not attempt.request.committed, attempt.request.rank()))
+        holders.sort(key=lambda attempt: attempt.request.rank_as_holder())
         if len(holders) < 2 or not _may_yield(holders[-1]) or not books.can_evict(holders[-1:]):
             return
         victim = holders[-1]

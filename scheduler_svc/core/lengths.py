@@ -1,23 +1,35 @@
 """What recent answers say about how long the next will be."""
 
-from collections import deque
+from collections import Counter, deque
 
 _KEPT = 512
 _EVERY = 16
 _SHORT_SHARE = 0.02
 _FIRST_GUESS = 8
+_PRIORITIES = 64
 
 
 class AnswerLengths:
-    def __init__(self) -> None:
-        self.nearly_all_reach = _FIRST_GUESS  # tokens
-        self._recent: deque[int] = deque(maxlen=_KEPT)
-        self._seen = 0
+    """For each priority apart, since a batch job's answers say nothing of a chat's."""
 
-    def observe(self, tokens: int) -> None:
+    def __init__(self) -> None:
+        self._recent: dict[int, deque[int]] = {}  # the priority seen last comes last
+        self._seen: Counter[int] = Counter()
+        self._reach: dict[int, int] = {}
+
+    def nearly_all_reach(self, urgency: int) -> int:
+        """In tokens."""
+        return self._reach.get(urgency, _FIRST_GUESS)
+
+    def observe(self, urgency: int, tokens: int) -> None:
         if tokens < 2:
             return  # it was never decoded
-        self._recent.append(tokens)
-        self._seen += 1
-        if self._seen % _EVERY == 0:
-            self.nearly_all_reach = sorted(self._recent)[int(_SHORT_SHARE * len(self._recent))]
+        recent = self._recent[urgency] = self._recent.pop(urgency, deque(maxlen=_KEPT))
+        recent.append(tokens)
+        self._seen[urgency] += 1
+        if self._seen[urgency] % _EVERY == 0:
+            self._reach[urgency] = sorted(recent)[int(_SHORT_SHARE * len(recent))]
+        if len(self._recent) > _PRIORITIES:
+            stalest = next(iter(self._recent))
+            del self._recent[stalest], self._seen[stalest]
+            self._reach.pop(stalest, None)

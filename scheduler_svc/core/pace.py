@@ -26,10 +26,14 @@ class Slack:
     next: float = inf  # one step, if all the later ones take `mean`
     utmost: float = inf  # one step, if the later ones go without chunks for a while
     mean: float = inf
+    sure: float = inf  # one step, even if an answer ends with it
 
     def meet(self, other: "Slack") -> "Slack":
         return Slack(
-            min(self.next, other.next), min(self.utmost, other.utmost), min(self.mean, other.mean)
+            min(self.next, other.next),
+            min(self.utmost, other.utmost),
+            min(self.mean, other.mean),
+            min(self.sure, other.sure),
         )
 
 
@@ -48,9 +52,14 @@ class Pace:
     shares: dict[float, float] = field(default_factory=dict)  # see prefill_share
 
     def slack_for(self, urgency: float) -> Slack:
-        """Decodes that are less urgent than a prompt have no say in its chunks."""
+        """Decodes that are less urgent than a prompt have no say in its chunks.
+
+        Those that are more urgent take no risk for it.
+        """
         least = _NO_LIMIT
         for level, slack in self.slacks.items():
+            if level < urgency:
+                slack = Slack(slack.sure, slack.sure, slack.mean, slack.sure)
             if level <= urgency:
                 least = slack if least is _NO_LIMIT else least.meet(slack)
         return least
@@ -90,18 +99,18 @@ def chunk_room(
 ) -> int:
     """How many tokens of `prompt` may join a step that already has `shape`."""
     largest = worker.timing.largest_chunk
-    # Only a target can stop a prompt altogether, and not even that once it is overdue.
+    # Only a target can stop a prompt altogether, and not even that once it is promoted.
     least = 0 if shape.chunk_tokens else min(LEAST_CHUNK_TOKENS, worker.spec.batch_tokens)
     slack, comfort_ms = pace.slack_for(prompt.urgency), pace.comfort_ms(prompt.urgency)
     slack_ms = slack.utmost if hurry else slack.next
     if slack_ms >= comfort_ms:
         return max(least, largest(shape, start, comfort_ms))
-    return max(least if prompt.overdue else 0, largest(shape, start, slack_ms))
+    return max(least if prompt.promoted else 0, largest(shape, start, slack_ms))
 
 
 def prefill_share(worker: Worker, pace: Pace, step_ms: float) -> float:
     """How fast it prefills beside its decodes in steps of `step_ms`, where 1 is as if alone."""
-    if step_ms == inf:
+    if not pace.shape.decodes:
         return 1.0
     if step_ms not in pace.shares:
         timing = worker.timing
@@ -134,21 +143,23 @@ def _measure(worker: Worker, start_s: float, settings: CoreSettings) -> Pace:
     context_tokens += sum(request.length for request in joining)
     shape = StepShape(decodes + len(joining), context_tokens)
     plain_ms = worker.timing.step_ms(shape) if shape.decodes else 0.0
-    stall_ms = max(settings.max_stall_ms, 2 * plain_ms) if shape.decodes else inf
+    stall_ms = max(settings.max_stall_ms, 2 * plain_ms)
+    if not shape.decodes:  # an urgent arrival waits for this step, however long its context
+        stall_ms = max(stall_ms, worker.timing.full_batch_ms)
     pace = Pace(shape, plain_ms, stall_ms, {}, untargeted)
 
-    horizon = worker.answers.nearly_all_reach
+    reach = worker.answers.nearly_all_reach
     for request in joining:
         if request.tpot_slo_ms:
             slack_ms = request.tpot_slo_ms * (1 - _MARGIN)
-            _tighten(pace, request, slack_ms, len(request.output) + 1, horizon)
+            _tighten(pace, request, slack_ms, len(request.output) + 1, reach(request.urgency))
     slacks, ahead = pace.slacks, worker.steps_ahead - _MARGIN
     for request in reversed(targeted):  # the newest have the least slack, and the rest then pass
         tpot_ms, written = request.tpot_slo_ms, len(request.output)
         slack_ms = (request.pace_origin_s - start_s) * 1e3 + tpot_ms * (written + ahead)
         least = slacks.get(request.urgency)
         if least is None or slack_ms < least.utmost or tpot_ms < least.mean:
-            _tighten(pace, request, slack_ms, written + worker.steps_ahead, horizon)
+            _tighten(pace, request, slack_ms, written + worker.steps_ahead, reach(request.urgency))
     return pace
 
 
@@ -167,7 +178,7 @@ def _tighten(pace: Pace, request: Request, slack_ms: float, token: int, horizon:
         utmost_ms = max(next_ms, slack_ms + later * (tpot_ms - plain_ms))
     least = pace.slacks.get(request.urgency)
     if least is None:
-        pace.slacks[request.urgency] = Slack(next_ms, utmost_ms, tpot_ms)
+        pace.slacks[request.urgency] = Slack(next_ms, utmost_ms, tpot_ms, slack_ms)
         return
     if next_ms < least.next:
         least.next = next_ms
@@ -175,3 +186,5 @@ def _tighten(pace: Pace, request: Request, slack_ms: float, token: int, horizon:
         least.utmost = utmost_ms
     if tpot_ms < least.mean:
         least.mean = tpot_ms
+    if slack_ms < least.sure:
+        least.sure = slack_ms

@@ -1,14 +1,12 @@
 """Makes a victim yield in the cheapest way that it can survive."""
 
-from bisect import bisect_left
 from functools import partial
-from itertools import accumulate
 
 from baton.costs import StepShape
 from scheduler_svc.core import admission, placement
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.messages import Pause, SwapOut, UpdateKind
-from scheduler_svc.core.reasons import Cause, Displaced, Mode, Preempted, Reason, Wait
+from scheduler_svc.core.reasons import Cause, Mode, Preempted, Reason, Wait
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.states import State
 from scheduler_svc.core.worker import Attempt
@@ -28,7 +26,7 @@ def preempt(
         worker=victim.worker.name,
     )
     if request.state is State.TRANSFERRING:
-        reason = _counted(books, request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
+        reason = count_preemption(books, request, why(Mode.PAUSE, costs_ms={Mode.PAUSE: 0.0}))
         books.return_to_source(request, reason)
         return
 
@@ -40,7 +38,7 @@ def preempt(
     costs_ms = _costs_ms(books, victim, short_blocks > 0, destination, move_delay_ms)
     forced = books.settings.preemption_mode
     mode = Mode(forced) if forced in costs_ms else min(costs_ms, key=costs_ms.__getitem__)
-    reason = _counted(books, request, why(mode, costs_ms=costs_ms))
+    reason = count_preemption(books, request, why(mode, costs_ms=costs_ms))
     if mode is Mode.PAUSE:
         _pause(books, victim, reason)
     elif mode is Mode.SWAP:
@@ -57,32 +55,7 @@ def try_move(books: Books, attempt: Attempt, reason: Reason) -> None:
         _move(books, attempt, destination, reason)
 
 
-def preempt_for_quota(books: Books, winner: Request) -> bool:
-    """Drops the tenant's own less urgent requests, if that makes enough of its quota free."""
-    tenant, bar = winner.flow.tenant, admission.victim_bar(books, winner)
-    short_tokens = tenant.kv_tokens + winner.limit - (tenant.settings.kv_quota_tokens or 0)
-    candidates = [request for request in tenant.charges if request.standing > bar]
-    candidates.sort(key=lambda request: (-request.standing, request.length))
-    freed = list(accumulate(tenant.charges[request] for request in candidates))
-    victims = candidates[: bisect_left(freed, short_tokens) + 1]
-    attempts = [request.attempt for request in victims if request.attempt]
-    if not freed or freed[-1] < short_tokens or not books.can_evict(attempts):
-        return False
-    winner.record(books.now_s, Displaced(tuple(victim.as_other() for victim in victims), 0))
-    for victim in victims:
-        reason = None
-        if victim.attempt:
-            worker = victim.attempt.worker
-            short_blocks = worker.blocks_for(short_tokens)
-            reason = Preempted(
-                Mode.RECOMPUTE, winner.as_other(), short_blocks, {}, worker=worker.name
-            )
-            _counted(books, victim, reason)
-        books.requeue(victim, reason)
-    return True
-
-
-def _counted(books: Books, victim: Request, reason: Preempted) -> Preempted:
+def count_preemption(books: Books, victim: Request, reason: Preempted) -> Preempted:
     victim.preemptions += 1
     victim.yielded_at_tokens = len(victim.output)
     books.preemptions += 1
@@ -129,6 +102,7 @@ def _costs_ms(
     """The time that each possible mode would add, all told."""
     worker, timing = victim.worker, victim.worker.timing
     tokens = victim.request.kv_tokens
+    unseen_ms = (books.now_s - victim.started_s) * 1e3 if victim.writes_unseen else 0.0
     costs_ms: dict[Mode, float] = {}
     if not for_blocks and worker.spec.can_pause:
         costs_ms[Mode.PAUSE] = 0.0
@@ -138,7 +112,7 @@ def _costs_ms(
     if destination:
         costs_ms[Mode.MOVE] = destination.worker.timing.link.ms(tokens) + move_delay_ms
     shared = worker.kv.shared(victim.hashes) * worker.spec.block_tokens
-    costs_ms[Mode.RECOMPUTE] = max(
+    costs_ms[Mode.RECOMPUTE] = unseen_ms + max(
         timing.prefill_ms(min(shared, tokens), tokens), timing.step_ms(StepShape(chunk_tokens=1))
     )
     return costs_ms

@@ -210,6 +210,8 @@ def _attempt_ended(books: Books, attempt: Attempt, update: Update, report: Repor
         request.opaque and attempt.released
     )
     if counts and (finished or request.length == request.limit):
+        if worker.spec.self_paced and (ran_ms := (books.now_s - attempt.started_s) * 1e3):
+            worker.timing.answer.observe(len(request.output) - attempt.started_at_tokens, ran_ms)
         books.close(attempt)
         books.end(request, Outcome.FINISHED)
     elif counts and update.kind is UpdateKind.FAILED:

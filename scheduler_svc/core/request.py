@@ -84,10 +84,12 @@ class Request:
     attempt: Attempt | None = None
     source: Attempt | None = None  # where its KV comes from during a transfer
     claim: Worker | None = None  # where room is being freed for it
-    overdue: bool = False
+    overdue: bool = False  # it is in the overdue lane, which sets the next two
+    promoted: bool = False  # it goes before all others
+    protected: bool = False  # no arrival may displace it
     held: bool = False
     committed: bool = False  # its answer has begun, and cannot be resumed
-    waited_s: float = 0.0
+    waited_s: float = 0.0  # in all, with the time of any work that it lost
     pace_origin_s: float = 0.0  # token n, from 0, is due n * tpot_slo_ms after this
     yielded_at_tokens: int = -1  # its output's length when it last yielded
     failed_transfers: int = 0  # in a row
@@ -137,8 +139,8 @@ class Request:
 
     @property
     def standing(self) -> float:
-        """Its urgency as a victim: nobody may displace the overdue, and anybody a slow reader."""
-        return inf if self.held else -inf if self.overdue or self.committed else self.urgency
+        """Its urgency as a victim: nobody may displace the protected, and anybody a slow reader."""
+        return inf if self.held else -inf if self.protected or self.committed else self.urgency
 
     @property
     def suspect(self) -> bool:
@@ -151,11 +153,15 @@ class Request:
 
     def rank(self) -> Rank:
         """Its place in the one order that holds over all phases and workers. Lower goes first."""
-        if self.overdue:
+        if self.promoted:
             return (0, self.arrival_s, self.serial)
         urgency = inf if self.held else self.urgency
         served = self.flow.served
         return (1, urgency, served, not self.output, self.key, self.arrival_s, self.serial)
+
+    def rank_as_holder(self) -> Rank:
+        """When KV runs out under running answers, the last by this yields."""
+        return (not self.committed, not self.protected, self.rank())
 
     def rank_in_flow(self) -> tuple[bool, Key, float, int]:
         """The tail of `rank`. An answer that has begun goes first, whatever the policy."""

@@ -86,7 +86,7 @@ class Room:
         if not plans:
             return False
         eviction, option = min(
-            plans, key=lambda plan: (plan[1].late, plan[0].harm(), plan[1].cost_ms)
+            plans, key=lambda plan: (plan[1].late, plan[0].harm(books.now_s), plan[1].cost_ms)
         )
         displaced = eviction.for_blocks + eviction.for_slot
         if not books.can_evict(displaced):

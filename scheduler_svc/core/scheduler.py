@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from math import inf
 
-from scheduler_svc.core import easing, grants, health, intake, preemption, reports, self_paced
+from scheduler_svc.core import (
+    easing,
+    grants,
+    health,
+    intake,
+    preemption,
+    quota,
+    reports,
+    self_paced,
+)
 from scheduler_svc.core.batching import order_batches
 from scheduler_svc.core.books import Books
 from scheduler_svc.core.dispatch import dispatch
@@ -129,6 +138,7 @@ class Scheduler:
             health.move_off_draining(books)
             for worker in books.fleet:
                 grants.renew(books, worker)
+            quota.enforce(books)
             dispatch(books)
             for worker in books.fleet:
                 order_batches(books, worker)
@@ -141,6 +151,7 @@ class Scheduler:
         for worker in workers:
             grants.renew(self.books, worker)
             order_batches(self.books, worker)
+        quota.enforce(self.books)
 
     def _at(self, now_s: float) -> Books:
         self.books.now_s = now_s
@@ -197,6 +208,6 @@ class Scheduler:
         if request.queue is not None and not self.ready:
             return Wait(Cause.NO_WORKER)
         first = request.queue.first() if request.queue is not None else None
-        if first is not None and first is not request and not request.overdue:
+        if first is not None and first is not request and not request.promoted:
             return Wait(Cause.BEHIND, behind=first.as_other())
         return request.wait

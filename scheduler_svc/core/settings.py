@@ -10,7 +10,7 @@ from baton.settings import SettingError, Settings, option
 class TenantSettings(Settings):
     weight: float = option(1.0, "Its share, relative to other tenants.", minimum=1e-6)
     kv_quota_tokens: int | None = option(
-        None, "Most KV it may hold, counting each request's prompt and max_tokens.", minimum=2
+        None, "Most KV that its requests may hold together.", minimum=2
     )
     cache_group: str | None = option(None, "Tenants of one group share cached prefixes.")
 
@@ -41,11 +41,16 @@ class CoreSettings(Settings):
         50.0, "Prefill is behind once its backlog would take this long.", minimum=0
     )
     max_stall_ms: float = option(
-        80.0, "Chunks stretch a step that has decodes to at most this, or to double.", minimum=0
+        80.0,
+        "Chunks stretch a step to this at most, or to double, or to one full batch.",
+        minimum=0,
     )
     max_wait_s: float = option(30.0, "Wait after which a request is overdue.", minimum=0)
     overdue_share: float = option(
-        0.05, "Share of slots and KV for overdue requests. One always fits.", minimum=0, maximum=1
+        0.05,
+        "Share of time, slots and KV for overdue requests. One always fits.",
+        minimum=0,
+        maximum=1,
     )
     prefix_cache: bool = option(True, "Reuse the KV of equal prompt prefixes.")
     share_cache: bool = option(False, "Let all tenants share cached prefixes.")

@@ -34,7 +34,7 @@ def start(
     books.tenants.start(request)
     if decodes:
         request.limit = min(request.limit, worker.max_length)
-    request.flow.tenant.charge(request, True)
+    books.tenants.charge(request, True)
     parked = request.attempt
     if parked and parked.worker is worker:
         attempt, state = parked, _resume(books, parked)
@@ -55,6 +55,10 @@ def start(
     if decodes:
         grant(books, attempt, position)
     books.set_state(request, state)
+    if not parked:
+        attempt.waited_s = request.waited_s
+        if worker.spec.self_paced:
+            books.lane.prefilled(request, worker.timing.prefill_ms(0, request.length) / 1e3)
 
 
 def grant(books: Books, attempt: Attempt, position: int) -> None:
@@ -63,6 +67,8 @@ def grant(books: Books, attempt: Attempt, position: int) -> None:
     if attempt.filled and attempt.granted < request.length:
         worker.pace_changed = True
     attempt.granted = position
+    if request.flow.tenant.settings.kv_quota_tokens:
+        books.tenants.charge(request, True)
     worker.reserve.update(attempt, True)
     if attempt.filled and not attempt.awaits:
         watch_grant(books.settings, attempt)
@@ -85,6 +91,7 @@ def watch_grant(settings: CoreSettings, attempt: Attempt) -> None:
 
 def _place(books: Books, request: Request, worker: Worker, decodes: bool) -> Attempt:
     attempt = Attempt(next(books.attempt_ids), request, worker, worker.hashes_of(request), decodes)
+    attempt.started_s, attempt.started_at_tokens = books.now_s, len(request.output)
     attempt.reusable = worker.reusable_tokens(request)
     request.attempt = worker.attempts[attempt.id] = attempt
     if request.suspect:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
@@ -29,24 +30,29 @@ class Backlog:
 class Tenant:
     name: str
     settings: TenantSettings
+    grant_tokens: int
     flows: dict[int, Flow] = field(default_factory=dict)  # by urgency
     backlog: Backlog = field(default_factory=Backlog)
-    charges: dict[Request, int] = field(default_factory=dict)  # against the quota
+    charges: dict[Request, int] = field(default_factory=dict)  # the KV that each holds
     kv_tokens: int = 0
 
-    def has_quota_for(self, request: Request) -> bool:
-        quota = self.settings.kv_quota_tokens
-        if quota is None or request in self.charges:
-            return True
-        # A lone request always fits, in case the quota was lowered after it was accepted.
-        return not self.charges or self.kv_tokens + request.limit <= quota
+    @property
+    def spare_tokens(self) -> float:
+        return (self.settings.kv_quota_tokens or inf) - self.kv_tokens
 
-    def charge(self, request: Request, holding: bool) -> None:
-        """The longest that it may grow to is charged up front, so growth never breaks a quota."""
-        self.kv_tokens -= self.charges.pop(request, 0)
-        if holding:
-            self.charges[request] = request.limit
-            self.kv_tokens += request.limit
+    def charge_for(self, request: Request) -> int:
+        """Its tokens, and those of its next grant."""
+        return min(request.length + self.grant_tokens, request.limit)
+
+    def quota_short(self, request: Request, kept_tokens: int = 0) -> float:
+        """What it lacks to start, if `kept_tokens` of the spare quota are for others.
+
+        A lone request always fits, in case the quota was lowered after it was accepted.
+        """
+        if request in self.charges or not (self.charges or kept_tokens):
+            return 0
+        spare = self.spare_tokens
+        return self.charge_for(request) - spare + min(kept_tokens, max(0, spare))
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +73,7 @@ class Tenants:
 
     def __init__(self, settings: CoreSettings) -> None:
         self.backlog = Backlog()
+        self.over_quota: dict[Tenant, None] = {}
         self._settings = settings
         self._tenants: dict[str, Tenant] = {}
         self._serials = count()
@@ -83,6 +90,22 @@ class Tenants:
             tenant.settings = settings.tenant(tenant.name)
             for flow in tenant.flows.values():
                 flow.token_cost = 1 / tenant.settings.weight
+            self._check_quota(tenant)
+
+    def charge(self, request: Request, holding: bool) -> None:
+        """Call it when a request takes KV, is granted more, or gives it up."""
+        tenant = request.flow.tenant
+        tenant.kv_tokens -= tenant.charges.pop(request, 0)
+        if holding:
+            tenant.charges[request] = tokens = tenant.charge_for(request)
+            tenant.kv_tokens += tokens
+        self._check_quota(tenant)
+
+    def _check_quota(self, tenant: Tenant) -> None:
+        if tenant.spare_tokens < 0:
+            self.over_quota[tenant] = None
+        else:
+            self.over_quota.pop(tenant, None)
 
     def enter(self, request: Request) -> None:
         request.urgency = self._settings.urgency(request.priority)
@@ -104,7 +127,7 @@ class Tenants:
     def exit(self, request: Request) -> None:
         if not request.started:
             self._count_unstarted(request, -1)
-        request.flow.tenant.charge(request, False)
+        self.charge(request, False)
         self._leave(request.flow)
 
     def change_priority(self, request: Request, priority: int) -> None:
@@ -112,7 +135,7 @@ class Tenants:
         self.exit(request)
         request.priority = priority
         self.enter(request)
-        request.flow.tenant.charge(request, holding)
+        self.charge(request, holding)
 
     def resize(self, request: Request, prompt_tokens: int) -> None:
         """For a request that has not started."""
@@ -123,7 +146,9 @@ class Tenants:
     def _flow_of(self, request: Request) -> Flow:
         name, urgency = request.tenant, request.urgency
         if name not in self._tenants:
-            self._tenants[name] = Tenant(name, self._settings.tenant(name))
+            self._tenants[name] = Tenant(
+                name, self._settings.tenant(name), self._settings.grant_tokens
+            )
         tenant = self._tenants[name]
         if urgency not in tenant.flows:
             token_cost = 1 / tenant.settings.weight

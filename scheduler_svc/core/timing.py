@@ -7,12 +7,13 @@ _SMOOTHING = 0.1
 _OUTLIER = 3.0  # one hiccup moves an estimate no more than a step this many times off would
 _UNKNOWN_COSTS = StepCosts(memory_ms=10.0)
 
-# Guesses that hold until the first copy has been timed.
+# Guesses that hold until the first has been timed.
 _LINK_BYTES_PER_MS = 5e6
 _HOST_BYTES_PER_MS = 20e6
+_ANSWER_MS_PER_TOKEN = 25.0
 
 
-class CopyRate:
+class Rate:
     def __init__(self, guess_ms_per_token: float) -> None:
         self._ms, self._tokens = guess_ms_per_token, 1.0
 
@@ -34,8 +35,9 @@ class Timing:
         self._batch_tokens = spec.batch_tokens
         self._token_ms = self._costs.step_ms(StepShape(0, 0, spec.batch_tokens)) / spec.batch_tokens
         self._scale = [1.0, 1.0]  # indexed by whether the step has chunks
-        self.link = CopyRate(spec.kv_bytes_per_token / _LINK_BYTES_PER_MS)
-        self.host = CopyRate(spec.kv_bytes_per_token / _HOST_BYTES_PER_MS)
+        self.link = Rate(spec.kv_bytes_per_token / _LINK_BYTES_PER_MS)
+        self.host = Rate(spec.kv_bytes_per_token / _HOST_BYTES_PER_MS)
+        self.answer = Rate(_ANSWER_MS_PER_TOKEN)  # of a server's, from start to end
 
     def observe(self, step: Step) -> None:
         predicted_ms = self.step_ms(step.shape)
@@ -47,6 +49,11 @@ class Timing:
 
     def step_ms(self, shape: StepShape) -> float:
         return self._costs.step_ms(shape) * self._scale[shape.chunk_tokens > 0]
+
+    @property
+    def full_batch_ms(self) -> float:
+        """A step of the whole token budget, with a little context."""
+        return self.step_ms(StepShape().with_chunk(self._batch_tokens, 2 * self._batch_tokens))
 
     def largest_chunk(self, shape: StepShape, start: int, limit_ms: float) -> int:
         """Never more than is left of the token budget."""

@@ -18,10 +18,11 @@ class Eviction(NamedTuple):
     for_slot: list[Attempt]
     short_blocks: int
 
-    def harm(self) -> tuple[float, int]:
-        """Lower is better: less urgent victims, and then fewer."""
+    def harm(self, now_s: float) -> tuple[float, int, int]:
+        """Lower is better: less urgent victims, then fewer, then less of their answers lost."""
         victims = self.for_blocks + self.for_slot
-        return (-min((a.request.standing for a in victims), default=inf), len(victims))
+        lost_tokens = sum(attempt.unseen_tokens(now_s) for attempt in victims)
+        return (-min((a.request.standing for a in victims), default=inf), len(victims), lost_tokens)
 
 
 def choose(
@@ -71,7 +72,13 @@ def _candidates(books: Books, worker: Worker, request: Request) -> list[Attempt]
         and attempt.request.state is not State.RESTORING
         and (attempt.request.standing > bar or (stuck and _waits_behind(books, attempt, request)))
     ]
-    candidates.sort(key=lambda a: (-a.request.standing, a.request.kv_tokens, -a.request.serial))
+    candidates.sort(
+        key=lambda a: (
+            -a.request.standing,
+            a.request.kv_tokens + a.unseen_tokens(books.now_s),
+            -a.request.serial,
+        )
+    )
     return candidates
 
 

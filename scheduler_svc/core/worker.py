@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scheduler_svc.core.ledger import Freeing, KvLedger
 from scheduler_svc.core.lengths import AnswerLengths
-from scheduler_svc.core.messages import Chunk, Role, Step, UpdateKind, WorkerSpec
+from scheduler_svc.core.messages import Chunk, Feature, Role, Step, UpdateKind, WorkerSpec
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.reserve import Reserve
 from scheduler_svc.core.timing import Timing
@@ -36,6 +36,10 @@ class Attempt:
     worker: Worker
     hashes: Sequence[int]
     decodes: bool  # it will decode here, and not be handed off
+
+    started_s: float = 0.0
+    started_at_tokens: int = 0  # of the answer
+    waited_s: float = 0.0  # the request's, until then
 
     blocks: int = 0  # on the device, shared ones included
     host_blocks: int = 0
@@ -70,6 +74,18 @@ class Attempt:
     @property
     def released(self) -> bool:
         return self.awaits is UpdateKind.RELEASED
+
+    @property
+    def writes_unseen(self) -> bool:
+        """A passthrough that is not streamed shows nothing until its end."""
+        return Feature.PASSTHROUGH in self.request.needs and not self.request.committed
+
+    def unseen_tokens(self, now_s: float) -> int:
+        """What such an answer has probably written so far, going by its server's others."""
+        if not self.writes_unseen:
+            return 0
+        tokens = (now_s - self.started_s) * 1e3 / self.worker.timing.answer.ms(1)
+        return min(int(tokens), self.request.limit - self.request.length)
 
     @property
     def stopping(self) -> bool:
@@ -118,8 +134,10 @@ class Worker:
         self.renewing: dict[Attempt, None] = {}  # running low on grant
         self.starving: list[Attempt] = []  # of those, the ones that wait for a free block
         self.eased: dict[Attempt, float] = {}  # slowed to their targets, with their next turn
-        self.aside: dict[Attempt, None] = {}  # sitting out for a prompt in a hurry
-        self.aside_for: tuple[Attempt, float] | None = None  # that prompt, and until when
+        self.aside: dict[Attempt, None] = {}  # sitting out for a more urgent request
+        self.aside_for: Attempt | None = None  # if that is a prompt in a hurry
+        self.aside_until_s = 0.0
+        self.targets_changed = False  # among its decodes
         self.suspects: dict[Attempt, None] = {}
         self.with_logprobs: dict[Attempt, None] = {}
         self.holders: dict[float, int] = {}  # attempts that keep blocks, by standing
@@ -196,6 +214,7 @@ class Worker:
         holds = attempt.blocks > 0 and not attempt.leaving
         if attempt.filled and attempt.decodes:
             self.pace_changed = True
+            self.targets_changed |= attempt.request.tpot_slo_ms > 0
         runs = attempt.has_slot and not stopping
         _set_member(self.stopping, attempt, present and stopping)
         _set_member(self.prefilling, attempt, runs and not attempt.filled)

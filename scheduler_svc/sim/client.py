@@ -32,6 +32,7 @@ class Client:
         self.last_token_ms = 0.0
         self.weights = ""
         self.needs = ORDINARY
+        self.streams = True  # or its passthrough shows nothing until its end
         self.poison = False  # it crashes any worker that runs it
 
     @property

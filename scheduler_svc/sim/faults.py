@@ -27,6 +27,9 @@ class Faults:
         for worker in sim.workers.values():
             self._rig(worker)
 
+    def stop(self) -> None:
+        self.active = False
+
     def crash(self, name: str) -> None:
         self._take_down(name, partial(self._restart, name))
 

@@ -17,6 +17,7 @@ from scheduler_svc.core import policies
 from scheduler_svc.core.messages import ORDINARY, Feature, Role, WorkerSpec
 from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.sim import overloads
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults
@@ -27,6 +28,7 @@ PROFILE = BUILT_IN["h100-llama3-8b"]
 _FAULTY_S = 0.8
 _SETTLE_S = 120.0
 _SERVERS_EVERY = 5  # seeds
+_OVERLOADS_EVERY = 50
 _SMALLEST_KV_TOKENS = 192
 
 
@@ -50,12 +52,14 @@ def run_seed(seed: int) -> list[Client]:
         sim.clock.at(random.uniform(0, _FAULTY_S), faults.strike)
     sim.run(until_s=_FAULTY_S)
     settle(sim, faults, clients)
+    if seed % _OVERLOADS_EVERY == _OVERLOADS_EVERY - 1:
+        clients += overloads.check_urgent_first(seed) + overloads.check_nothing_starves(seed)
     return clients
 
 
 def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
     """The faults stop. Every request must then end, and for a reason that is its own."""
-    faults.active = False
+    faults.stop()
     sim.run(until_s=sim.clock.now_s + _SETTLE_S)
     require(not sim.live, f"these never ended: {[client.request for client in sim.live]}")
     for client in clients:

@@ -19,6 +19,7 @@ def check(books: Books, plan: Plan, *, quiet: bool) -> None:
     for worker in books.fleet:
         _check_budgets(worker)
     _check_places(books)
+    _check_quotas(books)
     _check_plan(plan)
     if quiet:
         _check_at_rest(books)
@@ -56,6 +57,16 @@ def _check_budgets(worker: Worker) -> None:
     require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
 
 
+def _check_quotas(books: Books) -> None:
+    """One that could not yield in this plan does so in the next."""
+    for name, settings in books.settings.tenants.items():
+        if (tenant := books.tenants.find(name)) and settings.kv_quota_tokens and not books.changed:
+            holders = [r for r in books.requests if r.flow.tenant is tenant and r.attempt]
+            tokens = sum(max(r.length - 1, r.attempt.granted) for r in holders if r.attempt)
+            excused = len(holders) == 1 or any(request.committed for request in holders)
+            require(excused or tokens <= settings.kv_quota_tokens, f"{name} holds {tokens} tokens")
+
+
 def _check_places(books: Books) -> None:
     for worker in books.fleet:
         for attempt in worker.attempts.values():
@@ -70,7 +81,7 @@ def _check_places(books: Books) -> None:
             raise Violation(f"{request!r} is in the wrong place")
         if request.state in WAITING:
             waiting += 1
-            aside = request.claim or request.overdue or request.held or request in books.shelf
+            aside = request.claim or request.promoted or request.held or request in books.shelf
             if bool(aside) == (request.queue is not None):
                 raise Violation(f"{request!r} is filed wrongly")
     require(waiting == books.waiting, f"{waiting} requests wait, and {books.waiting} are counted")
@@ -103,6 +114,6 @@ def _check_at_rest(books: Books) -> None:
         return
     for request in books.requests:
         tenant = request.flow.tenant
-        own_quota = not tenant.has_quota_for(request) and any(r.held for r in tenant.charges)
+        own_quota = tenant.quota_short(request) > 0 and any(r.held for r in tenant.charges)
         excused = request.held or request in books.shelf or own_quota
         require(excused, f"{request!r} could run, and nothing is under way: {request.wait}")

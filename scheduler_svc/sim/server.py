@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from baton.costs import StepShape
@@ -44,6 +44,7 @@ class _Stream:
     last_token: int
     end: int
     waits: bool  # for a pull, or to be released after its hand-off
+    unsent: list[Relayed] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -165,10 +166,13 @@ class ModelServer:
                 stream.last_token = next_token(stream.last_token, seed)
                 stream.written += 1
                 if stream.place.request.opaque:
-                    relayed.append(Relayed(attempt, stream.written, stream.last_token))
+                    stream.unsent.append(Relayed(attempt, stream.written, stream.last_token))
                 else:
                     attempts.append(attempt)
                     tokens.append(stream.last_token)
+            if stream.client.streams or stream.written == stream.end:
+                relayed += stream.unsent
+                stream.unsent.clear()
             if stream.written == stream.end and not stream.waits:
                 self._end(attempt, UpdateKind.FINISHED)
         self._report(Report(attempts=attempts, token_ids=tokens, relayed=relayed))

@@ -151,12 +151,14 @@ class Stage:
         self.sim.start_worker(spec)
 
     def submit(self, name, count=None, prompt=16, answer=2, prefix="", image="", needs="", **row):
+        streams = row.pop("streams", True)
         row["max_tokens"] = row.pop("max", answer)
         hash_ids = [int(part) for part in str(prefix).split(":") if part]
         spans = [range(*map(int, image.split(":")))] if image else []
         for each in [f"{name}{n}" for n in range(count)] if count else [name]:
             trace_row = TraceRow(self.sim.clock.now_s, prompt, answer, hash_ids, **row)
             self._clients[each] = Client(len(self._clients), trace_row, each, spans)
+            self._clients[each].streams = streams
             if needs:
                 self._clients[each].needs = frozenset(map(Feature, needs.split(":")))
             self.sim.submit(self._clients[each])

@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import grpc
@@ -6,7 +7,7 @@ from aiohttp import web
 
 from baton.client import BatonError, Passthrough
 from tests.support import mock_servers as mock
-from tests.support.adapter_rig import chat
+from tests.support.adapter_rig import chat, engines
 from tests.support.mock_servers import reference
 from tests.support.server_rig import until
 
@@ -109,3 +110,22 @@ async def test_a_body_that_must_not_reach_the_server_is_refused(cluster, body, c
         await cluster.client.generate(passthrough=Passthrough("/v1/completions", body)).result()
     assert caught.value.code is grpc.StatusCode.INVALID_ARGUMENT
     assert not server.calls
+
+
+@pytest.mark.slow
+async def test_a_call_that_urgent_ones_keep_restarting_becomes_overdue_and_finishes():
+    async with engines(max_wait_s=0.2) as cluster:
+        server = await cluster.add(mock.OpenAi(), **LIMITS)
+        server.hold(b"slow", after=0)
+        victim = cluster.client.generate(passthrough=chat("slow"), priority=10)
+
+        async def is_kept():
+            """Whether an urgent call has to wait for it."""
+            await until(lambda: server.writing)
+            urgent = cluster.client.generate(passthrough=chat("now"), priority=0)
+            done, _ = await asyncio.wait([asyncio.ensure_future(urgent.result())], timeout=2)
+            return not done
+
+        await until(is_kept)
+        server.let_go()
+        assert (await victim.result()).usage.preemptions > 0

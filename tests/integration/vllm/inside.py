@@ -35,7 +35,7 @@ def collector():
 def cluster(tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("cluster")
     config = folder / "baton.yaml"
-    config.write_text("tenants: {small: {kv_quota_tokens: 1000}}")
+    config.write_text("tenants: {small: {kv_quota_tokens: 640}}")
     with Cluster(folder, env=collector.env, config=config, max_wait_s=600) as cluster:
         cluster.wait_ready()
         yield cluster
@@ -190,8 +190,8 @@ def test_a_tenants_quota_holds_across_replicas(start, cluster, model):
     first, second = start("a"), start("b")
     slowly(first)
     small = {"baton_tenant": "small"}
-    (running,) = fill(first, 1, xargs=small)
-    held = second.submit("held", 40, 600, xargs=small, priority=10)
+    (running,) = fill(first, 1, 300, 340, xargs=small)
+    held = second.submit("held", 300, 340, xargs=small, priority=10)
     wait_until(lambda: state_of(cluster, model, "held") == "queued")
     assert_right(second, second.submit("other", 40, 20, xargs={"baton_tenant": "other"}))
     assert not held.token_ids

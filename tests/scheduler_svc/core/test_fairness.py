@@ -41,7 +41,7 @@ def test_nobody_starves_under_endless_arrivals(policy, rival_priority, lending):
     )
     record = run.records[-1]
     assert record.outcome == "finished"
-    assert record.first_token_s - record.arrival_s < 1.3
+    assert record.first_token_s - record.arrival_s < 2  # an overdue rival may go first
     assert record.finish_s < rivals[-1].arrival_s, "it finished only once the arrivals had ended"
 
 

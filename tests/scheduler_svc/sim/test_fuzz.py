@@ -8,7 +8,8 @@ import pytest
 
 from scheduler_svc.core import admission, batching, fleet, reports
 from scheduler_svc.core.books import Books
-from scheduler_svc.sim import fuzz
+from scheduler_svc.core.lane import Lane
+from scheduler_svc.sim import fuzz, overloads
 from scheduler_svc.sim.violation import Violation
 
 
@@ -34,6 +35,11 @@ def test_fault_runs_break_no_invariant(first):
 )
 def test_a_rare_deadlock_stays_resolved(seed):
     assert all(client.record.outcome for client in fuzz.run_seed(seed))
+
+
+@pytest.mark.slow
+def test_a_paused_overdue_request_is_not_taken_to_be_served():
+    assert overloads.check_nothing_starves(6)
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -107,6 +113,30 @@ def forget_to_plan_for_an_arrival(patch):
 def overfill_a_batch(patch):
     chunk_room = batching.chunk_room
     patch.setattr(batching, "chunk_room", lambda *arguments: chunk_room(*arguments) + 1)
+
+
+def let_the_overdue_take_all_the_time(patch):
+    patch.setattr(Lane, "_spend", lambda *arguments: None)
+
+
+def never_admit_the_overdue(patch):
+    patch.setattr(Lane, "next_in", lambda lane: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plant", "check"),
+    [
+        (let_the_overdue_take_all_the_time, overloads.check_urgent_first),
+        (never_admit_the_overdue, overloads.check_nothing_starves),
+    ],
+)
+def test_a_broken_promise_is_caught(plant, check, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=r"was late|starved") as caught:
+        for seed in range(50):
+            check(seed)
+    print(f"{plant.__name__}: seed {seed}: {caught.value!s:.60}")
 
 
 @pytest.mark.slow
