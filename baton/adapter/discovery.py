@@ -1,42 +1,45 @@
-"""Works out what to tell the scheduler, from the flags and from what the server tells."""
+"""Works out what to tell the scheduler, from the flags and from what the server reports."""
 
 import hashlib
 import logging
 from typing import NamedTuple
 
-from baton.adapter import pairing
-from baton.adapter.dialects import Dialect, Facts, TokenDialect, detect
-from baton.adapter.errors import Refused, understanding
-from baton.adapter.server import Server
+from baton.adapter.dialects import Dialect, ServerInfo, TokenDialect, detect, kv_transfer
+from baton.adapter.http.client import ServerClient
+from baton.adapter.http.errors import RequestRejected, parsing_reply
 from baton.adapter.settings import EngineSettings
-from baton.adapter.vocabulary import Load, Vocabulary, find_vocabulary
+from baton.adapter.vocabulary import Vocabulary, VocabularyLoader, find_vocabulary
 from baton.errors import StartupError
 from baton.v1 import worker_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# Only the unit of the budget. The server's own blocks are its business.
+# Only the unit of the budget. The server's own block size may differ.
 _BLOCK_TOKENS = 16
 
 
-class Offer(NamedTuple):
+class Registration(NamedTuple):
+    """What the adapter joins the scheduler with."""
+
     dialect: Dialect
     hello: pb.Hello  # but for its identity
     tokenizer: pb.Tokenizer | None
 
 
-async def discover(server: Server, settings: EngineSettings, load: Load) -> Offer:
+async def discover(
+    server: ServerClient, settings: EngineSettings, load: VocabularyLoader
+) -> Registration:
     """Raises ServerError if it may help to wait, and otherwise StartupError."""
-    with understanding():
+    with parsing_reply():
         dialect = await detect(server, settings)
         await server.fetch(dialect.health_path)
-        facts = await dialect.facts()
-        context_tokens, budgets = _room(facts, settings)
+        info = await dialect.server_info()
+        context_tokens, budgets = _budgets(info, settings)
         await _try_out(dialect, settings)
         if settings.role != "mixed":
-            await pairing.require_connector(dialect, settings.role)
-        vocabulary = await find_vocabulary(dialect, facts, settings.tokenizer, load)
-        model = _model(dialect, facts, vocabulary, settings)
+            await kv_transfer.require_connector(dialect, settings.role)
+        vocabulary = await find_vocabulary(dialect, info, settings.tokenizer, load)
+        model = _model(dialect, info, vocabulary, settings)
     model.context_tokens = context_tokens
     abilities = pb.Abilities(
         self_paced=True,
@@ -52,24 +55,26 @@ async def discover(server: Server, settings: EngineSettings, load: Load) -> Offe
         *(budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
     )
     hello = pb.Hello(model=model, budgets=budgets, abilities=abilities)
-    return Offer(dialect, hello, vocabulary.tokenizer if vocabulary else None)
+    return Registration(dialect, hello, vocabulary.tokenizer if vocabulary else None)
 
 
 async def _try_out(dialect: Dialect, settings: EngineSettings) -> None:
     try:
         await dialect.try_out(settings.silence_timeout_s)  # it may load or compile on first use
-    except Refused as error:
-        raise Refused(f"it refuses to write one token with {dialect.model!r} ({error})") from None
+    except RequestRejected as error:
+        raise RequestRejected(
+            f"it refuses to write one token with {dialect.model!r} ({error})"
+        ) from None
 
 
-def _room(facts: Facts, settings: EngineSettings) -> tuple[int, pb.Budgets]:
-    context_tokens = settings.context_tokens or facts.context_tokens
-    sequences = settings.max_sequences or facts.max_sequences
+def _budgets(info: ServerInfo, settings: EngineSettings) -> tuple[int, pb.Budgets]:
+    context_tokens = settings.context_tokens or info.context_tokens
+    sequences = settings.max_sequences or info.max_sequences
     if not (context_tokens and sequences):
         flags = {"--context-tokens": context_tokens, "--max-sequences": sequences}
         unknown = " and ".join(flag for flag, value in flags.items() if not value)
         raise StartupError(f"the server does not tell all of its limits; set {unknown}")
-    if kv_tokens := settings.kv_tokens or facts.kv_tokens:
+    if kv_tokens := settings.kv_tokens or info.kv_tokens:
         kv_blocks = _blocks(kv_tokens)
     else:
         kv_blocks = min(sequences * _blocks(context_tokens), 2**31 // _BLOCK_TOKENS)
@@ -83,11 +88,11 @@ def _blocks(tokens: int) -> int:
 
 
 def _model(
-    dialect: Dialect, facts: Facts, vocabulary: Vocabulary | None, settings: EngineSettings
+    dialect: Dialect, info: ServerInfo, vocabulary: Vocabulary | None, settings: EngineSettings
 ) -> pb.ModelInfo:
     name = settings.served_model_name or dialect.model
     # Not from the path of its files, which replicas need not share.
-    digest = hashlib.sha256(f"{name}\n{facts.variant}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{name}\n{info.variant}".encode()).hexdigest()
     model = pb.ModelInfo(
         name=name,
         weights=settings.weights or f"{dialect.name}-{digest[:16]}",

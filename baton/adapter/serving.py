@@ -1,16 +1,16 @@
-"""The adapter's life: wait for the server, attach, and leave again whenever the server is down."""
+"""Waits for the server, attaches to the scheduler, and detaches whenever the server is down."""
 
 import asyncio
 import contextlib
 import logging
 
-from baton.adapter.discovery import Offer, discover
-from baton.adapter.errors import Denied, Refused, ServerError
-from baton.adapter.health import Health
-from baton.adapter.runner import Runner
-from baton.adapter.server import Server
+from baton.adapter.attempts.runner import AttemptRunner
+from baton.adapter.discovery import Registration, discover
+from baton.adapter.health import HealthMonitor
+from baton.adapter.http.client import ServerClient
+from baton.adapter.http.errors import AuthError, RequestRejected, ServerError
 from baton.adapter.settings import EngineSettings
-from baton.adapter.vocabulary import Load
+from baton.adapter.vocabulary import VocabularyLoader
 from baton.adapter.worker import Worker
 from baton.errors import StartupError
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage, tune_interpreter
@@ -28,32 +28,32 @@ RETRY_S = 1.0
 _LAST_WAIT_S = 1.0  # for the collector
 
 
-async def serve(settings: EngineSettings, load: Load) -> None:
+async def serve(settings: EngineSettings, load: VocabularyLoader) -> None:
     """Returns once drained, or on a signal. Raises StartupError and SettingError."""
     stopper = Stopper(settings.drain_timeout_s)
     with stopper.handling_signals():
         await stopper.until_first(run_adapter(settings, load, stopper))
 
 
-async def run_adapter(settings: EngineSettings, load: Load, stopper: Stopper) -> None:
+async def run_adapter(settings: EngineSettings, load: VocabularyLoader, stopper: Stopper) -> None:
     """`serve` without the signals."""
     key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
     target = Target.of(settings.scheduler, settings.tls_files(), key)
     async with contextlib.AsyncExitStack() as stack:
-        server = Server(settings)
+        server = ServerClient(settings)
         stack.push_async_callback(server.close)
         tracing = Tracing("baton-engine")
         stack.callback(tracing.close, _LAST_WAIT_S)
-        offer = await _wait_for(server, settings, load, has_worked=False)
+        registration = await _wait_for(server, settings, load, has_joined=False)
         tune_interpreter()
-        while await _Shift(offer, settings, target, tracing).run(stopper):
+        while await _Attachment(registration, settings, target, tracing).run(stopper):
             await asyncio.sleep(RETRY_S)
-            offer = await _wait_for(server, settings, load, has_worked=True)
+            registration = await _wait_for(server, settings, load, has_joined=True)
 
 
 async def _wait_for(
-    server: Server, settings: EngineSettings, load: Load, has_worked: bool
-) -> Offer:
+    server: ServerClient, settings: EngineSettings, load: VocabularyLoader, has_joined: bool
+) -> Registration:
     """Everything is asked again, as a server that comes back may be another."""
     logged = ""
     while True:
@@ -62,7 +62,7 @@ async def _wait_for(
             return await discover(server, settings, load)
         except (ServerError, SettingError) as error:
             # Once it has worked, these are more likely a rotation or a restart that is under way.
-            if isinstance(error, Denied | Refused) and not has_worked:
+            if isinstance(error, AuthError | RequestRejected) and not has_joined:
                 raise StartupError(f"cannot use {server.url}: {error}") from None
             if str(error) != logged:
                 log.info("waiting for the server at %s (%s)", server.url, logged := str(error))
@@ -77,16 +77,18 @@ class _Link(Link):
         return super().leave()
 
 
-class _Shift:
+class _Attachment:
     """From joining the scheduler to leaving it."""
 
     def __init__(
-        self, offer: Offer, settings: EngineSettings, target: Target, tracing: Tracing
+        self, registration: Registration, settings: EngineSettings, target: Target, tracing: Tracing
     ) -> None:
-        self._health = Health(offer.dialect, self._step_out)
+        self._health = HealthMonitor(registration.dialect, self._detach)
         role = getattr(common_pb2, f"ROLE_{settings.role.upper()}")
-        who = identity(settings.name, role, offer.tokenizer)
-        self._worker = Worker(offer, who, Runner(offer, settings, self._health), tracing)
+        hello = identity(settings.name, role, registration.tokenizer)
+        self._worker = Worker(
+            registration, hello, AttemptRunner(registration, settings, self._health), tracing
+        )
         self._link = _Link(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False
@@ -110,7 +112,7 @@ class _Shift:
             stopper.links.remove(self._link)
         return self._down and not self._link.stopping
 
-    def _step_out(self, cause: str) -> None:
+    def _detach(self, cause: str) -> None:
         """Ends the stream as a dying worker would, since one of the requests may be the cause."""
         if not self._down:
             self._down = True

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import NamedTuple
 
-from baton.adapter.dialects import Ask, Dialect, Facts, TokenDialect
-from baton.adapter.errors import Refused
+from baton.adapter.dialects import Dialect, EngineRequest, ServerInfo, TokenDialect
+from baton.adapter.http.errors import RequestRejected
 from baton.errors import StartupError
 from baton.text import Codec
 from baton.v1 import common_pb2
@@ -30,29 +30,29 @@ class Vocabulary(NamedTuple):
 
 
 # Takes a folder or a hub's name, and raises StartupError. It is called off the loop.
-Load = Callable[[str], Vocabulary]
+VocabularyLoader = Callable[[str], Vocabulary]
 
 
-class _Missing(Exception):
+class _NoTokenizer(Exception):
     """Why requests cannot go as token ids."""
 
 
 async def find_vocabulary(
-    dialect: Dialect, facts: Facts, given: str | None, load: Load
+    dialect: Dialect, info: ServerInfo, given: str | None, load: VocabularyLoader
 ) -> Vocabulary | None:
     """None: every request goes as a Passthrough. Raises ServerError and StartupError."""
     if given == "none":
         return None
     try:
         if not isinstance(dialect, TokenDialect):
-            raise _Missing("this kind of server is not known to take token ids")
-        source, vocabulary = await asyncio.to_thread(_load, dialect, facts, given, load)
+            raise _NoTokenizer("this kind of server is not known to take token ids")
+        source, vocabulary = await asyncio.to_thread(_load, dialect, info, given, load)
         codec = await asyncio.to_thread(Codec, vocabulary.tokenizer)
         await _compare(dialect, codec, source, vocabulary)
-        vocabulary = vocabulary._replace(size=facts.vocab_size or vocabulary.size)
+        vocabulary = vocabulary._replace(size=info.vocab_size or vocabulary.size)
         await asyncio.to_thread(dialect.learn, codec, vocabulary.size)
         await _require_token_ids(dialect, codec)
-    except _Missing as why:
+    except _NoTokenizer as why:
         if given:
             raise StartupError(f"cannot use --tokenizer, as {why}; leave it out") from None
         log.warning("taking pass-through requests only, which cannot be resumed: %s", why)
@@ -60,16 +60,18 @@ async def find_vocabulary(
     return vocabulary
 
 
-def _load(dialect: Dialect, facts: Facts, given: str | None, load: Load) -> tuple[str, Vocabulary]:
+def _load(
+    dialect: Dialect, info: ServerInfo, given: str | None, load: VocabularyLoader
+) -> tuple[str, Vocabulary]:
     if given:
         return given, load(given)
-    for source in dict.fromkeys(filter(None, (facts.tokenizer, dialect.model))):
+    for source in dict.fromkeys(filter(None, (info.tokenizer, dialect.model))):
         try:
             if not source.endswith(".gguf"):
                 return source, load(source)
         except StartupError as error:
             log.debug("no tokenizer at %r: %s", source, error)
-    raise _Missing(f"no tokenizer was found for {dialect.model!r}; set --tokenizer")
+    raise _NoTokenizer(f"no tokenizer was found for {dialect.model!r}; set --tokenizer")
 
 
 async def _compare(dialect: TokenDialect, codec: Codec, source: str, ours: Vocabulary) -> None:
@@ -78,8 +80,8 @@ async def _compare(dialect: TokenDialect, codec: Codec, source: str, ours: Vocab
     for text in (*_SAMPLES, *([end] if end else [])):
         try:
             theirs = await dialect.tokenize(text)
-        except Refused as error:
-            raise _Missing(f"/tokenize cannot confirm it ({error})") from None
+        except RequestRejected as error:
+            raise _NoTokenizer(f"/tokenize cannot confirm it ({error})") from None
         expected = [token for token in codec.encode(text) if token not in added]
         if [token for token in theirs if token not in added] != expected:
             raise StartupError(
@@ -90,12 +92,14 @@ async def _compare(dialect: TokenDialect, codec: Codec, source: str, ours: Vocab
 
 async def _require_token_ids(dialect: TokenDialect, codec: Codec) -> None:
     """An older release may ignore the field that asks for them."""
-    outputs = dialect.generate(Ask(codec.encode("Hi"), 0, 1, common_pb2.Sampling(ignore_eos=True)))
+    outputs = dialect.generate(
+        EngineRequest(codec.encode("Hi"), 0, 1, common_pb2.Sampling(ignore_eos=True))
+    )
     try:
         async with aclosing(outputs):
             async for output in outputs:
                 if output.token_ids:
                     return
-    except Refused as error:
-        raise _Missing(f"the server takes no token ids ({error})") from None
-    raise _Missing("the server returns no token ids")
+    except RequestRejected as error:
+        raise _NoTokenizer(f"the server takes no token ids ({error})") from None
+    raise _NoTokenizer("the server returns no token ids")

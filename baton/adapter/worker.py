@@ -3,34 +3,43 @@
 import asyncio
 import logging
 
-from baton.adapter.attempt import Attempt
-from baton.adapter.discovery import Offer
-from baton.adapter.news import News
-from baton.adapter.runner import Runner
+from baton.adapter.attempts.attempt import Attempt
+from baton.adapter.attempts.reports import ReportBatcher
+from baton.adapter.attempts.runner import AttemptRunner
+from baton.adapter.discovery import Registration
 from baton.tracing import Tracing
 from baton.v1 import worker_pb2 as pb
 from baton.worker.link import Send
 
 log = logging.getLogger(__name__)
 
-_HOLDING = (pb.UPDATE_KIND_PREFILLED, pb.UPDATE_KIND_PULL_FAILED)  # they last until released
+_KEPT_UNTIL_RELEASED = (
+    pb.UPDATE_KIND_PREFILLED,
+    pb.UPDATE_KIND_PULL_FAILED,
+)  # they last until released
 
 
 class Worker:
-    def __init__(self, offer: Offer, identity: pb.Hello, runner: Runner, tracing: Tracing) -> None:
-        self.tokenizer = offer.tokenizer
+    def __init__(
+        self,
+        registration: Registration,
+        identity: pb.Hello,
+        runner: AttemptRunner,
+        tracing: Tracing,
+    ) -> None:
+        self.tokenizer = registration.tokenizer
         self._hello = pb.Hello()
-        self._hello.MergeFrom(offer.hello)
+        self._hello.MergeFrom(registration.hello)
         self._hello.MergeFrom(identity)
         self._runner = runner
         self._tracing = tracing
         self._attempts: dict[int, Attempt] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._news: News | None = None
+        self._reports: ReportBatcher | None = None
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
         self.close("")
-        self._news = News(send)
+        self._reports = ReportBatcher(send)
         return self._hello
 
     def deliver(self, orders: pb.Orders) -> None:
@@ -47,19 +56,19 @@ class Worker:
         return len(self._attempts)
 
     def close(self, cause: str) -> None:
-        """Drops every request without a word, as the stream is about to end."""
-        if self._news:
-            self._news.close()
-            self._news = None
+        """Drops every request and reports nothing, as the stream is about to end."""
+        if self._reports:
+            self._reports.close()
+            self._reports = None
         for attempt_id in list(self._attempts):
             self._release(attempt_id, cause)
 
     def _place(self, given: pb.Place) -> None:
-        if self._news is None:
+        if self._reports is None:
             return
         place = pb.Place()
         place.CopyFrom(given)  # or it would keep the whole message alive
-        attempt = self._attempts[place.attempt] = Attempt(place, self._news, self._tracing)
+        attempt = self._attempts[place.attempt] = Attempt(place, self._reports, self._tracing)
         if not place.awaits_pull:
             self._start(attempt)
 
@@ -69,7 +78,7 @@ class Worker:
                 attempt.take_ticket(pull.ticket)
             except (ValueError, TypeError):
                 error = "the ticket is not from baton engine"
-                attempt.tell(pb.Update(kind=pb.UPDATE_KIND_PULL_FAILED, error=error))
+                attempt.report(pb.Update(kind=pb.UPDATE_KIND_PULL_FAILED, error=error))
             else:
                 attempt.pulling = True
                 self._start(attempt)
@@ -87,8 +96,8 @@ class Worker:
             update = pb.Update(kind=pb.UPDATE_KIND_FAILED, error=cause)
         if self._tasks.pop(attempt.place.attempt, None) is None:
             return
-        if update.kind in _HOLDING:
-            attempt.tell(update)
+        if update.kind in _KEPT_UNTIL_RELEASED:
+            attempt.report(update)
         else:
             self._attempts.pop(attempt.place.attempt).end(update, self._hello.name)
 

@@ -10,11 +10,11 @@ from aiohttp import web
 
 from baton.client import AsyncClient, BatonError
 from baton.errors import StartupError
-from baton.gateway.api import Api
-from baton.gateway.catalog import Catalog
-from baton.gateway.door import Door
-from baton.gateway.intake import Intake
-from baton.gateway.probes import borrowed_probes, own_probes
+from baton.gateway.catalog import ModelCatalog
+from baton.gateway.http.limits import RequestLimiter
+from baton.gateway.http.middleware import Middleware
+from baton.gateway.http.probes import gateway_probes, proxied_probes
+from baton.gateway.openai.routes import OpenAiApi
 from baton.gateway.settings import ApiSettings, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
@@ -50,19 +50,19 @@ async def running(
         tracing = Tracing("baton-gateway")
         stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
         client = await stack.enter_async_context(_connect(settings, api))
-        catalog, intake = Catalog(client, needs_keys or exposed), Intake(api)
+        catalog, limiter = ModelCatalog(client, needs_keys or exposed), RequestLimiter(api)
         stack.callback(catalog.close)
-        collecting = collect_only_garbage(intake.count_open, BLOCKS_AN_HTTP_REQUEST)
+        collecting = collect_only_garbage(limiter.count_open, BLOCKS_AN_HTTP_REQUEST)
         stack.callback(asyncio.create_task(collecting).cancel)
-        door = Door(Api(api, client, catalog, intake), client, intake, tracing)
+        middleware = Middleware(client, limiter, tracing)
         if scheduler_url:
-            probes = await stack.enter_async_context(borrowed_probes(scheduler_url))
+            probes = await stack.enter_async_context(proxied_probes(scheduler_url))
         else:
-            probes = own_probes(client, lambda: door.stopping)
+            probes = gateway_probes(client, lambda: middleware.stopping)
             if exposed:
                 await _check_exposure(settings, catalog)
         app = web.Application()
-        app.add_routes([*probes, *door.routes()])
+        app.add_routes([*probes, *OpenAiApi(api, client, catalog, limiter).routes(middleware)])
         _allow_many_connections()
         address = (settings.host, settings.http_port)
         port, site = await stack.enter_async_context(
@@ -70,12 +70,12 @@ async def running(
         )
         try:
             yield port
-            door.stopping = True
+            middleware.stopping = True
             await site.stop()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(intake.idle.wait(), settings.drain_timeout_s)
+                await asyncio.wait_for(limiter.idle.wait(), settings.drain_timeout_s)
         finally:
-            door.closed = True
+            middleware.closed = True
             await client.close()
 
 
@@ -88,7 +88,7 @@ def _connect(settings: GatewaySettings, api: ApiSettings) -> AsyncClient:
         raise StartupError(error.message) from None
 
 
-async def _check_exposure(settings: GatewaySettings, catalog: Catalog) -> None:
+async def _check_exposure(settings: GatewaySettings, catalog: ModelCatalog) -> None:
     """A gateway has no keys of its own, so the scheduler's are its credentials."""
     deadline_s = time.monotonic() + KEY_CHECK_S
     while (has_keys := await catalog.scheduler_has_keys()) is None:

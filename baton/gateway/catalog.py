@@ -6,7 +6,7 @@ import time
 from grpc import StatusCode
 
 from baton.client import AsyncClient, BatonError
-from baton.gateway.errors import ApiError
+from baton.gateway.http.errors import ApiError
 from baton.v1.scheduler_pb2 import ModelOffer
 
 FRESH_S = 1.0
@@ -18,7 +18,7 @@ _POLL_S = 0.05
 _OUTAGES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 
 
-class Catalog:
+class ModelCatalog:
     """Asks the scheduler once a second for each key in use, and bridges its outages.
 
     With `needs_keys`, nobody is let through to a scheduler that would let anyone in.
@@ -30,22 +30,22 @@ class Catalog:
         self._has_keys: bool | None = None
         self._offers: dict[str, ModelOffer] = {}  # by every name, of models that have had a worker
         self._joining: set[str] = set()  # names of models whose first worker is on its way in
-        self._looks: dict[str, tuple[float, asyncio.Task[BatonError | None]]] = {}  # by key
+        self._lookups: dict[str, tuple[float, asyncio.Task[BatonError | None]]] = {}  # by key
 
-    async def admit(self, key: str) -> None:
+    async def authenticate(self, key: str) -> None:
         """Turns a bad key away before its body is read. The scheduler checks it again."""
         if self._needs_keys and not await self.scheduler_has_keys():
             if self._has_keys is None:
                 raise ApiError(503, "unavailable", "no scheduler has answered yet")
             message = "this port is closed while the scheduler has no keys; see --insecure"
             raise ApiError(403, "keys_needed", message)
-        error = await self._look(key)
+        error = await self._refresh(key)
         if error and error.code not in _OUTAGES:
             raise BatonError(error.code, error.message, error.retry_after_s)
 
     async def scheduler_has_keys(self) -> bool | None:
         """As last heard. None: it has never answered."""
-        await self._look("")
+        await self._refresh("")
         return self._has_keys
 
     def find(self, name: str) -> ModelOffer | None:
@@ -54,35 +54,35 @@ class Catalog:
 
     async def find_fresh(self, key: str, name: str) -> ModelOffer | None:
         """Like `find`, but asks after an unknown model, whose first worker may have just joined."""
-        if name not in self._offers and await self._look(key) is None:
-            await self._look(key, fresh_s=0)
+        if name not in self._offers and await self._refresh(key) is None:
+            await self._refresh(key, fresh_s=0)
         return self.find(name)
 
-    async def find_anew(self, key: str, name: str) -> ModelOffer | None:
+    async def find_after_join(self, key: str, name: str) -> ModelOffer | None:
         """Like `find`, for when what was known may have been out of date."""
         deadline_s = time.monotonic() + _JOINING_S
-        await self._ask(key)
+        await self._fetch(key)
         while name in self._joining and time.monotonic() < deadline_s:
             await asyncio.sleep(_POLL_S)
-            await self._look(key, _POLL_S)
+            await self._refresh(key, _POLL_S)
         return self.find(name)
 
     def close(self) -> None:
-        for _, task in self._looks.values():
+        for _, task in self._lookups.values():
             task.cancel()
 
-    async def _look(self, key: str, fresh_s: float | None = None) -> BatonError | None:
+    async def _refresh(self, key: str, fresh_s: float | None = None) -> BatonError | None:
         now_s = time.monotonic()
         fresh_s = FRESH_S if fresh_s is None else fresh_s
-        look = self._looks.get(key)
-        if look is None or (look[1].done() and now_s - look[0] > fresh_s):
-            self._looks.pop(key, None)
-            if len(self._looks) >= MAX_REMEMBERED_KEYS:
-                del self._looks[next(iter(self._looks))]
-            look = self._looks[key] = (now_s, asyncio.create_task(self._ask(key)))
-        return await asyncio.shield(look[1])  # others may wait for it when this caller has left
+        lookup = self._lookups.get(key)
+        if lookup is None or (lookup[1].done() and now_s - lookup[0] > fresh_s):
+            self._lookups.pop(key, None)
+            if len(self._lookups) >= MAX_REMEMBERED_KEYS:
+                del self._lookups[next(iter(self._lookups))]
+            lookup = self._lookups[key] = (now_s, asyncio.create_task(self._fetch(key)))
+        return await asyncio.shield(lookup[1])  # others may wait for it when this caller has left
 
-    async def _ask(self, key: str) -> BatonError | None:
+    async def _fetch(self, key: str) -> BatonError | None:
         try:
             offers = await self._client.list_models(api_key=key, timeout_s=_TIMEOUT_S)
         except BatonError as error:

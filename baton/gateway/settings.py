@@ -41,8 +41,8 @@ class ApiSettings(Settings):
         urgent = _TIER_STEP if self.higher_priority_first else -_TIER_STEP
         fast = urgent if self.fast_priority is None else self.fast_priority
         flex = -urgent if self.flex_priority is None else self.flex_priority
-        usual = dict.fromkeys(("auto", "default", "scale"))
-        return {**usual, "flex": flex, "priority": fast, "fast": fast}
+        default = dict.fromkeys(("auto", "default", "scale"))
+        return {**default, "flex": flex, "priority": fast, "fast": fast}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,9 +79,8 @@ class AdmissionController:
         """Forgets all that was agreed in the last epoch."""
         self._epoch = epoch
         self._admitted: set[_RequestState] = set()
-        self._starting: dict[
-            _RequestState, int
-        ] = {}  # admitted and yet to sample, with their tokens then
+        # Those with no new token since their admission, and how many they had then.
+        self._starting: dict[_RequestState, int] = {}
         self._evicting: set[_RequestState] = set()  # evicted, and not yet able to stop
         self._announced: list[pb.OwnRequest] = []
         self._hashes = 0  # in those
@@ -91,34 +90,36 @@ class AdmissionController:
     def add(self, request: Request, announcement: pb.OwnRequest) -> None:
         """Call it once the engine has queued the request."""
         self._sync_epoch()
-        own = _RequestState(next(self._handles), request, announcement)
-        announcement.handle, announcement.observed = own.handle, not self._enforcing
-        self._by_id[request.request_id] = self._by_handle[own.handle] = own
+        state = _RequestState(next(self._handles), request, announcement)
+        announcement.handle, announcement.observed = state.handle, not self._enforcing
+        self._by_id[request.request_id] = self._by_handle[state.handle] = state
         if self._epoch is None:
             return
         if self._enforcing:
             self._engine.hold([request])
-        self._announce(own)
+        self._announce(state)
         # An engine takes arrivals during a step, so the answer can be here before the next.
         last_s, self._arrived_s = self._arrived_s, time.monotonic()
         if self._arrived_s - last_s > _BURST_S:
             self._send()
 
     def end(self, request_id: str, *, finished: bool) -> None:
-        own = self._by_id.pop(request_id, None)
-        if own is None:
+        state = self._by_id.pop(request_id, None)
+        if state is None:
             return
-        del self._by_handle[own.handle]
+        del self._by_handle[state.handle]
         if self._epoch is not None:
-            self._revoke(own, pb.OWN_EVENT_KIND_FINISHED if finished else pb.OWN_EVENT_KIND_ABORTED)
+            self._revoke(
+                state, pb.OWN_EVENT_KIND_FINISHED if finished else pb.OWN_EVENT_KIND_ABORTED
+            )
 
     def preempted(self, request_id: str) -> None:
         """Call it when the engine has put a request back in its queue."""
-        own = self._by_id.get(request_id)
-        if not self._enforcing or own is None or own not in self._admitted:
+        state = self._by_id.get(request_id)
+        if not self._enforcing or state is None or state not in self._admitted:
             return
-        if not self._engine.has_started(own.request):  # after a reset of its cache, it has
-            self._evict(own)
+        if not self._engine.has_started(state.request):  # after a reset of its cache, it has
+            self._evict(state)
 
     def before_step(self, *, only_held: bool) -> None:
         """`only_held` says that the engine has requests, and may run none of them."""
@@ -129,8 +130,8 @@ class AdmissionController:
         self._sync_epoch()
         if self._epoch is None:
             return
-        for own in list(self._evicting):
-            self._evict(own)
+        for state in list(self._evicting):
+            self._evict(state)
         while self._epoch.orders:
             self._apply(self._epoch.orders.popleft())
         self._limit_idling(only_held and not self._admitted)
@@ -139,14 +140,14 @@ class AdmissionController:
         if self._epoch is None:
             return
         now_s = time.monotonic()
-        for own, before in list(self._starting.items()):
-            if own.request.num_output_tokens > before:
-                del self._starting[own]
-                self._count(own)
+        for state, before in list(self._starting.items()):
+            if state.request.num_output_tokens > before:
+                del self._starting[state]
+                self._count(state)
         if now_s - self._counted_s >= COUNT_INTERVAL_S:
             self._counted_s = now_s
-            for own in self._admitted.difference(self._starting):
-                self._count(own)
+            for state in self._admitted.difference(self._starting):
+                self._count(state)
         self._send()
 
     def close(self) -> None:
@@ -163,68 +164,66 @@ class AdmissionController:
             self._announce_all()
         elif self._enforcing:
             log.warning("Baton is gone, so vLLM schedules by itself until it is back")
-            for own in self._by_id.values():
-                self._engine.release(own.request)
+            for state in self._by_id.values():
+                self._engine.release(state.request)
 
     def _announce_all(self) -> None:
         """Those that run go first, so that the scheduler gives their room to nobody else."""
         waiting = []
-        for own in self._by_id.values():
-            if self._enforcing and self._engine.has_started(own.request):
-                self._announce(own)
-                self._admit_unasked(own)
+        for state in self._by_id.values():
+            if self._enforcing and self._engine.has_started(state.request):
+                self._announce(state)
+                self._admit_unasked(state)
             else:
-                waiting.append(own)
+                waiting.append(state)
         if self._enforcing:
-            self._engine.hold([own.request for own in waiting])
-        for own in waiting:
-            self._announce(own)
+            self._engine.hold([state.request for state in waiting])
+        for state in waiting:
+            self._announce(state)
         self._send()
 
-    def _announce(self, own: _RequestState) -> None:
+    def _announce(self, state: _RequestState) -> None:
         if len(self._announced) >= MAX_ANNOUNCED or self._hashes >= _MAX_HASHES:
             self._send()
-        self._hashes += len(own.announcement.block_hashes)
-        own.announcement.output_tokens = own.counted = own.request.num_output_tokens
-        age_ms = (time.time() - own.request.arrival_time) * 1e3
-        own.announcement.age_ms = min(max(age_ms, 0.0), MAX_DURATION_MS)
-        self._announced.append(own.announcement)
+        self._hashes += len(state.announcement.block_hashes)
+        state.announcement.output_tokens = state.counted = state.request.num_output_tokens
+        age_ms = (time.time() - state.request.arrival_time) * 1e3
+        state.announcement.age_ms = min(max(age_ms, 0.0), MAX_DURATION_MS)
+        self._announced.append(state.announcement)
 
     def _apply(self, order: pb.Order) -> None:
         match order.WhichOneof("order"):
-            case "run" if own := self._by_handle.get(order.run):
-                if (
-                    own in self._evicting
-                ):  # the scheduler changed its mind, and still wants an answer
-                    self._revoke(own, pb.OWN_EVENT_KIND_STOPPED)
-                self._admit(own)
-            case "evict" if (own := self._by_handle.get(order.evict)) and own in self._admitted:
-                self._evict(own)
+            case "run" if state := self._by_handle.get(order.run):
+                if state in self._evicting:  # the earlier `evict` still needs its STOPPED
+                    self._revoke(state, pb.OWN_EVENT_KIND_STOPPED)
+                self._admit(state)
+            case "evict" if (state := self._by_handle.get(order.evict)) and state in self._admitted:
+                self._evict(state)
 
-    def _admit(self, own: _RequestState) -> None:
-        self._admitted.add(own)
-        self._starting[own] = own.request.num_output_tokens
+    def _admit(self, state: _RequestState) -> None:
+        self._admitted.add(state)
+        self._starting[state] = state.request.num_output_tokens
         if self._enforcing:
-            self._engine.release(own.request)
+            self._engine.release(state.request)
 
-    def _admit_unasked(self, own: _RequestState) -> None:
-        self._admit(own)
-        self._events.append(pb.OwnEvent(handle=own.handle, kind=pb.OWN_EVENT_KIND_STARTED))
+    def _admit_unasked(self, state: _RequestState) -> None:
+        self._admit(state)
+        self._events.append(pb.OwnEvent(handle=state.handle, kind=pb.OWN_EVENT_KIND_STARTED))
 
-    def _evict(self, own: _RequestState) -> None:
+    def _evict(self, state: _RequestState) -> None:
         if self._enforcing:
-            if self._engine.has_started(own.request) and not self._engine.preempt(own.request):
-                self._evicting.add(own)
+            if self._engine.has_started(state.request) and not self._engine.preempt(state.request):
+                self._evicting.add(state)
                 return
-            self._engine.hold([own.request])
-        self._revoke(own, pb.OWN_EVENT_KIND_STOPPED)
+            self._engine.hold([state.request])
+        self._revoke(state, pb.OWN_EVENT_KIND_STOPPED)
 
-    def _revoke(self, own: _RequestState, kind: "pb.OwnEventKind.ValueType") -> None:
-        self._admitted.discard(own)
-        self._starting.pop(own, None)
-        self._evicting.discard(own)
-        self._count(own)
-        self._events.append(pb.OwnEvent(handle=own.handle, kind=kind))
+    def _revoke(self, state: _RequestState, kind: "pb.OwnEventKind.ValueType") -> None:
+        self._admitted.discard(state)
+        self._starting.pop(state, None)
+        self._evicting.discard(state)
+        self._count(state)
+        self._events.append(pb.OwnEvent(handle=state.handle, kind=kind))
 
     def _limit_idling(self, idle: bool) -> None:
         """The last defence against a scheduler that answers, and yet admits nothing."""
@@ -234,13 +233,13 @@ class AdmissionController:
             self._idle_since_s = time.monotonic()
         elif time.monotonic() - self._idle_since_s >= self._settings.idle_hold_s:
             log.warning("Baton kept vLLM idle for BATON_IDLE_HOLD_S, so its requests start unasked")
-            for own in self._by_id.values():
-                self._admit_unasked(own)
+            for state in self._by_id.values():
+                self._admit_unasked(state)
             self._send()
 
-    def _count(self, own: _RequestState) -> None:
-        if (tokens := own.request.num_output_tokens) != own.counted:
-            self._counts[own.handle] = own.counted = tokens
+    def _count(self, state: _RequestState) -> None:
+        if (tokens := state.request.num_output_tokens) != state.counted:
+            self._counts[state.handle] = state.counted = tokens
 
     def _send(self) -> None:
         if self._epoch is None or not (self._announced or self._counts or self._events):

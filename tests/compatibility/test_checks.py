@@ -61,7 +61,7 @@ def test_a_removed_flag_choice_or_command_is_caught(release, edited):
 
 def test_a_renamed_route_metric_or_span_is_caught(release, edited):
     tree = edited(
-        ("baton/gateway/door.py", '"/v1/models/{', '"/v1/model/{'),
+        ("baton/gateway/openai/routes.py", '"/v1/models/{', '"/v1/model/{'),
         (
             "scheduler_svc/server/observability/metrics/catalog.py",
             "baton_sequence_slots",

@@ -329,7 +329,7 @@ class Llama(OpenAi):
         return await self.stream(request, self._partials(body), done=False)
 
     async def _partials(self, body):
-        """It has no stop tokens but the model's, and withholds a token inside a character."""
+        """It has no stop tokens but the model's, and skips a token inside a character."""
         stop_ids, unsent, count = [] if body["ignore_eos"] else [EOS], b"", 0
         async for token in self.write(body["prompt"], body["n_predict"], stop_ids):
             unsent, count = unsent + bytes([token] if token < EOS else []), count + 1

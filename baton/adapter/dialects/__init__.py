@@ -1,21 +1,34 @@
 """One dialect for each kind of server, and telling which kind a server is."""
 
-from baton.adapter.dialects.base import Ask, Dialect, Facts, Output, TokenDialect
+from baton.adapter.dialects.base import Dialect, EngineRequest, Output, ServerInfo, TokenDialect
 from baton.adapter.dialects.llama import Llama
 from baton.adapter.dialects.sglang import Sglang
 from baton.adapter.dialects.vllm import Vllm
-from baton.adapter.errors import Busy, Refused
-from baton.adapter.events import Json
-from baton.adapter.server import Server
+from baton.adapter.http.client import ServerClient
+from baton.adapter.http.errors import RequestRejected, ServerBusy
+from baton.adapter.http.sse import Json
 from baton.adapter.settings import EngineSettings
 from baton.errors import StartupError
 
-__all__ = ["Ask", "Dialect", "Facts", "Output", "TokenDialect", "detect"]
+__all__ = [
+    "Ask",
+    "Dialect",
+    "EngineRequest",
+    "Facts",
+    "Output",
+    "ServerInfo",
+    "TokenDialect",
+    "detect",
+]
+
+# The released names.
+Ask = EngineRequest
+Facts = ServerInfo
 
 _DIALECTS = (Vllm, Sglang, Llama, Dialect)
 
 
-async def detect(server: Server, settings: EngineSettings) -> Dialect:
+async def detect(server: ServerClient, settings: EngineSettings) -> Dialect:
     """Raises ServerError and StartupError."""
     cards = await _cards(server)
     card = _choose([card for card in cards if not card.get("parent")], settings.server_model)
@@ -26,13 +39,13 @@ async def detect(server: Server, settings: EngineSettings) -> Dialect:
     return kind(server, card, [each["id"] for each in cards if each.get("parent")])
 
 
-async def _cards(server: Server) -> list[Json]:
+async def _cards(server: ServerClient) -> list[Json]:
     try:
         cards = [dict(card) for card in (await server.json("/v1/models"))["data"] or ()]
-    except (Refused, ValueError, LookupError, TypeError):
-        raise Refused("it has no list of models at /v1/models; check --url") from None
+    except (RequestRejected, ValueError, LookupError, TypeError):
+        raise RequestRejected("it has no list of models at /v1/models; check --url") from None
     if not cards:
-        raise Busy("it lists no model yet")
+        raise ServerBusy("it lists no model yet")
     return cards
 
 

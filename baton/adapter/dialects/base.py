@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import NamedTuple
 
-from baton.adapter.errors import Refused
-from baton.adapter.events import Json
-from baton.adapter.server import Server
+from baton.adapter.http.client import ServerClient
+from baton.adapter.http.errors import RequestRejected
+from baton.adapter.http.sse import Json
 from baton.text import Codec
 from baton.v1 import common_pb2
 
@@ -14,8 +14,8 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 
 
-class Facts(NamedTuple):
-    """What a server tells of itself."""
+class ServerInfo(NamedTuple):
+    """What a server reports of its limits and its model."""
 
     context_tokens: int | None = None
     max_sequences: int | None = None
@@ -25,7 +25,7 @@ class Facts(NamedTuple):
     variant: str = ""  # tells builds of one model apart, such as quantizations
 
 
-class Ask(NamedTuple):
+class EngineRequest(NamedTuple):
     """A sequence to continue."""
 
     token_ids: Sequence[int]
@@ -61,22 +61,26 @@ class Dialect:
     owner = "openai"  # the `owned_by` in its list of models
     health_path = "/v1/models"
 
-    def __init__(self, server: Server, card: Json, adapters: list[str]) -> None:
+    def __init__(self, server: ServerClient, card: Json, adapters: list[str]) -> None:
         self.server = server
         self.card = card
         self.model = str(card["id"])
         self.adapters = adapters
 
-    async def facts(self) -> Facts:
+    async def server_info(self) -> ServerInfo:
         names = ("max_model_len", "context_length", "context_window")
-        return Facts(next(filter(None, map(self.card.get, names)), None))
+        return ServerInfo(next(filter(None, map(self.card.get, names)), None))
+
+    async def facts(self) -> ServerInfo:
+        """The released name of `server_info`."""
+        return await self.server_info()
 
     async def try_out(self, timeout_s: float = 0) -> None:
         """Has the server write one token. A health route may say yes of one that cannot."""
         body = {"model": self.model, "max_tokens": 1}
         try:
             await self.server.fetch(COMPLETIONS, body | {"prompt": "Hi"}, timeout_s)
-        except Refused:  # some have only the other route
+        except RequestRejected:  # some have only the other route
             messages = [{"role": "user", "content": "Hi"}]
             await self.server.fetch(CHAT, body | {"messages": messages}, timeout_s)
 
@@ -99,7 +103,7 @@ class TokenDialect(Dialect, ABC):
         """Called once before `generate`, and off the loop."""
 
     @abstractmethod
-    def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+    def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
         """Sets every sampling field, as a server has defaults of its own for those left out."""
 
 

@@ -3,16 +3,16 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from baton.adapter.dialects.base import Ask, Facts, Output, TokenDialect
-from baton.adapter.dialects.withheld import Withheld
-from baton.adapter.events import Json
+from baton.adapter.dialects.base import EngineRequest, Output, ServerInfo, TokenDialect
+from baton.adapter.dialects.skipped_tokens import SkippedTokens
+from baton.adapter.http.sse import Json
 from baton.text import Codec
 
 # Unless told otherwise it has this many slots, which share one context. It does not say whether
 # they do, so with this many they are taken to.
 _DEFAULT_SLOTS = 4
-# Asked for beyond the limit, to bring out the tokens that are withheld there.
-_SPARE_TOKENS = 8
+# Asked for beyond the limit, to bring out the tokens that are skipped there.
+_EXTRA_TOKENS = 8
 _RANDOM_SEED = 2**32 - 1
 _SEED_STRIDE = 0x9E3779B1
 
@@ -20,12 +20,12 @@ _SEED_STRIDE = 0x9E3779B1
 class Llama(TokenDialect):
     name = "llama.cpp"
     owner = "llamacpp"
-    has_logprobs = False  # it has none for the tokens that it withholds
+    has_logprobs = False  # it has none for the tokens that it skips
 
-    async def facts(self) -> Facts:
+    async def server_info(self) -> ServerInfo:
         props, meta = await self.server.json("/props"), self.card.get("meta") or {}
         context, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
-        return Facts(
+        return ServerInfo(
             context_tokens=context,
             max_sequences=slots,
             kv_tokens=context if slots == _DEFAULT_SLOTS else None,
@@ -37,9 +37,9 @@ class Llama(TokenDialect):
         return list((await self.server.json("/tokenize", {"content": text}))["tokens"])
 
     def learn(self, codec: Codec, vocab_size: int) -> None:
-        self._withheld = Withheld(codec.piece, vocab_size)
+        self._skipped = SkippedTokens(codec.piece, vocab_size)
 
-    async def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+    async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
         events, seen = self.server.events("/completion", _body(ask), ask.traceparent), 0
         async with aclosing(events):
             async for event in events:
@@ -50,27 +50,27 @@ class Llama(TokenDialect):
                     seen = event["tokens_predicted"]
                     if missing > 0:
                         text = event["content"].encode()
-                        token_ids = self._withheld.restore(text, missing, token_ids[-1])
+                        token_ids = self._skipped.restore(text, missing, token_ids[-1])
                     yield Output(token_ids)
 
 
-def _body(ask: Ask) -> Json:
-    sampling = ask.sampling
+def _body(request: EngineRequest) -> Json:
+    sampling = request.sampling
     return {
-        "prompt": list(ask.token_ids),
-        "n_predict": ask.max_tokens + _SPARE_TOKENS,
+        "prompt": list(request.token_ids),
+        "n_predict": request.max_tokens + _EXTRA_TOKENS,
         "stream": True,
         "return_tokens": True,
         "cache_prompt": True,
         "samplers": ["penalties", "temperature", "top_k", "top_p"],
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
-        "top_p": ask.top_p,
+        "top_p": request.top_p,
         # Its random numbers start anew with each request, and a resumed answer must not reuse them.
-        "seed": (sampling.seed + ask.written * _SEED_STRIDE) % _RANDOM_SEED,
+        "seed": (sampling.seed + request.written * _SEED_STRIDE) % _RANDOM_SEED,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
-        "repeat_penalty": ask.repetition_penalty,
-        "repeat_last_n": len(ask.token_ids) + ask.max_tokens,
+        "repeat_penalty": request.repetition_penalty,
+        "repeat_last_n": len(request.token_ids) + request.max_tokens,
         "ignore_eos": sampling.ignore_eos,
     }

@@ -3,23 +3,23 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from baton.adapter.dialects.base import Ask, Facts, Output, TokenDialect, logprobs_of
-from baton.adapter.errors import Denied, Refused, from_status
-from baton.adapter.events import Json
+from baton.adapter.dialects.base import EngineRequest, Output, ServerInfo, TokenDialect, logprobs_of
+from baton.adapter.http.errors import AuthError, RequestRejected, from_status
+from baton.adapter.http.sse import Json
 from baton.v1 import common_pb2
 
 
 class Sglang(TokenDialect):
     name = owner = "sglang"
 
-    async def facts(self) -> Facts:
+    async def server_info(self) -> ServerInfo:
         try:
             info = await self.server.json("/server_info")
-        except (Refused, Denied):  # a proxy may keep it to itself
-            return Facts(self.card.get("max_model_len"))
+        except (RequestRejected, AuthError):  # a proxy may keep it to itself
+            return ServerInfo(self.card.get("max_model_len"))
         ranks = info.get("internal_states") or [{}]
         slots = sum(rank.get("effective_max_running_requests_per_dp", 0) for rank in ranks)
-        return Facts(
+        return ServerInfo(
             context_tokens=info.get("max_req_len") or self.card.get("max_model_len"),
             max_sequences=slots or info.get("max_running_requests"),
             kv_tokens=info.get("max_total_num_tokens", 0) * len(ranks) or None,
@@ -31,7 +31,7 @@ class Sglang(TokenDialect):
         """It lists an adapter by a bare name, and would answer to that with the base model."""
         return f"{self.model}:{adapter}"
 
-    async def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+    async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
         events, seen = self.server.events("/generate", _body(ask), ask.traceparent), 0
         async with aclosing(events):
             async for event in events:
@@ -51,25 +51,25 @@ class Sglang(TokenDialect):
                 yield Output(token_ids, logprobs, finish.get("type"))
 
 
-def _body(ask: Ask) -> Json:
-    sampling = ask.sampling
+def _body(request: EngineRequest) -> Json:
+    sampling = request.sampling
     parameters = {
-        "max_new_tokens": ask.max_tokens,
+        "max_new_tokens": request.max_tokens,
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or -1,
-        "top_p": ask.top_p,
+        "top_p": request.top_p,
         "min_p": 0.0,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": ask.repetition_penalty,
+        "repetition_penalty": request.repetition_penalty,
         "ignore_eos": sampling.ignore_eos,
         "stop_token_ids": list(sampling.stop_token_ids),
     }
     if sampling.temperature:  # a seed puts the whole batch on a slower sampler
         parameters["sampling_seed"] = sampling.seed
-    body = {"input_ids": list(ask.token_ids), "sampling_params": parameters, "stream": True}
-    if ask.logprobs is not None:
-        body |= {"return_logprob": True, "top_logprobs_num": ask.logprobs}
+    body = {"input_ids": list(request.token_ids), "sampling_params": parameters, "stream": True}
+    if request.logprobs is not None:
+        body |= {"return_logprob": True, "top_logprobs_num": request.logprobs}
     return body
 
 

@@ -5,9 +5,16 @@ from contextlib import aclosing
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.adapter.dialects.base import COMPLETIONS, Ask, Facts, Output, TokenDialect, logprobs_of
-from baton.adapter.errors import Busy, Denied, Refused
-from baton.adapter.events import Json
+from baton.adapter.dialects.base import (
+    COMPLETIONS,
+    EngineRequest,
+    Output,
+    ServerInfo,
+    TokenDialect,
+    logprobs_of,
+)
+from baton.adapter.http.errors import AuthError, RequestRejected, ServerBusy
+from baton.adapter.http.sse import Json
 from baton.v1 import common_pb2
 
 _MAX_NUM_SEQS = 256  # it does not tell, and this is the lower of its defaults for a GPU
@@ -16,49 +23,49 @@ _MAX_NUM_SEQS = 256  # it does not tell, and this is the lower of its defaults f
 class Vllm(TokenDialect):
     name = owner = "vllm"
 
-    async def facts(self) -> Facts:
-        return Facts(
+    async def server_info(self) -> ServerInfo:
+        return ServerInfo(
             context_tokens=self.card.get("max_model_len"),
             max_sequences=_MAX_NUM_SEQS,
             kv_tokens=await self._kv_tokens(),
             tokenizer=self.card.get("root"),
         )
 
-    async def generate(self, ask: Ask) -> AsyncGenerator[Output, None]:
+    async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
         events = self.server.events(COMPLETIONS, self.body(ask), ask.traceparent)
         async with aclosing(events):
             async for event in events:
                 for choice in event["choices"]:
                     yield _output(choice, ask.logprobs)
 
-    def body(self, ask: Ask) -> Json:
-        sampling = ask.sampling
+    def body(self, request: EngineRequest) -> Json:
+        sampling = request.sampling
         body = {
             "model": self.model,
-            "prompt": list(ask.token_ids),
-            "max_tokens": ask.max_tokens,
+            "prompt": list(request.token_ids),
+            "max_tokens": request.max_tokens,
             "stream": True,
             "return_token_ids": True,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
-            "top_p": ask.top_p,
+            "top_p": request.top_p,
             "min_p": 0.0,
             "seed": 2**63 - 1 if sampling.seed == -1 else sampling.seed,  # -1 would mean none
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
-            "repetition_penalty": ask.repetition_penalty,
+            "repetition_penalty": request.repetition_penalty,
             "ignore_eos": sampling.ignore_eos,
             "stop_token_ids": list(sampling.stop_token_ids),
         }
-        if ask.logprobs is not None:
-            body |= {"logprobs": ask.logprobs, "return_tokens_as_token_ids": True}
-        return body | ({"kv_transfer_params": ask.kv_transfer} if ask.kv_transfer else {})
+        if request.logprobs is not None:
+            body |= {"logprobs": request.logprobs, "return_tokens_as_token_ids": True}
+        return body | ({"kv_transfer_params": request.kv_transfer} if request.kv_transfer else {})
 
     async def _kv_tokens(self) -> int | None:
         """Summed over its data-parallel engines."""
         try:
             text = (await self.server.fetch("/metrics")).decode()
-        except (Refused, Denied):  # a proxy may keep it to itself
+        except (RequestRejected, AuthError):  # a proxy may keep it to itself
             return None
         lines = [line for line in text.splitlines() if line.startswith("vllm:cache_config_info")]
         families = text_string_to_metric_families("\n".join(lines))
@@ -76,7 +83,7 @@ def _capacity(labels: dict[str, str]) -> int:
 def _output(choice: Json, count: int | None) -> Output:
     finish = choice.get("finish_reason")
     if finish == "abort":
-        raise Busy("the server aborted the request")
+        raise ServerBusy("the server aborted the request")
     token_ids = choice.get("token_ids") or []
     if count is None or not token_ids:
         return Output(token_ids, (), finish)

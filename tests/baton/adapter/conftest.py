@@ -1,13 +1,14 @@
 import pytest
 
-from baton.adapter import health, runner, serving
+from baton.adapter import health, serving
+from baton.adapter.attempts import runner
 from tests.support.adapter_rig import engines
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(health, "POLL_S", 0.05)
-    monkeypatch.setattr(runner, "PAUSE_S", 0.01)
+    monkeypatch.setattr(runner, "RETRY_DELAY_S", 0.01)
     monkeypatch.setattr(serving, "RETRY_S", 0.02)
 
 

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from baton.adapter import EngineSettings
 from baton.adapter.discovery import discover
-from baton.adapter.server import Server
+from baton.adapter.http.client import ServerClient
 from baton.errors import StartupError
 from baton.settings import SettingError
 from tests.support import mock_servers as mock
@@ -19,7 +19,7 @@ async def hello_of(server, load=load_bytes, **flags):
     settings = EngineSettings(url=f"{server.url}/v1/", health_timeout_s=60, **flags)
     async with server:
         try:
-            return (await discover(upstream := Server(settings), settings, load)).hello
+            return (await discover(upstream := ServerClient(settings), settings, load)).hello
         finally:
             await upstream.close()
 

@@ -3,7 +3,7 @@ import asyncio
 import grpc
 import pytest
 
-from baton.adapter import runner
+from baton.adapter.attempts import runner
 from baton.adapter.worker import Worker
 from baton.client import BatonError
 from scheduler_svc.core.health import FATAL_DEATHS
@@ -80,14 +80,14 @@ async def test_a_server_that_fails_everything_is_left_and_fails_no_request(clust
 
 async def test_a_request_that_alone_breaks_the_server_is_given_up(cluster):
     server = await cluster.add(mock.Vllm())
-    server.failures = [mock.error(500, "oops")] * 2 * runner.MAX_STRIKES
+    server.failures = [mock.error(500, "oops")] * 2 * runner.MAX_FAILURES
     with pytest.raises(BatonError, match="HTTP 500") as caught:
         await cluster.client.generate("go").result()
     relayed = await cluster.client.generate(passthrough=chat()).result()
 
     assert caught.value.code is grpc.StatusCode.INTERNAL
     assert relayed.reply.status == 500 and b"oops" in relayed.reply.data
-    assert len(server.calls) == 2 * runner.MAX_STRIKES
+    assert len(server.calls) == 2 * runner.MAX_FAILURES
 
 
 async def test_a_request_that_brings_down_every_server_that_runs_it_is_given_up(cluster):
@@ -118,7 +118,7 @@ async def test_a_busy_server_or_a_broken_stream_only_delays_a_request(cluster):
 
 
 async def test_a_busy_server_is_not_asked_again_before_the_pause_is_over(cluster, monkeypatch):
-    monkeypatch.setattr(runner, "PAUSE_S", 3600)
+    monkeypatch.setattr(runner, "RETRY_DELAY_S", 3600)
     server = await cluster.add(mock.Vllm())
     server.failures = [mock.error(429)]
     turned_away = cluster.client.generate("turned away", max_tokens=1)

@@ -8,7 +8,8 @@ import aiohttp
 import pytest
 
 from baton.errors import StartupError
-from baton.gateway import answering, app
+from baton.gateway import app
+from baton.gateway.openai import generation
 from scheduler_svc.server.settings import ModelEntry
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import engines
@@ -69,7 +70,7 @@ async def test_each_way_of_passing_the_context_has_the_code_that_clients_look_fo
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_request_that_came_before_its_server_is_passed_to_it(monkeypatch, stream):
-    monkeypatch.setattr(answering, "HEARTBEAT_S", 0.01)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_S", 0.01)
     async with (
         engines(models={mock.MODEL: ModelEntry()}) as cluster,
         gateway(address(cluster.rig)) as caller,

@@ -22,19 +22,21 @@ class Script:
         self.epoch = Epoch(self.reports.append)
 
     def step(self, *orders) -> list[str]:
-        """Takes orders such as "run 1", and returns the news since the last step."""
+        """Takes orders such as "run 1", and returns what was reported since the last step."""
         for kind, handle in map(str.split, orders):
             self.epoch.orders.append(pb.Order(**{kind: int(handle)}))
         self.engine.step()
-        news = []
+        reported = []
         for own in (report.own for report in self.reports):
-            news += [f"announced {each.handle}" for each in own.announced]
-            news += [f"{h} has {n}" for h, n in zip(own.handles, own.output_tokens, strict=True)]
+            reported += [f"announced {each.handle}" for each in own.announced]
+            reported += [
+                f"{h} has {n}" for h, n in zip(own.handles, own.output_tokens, strict=True)
+            ]
             for event in own.events:
                 kind = pb.OwnEventKind.Name(event.kind).removeprefix("OWN_EVENT_KIND_")
-                news.append(f"{kind} {event.handle}")
+                reported.append(f"{kind} {event.handle}")
         self.reports.clear()
-        return news
+        return reported
 
 
 @pytest.fixture(autouse=True)
@@ -81,8 +83,8 @@ def test_orders_that_crossed_the_news_are_ignored():
     script = Script()
     script.engine.add("held"), script.engine.add("gone")
     script.engine.admission.end("gone", finished=False)
-    news = script.step("evict 1", "run 2", "evict 2", "run 9", "release 1")
-    assert news == ["announced 1", "announced 2", "ABORTED 2"]
+    reported = script.step("evict 1", "run 2", "evict 2", "run 9", "release 1")
+    assert reported == ["announced 1", "announced 2", "ABORTED 2"]
     assert not script.engine.running
 
 
@@ -149,10 +151,10 @@ def test_without_an_epoch_held_requests_start_in_their_order_of_arrival():
 def test_a_scheduler_that_admits_nothing_cannot_keep_the_engine_idle():
     script = Script(idle_hold_s=0.05)
     request = script.engine.add("a")
-    news = []
+    reported = []
     while not request.num_output_tokens:
-        news += script.step()
-    assert news == ["announced 1", "STARTED 1", "1 has 1"]
+        reported += script.step()
+    assert reported == ["announced 1", "STARTED 1", "1 has 1"]
 
 
 def test_an_observer_plays_along_and_touches_nothing():

@@ -1,0 +1,63 @@
+"""Batches the tokens and updates of all attempts into few reports."""
+
+import asyncio
+import time
+
+from baton.v1 import common_pb2
+from baton.v1 import worker_pb2 as pb
+from baton.worker.link import Send
+
+# One step of the server arrives on many sockets. After a quiet spell a report goes out at once.
+REPORT_INTERVAL_S = 0.005
+_REPORT_BYTES = 2**20
+
+
+class ReportBatcher:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._report = pb.Report()
+        self._bytes = 0
+        self._sent_s = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def token(self, attempt: int, token_id: int, logprobs: common_pb2.Logprobs | None) -> None:
+        self._report.attempts.append(attempt)
+        self._report.token_ids.append(token_id)
+        if logprobs is not None:
+            self._report.logprobs.append(logprobs)
+        self._added(0)
+
+    def relay(
+        self, attempt: int, reply: common_pb2.Reply, output_tokens: int, prompt_tokens: int
+    ) -> None:
+        data = reply.data
+        for start in range(0, len(data) or 1, _REPORT_BYTES):
+            piece = self._report.relayed.add(
+                attempt=attempt, output_tokens=output_tokens, prompt_tokens=prompt_tokens
+            ).reply
+            if not start:
+                piece.status, piece.content_type = reply.status, reply.content_type
+            piece.data = data[start : start + _REPORT_BYTES]
+            self._added(min(len(data) - start, _REPORT_BYTES))
+
+    def update(self, update: pb.Update) -> None:
+        self._report.updates.append(update)
+        self._added(len(update.ticket))
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            report, self._report = self._report, pb.Report()
+            self._timer, self._bytes, self._sent_s = None, 0, time.monotonic()
+            self._send(report)
+
+    def close(self) -> None:
+        self._send = lambda report: None
+
+    def _added(self, size: int) -> None:
+        if self._timer is None:
+            delay_s = max(0, self._sent_s + REPORT_INTERVAL_S - time.monotonic())
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self.flush)
+        self._bytes += size
+        if self._bytes >= _REPORT_BYTES:
+            self.flush()

@@ -1,0 +1,1 @@
+"""HTTP to the server, and the ways in which it fails."""

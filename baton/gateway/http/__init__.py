@@ -1,0 +1,1 @@
+"""What every HTTP API of the gateway shares: context, limits, errors and events."""

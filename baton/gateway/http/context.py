@@ -1,0 +1,100 @@
+"""One HTTP request, from its arrival to its reply: its ids, its span and its streams."""
+
+import secrets
+import time
+from typing import Any
+
+from aiohttp import web
+
+from baton.client import AsyncClient, AsyncStream, RequestOptions
+from baton.client.request import Prompt
+from baton.gateway.http.errors import ApiError
+from baton.gateway.http.sse import dumps, event
+from baton.tracing import Span, Tracing
+
+_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
+
+
+class RequestContext:
+    def __init__(self, request: web.Request, client: AsyncClient, tracing: Tracing) -> None:
+        self.request = request
+        self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
+        self.model = ""
+        self.reserved_bytes = 0
+        self.has_output = False  # the caller has been sent more than a head and comments
+        self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
+        self._client = client
+        self._streams: list[AsyncStream] = []
+        self._start_s = time.monotonic()
+        resource = request.match_info.route.resource
+        self._route = resource.canonical if resource else ""
+        self._name = f"{request.method} {self._route}" if resource else "HTTP"
+        parent = request.headers.get("traceparent", "")
+        state = ",".join(request.headers.getall("tracestate", ()))  # W3C lets it be split
+        parent, state = (value if value.isascii() else "" for value in (parent, state))
+        self._tracing = tracing
+        self._trace = self._tracing.begin(self._name, parent, state)
+        self._tracestate = state
+
+    def generate(self, prompt: Prompt | None, options: RequestOptions) -> AsyncStream:
+        """The first has this request's id, and others a number after it. All end with it."""
+        request_id = f"{self.id}-{len(self._streams)}" if self._streams else self.id
+        options = options | {"request_id": request_id, "traceparent": self._trace.traceparent}
+        options["tracestate"] = self._tracestate
+        self._streams.append(self._client.generate(prompt, **options))
+        return self._streams[-1]
+
+    def cancel_streams(self) -> None:
+        """The next stream then has this request's id again."""
+        while self._streams:
+            self._streams.pop().cancel()
+
+    @property
+    def trace_id(self) -> str:
+        return (self._streams and self._streams[0].trace_id) or self._trace.trace_hex
+
+    def headers(self) -> dict[str, str]:
+        return {"X-Request-Id": self.id, "X-Trace-Id": self.trace_id}
+
+    def json(self, value: object, status: int = 200, **headers: str) -> web.Response:
+        return web.Response(
+            status=status,
+            body=dumps(value).encode(),
+            content_type="application/json",
+            headers=self.headers() | headers,
+        )
+
+    async def start_stream(self, content_type: str, status: int = 200) -> web.StreamResponse:
+        """Sends the head of a streamed reply, once. After it, an error can only be an event."""
+        if self.response is not None:
+            return self.response
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        headers = self.headers() | unbuffered | {"Content-Type": content_type}
+        self.response = web.StreamResponse(status=status, headers=headers)
+        await self.response.prepare(self.request)
+        return self.response
+
+    async def send_error(self, error: ApiError) -> web.StreamResponse:
+        body = {"error": error.fields() | {"request_id": self.id, "trace_id": self.trace_id}}
+        if self.response is None:
+            return self.json(body, error.status, **error.headers())
+        # The blank line ends any event that a server left half written.
+        await self.response.write(f"\n\n{event(body)}".encode())
+        return self.response
+
+    def end(self, status: int, error_code: str | None) -> None:
+        self.cancel_streams()
+        if not self._trace.sampled:
+            return
+        attributes: dict[str, Any] = {
+            "http.request.method": self.request.method,
+            "http.route": self._route,
+            "http.response.status_code": status,
+            "gen_ai.response.id": self.id,
+            "gen_ai.request.model": self.model,
+            "error.type": error_code,
+        }
+        kept = {name: value for name, value in attributes.items() if value}
+        times_s = (self._start_s, time.monotonic())
+        span = Span(self._name, self._trace, *times_s, kept, error=error_code, is_server=True)
+        self._tracing.export(lambda: [span])

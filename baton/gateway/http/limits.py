@@ -1,0 +1,100 @@
+"""Bounds the open requests and the memory that their bodies take."""
+
+import asyncio
+import json
+from typing import Any, NoReturn
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from baton.client import RequestOptions
+from baton.gateway.http.context import RequestContext
+from baton.gateway.http.errors import ApiError
+from baton.gateway.settings import ApiSettings
+
+MAX_RESERVED_BYTES = 512 * 2**20
+CHOICE_BYTES = 4096  # an allowance for the objects of a request, however short it is
+BODY_TIMEOUT_S = 60.0
+
+
+class RequestLimiter:
+    def __init__(self, settings: ApiSettings) -> None:
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._settings = settings
+        self._max_body_bytes = settings.max_body_mib * 2**20
+        self._open: set[RequestContext] = set()
+        self._reserved_bytes = 0
+
+    def add(self, context: RequestContext) -> None:
+        if len(self._open) >= (most := self._settings.max_open_requests):
+            raise _busy(f"the gateway is at its --max-open-requests of {most:,}")
+        self._open.add(context)
+        self.idle.clear()
+
+    def remove(self, context: RequestContext) -> None:
+        self._open.discard(context)
+        self._reserved_bytes -= context.reserved_bytes
+        if not self._open:
+            self.idle.set()
+
+    def count_open(self) -> int:
+        return len(self._open)
+
+    async def read_body(self, context: RequestContext) -> dict[str, Any]:
+        self._check_size(context.request.content_length or 0, "the body")
+        pieces = []
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                async for piece in context.request.content.iter_any():
+                    self._check_size(context.reserved_bytes + len(piece), "the body")
+                    self._reserve(context, len(piece))
+                    pieces.append(piece)
+        except TimeoutError:
+            message = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
+            raise ApiError(408, "body_timeout", message) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "invalid_body", "the body is not encoded as it says") from None
+        return _parse(b"".join(pieces))
+
+    def reserve_choices(
+        self, context: RequestContext, prompts: int, n: int, options: RequestOptions
+    ) -> None:
+        """Each choice is a request, with its own copy of its prompt and of the options."""
+        more_prompts, more_choices = prompts - 1, prompts * n - 1
+        shared = options.values() if more_prompts else ()
+        shared_bytes = sum(len(str(value)) for value in shared if value)
+        size_bytes = (context.reserved_bytes + shared_bytes * more_prompts) * n
+        self._check_size(size_bytes, f"the body, written out for {more_choices + 1:,} choices,")
+        self._reserve(context, size_bytes - context.reserved_bytes + more_choices * CHOICE_BYTES)
+
+    def _reserve(self, context: RequestContext, more_bytes: int) -> None:
+        if self._reserved_bytes + more_bytes > MAX_RESERVED_BYTES:
+            raise _busy(f"the gateway's open requests take {MAX_RESERVED_BYTES // 2**20:,} MiB")
+        context.reserved_bytes += more_bytes
+        self._reserved_bytes += more_bytes
+
+    def _check_size(self, size_bytes: int, what: str) -> None:
+        if size_bytes > self._max_body_bytes:
+            message = f"{what} is over the --max-body-mib of {self._settings.max_body_mib}"
+            raise ApiError(413, "request_too_large", f"{message}; send less")
+
+
+def _busy(cause: str) -> ApiError:
+    return ApiError(429, "rate_limit_exceeded", f"{cause}; retry later")
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        body = json.loads(data)  # which takes UTF-16 and a byte order mark too
+    except json.JSONDecodeError as error:
+        _refuse(f"is not JSON: {error.msg} at line {error.lineno}, column {error.colno}")
+    except UnicodeDecodeError as error:
+        _refuse(f"is not UTF-8 at byte {error.start}")
+    except (ValueError, RecursionError):
+        _refuse("has a number that is too long, or is nested too deeply")
+    return body if isinstance(body, dict) else _refuse("must be a JSON object")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise ApiError(400, "invalid_json", f"the body {problem}") from None

@@ -1,0 +1,69 @@
+"""What every request of the API goes through: its limits, its errors and its end."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from baton.client import AsyncClient, BatonError
+from baton.gateway.http.context import RequestContext
+from baton.gateway.http.errors import ApiError, from_baton
+from baton.gateway.http.limits import RequestLimiter
+from baton.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+Route = Callable[[RequestContext], Awaitable[web.StreamResponse]]
+
+
+class Middleware:
+    def __init__(self, client: AsyncClient, limiter: RequestLimiter, tracing: Tracing) -> None:
+        self.stopping = False  # callers are asked to go elsewhere
+        self.closed = False  # the answers that were still open have been cut off
+        self._client = client
+        self._limiter = limiter
+        self._tracing = tracing
+
+    def wrap(self, route: Route) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            context = RequestContext(request, self._client, self._tracing)
+            # The outcome if the caller disconnects, which cancels this task or fails a write.
+            outcome: tuple[int, str | None] = (499, "caller_left")
+            try:
+                response, outcome = await self._serve(context, route)
+            except ConnectionError:
+                response = web.Response(status=499)
+            finally:
+                context.end(*outcome)
+                self._limiter.remove(context)
+            if self.stopping:
+                response.force_close()
+            return response
+
+        return handle
+
+    async def _serve(
+        self, context: RequestContext, route: Route
+    ) -> tuple[web.StreamResponse, tuple[int, str | None]]:
+        try:
+            self._limiter.add(context)
+            response = await route(context)
+            return response, (response.status, "server_reply" if response.status >= 400 else None)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            failure = self._to_api_error(error, context)
+        response = await context.send_error(failure)
+        return response, (response.status, failure.code)
+
+    def _to_api_error(self, error: Exception, context: RequestContext) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, BatonError):
+            if self.closed:
+                return ApiError(503, "unavailable", "the gateway has stopped; send it again")
+            return from_baton(error)
+        ids = {"request_id": context.id, "trace_id": context.trace_id}
+        log.error("a request failed", exc_info=error, extra=ids)
+        return ApiError(500, "internal_error", "the gateway failed; its log has the cause")

@@ -1,0 +1,62 @@
+"""Reads the fields and headers that are for the scheduler: key, tenant, priority and targets."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from baton.client import RequestOptions
+from baton.gateway.http import fields
+from baton.gateway.http.errors import invalid
+from baton.gateway.http.fields import INT32_MAX, Json
+from baton.keys import parse_bearer
+
+_NUMBER_HEADERS = {
+    "priority": "X-Baton-Priority",
+    "ttft_slo_ms": "X-Baton-TTFT-SLO-Ms",
+    "tpot_slo_ms": "X-Baton-TPOT-SLO-Ms",
+}
+_TEXT_HEADERS = {"tenant": "X-Baton-Tenant", "request_id": "X-Baton-Request-Id"}
+_MAX_KEY_CHARS = 4096
+_MAX_ID_CHARS = 200
+
+BATON_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, "service_tier"})
+
+
+def bearer_key(headers: Mapping[str, str]) -> str:
+    """Empty if there is none, or it cannot be one, as a placeholder such as "not needed" cannot."""
+    key = parse_bearer(headers.get("Authorization", ""))
+    return key if len(key) <= _MAX_KEY_CHARS and re.fullmatch("[!-~]*", key) else ""
+
+
+def read_scheduling_options(
+    body: Json, headers: Mapping[str, str], tiers: Mapping[str, int | None]
+) -> RequestOptions:
+    """A header wins over the body, so that a proxy can set it, and a priority over a tier."""
+    given = {name: body.get(name) for name in BATON_FIELDS} | _from_headers(headers)
+    tier = fields.text(given, "service_tier") or "auto"
+    if tier not in tiers:
+        raise invalid("service_tier", f"must be one of {', '.join(tiers)}")
+    priority = fields.integer(given, "priority", -INT32_MAX - 1)
+    request_id = fields.text(given, "request_id")
+    if len(request_id) > _MAX_ID_CHARS or not re.fullmatch("[!-~]*", request_id):  # a header's
+        raise invalid(
+            "request_id", f"must be up to {_MAX_ID_CHARS} printable ASCII characters, and no spaces"
+        )
+    return {
+        "priority": tiers[tier] if priority is None else priority,
+        "tenant": fields.text(given, "tenant"),
+        "ttft_slo_ms": fields.number(given, "ttft_slo_ms"),
+        "tpot_slo_ms": fields.number(given, "tpot_slo_ms"),
+        "request_id": request_id,
+    }
+
+
+def _from_headers(headers: Mapping[str, str]) -> dict[str, Any]:
+    given: dict[str, Any] = {name: headers.get(header) for name, header in _TEXT_HEADERS.items()}
+    for name, header in _NUMBER_HEADERS.items():
+        if value := headers.get(header):
+            try:
+                given[name] = float(value)
+            except ValueError:
+                raise invalid(header, "must be a number") from None
+    return {name: value for name, value in given.items() if value not in (None, "")}

@@ -1,0 +1,11 @@
+"""Compact JSON, and server-sent events that carry it."""
+
+import json
+
+EVENT_STREAM = "text/event-stream"
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def event(value: object) -> str:
+    return f"data: {dumps(value)}\n\n"

@@ -1,0 +1,1 @@
+"""The OpenAI API: its routes, and the JSON of its requests and replies."""

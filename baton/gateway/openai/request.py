@@ -1,0 +1,148 @@
+"""Parses a completion or chat request into the arguments of the client's `generate`."""
+
+from typing import NamedTuple
+
+from baton.client import RequestOptions
+from baton.gateway.http import fields
+from baton.gateway.http.errors import invalid
+from baton.gateway.http.fields import Json, is_list_of
+from baton.v1.scheduler_pb2 import ModelOffer
+
+MAX_CHOICES = 1024
+
+# OpenAI's defaults, where they are not the scheduler's.
+_TEMPERATURE = 1.0
+_COMPLETION_TOKENS = 16
+
+_MAX_TOP_LOGPROBS = 20
+_SEED_SPAN = 2**63
+
+Prompt = str | list[int]
+
+
+class CompletionRequest(NamedTuple):
+    """`n` choices for each prompt. A chat has one, None, and its messages among the options."""
+
+    prompts: list[Prompt] | list[None]
+    n: int
+    options: RequestOptions
+    stream: bool
+    include_usage: bool
+
+    def choices(self) -> list[tuple[Prompt | None, RequestOptions]]:
+        """The arguments of each `generate`, in the order of the choices' indexes."""
+        each = [self.options | {"seed": self._seed(index)} for index in range(self.n)]
+        return [(prompt, options) for prompt in self.prompts for options in each]
+
+    def _seed(self, index: int) -> int | None:
+        """With one seed, all choices would be the same."""
+        seed = self.options.get("seed")
+        return None if seed is None else (seed + index + _SEED_SPAN) % (2 * _SEED_SPAN) - _SEED_SPAN
+
+
+def parse_request(body: Json, chat: bool, offer: ModelOffer | None) -> CompletionRequest:
+    options = _sampling(_with_defaults(body, offer)) | _ending(body, chat)
+    prompts: list[Prompt] | list[None]
+    if chat:
+        prompts = [None]
+        options |= {"messages": _messages(body.get("messages")), "logprobs": _chat_logprobs(body)}
+    else:
+        prompts = _prompts(body.get("prompt"))
+        if body.get("logprobs") is not False:
+            options["logprobs"] = fields.integer(body, "logprobs", 0, _MAX_TOP_LOGPROBS)
+    n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
+    if n * len(prompts) > MAX_CHOICES:
+        raise invalid(
+            "prompt", f"times n makes {n * len(prompts):,} choices; the limit is {MAX_CHOICES:,}"
+        )
+    stream_options = body.get("stream_options") or {}
+    if not isinstance(stream_options, dict):
+        raise invalid("stream_options", "must be an object")
+    include_usage = fields.flag(stream_options, "include_usage")
+    return CompletionRequest(prompts, n, options, fields.flag(body, "stream"), include_usage)
+
+
+def max_tokens(body: Json) -> int | None:
+    newer = fields.integer(body, "max_completion_tokens", 1)
+    return newer or fields.integer(body, "max_tokens", 1)
+
+
+def _with_defaults(body: Json, offer: ModelOffer | None) -> Json:
+    """Fills what the request leaves unset with what the model's checkpoint recommends."""
+    if offer is None:
+        return body
+    defaults = {field.name: value for field, value in offer.sampling_defaults.ListFields()}
+    if not offer.penalties:
+        defaults.pop("repetition_penalty", None)
+    return dict(body) | {name: v for name, v in defaults.items() if body.get(name) is None}
+
+
+def _sampling(body: Json) -> RequestOptions:
+    temperature, top_p = fields.number(body, "temperature"), fields.number(body, "top_p")
+    top_k = max(fields.integer(body, "top_k", -1) or 0, 0)  # to vLLM and SGLang, -1 is all
+    repetition = fields.number(body, "repetition_penalty")
+    return {
+        "temperature": _TEMPERATURE if temperature is None else temperature,
+        "top_k": 1 if top_p == 0 else top_k,  # OpenAI takes a top_p of 0 as the likeliest token
+        "top_p": top_p or None,
+        "seed": fields.integer(body, "seed", -_SEED_SPAN, _SEED_SPAN - 1),
+        "presence_penalty": fields.number(body, "presence_penalty"),
+        "frequency_penalty": fields.number(body, "frequency_penalty"),
+        "repetition_penalty": None if repetition == 1 else repetition,
+    }
+
+
+def _ending(body: Json, chat: bool) -> RequestOptions:
+    stop, token_ids = body.get("stop"), body.get("stop_token_ids")
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not is_list_of(str, stops):
+        raise invalid("stop", "must be a string or a list of strings")
+    if token_ids is not None and not is_list_of(int, token_ids):
+        raise invalid("stop_token_ids", "must be a list of token ids")
+    # As in vLLM, a max_tokens of null asks for no limit.
+    default = None if chat or "max_tokens" in body else _COMPLETION_TOKENS
+    return {
+        "max_tokens": max_tokens(body) or default,
+        "stop": [each for each in stops if each],
+        "stop_token_ids": token_ids,
+        "ignore_eos": fields.flag(body, "ignore_eos"),
+    }
+
+
+def _chat_logprobs(body: Json) -> int | None:
+    top = fields.integer(body, "top_logprobs", 0, _MAX_TOP_LOGPROBS)
+    if fields.flag(body, "logprobs"):
+        return top or 0
+    if top:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    return None
+
+
+def _prompts(prompt: object) -> list[Prompt]:
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    prompts: list[Prompt] = prompt if several else [prompt]  # type: ignore[assignment,list-item]
+    if not all(each and (isinstance(each, str) or is_list_of(int, each)) for each in prompts):
+        raise invalid("prompt", "must be text, token ids, or a list of either, and not empty")
+    return prompts
+
+
+def _messages(messages: object) -> list[dict[str, str]]:
+    if not (isinstance(messages, list) and messages and is_list_of(dict, messages)):
+        raise invalid("messages", "must be a list of at least one object with a role and content")
+    return [_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+
+
+def _message(message: Json, name: str) -> dict[str, str]:
+    role, content = message.get("role"), message.get("content")
+    if not (role and isinstance(role, str)):
+        raise invalid(f"{name}.role", "must be a string, such as 'system', 'user' or 'assistant'")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise invalid(f"{name}.content", "must be a string or a list of text parts")
+    # Open models' templates know OpenAI's newer name for it by the older one.
+    return {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
