@@ -11,50 +11,24 @@ import grpc
 from baton.channels import open_channel, real_error, stop_writing_at_end
 from baton.client import calls
 from baton.client.base import BaseClient
+from baton.client.blocking import NonBlocking
 from baton.client.multiplexer import DEADLINE_GRACE_S, Multiplexer
-from baton.client.results import Answer, BatonError, Piece
-from baton.client.state import BaseStream, RequestState
+from baton.client.results import BatonError, Piece
+from baton.client.state import RequestState
+from baton.client.stream import BaseStream
 from baton.v1 import scheduler_pb2
 
 
-class AsyncStream(BaseStream):
-    """One answer. Leaving a `with` block or a loop early, or dropping the stream, cancels it."""
-
+class AsyncStream(BaseStream, NonBlocking):
     def __init__(self, session: Multiplexer, start: scheduler_pb2.Start) -> None:
-        self._multiplexer = session
         self._loop = asyncio.get_running_loop()
         self._updated = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        super().__init__(RequestState(start, time.monotonic(), self._updated.set))
-        session.submit(self._state)
+        state = RequestState(start, time.monotonic(), self._updated.set)
+        super().__init__(session, contextlib.nullcontext(), state)
         if start.timeout_ms:
             delay_s = start.timeout_ms / 1000 + DEADLINE_GRACE_S
             self._timer = self._loop.call_later(delay_s, session.expire, self._state)
-
-    async def accepted(self) -> None:
-        """Waits until a scheduler has accepted the request, and raises if it was refused."""
-        while not self._state.accepted and self._state.outcome is None:
-            await self._wait()
-        if not self._state.accepted:
-            self._state.result()
-
-    async def read(self) -> Piece | None:
-        """Waits for the next piece. None: the answer is complete."""
-        while (piece := self._multiplexer.take(self._state)) is None:
-            if self._state.outcome is not None:
-                self._state.result()
-                return None
-            await self._wait()
-        return piece
-
-    async def result(self) -> Answer:
-        """Reads to the end and returns the whole answer, with the pieces already read."""
-        async for _ in self:
-            pass
-        return self._state.result()
-
-    def cancel(self) -> None:
-        self._multiplexer.cancel(self._state)
 
     async def _wait(self) -> None:
         self._updated.clear()
@@ -83,7 +57,7 @@ class AsyncStream(BaseStream):
             self._loop.call_soon_threadsafe(self._multiplexer.cancel, self._state)
 
 
-class AsyncClient(BaseClient[AsyncStream]):
+class AsyncClient(BaseClient[AsyncStream], NonBlocking):
     """A connection to a scheduler. Make it inside the event loop that will use it."""
 
     async def close(self) -> None:

@@ -1,58 +1,26 @@
 """The arguments and the calls of both clients, written once."""
 
-import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, cast, overload
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, Unpack, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.client import calls
+from baton.client.blocking import Blocking, SyncOrAsync
 from baton.client.multiplexer import Multiplexer
 from baton.client.request import Prompt, RequestOptions, build_message, build_start
 from baton.client.results import BatonError
 from baton.tls import Tls
 from baton.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc
 
-P = ParamSpec("P")
-T = TypeVar("T")
 StreamT = TypeVar("StreamT")
 
 _SERVICE = "baton.v1.SchedulerService"
 _READY_POLL_S = 0.05
 _STILL_STARTING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-
-
-class Blocking:
-    """Marks a client whose coroutines block and never suspend, so that they need no event loop."""
-
-
-class _SyncOrAsync(Generic[P, T]):
-    """Makes a coroutine method a plain method on a Blocking client."""
-
-    def __init__(self, method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> None:
-        @functools.wraps(method)
-        def blocking(*args: Any, **kwargs: Any) -> Any:
-            try:
-                method(*args, **kwargs).send(None)
-            except StopIteration as done:
-                return done.value
-            raise AssertionError("a blocking client's coroutine was suspended")
-
-        self._methods: tuple[Any, Any] = (method, blocking)
-
-    @overload
-    def __get__(self, client: None, owner: type) -> Callable[Concatenate[Any, P], Any]: ...
-    @overload
-    def __get__(self, client: Blocking, owner: type) -> Callable[P, T]: ...
-    @overload
-    def __get__(
-        self, client: "BaseClient[Any]", owner: type
-    ) -> Callable[P, Coroutine[Any, Any, T]]: ...
-    def __get__(self, client: object, owner: type) -> Any:
-        return self._methods[issubclass(owner, Blocking)].__get__(client, owner)
 
 
 class BaseClient(ABC, Generic[StreamT]):
@@ -89,13 +57,13 @@ class BaseClient(ABC, Generic[StreamT]):
         """Starts a request from text, token ids, `messages` or `passthrough`. Returns at once."""
         return self._open_stream(build_start(prompt, options))
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def cancel(self, request_id: str, *, tenant: str = "", timeout_s: float = 10) -> None:
         """Cancels a live request, whichever client started it."""
         request = build_message(scheduler_pb2.CancelRequest, request_id=request_id, tenant=tenant)
         await self._call(self._stub.Cancel, request, timeout_s)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def set_priority(
         self, request_id: str, priority: int, *, tenant: str = "", timeout_s: float = 10
     ) -> None:
@@ -105,7 +73,7 @@ class BaseClient(ABC, Generic[StreamT]):
         await self._call(self._stub.SetPriority, request, timeout_s)
         self._reprioritize(request)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def list_models(
         self, *, api_key: str | None = None, timeout_s: float = 10
     ) -> list[scheduler_pb2.ModelOffer]:
@@ -113,7 +81,7 @@ class BaseClient(ABC, Generic[StreamT]):
         request = scheduler_pb2.ListModelsRequest()
         return list((await self._call(self._stub.ListModels, request, timeout_s, api_key)).models)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def cluster(
         self, max_requests: int = 0, *, timeout_s: float = 10
     ) -> scheduler_pb2.GetClusterResponse:
@@ -122,19 +90,19 @@ class BaseClient(ABC, Generic[StreamT]):
         response = await self._call(self._stub.GetCluster, request, timeout_s)
         return cast(scheduler_pb2.GetClusterResponse, response)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def steps(self, worker: str, *, timeout_s: float = 10) -> list[common_pb2.StepSample]:
         """A worker's latest steps, oldest first."""
         request = build_message(scheduler_pb2.ListStepsRequest, worker=worker)
         return list((await self._call(self._stub.ListSteps, request, timeout_s)).steps)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def drain(self, worker: str, *, timeout_s: float | None = None) -> None:
         """Moves a worker's sequences away, and returns once it is empty."""
         request = build_message(scheduler_pb2.DrainWorkerRequest, worker=worker)
         await self._call(self._stub.DrainWorker, request, timeout_s)
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def is_ready(self, *, timeout_s: float = 10) -> bool:
         """What the scheduler's /readyz says, and False if it does not answer. It needs no key."""
         try:
@@ -142,7 +110,7 @@ class BaseClient(ABC, Generic[StreamT]):
         except BatonError:
             return False
 
-    @_SyncOrAsync
+    @SyncOrAsync
     async def wait_ready(self, model: str = "", *, timeout_s: float = 60) -> None:
         """Waits until the scheduler is up and can serve the model or, with none named, any."""
         deadline_s = time.monotonic() + timeout_s

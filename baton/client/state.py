@@ -135,23 +135,3 @@ class RequestState:
 
 def _candidate(message: common_pb2.Candidate) -> Candidate:
     return Candidate(message.token_id, message.logprob, message.piece)
-
-
-class BaseStream:
-    """What the two kinds of stream have in common."""
-
-    def __init__(self, state: RequestState) -> None:
-        self._state = state
-
-    @property
-    def request_id(self) -> str:
-        return self._state.start.request.request_id
-
-    @property
-    def seed(self) -> int:
-        return self._state.start.request.sampling.seed
-
-    @property
-    def trace_id(self) -> str:
-        """Empty until a scheduler has accepted or refused the request."""
-        return self._state.trace_id

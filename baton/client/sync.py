@@ -13,54 +13,24 @@ import grpc
 
 from baton.channels import open_blocking_channel
 from baton.client import calls
-from baton.client.base import BaseClient, Blocking
+from baton.client.base import BaseClient
+from baton.client.blocking import Blocking
 from baton.client.multiplexer import DEADLINE_GRACE_S, Multiplexer
-from baton.client.results import Answer, BatonError, Piece
-from baton.client.state import BaseStream, RequestState
+from baton.client.results import BatonError, Piece
+from baton.client.state import RequestState
+from baton.client.stream import BaseStream
 from baton.v1 import scheduler_pb2
 
 
-class Stream(BaseStream):
-    """One answer. Leaving a `with` block or a loop early, or dropping the stream, cancels it."""
-
+class Stream(BaseStream, Blocking):
     def __init__(
         self, session: Multiplexer, lock: "threading.RLock", start: scheduler_pb2.Start
     ) -> None:
-        self._multiplexer = session
         self._updated = threading.Condition(lock)
-        super().__init__(RequestState(start, time.monotonic(), self._updated.notify_all))
-        with self._updated:
-            session.submit(self._state)
+        state = RequestState(start, time.monotonic(), self._updated.notify_all)
+        super().__init__(session, lock, state)
 
-    def accepted(self) -> None:
-        """Waits until a scheduler has accepted the request, and raises if it was refused."""
-        with self._updated:
-            while not self._state.accepted and self._state.outcome is None:
-                self._wait()
-        if not self._state.accepted:
-            self._state.result()
-
-    def read(self) -> Piece | None:
-        """Waits for the next piece. None: the answer is complete."""
-        with self._updated:
-            while (piece := self._multiplexer.take(self._state)) is None:
-                if self._state.outcome is not None:
-                    self._state.result()
-                    return None
-                self._wait()
-        return piece
-
-    def result(self) -> Answer:
-        """Reads to the end and returns the whole answer, with the pieces already read."""
-        for _ in self:
-            pass
-        return self._state.result()
-
-    def cancel(self) -> None:
-        with self._updated:
-            self._multiplexer.cancel(self._state)
-
-    def _wait(self) -> None:
+    async def _wait(self) -> None:
         left_s = self._state.deadline_s + DEADLINE_GRACE_S - time.monotonic()
         if left_s > 0:
             self._updated.wait(min(left_s, 3600))

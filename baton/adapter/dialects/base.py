@@ -47,6 +47,20 @@ class EngineRequest(NamedTuple):
     def repetition_penalty(self) -> float:
         return self.sampling.repetition_penalty or 1.0
 
+    def sampling_params(self) -> Json:
+        """The fields that vLLM and SGLang spell alike."""
+        return {
+            "temperature": self.sampling.temperature,
+            "top_k": self.sampling.top_k or -1,
+            "top_p": self.top_p,
+            "min_p": 0.0,
+            "presence_penalty": self.sampling.presence_penalty,
+            "frequency_penalty": self.sampling.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
+            "ignore_eos": self.sampling.ignore_eos,
+            "stop_token_ids": list(self.sampling.stop_token_ids),
+        }
+
 
 class Output(NamedTuple):
     token_ids: Sequence[int]

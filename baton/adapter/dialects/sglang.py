@@ -53,18 +53,7 @@ class Sglang(TokenDialect):
 
 def _body(request: EngineRequest) -> Json:
     sampling = request.sampling
-    parameters = {
-        "max_new_tokens": request.max_tokens,
-        "temperature": sampling.temperature,
-        "top_k": sampling.top_k or -1,
-        "top_p": request.top_p,
-        "min_p": 0.0,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": request.repetition_penalty,
-        "ignore_eos": sampling.ignore_eos,
-        "stop_token_ids": list(sampling.stop_token_ids),
-    }
+    parameters = request.sampling_params() | {"max_new_tokens": request.max_tokens}
     if sampling.temperature:  # a seed puts the whole batch on a slower sampler
         parameters["sampling_seed"] = sampling.seed
     body = {"input_ids": list(request.token_ids), "sampling_params": parameters, "stream": True}

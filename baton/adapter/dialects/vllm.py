@@ -40,22 +40,13 @@ class Vllm(TokenDialect):
 
     def body(self, request: EngineRequest) -> Json:
         sampling = request.sampling
-        body = {
+        body = request.sampling_params() | {
             "model": self.model,
             "prompt": list(request.token_ids),
             "max_tokens": request.max_tokens,
             "stream": True,
             "return_token_ids": True,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k or -1,
-            "top_p": request.top_p,
-            "min_p": 0.0,
             "seed": 2**63 - 1 if sampling.seed == -1 else sampling.seed,  # -1 would mean none
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "repetition_penalty": request.repetition_penalty,
-            "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": list(sampling.stop_token_ids),
         }
         if request.logprobs is not None:
             body |= {"logprobs": request.logprobs, "return_tokens_as_token_ids": True}

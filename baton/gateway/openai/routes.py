@@ -117,17 +117,14 @@ class OpenAiApi:
         if mode is _Mode.PASSTHROUGH:
             passthrough = as_passthrough(context.request.path, body)
             return await relay_reply(context, context.generate(None, options | passthrough))
-        request = parse_request(body, chat, offer)
-        self._limiter.reserve_choices(
-            context, len(request.prompts), request.n, request.options | options
-        )
-        streams = [context.generate(prompt, each | options) for prompt, each in request.choices()]
-        serializer = (ChatSerializer if chat else CompletionSerializer)(
-            context.id, options["model"] or context.model, request
-        )
-        return await (generate_stream if request.stream else generate_full)(
-            context, streams, serializer
-        )
+        parsed = parse_request(body, chat, offer)
+        shared = parsed.options | options
+        self._limiter.reserve_choices(context, len(parsed.prompts), parsed.n, shared)
+        streams = [context.generate(prompt, each | options) for prompt, each in parsed.choices()]
+        serializer = ChatSerializer if chat else CompletionSerializer
+        generate = generate_stream if parsed.stream else generate_full
+        model = options["model"] or context.model
+        return await generate(context, streams, serializer(context.id, model, parsed))
 
 
 async def _not_found(context: RequestContext) -> web.StreamResponse:
