@@ -1,7 +1,10 @@
 """Reads a trace: Mooncake's JSONL or Azure's CSV, as people really save them."""
 
+import functools
 import itertools
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,16 +12,20 @@ from baton.settings import Settings, option
 from baton.workload.rows import TraceRow
 from baton.workload.trace.fields import Cell, Entry, TraceError, squeeze
 from baton.workload.trace.formats import find_entries
+from baton.workload.trace.hash_blocks import infer_block_tokens
 from baton.workload.trace.lines import open_lines
 from baton.workload.trace.numbers import infer_mark, read_number, read_whole
 from baton.workload.trace.times import UNITS_PER_S, arrivals_s
 
 __all__ = ["ReadingSettings", "TraceError", "read_trace"]
 
+log = logging.getLogger(__name__)
+
 _INT32 = 2**31 - 1
 _COUNTS = ("input_length", "output_length", "max_tokens")
 _FRACTIONS = ("timestamp", "ttft_slo_ms", "tpot_slo_ms")
 _ABSENT = ("null", "none", "na", "n/a", "nan", "-")  # what exports put in an empty cell
+_ZERO = re.compile(r"0+([.,]0*)?([eE][+-]?0+)?")
 _BOOLEANS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
@@ -36,11 +43,32 @@ class ReadingSettings(Settings):
         "auto", "How to read 01/02/2024.", choices=("auto", "day-first", "month-first")
     )
     decimal_mark: str = option("auto", "How to read 1,234.", choices=("auto", "point", "comma"))
+    hash_block_tokens: int | None = option(
+        None,
+        "Prompt tokens that each of a trace's hash_ids stands for. By default, the file shows it.",
+        minimum=1,
+        maximum=_INT32,
+    )
+
+
+@dataclass(frozen=True)
+class Trace:
+    rows: list[TraceRow]
+    indexes: Sequence[int]  # each row's place among the file's requests, from 0
+    skipped_rows: int = 0  # requests that had failed
+    warnings: Sequence[str] = ()
 
 
 def read_trace(path: str | Path, settings: ReadingSettings | None = None) -> list[TraceRow]:
     """The requests in the file's order, with times from the earliest. Raises TraceError."""
-    settings = settings or ReadingSettings()
+    trace = load_trace(path, settings or ReadingSettings())
+    for warning in trace.warnings:
+        log.warning("trace %r: %s", str(path), warning)
+    return trace.rows
+
+
+def load_trace(path: str | Path, settings: ReadingSettings) -> Trace:
+    """`read_trace`, for a caller that reports what was left out or inferred."""
     try:
         with open_lines(Path(path)) as lines:
             found, separator = find_entries(lines)
@@ -49,9 +77,40 @@ def read_trace(path: str | Path, settings: ReadingSettings | None = None) -> lis
         if not entries:
             cause = f"--skip is {settings.skip:,}, and it has only {skipped:,} requests"
             raise TraceError(cause if skipped else "it has no requests")
-        return _rows(entries, separator, settings)
+        return _trace(entries, separator, settings)
     except TraceError as error:
         raise TraceError(f"trace {str(path)!r}: {error}") from None
+
+
+def _trace(entries: list[Entry], separator: str, settings: ReadingSettings) -> Trace:
+    kept = {index: e for index, e in enumerate(entries, settings.skip) if not _failed(e)}
+    warnings = []
+    if skipped := len(entries) - len(kept):
+        first = next(filter(_failed, entries))["timestamp"].line
+        if not kept:
+            raise TraceError(f"line {first}: neither this request nor any other has tokens")
+        warnings.append(
+            f"Skipped {skipped:,} of {len(entries):,} rows for having no output or no prompt, "
+            f"as when a request failed. The first is on line {first}."
+        )
+    rows = _rows(list(kept.values()), separator, settings)
+    lines = [entry["timestamp"].line for entry in kept.values()]
+    if not (size := settings.hash_block_tokens):
+        size, remark = infer_block_tokens(rows, lines)
+        warnings += filter(None, [remark])
+    rows = [row._replace(hash_block_tokens=size) for row in rows]
+    return Trace(rows, list(kept), skipped, warnings)
+
+
+def _failed(entry: Entry) -> bool:
+    """Logs of real traffic keep the requests that failed, with a count of 0 or with none."""
+    cells = (_given(entry, "input_length"), _given(entry, "output_length"))
+    return any(cell is None or _ZERO.fullmatch(str(cell.value)) for cell in cells)
+
+
+def _given(entry: Entry, field: str) -> Cell | None:
+    cell = entry.get(field)
+    return None if cell and isinstance(cell.value, str) and cell.value.lower() in _ABSENT else cell
 
 
 def _rows(entries: list[Entry], separator: str, settings: ReadingSettings) -> list[TraceRow]:
@@ -68,10 +127,7 @@ def _rows(entries: list[Entry], separator: str, settings: ReadingSettings) -> li
 
 
 def _row(entry: Entry, arrival_s: float, mark: str | None) -> TraceRow:
-    def given(field: str) -> Cell | None:
-        cell = entry.get(field)
-        absent = cell and isinstance(cell.value, str) and cell.value.lower() in _ABSENT
-        return None if absent else cell
+    given = functools.partial(_given, entry)
 
     def count(cell: Cell) -> int:
         return read_whole(cell, mark, 1, _INT32)

@@ -40,6 +40,7 @@ class Result:
     required_attainment: float = 0.9
     contenders: Sequence[Contender] = ()  # the first is the one that `run` belongs to
     warnings: list[str] = field(default_factory=list)
+    skipped_rows: int = 0  # of the trace, for having no tokens
 
 
 def as_json(result: Result) -> str:
@@ -47,6 +48,7 @@ def as_json(result: Result) -> str:
         "simulated": result.simulated,
         "setup": result.setup,
         **dataclasses.asdict(result.summary),
+        "skipped_rows": result.skipped_rows,
         "warnings": result.warnings,
     }
     if result.contenders:

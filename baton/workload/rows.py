@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-HASH_BLOCK_TOKENS = 512
+HASH_BLOCK_TOKENS = 512  # as in Mooncake's traces
 
 
 class TraceRow(NamedTuple):
-    """One request of a trace. Each of `hash_ids` stands for HASH_BLOCK_TOKENS of its prompt."""
+    """One request of a trace. Each of `hash_ids` stands for `hash_block_tokens` of its prompt."""
 
     arrival_s: float
     input_length: int
@@ -20,6 +20,7 @@ class TraceRow(NamedTuple):
     tenant: str = ""
     ttft_slo_ms: float = 0.0
     tpot_slo_ms: float = 0.0
+    hash_block_tokens: int = HASH_BLOCK_TOKENS
 
 
 @dataclass(slots=True)

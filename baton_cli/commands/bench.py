@@ -15,7 +15,7 @@ from baton.v1.scheduler_pb2 import ModelState
 from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator, pick_model
 from baton.workload.live.sampling import sample_cluster
-from baton.workload.reading import ReadingSettings
+from baton.workload.reading import ReadingSettings, Trace
 from baton.workload.results import Result
 from baton.workload.rows import TraceRow
 from baton.workload.shaping import ShapingSettings
@@ -23,7 +23,7 @@ from baton.workload.summary import summarize
 from baton.workload.synthetic import poisson_arrivals, uniform_workload
 from baton.workload.tables import count, figure
 from baton_cli.connection import ConnectionSettings
-from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, renumber, shaped
+from baton_cli.runs.inputs import WorkloadSettings, describe, generated, read, renumber, shaped
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
 from baton_cli.runs.progress import progress
@@ -59,13 +59,13 @@ def run(
     config: Path | None,
 ) -> None:
     check_paths(output.paths, {"--trace": workload.trace, "--config": config})
-    source, rows = _workload(workload, bench, shaping, reading)
-    rows = shaped(rows, shaping, core)
+    source, trace = _workload(workload, bench, shaping, reading)
+    rows = shaped(trace.rows, shaping, core)
     seed = secrets.randbits(64) if workload.seed is None else workload.seed
     model, generator = with_client(
         connection, lambda client: _send(client, rows, seed, bench, bool(output.report))
     )
-    renumber(generator.run, reading.skip)
+    renumber(generator.run, trace.indexes)
     limit = f", {bench.concurrency:,} at a time" if bench.concurrency else ""
     result = Result(
         simulated=False,
@@ -74,7 +74,8 @@ def run(
         run=generator.run,
         summary=summarize(rows, generator.run, output.by_tenant),
         by_tenant=output.by_tenant,
-        warnings=_warnings(generator),
+        warnings=[*trace.warnings, *_warnings(generator)],
+        skipped_rows=trace.skipped_rows,
     )
     publish(result, output)
     if failed := result.summary.requests - result.summary.finished:
@@ -86,13 +87,13 @@ def _workload(
     bench: BenchSettings,
     shaping: ShapingSettings,
     reading: ReadingSettings,
-) -> tuple[str, list[TraceRow]]:
+) -> tuple[str, Trace]:
     if settings.trace:
-        return settings.trace.name, load_trace(settings.trace, settings.requests, reading)
+        return settings.trace.name, read(settings.trace, settings.requests, reading)
     requests = reading.limit or settings.requests or _GENERATED_REQUESTS
     rows = uniform_workload(requests, bench.input_tokens, bench.output_tokens)
     source = f"{bench.input_tokens:,} tokens in and {bench.output_tokens:,} out"
-    return source, poisson_arrivals(rows, settings.seed or 0) if shaping.rate else rows
+    return source, generated(poisson_arrivals(rows, settings.seed or 0) if shaping.rate else rows)
 
 
 async def _send(

@@ -6,14 +6,13 @@ import typer
 from baton.profile import BUILT_IN as BUILT_IN_PROFILES
 from baton.profile import load_profile
 from baton.settings import SettingError, Settings, option
-from baton.workload.reading import ReadingSettings
+from baton.workload.reading import ReadingSettings, Trace
 from baton.workload.results import Result
-from baton.workload.rows import TraceRow
 from baton.workload.shaping import ShapingSettings
 from baton.workload.summary import has_targets
 from baton.workload.synthetic import mixed_workload
 from baton_cli.runs.experiment import Answer, Experiment
-from baton_cli.runs.inputs import WorkloadSettings, describe, load_trace, shaped
+from baton_cli.runs.inputs import WorkloadSettings, describe, generated, read, shaped
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
 from scheduler_svc.core.policies import BUILT_IN, load_policy
 from scheduler_svc.core.settings import CoreSettings
@@ -61,8 +60,8 @@ def run(
     check_paths(output.paths, {"--trace": workload.trace, "--profile": profile, "--config": config})
     cores, warnings = _policies(core, search)
     costs = load_profile(cluster.profile).costs
-    source, rows = _workload(workload, reading, core)
-    rows = shaped(rows, shaping, core)
+    source, trace = _workload(workload, reading, core)
+    rows = shaped(trace.rows, shaping, core)
     searching = search.goodput or search.fewest_gpus
     if searching and not has_targets(rows):
         raise SettingError(
@@ -71,7 +70,7 @@ def run(
         )
     verbose = bool(searching or output.report or search.compare)
     experiment = Experiment(
-        rows, cluster, core, costs, search.attainment, output.by_tenant, reading.skip, verbose
+        rows, cluster, core, costs, search.attainment, output.by_tenant, trace.indexes, verbose
     )
     curve_runs = search.curve_runs if output.report else 0
     trial, first = _answer(experiment, search, curve_runs)
@@ -87,7 +86,8 @@ def run(
         by_tenant=output.by_tenant,
         required_attainment=search.attainment,
         contenders=[first, *others],
-        warnings=warnings,
+        warnings=[*trace.warnings, *warnings],
+        skipped_rows=trace.skipped_rows,
     )
     publish(result, output)
 
@@ -111,12 +111,12 @@ def _policies(core: CoreSettings, search: SearchSettings) -> tuple[list[CoreSett
 
 def _workload(
     settings: WorkloadSettings, reading: ReadingSettings, core: CoreSettings
-) -> tuple[str, list[TraceRow]]:
+) -> tuple[str, Trace]:
     if settings.trace:
-        return settings.trace.name, load_trace(settings.trace, settings.requests, reading)
+        return settings.trace.name, read(settings.trace, settings.requests, reading)
     requests, seed = reading.limit or settings.requests or _GENERATED_REQUESTS, settings.seed or 0
     source = f"generated chat, agents and a batch job (seed {seed})"
-    return source, mixed_workload(requests, seed, core.higher_priority_first)
+    return source, generated(mixed_workload(requests, seed, core.higher_priority_first))
 
 
 def _answer(experiment: Experiment, search: SearchSettings, curve_runs: int) -> Answer:

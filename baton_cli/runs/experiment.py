@@ -53,7 +53,7 @@ class Experiment:
     costs: StepCosts
     attainment: float
     by_tenant: bool
-    skipped: int  # rows of the file before these
+    indexes: Sequence[int]  # of the rows in their file
     verbose: bool  # whether to say how each run went
 
     def once(self) -> Answer:
@@ -129,7 +129,7 @@ class Experiment:
         cluster = replace(self.cluster, prefill=prefill, decode=decode)
         with progress(label, len(rows)) as advance:
             run = simulate(rows, cluster, self.core, advance)
-        renumber(run, self.skipped)
+        renumber(run, self.indexes)
         summary = replace(
             summarize(rows, run, self.by_tenant),
             overload=overload(rows, run, cluster, self.costs, self.core.lending),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.settings import Settings, option
-from baton.workload.reading import ReadingSettings, read_trace
+from baton.workload.reading import ReadingSettings, Trace, load_trace
 from baton.workload.rows import Run, TraceRow
 from baton.workload.shaping import ShapingSettings, shape
 from baton.workload.summary import arrival_rate
@@ -42,11 +42,15 @@ def describe(source: str, rows: Sequence[TraceRow]) -> str:
     return f"{source}, {count(len(rows), 'request')}{pace}"
 
 
-def load_trace(path: Path, requests: int | None, reading: ReadingSettings) -> list[TraceRow]:
-    return read_trace(path.expanduser(), replace(reading, limit=reading.limit or requests))
+def read(path: Path, requests: int | None, reading: ReadingSettings) -> Trace:
+    return load_trace(path.expanduser(), replace(reading, limit=reading.limit or requests))
 
 
-def renumber(run: Run, skipped: int) -> None:
+def generated(rows: list[TraceRow]) -> Trace:
+    return Trace(rows, range(len(rows)))
+
+
+def renumber(run: Run, indexes: Sequence[int]) -> None:
     """Makes each record's index its row's place in the file."""
     for record in run.records:
-        record.index += skipped
+        record.index = indexes[record.index]

@@ -6,7 +6,7 @@ from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
-from baton.workload.rows import HASH_BLOCK_TOKENS, RequestRecord, TraceRow
+from baton.workload.rows import RequestRecord, TraceRow
 from scheduler_svc.core.messages import ORDINARY
 from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
@@ -73,6 +73,6 @@ def block_hashes(row: TraceRow, salt: int, block_tokens: int) -> list[int]:
     prefixes = [salt]
     for hash_id in row.hash_ids:
         prefixes.append(xxh3_64_intdigest(b"%d" % hash_id, prefixes[-1]))
-    known_tokens = min(row.input_length - 1, len(row.hash_ids) * HASH_BLOCK_TOKENS)
+    known_tokens = min(row.input_length - 1, len(row.hash_ids) * row.hash_block_tokens)
     ends = range(block_tokens, known_tokens + 1, block_tokens)
-    return [prefixes[(end - 1) // HASH_BLOCK_TOKENS + 1] ^ end for end in ends]
+    return [prefixes[(end - 1) // row.hash_block_tokens + 1] ^ end for end in ends]

@@ -43,6 +43,24 @@ def test_an_index_is_a_place_in_the_file_even_after_a_skip(steady, tmp_path):
     ]
 
 
+def test_a_failed_row_is_counted_and_keeps_its_index(tmp_path):
+    trace = write_trace(tmp_path / "trace.jsonl", {}, {"output_length": 0}, {})
+    done = baton("simulate", "--trace", trace, "--records", tmp_path / "out", "--json")
+    assert (done.json()["finished"], done.json()["skipped_rows"]) == (2, 1)
+    assert [record["index"] for record in read_records(tmp_path / "out")] == [0, 2]
+    assert "Skipped 1 of 3 rows" in done.err
+
+
+@pytest.mark.parametrize(("flags", "cached"), [((), 64), (("--hash-block-tokens", 32), 128)])
+def test_only_the_blocks_that_are_shared_are_cached(tmp_path, flags, cached):
+    rows = [
+        {"timestamp": n, "input_length": 2048, "hash_ids": [0, 1, 2, 3, *range(n, n + 124)]}
+        for n in (1000, 2000)
+    ]
+    trace = write_trace(tmp_path / "trace.jsonl", *rows)
+    assert baton("simulate", "--trace", trace, "--json", *flags).json()["cached_tokens"] == cached
+
+
 def test_a_request_that_can_never_fit_is_called_out(tmp_path):
     trace = write_trace(tmp_path / "trace.jsonl", {}, {"input_length": 5000})
     done = baton("simulate", "--trace", trace, "--kv-tokens", 4096)

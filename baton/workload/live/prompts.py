@@ -4,7 +4,7 @@ from hashlib import shake_128
 
 import numpy as np
 
-from baton.workload.rows import HASH_BLOCK_TOKENS, TraceRow
+from baton.workload.rows import TraceRow
 
 
 class Prompts:
@@ -17,9 +17,9 @@ class Prompts:
     def make(self, index: int, row: TraceRow) -> list[int]:
         left, pieces = row.input_length, []
         prefix = shake_128(self._seed)
-        for hash_id in row.hash_ids[: -(-left // HASH_BLOCK_TOKENS)]:
+        for hash_id in row.hash_ids[: -(-left // row.hash_block_tokens)]:
             prefix.update(b",%d" % hash_id)
-            tokens = min(left, HASH_BLOCK_TOKENS)
+            tokens = min(left, row.hash_block_tokens)
             pieces.append(prefix.digest(4 * tokens))
             left -= tokens
         pieces.append(shake_128(b"%s;%d" % (self._seed, index)).digest(4 * left))

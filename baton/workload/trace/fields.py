@@ -93,6 +93,6 @@ def make_entry(line: int, names: tuple[str, ...], values: Sequence[object]) -> E
         value = value.strip() if isinstance(value, str) else value
         if value is not None and value != "":
             entry[field] = Cell(line, names[place].strip(), value)
-        elif field in REQUIRED:
+        elif field in REQUIRED and (field == "timestamp" or place >= len(values)):
             raise TraceError(f"line {line}: {names[place].strip()} is empty")
     return entry

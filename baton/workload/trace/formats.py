@@ -22,6 +22,7 @@ from baton.workload.trace.lines import Lines
 _SEPARATORS = ",;\t| "
 _MAX_TITLE_LINES = 50
 _COMMENT = ("#", "//", "```")
+_FOOTERS = ("total", "totals", "grandtotal", "sum")  # what a spreadsheet adds below the rows
 _JSON_START = re.compile(r'\s*(\{\s*("|\'|\}|$)|\[\s*(\{|\]|$))')
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
 
@@ -87,7 +88,10 @@ def _csv_entries(
             cells[0].startswith(_COMMENT) and len(cells) < len(names)
         ):
             continue
-        if len(cells) > time_place and squeeze(cells[time_place]) == squeeze(names[time_place]):
+        time = squeeze(cells[time_place]) if len(cells) > time_place else ""
+        if time in _FOOTERS:
+            continue
+        if time == squeeze(names[time_place]):
             _check_same_header(line, cells, names)
             continue
         if "".join(cells[len(names) :]).strip():

@@ -1,6 +1,5 @@
 """A file's lines, whatever its encoding, line ends and compression."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -9,18 +8,16 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from baton.encoding import decode, encoding_of
 from baton.workload.trace.fields import TraceError
 
 Lines = Iterator[tuple[int, str]]  # each with its number, from 1
 
 MAX_LINE_CHARS = 2**26  # room for a whole trace as one JSON array
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it starts
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Joined files may differ in encoding, so lines are split as bytes and decoded one by one. UTF-16
+# and UTF-32, which have zero bytes, cannot be split that way.
+_BYTES = "latin_1"
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -37,8 +34,12 @@ def open_lines(path: Path) -> Iterator[Lines]:
         with path.open("rb") as file:
             packed = file.peek(2)[:2] == b"\x1f\x8b"
             data = io.BufferedReader(gzip.GzipFile(fileobj=file)) if packed else file
-            encoding = _encoding(data.peek(4)[:4])
-            with io.TextIOWrapper(data, encoding, errors="surrogateescape") as text:
+            start = data.peek(4)
+            if kind := _NOT_TEXT.get(start[:4]):
+                raise TraceError(f"the file is {kind}; save it as CSV or JSONL, plain or with gzip")
+            zero = start.find(0)  # the sample ends with its character, so that none is cut in two
+            encoding = _BYTES if zero < 0 else encoding_of(start[: max(4, zero // 2 * 2 + 2)])
+            with io.TextIOWrapper(data, encoding) as text:
                 yield _numbered(text)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise TraceError("the gzip data is damaged or cut short") from None
@@ -46,16 +47,6 @@ def open_lines(path: Path) -> Iterator[Lines]:
         raise TraceError("the text is damaged or cut short; save it as UTF-8") from None
     except OSError as error:
         raise TraceError(error.strerror or str(error)) from None
-
-
-def _encoding(start: bytes) -> str:
-    if kind := _NOT_TEXT.get(start):
-        raise TraceError(f"the file is {kind}; save it as CSV or JSONL, plain or with gzip")
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    zeros = tuple(place for place, byte in enumerate(start) if byte == 0)
-    return "utf-16-le" if zeros == (1, 3) else "utf-16-be" if zeros == (0, 2) else "utf-8"
 
 
 def _numbered(text: io.TextIOWrapper) -> Lines:
@@ -66,13 +57,6 @@ def _numbered(text: io.TextIOWrapper) -> Lines:
             raise TraceError(f"line {number}: it has a zero byte, so the file is not text")
         if len(line) > MAX_LINE_CHARS:
             raise TraceError(f"line {number}: it is longer than {MAX_LINE_CHARS:,} characters")
-        yield number, line if line.isascii() else _repaired(line)
-
-
-def _repaired(line: str) -> str:
-    """What is not UTF-8 is taken as Windows text. Joined files have a BOM at each seam."""
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        line = line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
-    return line.lstrip("\ufeff")
+        if text.encoding == _BYTES and not line.isascii():
+            line = decode(line.encode(_BYTES))
+        yield number, line.lstrip("\ufeff")

@@ -1,11 +1,12 @@
 """Turns a column of numbers or dates into seconds since the earliest."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Sequence
-from datetime import date, datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
+
+from dateutil.parser import parse, parserinfo
 
 from baton.workload.trace.fields import Cell, TraceError, excerpt, squeeze
 from baton.workload.trace.numbers import is_number, read_number
@@ -14,17 +15,15 @@ UNITS_PER_S = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "days": 1 / 86_400}
 
 _EPOCH_S = (1.4e9, 4e9)  # the years 2014 to 2096
 _MAX_SPAN_S = 366 * 86_400
+# dateutil is given the day and the clock apart, and not the zone's name or the seconds. It would
+# flip the sign of GMT+0100, drop nanoseconds, and refuse a leap second.
 _CLOCK = re.compile(
-    r"(?<![\d+])(?P<h>\d{1,2}):(?P<m>\d\d)(?::(?P<s>\d\d)(?:[.,](?P<fraction>\d+))?)?"
+    r"(?<![\d+])(?P<minute>\d{1,2}:\d\d)(?::(?P<second>[0-5]\d|60)(?:[.,](?P<fraction>\d+))?)?"
     r"\s*(?:(?P<half>[ap])\.?m\b\.?)?\s*(?P<zone>[a-z]+)?"
-    r"\s*(?:(?P<sign>[+-])(?P<zone_h>\d\d?):?(?P<zone_m>\d\d)?)?(?:\s*(?:utc|\(.*\)|\[.*\]))?"
+    r"\s*(?P<offset>[+-]\d\d?:?(?:\d\d)?)?(?:\s*(?:utc|\(.*\)|\[.*\]))?"
 )
-_FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:t|st|nd|rd|th)\b|\bat\b")
-_NAMED_MONTHS = ("%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
-_DATE_FORMATS = {
-    "day-first": ("%d %m %Y", "%d %m %y", "%Y %m %d", "%Y%m%d", *_NAMED_MONTHS),
-    "month-first": ("%m %d %Y", "%m %d %y", "%Y %m %d", "%Y%m%d", *_NAMED_MONTHS),
-}
+_DATE_ORDERS = ("day-first", "month-first")
+_MIDNIGHT = datetime(1, 1, 1)
 
 
 class _Moment(NamedTuple):
@@ -74,8 +73,10 @@ def _dates_ns(cells: Sequence[Cell], date_order: str) -> list[int]:
             )
     if not moments[0].day:
         return _clocks_ns(cells, moments)
+    if len({moment.day for moment in moments}) == 1 and re.search(r"\d", moments[0].day):
+        return [moment.clock_ns for moment in moments]  # only differences matter
     readings, errors = [], []
-    for order in _DATE_FORMATS if date_order == "auto" else [date_order]:
+    for order in _DATE_ORDERS if date_order == "auto" else [date_order]:
         days = [_ordinal(moment.day, order) for moment in moments]
         if all(days):
             readings.append([day - days[0] for day in days])
@@ -85,7 +86,6 @@ def _dates_ns(cells: Sequence[Cell], date_order: str) -> list[int]:
         raise cells[max(errors)].error(
             "which is no date, or not written like the others; write it as 2024-05-31 18:17:03.25"
         )
-    # Only differences matter, so a trace of one day is the same either way.
     for cell, one, other in zip(cells, readings[0], readings[-1], strict=True):
         if one != other:
             raise cell.error("which is ambiguous; give --date-order day-first or month-first")
@@ -106,22 +106,25 @@ def _moment(cell: Cell) -> _Moment:
     if not (match := _CLOCK.search(text)):
         raise _no_time(cell)
     day = (text[: match.start()] + " " + text[match.end() :]).strip()
-    if match["s"] is None and (not day or text[match.end() :].startswith((".", ","))):
+    if match["second"] is None and (not day or text[match.end() :].startswith((".", ","))):
         raise cell.error(
             "which has lost its date and its hours or seconds, as in a spreadsheet; "
             "export it again in the format yyyy-mm-dd hh:mm:ss.000"
         )
-    hour, minute, second = int(match["h"]), int(match["m"]), int(match["s"] or 0)
-    if hour > (12 if match["half"] else 23) or minute > 59 or second > 60:
-        raise _no_time(cell)
-    if match["half"]:
-        hour = hour % 12 + 12 * (match["half"] == "p")
-    zone = "utc" if match["zone"] in ("z", "gmt") else match["zone"] or ""
-    if match["sign"]:
-        offset = int(match["zone_h"]) * 60 + int(match["zone_m"] or 0)
-        minute, zone = minute - (offset if match["sign"] == "+" else -offset), "utc"
+    try:
+        minute_s = _utc_minute_s(match["minute"], match["half"] or "", match["offset"] or "")
+    except ValueError:
+        raise _no_time(cell) from None
+    zone = "utc" if match["offset"] or match["zone"] in ("z", "gmt") else match["zone"] or ""
     fraction_ns = int((match["fraction"] or "")[:9].ljust(9, "0"))
-    return _Moment(day, ((hour * 60 + minute) * 60 + second) * 10**9 + fraction_ns, zone)
+    return _Moment(day, (minute_s + int(match["second"] or 0)) * 10**9 + fraction_ns, zone)
+
+
+@functools.lru_cache(maxsize=2048)
+def _utc_minute_s(minute: str, half: str, offset: str) -> int:
+    clock = parse(f"{minute} {half} {offset.rstrip(':')}", default=_MIDNIGHT)
+    since = clock.replace(tzinfo=None) - _MIDNIGHT - (clock.utcoffset() or timedelta())
+    return int(since.total_seconds())
 
 
 def _no_time(cell: Cell) -> TraceError:
@@ -131,9 +134,19 @@ def _no_time(cell: Cell) -> TraceError:
 @functools.lru_cache(maxsize=1024)
 def _ordinal(day: str, order: str) -> int:
     """0 if `day` is no date in this order."""
-    words = re.findall(r"\d+|[a-z]+", _FILLER.sub(" ", day))
-    text = " ".join(word if word.isdigit() else word[:3] for word in words)
-    for spelling in _DATE_FORMATS[order]:
-        with contextlib.suppress(ValueError):
-            return date.toordinal(datetime.strptime(text, spelling))
-    return 0
+    words = [word if word.isdigit() else word[:3] for word in re.findall(r"\d+|[a-z]+", day)]
+    numbers = [word for word in words if word.isdigit()]
+    year_first = bool(numbers) and len(numbers[0]) >= 4
+    day_first = order == "day-first" and not year_first  # or it would read 2024-02-01 as January
+    try:
+        date = parse(" ".join(words), default=_MIDNIGHT, dayfirst=day_first, yearfirst=year_first)
+    except (ValueError, OverflowError):
+        return 0
+    # Where the order does not fit, dateutil quietly takes another. It also fills in missing parts.
+    if len(numbers) == 3:
+        fits = int(numbers[year_first]) == (date.day if day_first else date.month)
+    elif len(numbers) == 2:
+        fits = date.year > 1 and any(map(parserinfo().month, words))
+    else:
+        fits = [len(number) for number in numbers] == [8]
+    return date.toordinal() if fits else 0

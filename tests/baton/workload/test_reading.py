@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.workload.reading import ReadingSettings, TraceError, read_trace
+from baton.workload.reading import ReadingSettings, TraceError, load_trace, read_trace
 from baton.workload.rows import TraceRow
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -45,6 +45,8 @@ def line(**fields):
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("utf-32"),
+        lambda text: ("\ufeff" + text).encode("utf-32-be"),
+        lambda text: ("#" + "🚀" * 5000 + "\n" + text).encode("utf-16"),
         lambda text: gzip.compress(text.encode("utf-16")),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
@@ -68,6 +70,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text, save):
         "sep=;\n" + CSV.replace(",", ";").replace(".", ",").replace("4808", "4.808"),
         "Timestamp report, November,,\n,,\n" + CSV + ",,\n",
         CSV.replace("\n", ",\n"),
+        CSV + "Total,4918,37\n",
         CSV.replace("10\n2023", f"10\n\ufeff{HEADER}2023"),
         'id,Output Length,Time,input_length,timestamp\n7,10,"a\nb",4808,0\n8,27,c,110,1500\n',
         "timestamp;input_length;output_length\n0,5;4 808;10,0\n1.500,5;110;27\n",
@@ -92,6 +95,10 @@ def test_other_layouts_give_the_same_requests(read, text):
         ("01/02/2024 10:00:00", "01/02/2024 10:00:07", 7),
         ("Thu, 16 Nov 2023 10:00:00 GMT", "Friday, November 17th, 2023 10:00:00 GMT", 86_400),
         ("16/Nov/2023:10:00:00 +0000", "16/Nov/2023:10:00:03 +0000", 3),
+        ("2024-02-01 10:00:00 GMT+0100", "2024-02-01 09:00:05 GMT", 5),
+        ("2024-01-02 10:00:00", "2024-01-03 10:00:00", 86_400),
+        ("2016-12-31 23:59:59", "2016-12-31 23:59:60", 1),
+        ("2024-01-02 10:00:00.0000001", "2024-01-02 10:00:00.0000003", 2e-7),
         ("10:00:00.25", "10:00:01", 0.75),
         ("1700000000", "1700000002.5", 2.5),
         ("1700000000000", "1700000002500", 2.5),
@@ -126,16 +133,58 @@ def test_plain_numbers_in_place_of_dates_need_a_unit(read):
 
 
 def test_optional_fields_read_alike_in_both_formats(read):
-    row = TraceRow(0, 5, 2, (7, 8), 9, True, -3, "café", 300, 20.5)
-    fields = dict(zip(TraceRow._fields[3:], row[3:], strict=True))
+    row = TraceRow(0, 600, 2, (7, 8), 9, True, -3, "café", 300, 20.5)
+    fields = dict(zip(TraceRow._fields[3:-1], row[3:-1], strict=True))
     header = "timestamp,input_length,output_length," + ",".join(fields)
-    assert read(line(**fields)) == [row]
-    assert read(f'{header}\n0,5,2,"[7, 8]",9,TRUE,-3,café,300,20.5'.encode("cp1252")) == [row]
+    assert read(line(input_length=600, **fields)) == [row]
+    assert read(f'{header}\n0,600,2,"[7, 8]",9,TRUE,-3,café,300,20.5'.encode("cp1252")) == [row]
 
 
 @pytest.mark.parametrize("nothing", [None, "", "NULL", "NaN"])
 def test_a_missing_max_tokens_stays_missing(read, nothing):
     assert [row.max_tokens for row in read(line(max_tokens=nothing) + line())] == [None, None]
+
+
+def test_a_date_with_its_year_first_is_not_swapped_by_the_date_order(read):
+    text = with_times("2024-01-02 10:00:00", "2024-01-03 10:00:00")
+    assert read(text, date_order="day-first")[1].arrival_s == 86_400
+
+
+def test_joined_files_may_differ_in_encoding(read):
+    text = '{"timestamp": 0, "input_length": 5, "output_length": 2, "tenant": "café"}\n'
+    rows = read(text.encode("cp1252") + text.encode("utf-8-sig") + text.encode())
+    assert [row.tenant for row in rows] == ["café"] * 3
+
+
+@pytest.mark.parametrize("counts", ["5,0", "0,0", "0,5", "5,0.0", "5,", ",", "5,NaN", "5,null"])
+def test_a_request_that_failed_is_skipped_and_counted(tmp_path, counts):
+    path = tmp_path / "trace.csv"
+    path.write_text(f"arrival_s,input_length,output_length\n0,1,1\n1,2,1\n2,{counts}\n4,3,1\n")
+    trace = load_trace(path, ReadingSettings(skip=1))
+    assert trace.rows == [TraceRow(0, 2, 1), TraceRow(3, 3, 1)]
+    assert (trace.indexes, trace.skipped_rows) == ([1, 3], 1)
+    assert "Skipped 1 of 3 rows" in trace.warnings[0] and "line 4" in trace.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("lengths_and_ids", "block_tokens", "warning"),
+    [
+        ([(1200, 3), (1200, 2), (10, 1), (99, 0)], 512, ""),
+        ([(2048, 128)], 16, "stand for 16 tokens"),
+        ([(1000, 4), (1000, 3)], 256, "stand for 256 tokens"),
+        ([(9600, 200), (50, 2)], 48, "stand for 48 tokens"),
+        ([(4096, 4), (7000, 7)], 1024, "stand for 1,024 tokens"),
+        ([(4096, 2)], 512, "give --hash-block-tokens"),
+        ([(4096, 1), (1500, 3)], 512, "give --hash-block-tokens"),
+    ],
+)
+def test_the_number_of_hash_ids_shows_their_size(
+    read, caplog, lengths_and_ids, block_tokens, warning
+):
+    text = "".join(line(input_length=n, hash_ids=[7] * ids) for n, ids in lengths_and_ids)
+    assert {row.hash_block_tokens for row in read(text)} == {block_tokens}
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+    assert {row.hash_block_tokens for row in read(text, hash_block_tokens=100)} == {100}
 
 
 def test_skip_and_limit_read_no_further_than_they_must(read):
@@ -162,13 +211,18 @@ def test_skip_and_limit_read_no_further_than_they_must(read):
             CSV.replace("s\n", "s,note\n").replace("10\n", '10,"a\n'),
             "line 2: a quote is not closed",
         ),
+        (with_times("13/01/2024 10:00", "01/14/2024 10:00"), "line 3: .* not written like the"),
+        (with_times("2024-12-01 10:00", "2024-13-01 10:00"), "line 3: .* which is no date"),
+        (with_times("Nov 16 10:00", "Nov 17 10:00"), "line 2: .* which is no date"),
+        (line(input_length=100, hash_ids=[1] * 99) + line(hash_ids=[1]), "line 1: 99 hash_ids"),
+        (with_times("250228 10:00", "250325 10:00"), "line 2: .* which is no date"),
         (with_times("17:04.0"), "line 2: .* lost its date"),
         (with_times("23:59:59", "00:00:01"), "line 3: .* after midnight"),
         (JSONL + line()[:-9], "line 3: it is not JSON"),
         ("oops\n" + JSONL, "line 1: 'oops' is not a JSON object"),
         (JSONL + '{"timestamp": 1}', "line 3: no input_length"),
         (line(input_length=-5), "line 1: input_length is -5, but must be a whole number from 1 to"),
-        (line(output_length=0), "line 1: output_length is 0, but"),
+        (line(output_length=0), "line 1: neither this request nor any other has tokens"),
         (line(output_length=1.5), "line 1: output_length is 1.5, but"),
         (line(output_length=True), "line 1: output_length is True, which is not a number"),
         (line(timestamp=float("inf")), "line 1: timestamp is inf, which is not a finite"),
@@ -217,6 +271,6 @@ def test_no_damage_to_a_file_crashes_the_reader(read, content, damages):
 
 
 @QUICK
-@given(st.sampled_from(["timestamp", *TraceRow._fields[1:]]), SCALARS | st.lists(SCALARS))
+@given(st.sampled_from(["timestamp", *TraceRow._fields[1:-1]]), SCALARS | st.lists(SCALARS))
 def test_no_value_of_a_field_crashes_the_reader(read, field, value):
     assert_usable_or_refused(read, line(**{field: value}) + line())

@@ -34,3 +34,9 @@ def test_prompts_share_exactly_their_equal_leading_hash_ids():
 def test_only_an_equal_seed_repeats_a_prompt():
     assert prompt(0, 600, (1,), seed=5) == prompt(0, 600, (1,), seed=5)
     assert shared(prompt(0, 600, (1,), seed=5), prompt(0, 600, (1,), seed=6)) == 0
+
+
+def test_a_hash_id_stands_for_as_many_tokens_as_its_row_says():
+    rows = [TraceRow(0, 64, 1, (1, 2, last, 9), hash_block_tokens=16) for last in (3, 4)]
+    one, other = (Prompts(50_000, 0).make(index, row) for index, row in enumerate(rows))
+    assert one[:32] == other[:32] and one[32] != other[32]
