@@ -125,6 +125,13 @@ def test_loose_targets_do_not_make_too_few_gpus_enough(steady):
     assert "4 GPUs, 3 prefill" in baton("simulate", "--trace", steady, *LOOSE, *flags).out
 
 
+@pytest.mark.parametrize("target_ms", ["1e308", "1e-320"])
+def test_an_absurd_target_still_gives_a_report(steady, tmp_path, target_ms):
+    flags = ("--ttft-slo-ms", target_ms, "--report", tmp_path / "page.html", "--curve-runs", 0)
+    assert baton("simulate", "--trace", steady, *flags).status == 0
+    assert "Latency by class" in (tmp_path / "page.html").read_text()
+
+
 def test_a_queue_that_grows_behind_a_quota_is_overload(tmp_path):
     rows = [{"timestamp": 100 * n, "output_length": 50, "max_tokens": 50} for n in range(12)]
     trace = write_trace(tmp_path / "trace.jsonl", *(row | {"tenant": "a"} for row in rows))

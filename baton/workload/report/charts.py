@@ -9,6 +9,7 @@ from baton.workload.results import Result
 from baton.workload.summary import ClassSummary, Summary, group_by_class, known, tpot_ms, ttft_ms
 
 _SHARES = np.unique(np.concatenate([np.linspace(0, 100, 101), np.linspace(98, 100, 21)]))
+_DRAWN_MS = (1e-3, 1e9)  # a target beyond these would leave no room for the latencies
 
 Figures = Summary | ClassSummary
 Series = tuple[str, Sequence[tuple[float, Figures]]]  # a name, and its figures at each rate
@@ -56,7 +57,11 @@ def latency_charts(result: Result) -> str:
             Line(group.name, colour, _distribution(each))
             for group, colour, each in zip(shown, COLOURS, values, strict=False)
         ]
-        guides = [Guide(colour, x=ms) for colour, ms in zip(COLOURS, targets, strict=False) if ms]
+        guides = [
+            Guide(colour, x=ms)
+            for colour, ms in zip(COLOURS, targets, strict=False)
+            if ms and _DRAWN_MS[0] <= ms <= _DRAWN_MS[1]
+        ]
         extent = [x for line in lines for x, _ in line.points] + known(g.x for g in guides)
         x = Axis.around(extent, "milliseconds", log=True)
         charts.append(chart(title, x, Axis(0, 100, suffix="%"), lines, guides))
