@@ -7,12 +7,12 @@ from pathlib import Path
 
 import typer
 
-from baton.channels import check_address
 from baton.client import BatonError, Client
 from baton.client.calls import DEFAULT_ADDRESS
-from baton.keys import read_key, secret_option
-from baton.security import TlsSettings
-from baton.settings import option
+from baton.config.settings import option
+from baton.net.channels import check_address
+from baton.net.keys import read_key, secret_option
+from baton.net.security import TlsSettings
 
 
 @dataclass(frozen=True, kw_only=True)

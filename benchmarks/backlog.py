@@ -18,8 +18,8 @@ from pathlib import Path
 
 import grpc
 
-from baton.channels import CHANNEL_OPTIONS
 from baton.client import AsyncClient
+from baton.net.channels import CHANNEL_OPTIONS
 from baton.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests.support.cluster import Cluster, Part
 

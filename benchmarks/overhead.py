@@ -26,8 +26,8 @@ import grpc
 import psutil
 import uvloop
 
-from baton.channels import CHANNEL_OPTIONS
 from baton.client import AsyncClient, BatonError
+from baton.net.channels import CHANNEL_OPTIONS
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from benchmarks.backlog import Backlog

@@ -16,7 +16,7 @@ from collections import Counter
 import grpc
 import psutil
 
-from baton.channels import CHANNEL_OPTIONS
+from baton.net.channels import CHANNEL_OPTIONS
 from baton.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests.support.cluster import Cluster
 

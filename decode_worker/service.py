@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from baton.channels import check_address
 from baton.cli.service import ProcessSettings, run_service
+from baton.net.channels import check_address
 from baton.v1 import common_pb2
 from decode_worker.settings import DecodeSettings
 from worker_runtime import serving

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.settings import option
+from baton.config.settings import option
 from worker_runtime.settings import Phase, WorkerSettings
 
 

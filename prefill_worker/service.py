@@ -1,7 +1,7 @@
 """A prefill worker's start: what it warms up, and how it joins."""
 
-from baton.channels import check_address
 from baton.cli.service import ProcessSettings, run_service
+from baton.net.channels import check_address
 from baton.v1 import common_pb2
 from prefill_worker.settings import PrefillSettings
 from worker_runtime import serving

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from baton.cli.flags import CONFIG_KEYS, Flag, Group, groups_of
-from baton.settings import Settings
+from baton.config.settings import Settings
 from baton_cli import commands
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"

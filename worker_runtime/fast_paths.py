@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 
 
 class FastPath(StrEnum):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from baton.worker.stopping import Stopper
 from worker_runtime import serving
 from worker_runtime.loading import Load, Timed, load_pair

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)

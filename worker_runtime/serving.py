@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from baton.channels import MAX_MESSAGE_BYTES
-from baton.keys import rotating_key
-from baton.tls import Certificates
+from baton.net.channels import MAX_MESSAGE_BYTES
+from baton.net.keys import rotating_key
+from baton.net.tls import Certificates
 from baton.v1 import common_pb2
 from baton.worker.link import Target
 from baton.worker.serving import run_worker

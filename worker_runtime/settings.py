@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from enum import Flag, auto
 from typing import Self
 
-from baton.security import ListenerSettings, is_loopback
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
+from baton.net.security import ListenerSettings, is_loopback
 from worker_runtime.fast_paths import parse_fast_paths
 
 

@@ -12,11 +12,11 @@ from baton.adapter.http.errors import AuthError, RequestRejected, ServerError
 from baton.adapter.settings import EngineSettings
 from baton.adapter.vocabulary import VocabularyLoader
 from baton.adapter.worker import Worker
+from baton.config.settings import SettingError
 from baton.errors import StartupError
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage, tune_interpreter
-from baton.keys import rotating_key
-from baton.settings import SettingError
-from baton.tracing import Tracing
+from baton.net.keys import rotating_key
+from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.worker.identity import identity
 from baton.worker.link import Link, Target

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from baton.keys import secret_option
-from baton.security import TlsSettings
-from baton.settings import SettingError, option
+from baton.config.settings import SettingError, option
+from baton.net.keys import secret_option
+from baton.net.security import TlsSettings
 
 _INT32_MAX = 2**31 - 1
 

@@ -7,7 +7,7 @@ from baton.adapter.attempts.attempt import Attempt
 from baton.adapter.attempts.reports import ReportBatcher
 from baton.adapter.attempts.runner import AttemptRunner
 from baton.adapter.discovery import Registration
-from baton.tracing import Tracing
+from baton.telemetry.tracing import Tracing
 from baton.v1 import worker_pb2 as pb
 from baton.worker.link import Send
 

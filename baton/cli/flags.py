@@ -19,8 +19,8 @@ from typing import Annotated, Any
 
 import typer
 
-from baton.config import ConfigFile, parse_text, without_none
-from baton.settings import Option, SettingError, Settings
+from baton.config.parsing import ConfigFile, parse_text, without_none
+from baton.config.settings import Option, SettingError, Settings
 
 # The keys of all commands, since one file may serve them all. `make docs` writes the list, so that
 # no command has to import the others.

@@ -10,8 +10,8 @@ import typer
 
 from baton.cli.flags import with_flags
 from baton.cli.terminal import ERROR_PREFIX, one_line
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.settings import SettingError
 
 
 def new_app() -> typer.Typer:

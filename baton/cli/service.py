@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from baton.cli.logs import set_up_logging
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 
 _ORPHAN_GRACE_S = 3.0
 

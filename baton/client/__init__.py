@@ -4,7 +4,7 @@ from baton.client.aio import AsyncClient, AsyncStream
 from baton.client.request import EncoderSpan, Passthrough, RequestOptions
 from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
 from baton.client.sync import Client, Stream
-from baton.tls import Tls
+from baton.net.tls import Tls
 
 __all__ = [
     "Answer",

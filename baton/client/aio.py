@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import grpc
 
-from baton.channels import open_channel, real_error, stop_writing_at_end
 from baton.client import calls
 from baton.client.base import BaseClient
 from baton.client.blocking import NonBlocking
@@ -16,6 +15,7 @@ from baton.client.multiplexer import DEADLINE_GRACE_S, Multiplexer
 from baton.client.results import BatonError, Piece
 from baton.client.state import RequestState
 from baton.client.stream import BaseStream
+from baton.net.channels import open_channel, real_error, stop_writing_at_end
 from baton.v1 import scheduler_pb2
 
 

@@ -13,7 +13,7 @@ from baton.client.blocking import Blocking, SyncOrAsync
 from baton.client.multiplexer import Multiplexer
 from baton.client.request import Prompt, RequestOptions, build_message, build_start
 from baton.client.results import BatonError
-from baton.tls import Tls
+from baton.net.tls import Tls
 from baton.v1 import common_pb2, scheduler_pb2, scheduler_pb2_grpc
 
 StreamT = TypeVar("StreamT")

@@ -5,11 +5,11 @@ from typing import cast
 
 import grpc
 
-from baton.channels import CHANNEL_OPTIONS, short_cause, tls_advice
 from baton.client.results import BatonError
-from baton.keys import bearer, check_key
-from baton.settings import SettingError
-from baton.tls import Certificates, Tls
+from baton.config.settings import SettingError
+from baton.net.channels import CHANNEL_OPTIONS, short_cause, tls_advice
+from baton.net.keys import bearer, check_key
+from baton.net.tls import Certificates, Tls
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 

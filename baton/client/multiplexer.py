@@ -12,9 +12,9 @@ from collections.abc import Callable
 
 from grpc import StatusCode
 
-from baton.channels import MAX_MESSAGE_BYTES
 from baton.client.results import BatonError, Piece
 from baton.client.state import RequestState
+from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.v1 import scheduler_pb2
 
 # The scheduler's own error for a deadline says more, so it gets this long to arrive.

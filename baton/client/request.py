@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from baton.client.results import BatonError
-from baton.protocol import MAX_DURATION_MS, SEED_BITS
+from baton.net.protocol import MAX_DURATION_MS, SEED_BITS
 from baton.v1 import common_pb2, scheduler_pb2
 
 M = TypeVar("M", bound=Message)

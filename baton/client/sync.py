@@ -11,7 +11,6 @@ from typing import Self
 
 import grpc
 
-from baton.channels import open_blocking_channel
 from baton.client import calls
 from baton.client.base import BaseClient
 from baton.client.blocking import Blocking
@@ -19,6 +18,7 @@ from baton.client.multiplexer import DEADLINE_GRACE_S, Multiplexer
 from baton.client.results import BatonError, Piece
 from baton.client.state import RequestState
 from baton.client.stream import BaseStream
+from baton.net.channels import open_blocking_channel
 from baton.v1 import scheduler_pb2
 
 

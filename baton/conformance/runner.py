@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
+from baton.config.settings import SettingError
 from baton.conformance.launcher import Launcher
 from baton.conformance.results import NotApplicable, Outcome, Result, Verdict, Violation
 from baton.conformance.rules import HANDSHAKE, RULES, Rule
@@ -9,8 +10,7 @@ from baton.conformance.scheduler.harness import Harness
 from baton.conformance.scheduler.listener import listen
 from baton.conformance.settings import ConformanceSettings
 from baton.errors import StartupError
-from baton.security import is_loopback
-from baton.settings import SettingError
+from baton.net.security import is_loopback
 
 _SCHEDULER_PORT = 50051
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 
 _DAY_S = 86_400
 

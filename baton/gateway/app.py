@@ -18,9 +18,9 @@ from baton.gateway.openai.routes import OpenAiApi
 from baton.gateway.settings import ApiSettings, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
-from baton.security import is_loopback
-from baton.tls import Certificates, Tls
-from baton.tracing import Tracing
+from baton.net.security import is_loopback
+from baton.net.tls import Certificates, Tls
+from baton.telemetry.tracing import Tracing
 
 KEY_CHECK_S = 10.0
 

@@ -5,11 +5,11 @@ import contextlib
 import logging
 import signal
 
-from baton.channels import join_address
 from baton.gateway.app import running
 from baton.gateway.settings import ApiSettings, GatewaySettings
 from baton.interpreter import tune_interpreter
-from baton.security import is_loopback
+from baton.net.channels import join_address
+from baton.net.security import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.channels import check_address
-from baton.security import TlsSettings
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
+from baton.net.channels import check_address
+from baton.net.security import TlsSettings
 
 _TIER_STEP = 10
 

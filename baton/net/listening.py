@@ -5,9 +5,9 @@ import socket
 
 import grpc
 
-from baton.channels import add_port, join_address
 from baton.errors import StartupError
-from baton.tls import Certificates
+from baton.net.channels import add_port, join_address
+from baton.net.tls import Certificates
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

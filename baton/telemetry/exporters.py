@@ -17,8 +17,8 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.util.re import parse_env_headers
 
-from baton.proxy import grpc_proxy_options, must_bypass_proxy
-from baton.tls import Certificates, Tls
+from baton.net.proxy import grpc_proxy_options, must_bypass_proxy
+from baton.net.tls import Certificates, Tls
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from baton.protocol import MAX_DURATION_MS
+from baton.net.protocol import MAX_DURATION_MS
 from baton.v1 import worker_pb2 as pb
 from baton.vllm.connection import Epoch, SchedulerConnection
 from baton.vllm.settings import PluginSettings

@@ -9,9 +9,9 @@ from collections import deque
 import grpc
 import uvloop
 
-from baton.channels import open_channel
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.settings import SettingError
+from baton.net.channels import open_channel
 from baton.v1 import worker_pb2 as pb
 from baton.vllm.settings import PluginSettings, in_variables
 from baton.worker.link import Link, Send

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from baton.channels import check_address
-from baton.config import parse_text, without_none
-from baton.keys import rotating_key, secret_option
-from baton.security import TlsSettings
-from baton.settings import SettingError, option
+from baton.config.parsing import parse_text, without_none
+from baton.config.settings import SettingError, option
+from baton.net.channels import check_address
+from baton.net.keys import rotating_key, secret_option
+from baton.net.security import TlsSettings
 from baton.vllm.xargs import MAX_NAME_CHARS, is_name
 from baton.worker.link import Target
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from math import nan
 
-from baton.protocol import MAX_DURATION_MS
+from baton.net.protocol import MAX_DURATION_MS
 from baton.v1 import worker_pb2 as pb
 
 MAX_NAME_CHARS = 256

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from baton.tracing import Tracing
+from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Engine

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 
-from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
+from baton.net.protocol import PROTOCOL_VERSION, tokenizer_digest
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 

@@ -10,7 +10,8 @@ from typing import NamedTuple, Protocol
 
 import grpc
 
-from baton.channels import (
+from baton.errors import StartupError
+from baton.net.channels import (
     open_channel,
     real_error,
     short_cause,
@@ -18,9 +19,8 @@ from baton.channels import (
     tls_advice,
     tls_fault,
 )
-from baton.errors import StartupError
-from baton.keys import bearer, check_key
-from baton.tls import Certificates, Tls
+from baton.net.keys import bearer, check_key
+from baton.net.tls import Certificates, Tls
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
 

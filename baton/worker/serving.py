@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Callable
 
 from baton.interpreter import collect_only_garbage, tune_interpreter
-from baton.tls import Tls
-from baton.tracing import Tracing
+from baton.net.tls import Tls
+from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.worker.driver import Driver
 from baton.worker.engine import Engine

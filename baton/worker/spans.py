@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from baton.tracing import Attributes, Span, TraceIds, Tracing
+from baton.telemetry.tracing import Attributes, Span, TraceIds, Tracing
 from baton.v1 import worker_pb2 as pb
 from baton.worker.sequence import Sequence
 from baton.worker.step import Step

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton.workload.rows import TraceRow
 from baton.workload.trace.fields import Cell, Entry, TraceError, squeeze
 from baton.workload.trace.formats import find_entries

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 from baton.workload.rows import TraceRow
 from baton.workload.summary import arrival_rate
 

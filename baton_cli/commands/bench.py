@@ -10,7 +10,7 @@ from grpc import StatusCode
 from baton.cli.flags import Only
 from baton.client import AsyncClient, BatonError
 from baton.client.request import MAX_TIMEOUT_S
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton.v1.scheduler_pb2 import ModelState
 from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator, pick_model

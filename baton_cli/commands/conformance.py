@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from baton.cli.terminal import one_line
+from baton.config.settings import Settings, option
 from baton.conformance import Command, ConformanceSettings, Outcome, Result, Verdict, check
-from baton.settings import Settings, option
 
 _COLOURS = {Outcome.PASSED: "green", Outcome.FAILED: "red", Outcome.NOT_RUN: "yellow"}
 _INDENT = " " * 16

@@ -5,7 +5,7 @@ import typer
 
 from baton.cli.terminal import one_line
 from baton.client.request import MAX_TIMEOUT_S
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton_cli.connection import ConnectionSettings, connect
 
 

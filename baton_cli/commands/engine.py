@@ -3,8 +3,8 @@ import functools
 import tokenizers
 
 from baton.adapter import EngineSettings, Vocabulary, serve
-from baton.channels import check_address
 from baton.cli.service import ProcessSettings, run_service
+from baton.net.channels import check_address
 from worker_runtime.backend import LoadError
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from baton.client.request import build_message
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 from baton.v1 import insight_pb2 as pb
 from baton_cli.connection import ConnectionSettings
 from baton_cli.views.moments import unix_s

@@ -8,7 +8,7 @@ import typer
 
 from baton.cli.terminal import printable
 from baton.client import Answer, RequestOptions, Stream
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 from baton_cli.connection import ConnectionSettings, connect
 
 

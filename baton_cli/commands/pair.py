@@ -1,7 +1,7 @@
 import decode_worker.service
 import prefill_worker.service
-from baton.channels import check_address
 from baton.cli.service import ProcessSettings, run_service
+from baton.net.channels import check_address
 from worker_runtime.pair import serve
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings

@@ -9,8 +9,8 @@ import typer
 
 from baton.cli.terminal import one_line
 from baton.client import AsyncClient
+from baton.config.settings import SettingError, Settings, option
 from baton.profile import Profile, fit_costs, save_profile
-from baton.settings import SettingError, Settings, option
 from baton.v1.scheduler_pb2 import ModelState, WorkerState
 from baton.workload.live.load_generator import pick_model
 from baton.workload.live.profiler import Profiler, message_ms, plan, typical_steps

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import typer
 
+from baton.config.settings import SettingError, Settings, option
 from baton.profile import BUILT_IN as BUILT_IN_PROFILES
 from baton.profile import load_profile
-from baton.settings import SettingError, Settings, option
 from baton.workload.reading import ReadingSettings, Trace
 from baton.workload.results import Result
 from baton.workload.shaping import ShapingSettings

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton.v1 import scheduler_pb2
 from baton_cli.connection import ConnectionSettings, connect
 from baton_cli.views.output import as_dict, headline, open_console, print_json, role_of, table

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from baton.cli.terminal import one_line
 from baton.client import BatonError
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton.v1 import insight_pb2, scheduler_pb2
 from baton_cli.connection import ConnectionSettings
 from baton_cli.views.operator import Operator, operate

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from baton.cli.flags import Origin, Without
 from baton.cli.service import ProcessSettings
+from baton.config.settings import SettingError
 from baton.gateway import ApiSettings
-from baton.settings import SettingError
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import run_until_signal, say, start_with_progress
 from baton_cli.local.front import Front

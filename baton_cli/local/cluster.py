@@ -12,10 +12,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Self
 
-from baton.channels import join_address
 from baton.cli.service import ProcessSettings
 from baton.errors import StartupError
-from baton.security import ListenerSettings
+from baton.net.channels import join_address
+from baton.net.security import ListenerSettings
 from baton_cli.local import machine
 from baton_cli.local.part import Part
 from baton_cli.local.plan import Process, UpSettings, lay_out

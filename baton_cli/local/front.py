@@ -5,9 +5,9 @@ import contextlib
 import importlib
 from collections.abc import AsyncIterator
 
-from baton.channels import join_address
 from baton.gateway import ApiSettings, GatewaySettings
 from baton.interpreter import tune_interpreter
+from baton.net.channels import join_address
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
 from scheduler_svc.server.settings import ServerSettings

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from baton.channels import join_address
 from baton.errors import StartupError
+from baton.net.channels import join_address
 
 
 def count_gpus() -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from baton.cli.flags import as_variables
 from baton.cli.terminal import ERROR_PREFIX, one_line
-from baton.settings import Settings
+from baton.config.settings import Settings
 
 _MAX_LINE_BYTES = 2**16
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from worker_runtime.settings import WorkerSettings
 
 _MIN_MEMORY_SHARE = 0.01

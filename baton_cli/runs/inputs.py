@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton.settings import Settings, option
+from baton.config.settings import Settings, option
 from baton.workload.reading import ReadingSettings, Trace, load_trace
 from baton.workload.rows import Run, TraceRow
 from baton.workload.shaping import ShapingSettings, shape

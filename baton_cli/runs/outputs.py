@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from baton.cli.terminal import one_line
+from baton.config.settings import SettingError, Settings, option
 from baton.errors import StartupError
-from baton.settings import SettingError, Settings, option
 from baton.workload import tables
 from baton.workload.report import render_report
 from baton.workload.results import Result, as_json, record_lines

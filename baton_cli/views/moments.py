@@ -4,7 +4,7 @@ import contextlib
 import re
 from datetime import datetime, time, timedelta
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 
 _UNITS_S = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _UNITS_S |= {"h": 3600, "hour": 3600, "d": 86_400, "day": 86_400}

@@ -7,8 +7,8 @@ from typing import TypeVar
 import grpc
 import typer
 
-from baton.channels import open_blocking_channel
 from baton.client import BatonError, calls
+from baton.net.channels import open_blocking_channel
 from baton.v1.insight_pb2_grpc import InsightServiceStub
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from baton_cli.connection import ConnectionSettings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)

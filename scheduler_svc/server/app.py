@@ -12,15 +12,15 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 
-from baton.channels import SERVER_OPTIONS, join_address
+from baton.config.settings import SettingError
 from baton.errors import StartupError
 from baton.interpreter import collect_only_garbage
+from baton.net.channels import SERVER_OPTIONS, join_address
 from baton.net.http import serve_http
 from baton.net.listening import listen_grpc
-from baton.security import is_loopback
-from baton.settings import SettingError
-from baton.tls import Certificates
-from baton.tracing import Tracing
+from baton.net.security import is_loopback
+from baton.net.tls import Certificates
+from baton.telemetry.tracing import Tracing
 from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings

@@ -1,6 +1,6 @@
 """Every fixed limit of the server. docs/limits.md lists them, and a test keeps the two equal."""
 
-from baton import protocol
+from baton.net import protocol
 
 # A request
 MAX_NAME_CHARS = 256

@@ -8,8 +8,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.settings import SettingError
-from baton.tls import Certificates
+from baton.config.settings import SettingError
+from baton.net.tls import Certificates
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.settings import ServerSettings, Source

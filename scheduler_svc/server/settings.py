@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.keys import secret_option
-from baton.security import ListenerSettings
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
+from baton.net.keys import secret_option
+from baton.net.security import ListenerSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.limits import MAX_NAME_CHARS
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from baton.config.settings import SettingError
 from baton.profile import Profile, load_profile
-from baton.settings import SettingError
 from baton.workload.rows import Run, TraceRow
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings

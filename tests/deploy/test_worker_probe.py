@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.tls import Certificates
+from baton.net.tls import Certificates
 from tests.support.secured import Authority
 from worker_runtime.transfer.server import KvServer
 from worker_runtime.transfer.service import KvService

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import yaml
 
-from baton.channels import open_blocking_channel
 from baton.client import BatonError, Client, Tls
-from baton.tls import Certificates
+from baton.net.channels import open_blocking_channel
+from baton.net.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton_cli.local.machine import reserve_port

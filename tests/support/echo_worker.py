@@ -11,7 +11,7 @@ from math import inf
 
 import grpc
 
-from baton.protocol import tokenizer_digest
+from baton.net.protocol import tokenizer_digest
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub

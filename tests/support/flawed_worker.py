@@ -13,8 +13,8 @@ from collections import Counter, deque
 
 import grpc
 
-from baton.channels import open_channel
-from baton.protocol import tokenizer_digest
+from baton.net.channels import open_channel
+from baton.net.protocol import tokenizer_digest
 from baton.v1 import common_pb2, kv_pb2, kv_pb2_grpc
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import WorkerServiceStub

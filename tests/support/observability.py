@@ -3,7 +3,7 @@
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.tracing import TraceIds
+from baton.telemetry.tracing import TraceIds
 from scheduler_svc.server.errors import LENGTH
 from scheduler_svc.server.observability.snapshot import RequestSnapshot
 

@@ -4,7 +4,7 @@ import asyncio
 
 import grpc
 
-from baton.channels import SERVER_OPTIONS
+from baton.net.channels import SERVER_OPTIONS
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1 import scheduler_pb2_grpc
 from baton_cli.local.machine import reserve_port

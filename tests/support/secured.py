@@ -9,8 +9,8 @@ import trustme
 import yaml
 
 from baton.client import AsyncClient, BatonError, Tls
-from baton.config import ConfigFile
-from baton.keys import bearer
+from baton.config.parsing import ConfigFile
+from baton.net.keys import bearer
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running
 from scheduler_svc.server.settings import ServerSettings, Source

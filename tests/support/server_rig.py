@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 import aiohttp
 import grpc
 
-from baton.channels import CHANNEL_OPTIONS
+from baton.net.channels import CHANNEL_OPTIONS
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from scheduler_svc.core.settings import CoreSettings

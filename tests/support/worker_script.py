@@ -11,7 +11,7 @@ import grpc
 import xxhash
 
 import decode_worker
-from baton.channels import SERVER_OPTIONS
+from baton.net.channels import SERVER_OPTIONS
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from worker_runtime.fast_paths import listed, parse_fast_paths
 from worker_runtime.settings import WorkerSettings
 

@@ -9,8 +9,8 @@ import pytest
 
 import decode_worker.service
 import prefill_worker.service
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.settings import SettingError
 from baton.v1 import common_pb2
 from tests.support.cluster import Cluster, wait_until
 from tests.support.worker_script import ScriptedScheduler

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from worker_runtime.settings import WorkerSettings
 
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from baton.errors import StartupError
-from baton.security import is_loopback
+from baton.net.security import is_loopback
 from baton.v1 import kv_pb2
 from worker_runtime.backend import Extent, KvPool
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from baton.channels import CHANNEL_OPTIONS, open_channel
-from baton.tls import Certificates
+from baton.net.channels import CHANNEL_OPTIONS, open_channel
+from baton.net.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import SequenceError

@@ -7,8 +7,8 @@ from functools import partial
 
 import grpc
 
-from baton.channels import tls_advice
-from baton.tls import Certificates
+from baton.net.channels import tls_advice
+from baton.net.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Commit, SequenceError

@@ -4,9 +4,9 @@ import socket
 
 import grpc
 
-from baton.channels import SERVER_OPTIONS, add_port, join_address
 from baton.errors import StartupError
-from baton.tls import Certificates
+from baton.net.channels import SERVER_OPTIONS, add_port, join_address
+from baton.net.tls import Certificates
 from worker_runtime.transfer.service import KvService
 
 

@@ -5,7 +5,7 @@ import time
 
 from baton.adapter.attempts.reports import ReportBatcher
 from baton.adapter.http.sse import Json
-from baton.tracing import Attributes, Span, Tracing
+from baton.telemetry.tracing import Attributes, Span, Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 

@@ -13,8 +13,8 @@ import aiohttp
 from baton.adapter.http.errors import AuthError, ServerError, ServerTimeout, from_status
 from baton.adapter.http.sse import EventReader, Json, error_in
 from baton.adapter.settings import EngineSettings
-from baton.keys import bearer, read_key
-from baton.tls import Certificates, Tls
+from baton.net.keys import bearer, read_key
+from baton.net.tls import Certificates, Tls
 from baton.v1 import common_pb2
 
 MAX_REPLY_BYTES = 64 * 2**20

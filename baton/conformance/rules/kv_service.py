@@ -7,13 +7,13 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from baton.channels import open_channel, short_cause
 from baton.conformance.results import Violation
 from baton.conformance.rules.rule import STEPPED, able, rule
 from baton.conformance.scheduler import orders
 from baton.conformance.scheduler.harness import Harness
 from baton.conformance.scheduler.kv_source import whole_range
 from baton.conformance.state.attempt import SWAPPED_OUT, Attempt
+from baton.net.channels import open_channel, short_cause
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import grpc
 from google.protobuf.message import DecodeError
 
-from baton.channels import SERVER_OPTIONS, join_address
 from baton.conformance.scheduler.kv_source import KvSource
 from baton.errors import StartupError
+from baton.net.channels import SERVER_OPTIONS, join_address
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
 from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from baton.conformance.results import Violation
-from baton.protocol import PROTOCOL_VERSION, tokenizer_digest
+from baton.net.protocol import PROTOCOL_VERSION, tokenizer_digest
 from baton.text import Codec, TokenizerError
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb

@@ -10,7 +10,7 @@ from baton.client import AsyncClient, AsyncStream, RequestOptions
 from baton.client.request import Prompt
 from baton.gateway.http.errors import ApiError
 from baton.gateway.http.sse import dumps, event
-from baton.tracing import Span, Tracing
+from baton.telemetry.tracing import Span, Tracing
 
 _ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
 

@@ -10,7 +10,7 @@ from baton.client import AsyncClient, BatonError
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import ApiError, from_baton
 from baton.gateway.http.limits import RequestLimiter
-from baton.tracing import Tracing
+from baton.telemetry.tracing import Tracing
 
 log = logging.getLogger(__name__)
 

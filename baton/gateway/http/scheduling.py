@@ -8,7 +8,7 @@ from baton.client import RequestOptions
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import INT32_MAX, Json
-from baton.keys import parse_bearer
+from baton.net.keys import parse_bearer
 
 _NUMBER_HEADERS = {
     "priority": "X-Baton-Priority",

@@ -2,7 +2,7 @@
 
 from importlib.metadata import entry_points
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from scheduler_svc.core.policies.base import Outlook, Policy
 from scheduler_svc.core.policies.deadline import Deadline
 from scheduler_svc.core.policies.prefix import HeaviestBranch, LongestPrefix

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.keys import parse_bearer
+from baton.net.keys import parse_bearer
 from scheduler_svc.server import checks
 from scheduler_svc.server.auth.keyring import Keyring, Principal
 from scheduler_svc.server.errors import Context, refusal

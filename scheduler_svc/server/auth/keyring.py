@@ -7,8 +7,8 @@ import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from baton.keys import read_key
-from baton.settings import SettingError
+from baton.config.settings import SettingError
+from baton.net.keys import read_key
 from scheduler_svc.server.settings import ApiKey, ServerSettings
 
 _INDEX_KEY = secrets.token_bytes(32)

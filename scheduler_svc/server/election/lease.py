@@ -11,7 +11,7 @@ from typing import NamedTuple
 import yaml
 
 from baton.errors import StartupError
-from baton.proxy import must_bypass_proxy
+from baton.net.proxy import must_bypass_proxy
 from scheduler_svc.server.election.settings import LeaseSettings
 from scheduler_svc.server.errors import printable
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _NAMESPACE_AND_NAME = re.compile(rf"(?=.{{1,63}}/.{{1,253}}$){_LABEL}/{_LABEL}(\.{_LABEL})*")

@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from baton.config.settings import SettingError
 from baton.errors import StartupError
 from baton.net.http import serve_http
-from baton.settings import SettingError
+from baton.net.tls import Certificates
 from baton.telemetry.exporters import create_exporter
-from baton.tls import Certificates
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.auth.keyring import Keyring

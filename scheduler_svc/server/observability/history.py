@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from grpc import StatusCode
 
-from baton.tracing import TraceIds
+from baton.telemetry.tracing import TraceIds
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
 

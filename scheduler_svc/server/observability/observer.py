@@ -5,7 +5,7 @@ import logging
 from functools import partial
 from time import monotonic
 
-from baton.tracing import TraceIds, Tracing
+from baton.telemetry.tracing import TraceIds, Tracing
 from scheduler_svc.core.messages import Plan
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.observability import spans

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.tracing import TraceIds
+from baton.telemetry.tracing import TraceIds
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.reasons import Cause, Displaced, Other, Preempted, Record, Wait
 from scheduler_svc.core.states import WAITING, State

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from baton.tracing import Attributes, Span, TraceIds, Value
+from baton.telemetry.tracing import Attributes, Span, TraceIds, Value
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.reasons import Displaced, Preempted, Wait
 from scheduler_svc.server.errors import printable

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING
 
-from baton.tracing import TraceIds
+from baton.telemetry.tracing import TraceIds
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.reasons import Cause, Wait
 from scheduler_svc.core.request import Request

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Protocol
 
-from baton.tracing import TraceIds
+from baton.telemetry.tracing import TraceIds
 from scheduler_svc.core.messages import Plan
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.requests.request import ServerRequest

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from baton.protocol import MAX_REPETITION_PENALTY, SEED_BITS
+from baton.net.protocol import MAX_REPETITION_PENALTY, SEED_BITS
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
 from scheduler_svc.core.messages import ORDINARY, Feature

@@ -6,7 +6,7 @@ from dataclasses import fields
 from grpc import StatusCode
 
 from baton.costs import StepCosts
-from baton.protocol import PROTOCOL_VERSION, check_sampling_defaults, tokenizer_digest
+from baton.net.protocol import PROTOCOL_VERSION, check_sampling_defaults, tokenizer_digest
 from baton.text import Codec
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core.messages import Feature, Role, WorkerSpec

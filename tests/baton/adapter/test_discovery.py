@@ -7,8 +7,8 @@ from aiohttp import web
 from baton.adapter import EngineSettings
 from baton.adapter.discovery import discover
 from baton.adapter.http.client import ServerClient
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.settings import SettingError
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import load_bytes
 from tests.support.mock_servers import EOS

@@ -5,7 +5,7 @@ import pytest
 import typer
 
 from baton.cli import flags
-from baton.settings import SettingError, Settings, option
+from baton.config.settings import SettingError, Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
-from baton.channels import MAX_MESSAGE_BYTES
 from baton.client import AsyncClient, BatonError, Client, Passthrough, Piece, Reply, Usage
+from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.v1 import common_pb2
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.scripted_scheduler import ScriptedScheduler

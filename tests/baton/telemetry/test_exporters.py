@@ -156,8 +156,8 @@ def test_what_cannot_work_is_logged_without_its_secrets(monkeypatch, caplog, set
 def test_with_no_endpoint_the_exporters_need_not_be_installed():
     program = (
         "import sys; sys.modules['opentelemetry.exporter'] = sys.modules['requests'] = None\n"
-        "import baton.tracing, baton.worker, scheduler_svc.server.app\n"
-        "baton.tracing.Tracing('test').close(1)"
+        "import baton.telemetry.tracing, baton.worker, scheduler_svc.server.app\n"
+        "baton.telemetry.tracing.Tracing('test').close(1)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from baton.vllm.settings import PluginSettings, read_settings
 
 

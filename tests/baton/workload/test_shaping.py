@@ -1,6 +1,6 @@
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from baton.workload.rows import TraceRow
 from baton.workload.shaping import ShapingSettings, shape
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from baton_cli.views.moments import unix_s
 
 NOW = datetime(2026, 3, 2, 14, 30)

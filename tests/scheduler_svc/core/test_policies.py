@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 from scheduler_svc.core.policies import BUILT_IN, Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings

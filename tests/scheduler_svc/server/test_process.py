@@ -10,8 +10,8 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.settings import SettingError
 from scheduler_svc.core.request import Request
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.settings import ModelEntry, ServerSettings

@@ -8,8 +8,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from baton.channels import SERVER_OPTIONS
-from baton.tls import Certificates
+from baton.net.channels import SERVER_OPTIONS
+from baton.net.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server

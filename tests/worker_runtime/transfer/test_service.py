@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from baton.channels import open_channel
+from baton.net.channels import open_channel
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import Sequence

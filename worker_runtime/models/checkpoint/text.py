@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from baton.protocol import check_sampling_defaults
+from baton.net.protocol import check_sampling_defaults
 from baton.v1 import worker_pb2
 from baton.v1.common_pb2 import SamplingDefaults
 from worker_runtime.backend import LoadError

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 
-from baton.keys import parse_bearer
+from baton.net.keys import parse_bearer
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.observability.metrics.catalog import Kind, Labels, Metric, Readings

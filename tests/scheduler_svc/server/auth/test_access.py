@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from baton.client import AsyncClient, BatonError
-from baton.keys import bearer
+from baton.net.keys import bearer
 from baton.v1 import insight_pb2
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.insight_pb2_grpc import InsightServiceStub

@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 import yaml
 
+from baton.config.settings import SettingError, Settings
 from baton.encoding import decode
-from baton.settings import SettingError, Settings
 
 S = TypeVar("S", bound=Settings)
 

@@ -6,9 +6,9 @@ import re
 
 import grpc
 
-from baton.proxy import grpc_proxy_options
-from baton.settings import SettingError
-from baton.tls import Certificates
+from baton.config.settings import SettingError
+from baton.net.proxy import grpc_proxy_options
+from baton.net.tls import Certificates
 
 # Room for a prompt of millions of tokens, or a large tokenizer.
 MAX_MESSAGE_BYTES = 64 * 2**20

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import grpc
 
-from baton.settings import SettingError
+from baton.config.settings import SettingError
 
 log = logging.getLogger(__name__)
 

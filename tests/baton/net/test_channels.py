@@ -7,9 +7,9 @@ import struct
 
 import pytest
 
-from baton.channels import check_address
 from baton.client import AsyncClient, Tls
-from baton.settings import SettingError
+from baton.config.settings import SettingError
+from baton.net.channels import check_address
 from baton_cli.local.machine import reserve_port
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from baton.settings import Option, SettingError
+from baton.config.settings import Option, SettingError
 
 log = logging.getLogger(__name__)
 

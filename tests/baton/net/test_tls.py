@@ -10,8 +10,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from baton.client import BatonError, Client, Tls
-from baton.settings import SettingError
-from baton.tls import Certificates
+from baton.config.settings import SettingError
+from baton.net.tls import Certificates
 from tests.support.secured import Authority, configured, outcome, point, tls_flags
 
 

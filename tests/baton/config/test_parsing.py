@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.config import ConfigFile
-from baton.settings import SettingError, Settings, option
+from baton.config.parsing import ConfigFile
+from baton.config.settings import SettingError, Settings, option
 
 
 @dataclass(frozen=True, kw_only=True)

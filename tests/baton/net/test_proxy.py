@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from baton import proxy as rules
 from baton.client import Client
-from baton.tracing import Span, Tracing
+from baton.net import proxy as rules
+from baton.telemetry.tracing import Span, Tracing
 from scheduler_svc.server import LeaseSettings
 from scheduler_svc.server.election.lease import open_lease
 from tests.support import mock_servers as mock

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from baton.tracing import Span, Tracing
+from baton.telemetry.tracing import Span, Tracing
 from tests.support.collector import Collector
 
 

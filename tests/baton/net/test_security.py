@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from baton.config import ConfigFile
+from baton.config.parsing import ConfigFile
+from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.keys import read_key
-from baton.security import is_loopback
-from baton.settings import SettingError
+from baton.net.keys import read_key
+from baton.net.security import is_loopback
 from baton_cli.connection import ConnectionSettings
 from baton_cli.local import machine
 from scheduler_svc.server import app
@@ -21,7 +21,7 @@ from worker_runtime import serving
 from worker_runtime.memory import Resident
 from worker_runtime.settings import WorkerSettings
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PACKAGES = "baton baton_cli decode_worker prefill_worker scheduler_svc worker_runtime"
 SECRET = "sk-5e1f7c"
 MUTUAL = ("--tls-require-client-cert", "--tls-ca=a", "--tls-cert=b", "--tls-key=c")

@@ -5,10 +5,10 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from baton.config.settings import SettingError, Settings, option
 from baton.errors import StartupError
-from baton.keys import read_key, secret_option
-from baton.settings import SettingError, Settings, option
-from baton.tls import Tls
+from baton.net.keys import read_key, secret_option
+from baton.net.tls import Tls
 
 
 @dataclass(frozen=True, kw_only=True)

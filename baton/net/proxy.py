@@ -4,7 +4,7 @@ import functools
 import re
 from urllib.request import getproxies_environment
 
-from baton.security import is_loopback
+from baton.net.security import is_loopback
 
 # An optional scheme of gRPC's or of a URL, optional credentials, and then the first host.
 _HOST = re.compile(

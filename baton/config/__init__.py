@@ -1,0 +1,1 @@
+"""Declares settings, and reads them from text and from YAML."""
