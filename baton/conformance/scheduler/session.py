@@ -49,9 +49,8 @@ class Session:
         self.transcript = Transcript()
         self.leaving = False
         self.arrivals: list[ReportArrival] = []  # of the rule that is being checked
-        self.long_steps: list[
-            ReportArrival
-        ] = []  # of all rules: steps that outlast several heartbeats
+        # Of all rules: the steps that outlast several heartbeats.
+        self.long_steps: list[ReportArrival] = []
         self.ids = itertools.count(time.time_ns() // 10**6 * 10**6 + 1)
         self._last_report_s = 0.0
 
