@@ -7,7 +7,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALLED := .venv/.installed
 
-.PHONY: setup tools run test test-slow test-integration test-faults compat lint stubs docs lock
+.PHONY: setup tools run test test-slow test-integration test-faults compat lint stubs docs lock gpu-wheels
 
 setup: $(INSTALLED)
 
@@ -61,6 +61,15 @@ stubs: setup
 
 docs: setup
 	$(BIN)/python scripts/generate_settings_reference.py
+
+# For `python benchmarks/gpu.py --wheels build/gpu-wheels`, on a GPU's machine that has no network.
+GPU_PYTHON ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(addprefix --platform ,$(GPU_PLATFORMS)) --constraint $(LOCK) \
+		--requirement benchmarks/gpu/packages/carried.txt --dest build/gpu-wheels
 
 # Keeps the versions that still fit. `make lock ARGS=--upgrade` moves all but torch.
 lock:

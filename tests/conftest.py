@@ -22,6 +22,35 @@ def pytest_configure():
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+@functools.cache
+def _source(path):
+    return path.read_text()
+
+
+def _follows_the_device(path):
+    """The kernels' tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
+    return "\nfrom tests.support.kernels import" in _source(path)
+
+
+def _has_gpu_tests(path):
+    if path.is_dir():
+        return any(map(_has_gpu_tests, path.rglob("test_*.py")))
+    return path.suffix == ".py" and (_follows_the_device(path) or "mark.gpu" in _source(path))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other tests, since a GPU's machine may lack the packages they need."""
+    wanted = config.getoption("markexpr")
+    only_gpu = "gpu" in wanted.split(" and ") and " or " not in wanted
+    return (only_gpu and not _has_gpu_tests(collection_path)) or None
+
+
+def pytest_itemcollected(item):
+    if _follows_the_device(item.path) and not item.get_closest_marker("gpu"):
+        item.add_marker(pytest.mark.gpu(or_interpreter=True))
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu():
+    gpu = item.get_closest_marker("gpu")
+    if gpu and not gpu.kwargs.get("or_interpreter") and not _has_gpu():
         pytest.skip("needs a CUDA device")

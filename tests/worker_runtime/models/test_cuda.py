@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 
 from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables
 from tests.support.checkpoints import (
@@ -54,6 +55,8 @@ def test_bfloat16_with_tuned_kernels_is_as_near_float32_as_transformers_is(model
 
     if model == "random":
         model = write_checkpoint(tmp_path, "qwen3", **WIDE)
+    elif not try_to_load_from_cache(model, "model.safetensors"):
+        pytest.skip(f"{model} is not in the cache, and the GPU tests download nothing")
     backend = load(model, device="cuda", kv_tokens=8192, max_sequences=8)
     # A plain chunk, one with a far context, one that fits a graph, and then decodes.
     ends = list(itertools.accumulate([2048, 1900, 100, *[1] * 16]))
