@@ -22,7 +22,7 @@ import uvloop
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Sequence
-from baton.worker.thread import ModelThread
+from baton.worker.loop.thread import ModelThread
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy.pool import ToyPool
 from worker_runtime.transfer.nixl import NixlTransport

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from baton.config.settings import SettingError
-from baton.worker.stopping import Stopper
+from baton.worker.shutdown import Shutdown
 from worker_runtime import serving
 from worker_runtime.loading import Load, Timed, load_pair
 from worker_runtime.pair_settings import PairSettings
@@ -26,10 +26,10 @@ async def serve(decode: Service, prefill: Service, pair: PairSettings) -> None:
         for role, service in zip(_ROLES, (decode, prefill), strict=True)
     }
     turns = Turns(partial(load_pair, {r: each.settings for r, each in services.items()}, pair))
-    stopper = Stopper(decode.settings.drain_timeout_s)
-    with stopper.handling_signals():
+    shutdown = Shutdown(decode.settings.drain_timeout_s)
+    with shutdown.handling_signals():
         workers = [
-            asyncio.create_task(serving.run(service, partial(turns.load, role), stopper))
+            asyncio.create_task(serving.run(service, partial(turns.load, role), shutdown))
             for role, service in services.items()
         ]
         try:

@@ -10,9 +10,9 @@ from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.net.keys import rotating_key
 from baton.net.tls import Certificates
 from baton.v1 import common_pb2
-from baton.worker.link import Target
+from baton.worker.connection import SchedulerEndpoint
 from baton.worker.serving import run_worker
-from baton.worker.stopping import Stopper
+from baton.worker.shutdown import Shutdown
 from worker_runtime.backend import KvPool, LoadError
 from worker_runtime.engine import PagedEngine
 from worker_runtime.loading import Load, load_backend
@@ -32,12 +32,12 @@ class Service(NamedTuple):
 
 
 async def serve(service: Service) -> None:
-    stopper = Stopper(service.settings.drain_timeout_s)
-    with stopper.handling_signals():
-        await run(service, partial(load_backend, service.settings), stopper)
+    shutdown = Shutdown(service.settings.drain_timeout_s)
+    with shutdown.handling_signals():
+        await run(service, partial(load_backend, service.settings), shutdown)
 
 
-async def run(service: Service, load: Load, stopper: Stopper) -> None:
+async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
     """One worker's life. It calls `load` on the thread that will run its steps."""
     settings = service.settings
     settings.check_exposure(settings.kv_host, "--kv-host")
@@ -54,9 +54,9 @@ async def run(service: Service, load: Load, stopper: Stopper) -> None:
         settings.tls_require_client_cert,
     )
     try:
-        target = Target.of(settings.scheduler, tls, key)
+        target = SchedulerEndpoint.of(settings.scheduler, tls, key)
         await run_worker(
-            lambda: _engine(service, load, server), target, settings.name, service.role, stopper
+            lambda: _engine(service, load, server), target, settings.name, service.role, shutdown
         )
     finally:
         await server.stop()

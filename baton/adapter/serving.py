@@ -18,9 +18,9 @@ from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage, tune
 from baton.net.keys import rotating_key
 from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
+from baton.worker.connection import Connection, SchedulerEndpoint
 from baton.worker.identity import identity
-from baton.worker.link import Link, Target
-from baton.worker.stopping import Stopper
+from baton.worker.shutdown import Shutdown
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,15 @@ _LAST_WAIT_S = 1.0  # for the collector
 
 async def serve(settings: EngineSettings, load: VocabularyLoader) -> None:
     """Returns once drained, or on a signal. Raises StartupError and SettingError."""
-    stopper = Stopper(settings.drain_timeout_s)
-    with stopper.handling_signals():
-        await stopper.until_first(run_adapter(settings, load, stopper))
+    shutdown = Shutdown(settings.drain_timeout_s)
+    with shutdown.handling_signals():
+        await shutdown.until_first(run_adapter(settings, load, shutdown))
 
 
-async def run_adapter(settings: EngineSettings, load: VocabularyLoader, stopper: Stopper) -> None:
+async def run_adapter(settings: EngineSettings, load: VocabularyLoader, shutdown: Shutdown) -> None:
     """`serve` without the signals."""
     key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
-    target = Target.of(settings.scheduler, settings.tls_files(), key)
+    target = SchedulerEndpoint.of(settings.scheduler, settings.tls_files(), key)
     async with contextlib.AsyncExitStack() as stack:
         server = ServerClient(settings)
         stack.push_async_callback(server.close)
@@ -46,7 +46,7 @@ async def run_adapter(settings: EngineSettings, load: VocabularyLoader, stopper:
         stack.callback(tracing.close, _LAST_WAIT_S)
         registration = await _wait_for(server, settings, load, has_joined=False)
         tune_interpreter()
-        while await _Attachment(registration, settings, target, tracing).run(stopper):
+        while await _Attachment(registration, settings, target, tracing).run(shutdown):
             await asyncio.sleep(RETRY_S)
             registration = await _wait_for(server, settings, load, has_joined=True)
 
@@ -69,7 +69,7 @@ async def _wait_for(
         await asyncio.sleep(RETRY_S)
 
 
-class _Link(Link):
+class _Connection(Connection):
     stopping = False  # the process is, so it will not come back
 
     def leave(self) -> bool:
@@ -81,7 +81,11 @@ class _Attachment:
     """From joining the scheduler to leaving it."""
 
     def __init__(
-        self, registration: Registration, settings: EngineSettings, target: Target, tracing: Tracing
+        self,
+        registration: Registration,
+        settings: EngineSettings,
+        target: SchedulerEndpoint,
+        tracing: Tracing,
     ) -> None:
         self._health = HealthMonitor(registration.dialect, self._detach)
         role = getattr(common_pb2, f"ROLE_{settings.role.upper()}")
@@ -89,13 +93,13 @@ class _Attachment:
         self._worker = Worker(
             registration, hello, AttemptRunner(registration, settings, self._health), tracing
         )
-        self._link = _Link(target, self._worker)
+        self._connection = _Connection(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False
 
-    async def run(self, stopper: Stopper) -> bool:
+    async def run(self, shutdown: Shutdown) -> bool:
         """Returns whether to come back once the server has."""
-        stopper.links.append(self._link)
+        shutdown.connections.append(self._connection)
         watch = asyncio.create_task(self._health.watch())
         collecting = asyncio.create_task(
             collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
@@ -103,14 +107,14 @@ class _Attachment:
         try:
             with contextlib.suppress(TimeoutError):
                 async with self._deadline:
-                    await self._link.run()
+                    await self._connection.run()
         finally:
             watch.cancel()
             collecting.cancel()
             self._health.close()
             self._worker.close("")
-            stopper.links.remove(self._link)
-        return self._down and not self._link.stopping
+            shutdown.connections.remove(self._connection)
+        return self._down and not self._connection.stopping
 
     def _detach(self, cause: str) -> None:
         """Ends the stream as a dying worker would, since one of the requests may be the cause."""

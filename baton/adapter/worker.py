@@ -9,7 +9,7 @@ from baton.adapter.attempts.runner import AttemptRunner
 from baton.adapter.discovery import Registration
 from baton.telemetry.tracing import Tracing
 from baton.v1 import worker_pb2 as pb
-from baton.worker.link import Send
+from baton.worker.connection import Send
 
 log = logging.getLogger(__name__)
 

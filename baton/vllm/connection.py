@@ -14,7 +14,7 @@ from baton.errors import StartupError
 from baton.net.channels import open_channel
 from baton.v1 import worker_pb2 as pb
 from baton.vllm.settings import PluginSettings, in_variables
-from baton.worker.link import Link, Send
+from baton.worker.connection import Connection, Send
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class SchedulerConnection:
         self._hello = hello
         self._target = settings.target()
         self._silence_timeout_s = settings.silence_timeout_s
-        self._link = Link(self._target, self)
+        self._link = Connection(self._target, self)
         self._latest_epoch = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
@@ -99,7 +99,7 @@ class SchedulerConnection:
 
     async def _attach(self) -> bool:
         """Returns True once drained, and False if the scheduler went silent."""
-        self._link = Link(self._target, self)
+        self._link = Connection(self._target, self)
         self._silent = silent = self._loop.create_future()
         attached = asyncio.create_task(self._link.run())
         try:

@@ -13,7 +13,7 @@ from baton.net.channels import check_address
 from baton.net.keys import rotating_key, secret_option
 from baton.net.security import TlsSettings
 from baton.vllm.xargs import MAX_NAME_CHARS, is_name
-from baton.worker.link import Target
+from baton.worker.connection import SchedulerEndpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +46,9 @@ class PluginSettings(TlsSettings):
                 )
         self.target()
 
-    def target(self) -> Target:
+    def target(self) -> SchedulerEndpoint:
         key = rotating_key(self.worker_key, self.worker_key_file, "--worker-key")
-        return Target.of(self.scheduler, self.tls_files(), key)
+        return SchedulerEndpoint.of(self.scheduler, self.tls_files(), key)
 
 
 def read_settings(environment: Mapping[str, str], additional_config: object) -> PluginSettings:

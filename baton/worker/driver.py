@@ -6,13 +6,13 @@ from functools import partial
 from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
+from baton.worker.connection import Send
 from baton.worker.engine import Engine
-from baton.worker.epoch import Epoch
 from baton.worker.identity import identity
-from baton.worker.link import Send
-from baton.worker.pipeline import Pipeline
-from baton.worker.spans import AttemptSpans
-from baton.worker.thread import ModelThread
+from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.spans import AttemptSpans
+from baton.worker.loop.step_loop import StepLoop
+from baton.worker.loop.thread import ModelThread
 
 
 class Driver:
@@ -51,7 +51,7 @@ class Driver:
         hello.CopyFrom(self._engine.describe())
         hello.MergeFrom(self._identity)
         self._epoch = Epoch(self._engine, hello.model, self._spans, self._thread, self._loop)
-        self._thread.keep_stepping(Pipeline(self._epoch, hello.step_costs, self._thread, send).turn)
+        self._thread.keep_stepping(StepLoop(self._epoch, hello.step_costs, self._thread, send).tick)
         return hello
 
     def _apply(self, orders: pb.Orders) -> None:

@@ -8,11 +8,11 @@ from baton.interpreter import collect_only_garbage, tune_interpreter
 from baton.net.tls import Tls
 from baton.telemetry.tracing import Tracing
 from baton.v1 import common_pb2
+from baton.worker.connection import Connection, Key, SchedulerEndpoint
 from baton.worker.driver import Driver
 from baton.worker.engine import Engine
-from baton.worker.link import Key, Link, Target
-from baton.worker.stopping import Stopper
-from baton.worker.thread import ModelThread
+from baton.worker.loop.thread import ModelThread
+from baton.worker.shutdown import Shutdown
 
 # How long a worker that is ending waits for the step in progress, and again for its collector.
 _LAST_WAIT_S = 1.0
@@ -35,17 +35,17 @@ async def serve(
     SIGTERM. It raises StartupError if the scheduler refuses the worker or the device breaks.
     A `key` that is a function is called for each attempt to attach, so that it can be rotated.
     """
-    target, stopper = Target.of(scheduler, tls, key), Stopper(drain_timeout_s)
-    with stopper.handling_signals():
-        await run_worker(load, target, name, role, stopper)
+    target, shutdown = SchedulerEndpoint.of(scheduler, tls, key), Shutdown(drain_timeout_s)
+    with shutdown.handling_signals():
+        await run_worker(load, target, name, role, shutdown)
 
 
 async def run_worker(
     load: Callable[[], Engine],
-    target: Target,
+    target: SchedulerEndpoint,
     name: str | None,
     role: "common_pb2.Role.ValueType",
-    stopper: Stopper,
+    shutdown: Shutdown,
 ) -> None:
     """`serve` without the signals, so that one process can run several workers."""
     thread = ModelThread()
@@ -57,17 +57,17 @@ async def run_worker(
         engine = await thread.call(load)
         await engine.start()
         driver = Driver(engine, thread, name, role, tracing)
-        link = Link(target, driver)
-        stopper.links.append(link)
+        connection = Connection(target, driver)
+        shutdown.connections.append(connection)
         tune_interpreter()
         collecting = asyncio.create_task(collect_only_garbage(driver.count_tokens, _BLOCKS_A_TOKEN))
         try:
-            await link.run()
+            await connection.run()
         finally:
             collecting.cancel()
 
     try:
-        await stopper.until_first(load_and_attach(), thread.join())
+        await shutdown.until_first(load_and_attach(), thread.join())
     finally:
         await _shut_down(engine, thread)
         tracing.close(_LAST_WAIT_S)

@@ -8,7 +8,7 @@ from baton.adapter import EngineSettings, Vocabulary
 from baton.adapter.serving import run_adapter
 from baton.client import AsyncClient, Passthrough
 from baton.v1 import worker_pb2
-from baton.worker.stopping import Stopper
+from baton.worker.shutdown import Shutdown
 from tests.support.mock_servers import EOS, MODEL
 from tests.support.server_rig import serving, until
 
@@ -33,7 +33,7 @@ class Engines:
     def __init__(self, rig, client, stack):
         self.rig, self.client, self._stack = rig, client, stack
         self.tasks = {}
-        self.stopper = Stopper(30)
+        self.shutdown = Shutdown(30)
 
     async def start(self, server):
         return await self._stack.enter_async_context(server)
@@ -42,7 +42,7 @@ class Engines:
         address = f"127.0.0.1:{self.rig.port}"
         flags = {"health_timeout_s": 60} | flags
         settings = EngineSettings(url=url, scheduler=address, name=name, **flags)
-        self.tasks[name] = asyncio.create_task(run_adapter(settings, load, self.stopper))
+        self.tasks[name] = asyncio.create_task(run_adapter(settings, load, self.shutdown))
         return self.tasks[name]
 
     async def add(self, server, name="engine", **flags):

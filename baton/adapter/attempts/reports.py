@@ -5,7 +5,7 @@ import time
 
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from baton.worker.link import Send
+from baton.worker.connection import Send
 
 # One step of the server arrives on many sockets. After a quiet spell a report goes out at once.
 REPORT_INTERVAL_S = 0.005

@@ -5,7 +5,7 @@ import pytest
 from baton.adapter import EngineSettings
 from baton.adapter.serving import run_adapter
 from baton.conformance import ConformanceSettings, Outcome, check
-from baton.worker.stopping import Stopper
+from baton.worker.shutdown import Shutdown
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import load_bytes
 
@@ -19,12 +19,12 @@ class InProcess:
         return int(self._task.exception() is not None) if self._task.done() else None
 
     async def start(self, scheduler):
-        self._stopper = Stopper(30)
+        self._shutdown = Shutdown(30)
         settings = EngineSettings(scheduler=scheduler, health_timeout_s=60, **self._flags)
-        self._task = asyncio.create_task(run_adapter(settings, load_bytes, self._stopper))
+        self._task = asyncio.create_task(run_adapter(settings, load_bytes, self._shutdown))
 
     def terminate(self):
-        self._stopper.links[0].leave()
+        self._shutdown.connections[0].leave()
 
     async def stop(self):
         self._task.cancel()

@@ -9,7 +9,7 @@ from baton.worker.engine import Engine, SequenceError
 log = logging.getLogger(__name__)
 
 
-def explain(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """The cause to report. An unknown exception's text is left out: it could quote a prompt."""
     if isinstance(error, SequenceError):
         return str(error)

@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from baton.worker.engine import Commit
-from baton.worker.faults import explain
-from baton.worker.thread import ModelThread
+from baton.worker.loop.errors import describe_error
+from baton.worker.loop.thread import ModelThread
 
 Job = Callable[[], object]
 Copy = Callable[[Commit], Awaitable[int | None]]
 
 
-class Gate:
+class WriteBarrier:
     """Holds writes back while a step under way may still write memory that has been freed.
 
     That is so after a sequence has sampled a stop token, if the next step was launched with it.
@@ -44,7 +44,7 @@ class Gate:
             self._held.append(job)
 
 
-class Copying:
+class KvCopy:
     """`cancel` and every write run on one thread, so nothing is written after `cancel` returns.
 
     That is why a released sequence's memory is free at once, however late its bytes come.
@@ -55,7 +55,7 @@ class Copying:
         copy: Copy,
         loop: asyncio.AbstractEventLoop,
         post: Callable[[Job], None],
-        on_end: Callable[["Copying", str | None], None],
+        on_end: Callable[["KvCopy", str | None], None],
     ) -> None:
         """Starts it. `on_end` gets the error, if any, once, unless `cancel` comes first."""
         self.started_s = time.monotonic()
@@ -74,7 +74,7 @@ class Copying:
             self.copied_tokens = await copy(self._commit) or 0
         except Exception as error:
             if self._live:  # or it only found its sequence gone, before the cancel reached it
-                self._post(partial(self._end, explain(error)))
+                self._post(partial(self._end, describe_error(error)))
         else:
             self._post(partial(self._end, None))
 
@@ -89,7 +89,7 @@ class Copying:
             if self._live:
                 write()
         except Exception as error:
-            self._end(explain(error))
+            self._end(describe_error(error))
         done.set_result(None)
 
     def _end(self, error: str | None) -> None:

@@ -43,7 +43,7 @@ Send = Callable[[pb.Report], None]
 Key = str | Callable[[], str | None] | None
 
 
-class Target(NamedTuple):
+class SchedulerEndpoint(NamedTuple):
     """A scheduler, and what to present to it."""
 
     address: str
@@ -51,15 +51,15 @@ class Target(NamedTuple):
     key: Callable[[], str | None]
 
     @classmethod
-    def of(cls, address: str, tls: Tls | None, key: Key) -> "Target":
+    def of(cls, address: str, tls: Tls | None, key: Key) -> "SchedulerEndpoint":
         if isinstance(key, str):
             check_key(key, "key")
         certificates = Certificates(tls) if tls else None
         return cls(address, certificates, key if callable(key) else lambda: key)
 
 
-class Attachable(Protocol):
-    """What a link connects to the scheduler. Its methods are called on the network loop."""
+class OrderHandler(Protocol):
+    """What takes a connection's orders. Its methods are called on the network loop."""
 
     @property
     def tokenizer(self) -> pb.Tokenizer | None: ...
@@ -70,8 +70,8 @@ class Attachable(Protocol):
     def deliver(self, orders: pb.Orders) -> None: ...
 
 
-class Link:
-    def __init__(self, target: Target, driver: Attachable) -> None:
+class Connection:
+    def __init__(self, target: SchedulerEndpoint, driver: OrderHandler) -> None:
         self._target = target
         self._driver = driver
         self._stream: _Stream | None = None
@@ -124,7 +124,7 @@ class Link:
 class _Stream:
     """One call of Attach. It has its own outbox, so no report can stray into another epoch."""
 
-    def __init__(self, target: Target, driver: Attachable, has_joined: bool) -> None:
+    def __init__(self, target: SchedulerEndpoint, driver: OrderHandler, has_joined: bool) -> None:
         self.welcomed = False
         self.unavailable = False
         # No limit is needed: steps stop when their grants and batches run out.
@@ -160,7 +160,7 @@ class _Stream:
                     self._handle(response, hello)
             except grpc.aio.AioRpcError as error:
                 real = await real_error(call, error)
-                return self._judge(real.code(), real.details() or "")
+                return self._cause_of(real.code(), real.details() or "")
             finally:
                 writer.cancel()
         return "it closed the stream"
@@ -196,7 +196,7 @@ class _Stream:
         except TimeoutError:
             return pb.AttachRequest(report=pb.Report())
 
-    def _judge(self, code: grpc.StatusCode, details: str) -> str:
+    def _cause_of(self, code: grpc.StatusCode, details: str) -> str:
         details = "".join(c if c.isprintable() else " " for c in details)
         cause = f"{code.name}: {details[:500]}"
         if code == grpc.StatusCode.ALREADY_EXISTS:

@@ -7,7 +7,7 @@ from collections import deque
 
 from baton.costs import StepCosts
 from baton.v1 import worker_pb2 as pb
-from baton.worker.step import Step
+from baton.worker.loop.step import Step
 
 _MARGIN_S = 0.002  # for a timer that fires late
 _MARGIN_SHARE = 1 / 3  # of a short step
@@ -15,7 +15,7 @@ _REMEMBERED_STEPS = 8
 _SMOOTHING = 0.2
 
 
-class Forecast:
+class LaunchTimer:
     """Steps with and without chunks are learned apart, and both lists are indexed by that."""
 
     def __init__(self, stated: pb.StepCosts) -> None:

@@ -2,8 +2,8 @@
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Output, SequenceError, Work
-from baton.worker.epoch import Epoch
-from baton.worker.faults import explain, require_device
+from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.errors import describe_error, require_device
 
 
 def checked(result: list[int] | Output, owed_tokens: int) -> Output:
@@ -15,14 +15,14 @@ def checked(result: list[int] | Output, owed_tokens: int) -> Output:
     return output
 
 
-def compute(epoch: Epoch, work: list[Work]) -> tuple[list[Work], Output, bool]:
+def run_bisecting(epoch: Epoch, work: list[Work]) -> tuple[list[Work], Output, bool]:
     """The work that got done, what it gave, and whether that took only one try."""
     if not work:
         return [], Output([]), True
     try:
         output = checked(epoch.engine.step(work), sum([item.samples for item in work]))
     except Exception as error:
-        cause = explain(error) if len(work) == 1 else None
+        cause = describe_error(error) if len(work) == 1 else None
     else:
         return work, output, True
     # Out here the traceback is gone, and with it the device memory that the failed step held.
@@ -30,7 +30,7 @@ def compute(epoch: Epoch, work: list[Work]) -> tuple[list[Work], Output, bool]:
     if cause is not None:
         epoch.end(work[0].sequence, pb.UPDATE_KIND_FAILED, cause)
         return [], Output([]), False
-    head, first, _ = compute(epoch, work[: len(work) // 2])
-    tail, second, _ = compute(epoch, work[len(work) // 2 :])
+    head, first, _ = run_bisecting(epoch, work[: len(work) // 2])
+    tail, second, _ = run_bisecting(epoch, work[len(work) // 2 :])
     output = Output(first.token_ids + second.token_ids, first.logprobs + second.logprobs)
     return head + tail, output, False

@@ -7,29 +7,29 @@ from dataclasses import replace
 from functools import partial
 
 from baton.v1 import worker_pb2 as pb
+from baton.worker.connection import Send
 from baton.worker.engine import Output, Work
-from baton.worker.epoch import Epoch
-from baton.worker.faults import require_device
-from baton.worker.forecast import Forecast
-from baton.worker.halving import checked, compute
-from baton.worker.link import Send
-from baton.worker.planning import plan_step
-from baton.worker.reporting import report_step
-from baton.worker.step import Step
-from baton.worker.thread import ModelThread
+from baton.worker.loop.bisection import checked, run_bisecting
+from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.errors import require_device
+from baton.worker.loop.launch_timer import LaunchTimer
+from baton.worker.loop.planning import plan_step
+from baton.worker.loop.reporting import report_step
+from baton.worker.loop.step import Step
+from baton.worker.loop.thread import ModelThread
 
 
-class Pipeline:
-    """Only the thread's helper waits for the device, so orders are obeyed while a step runs."""
+class StepLoop:
+    """Another thread waits for the device, so orders are applied while a step runs."""
 
     def __init__(self, epoch: Epoch, costs: pb.StepCosts, thread: ModelThread, send: Send) -> None:
         self._epoch = epoch
         self._steps = epoch.steps
-        self._forecast = Forecast(costs)
+        self._launch_timer = LaunchTimer(costs)
         self._thread = thread
         self._send = send
 
-    def turn(self) -> float | None:
+    def tick(self) -> float | None:
         """Does all that is due, and returns the seconds until more is. None: until a job comes."""
         epoch = self._epoch
         if updates := epoch.take_updates():
@@ -49,7 +49,7 @@ class Pipeline:
         if step is None:
             return None
         self._steps.append(step)
-        done, output, at_once = compute(self._epoch, step.work)
+        done, output, at_once = run_bisecting(self._epoch, step.work)
         step.started_s = started_s
         step.end(output if at_once else None)
         self._report(step, done, output)
@@ -59,7 +59,7 @@ class Pipeline:
         running = self._steps[0] if self._steps else None
         now_s = time.monotonic()
         if running:
-            wait_s = self._forecast.wait_s(running, self._epoch.next_batch() is not None, now_s)
+            wait_s = self._launch_timer.wait_s(running, self._epoch.next_batch() is not None, now_s)
             if wait_s != 0:
                 return wait_s
         step = plan_step(self._epoch, running)
@@ -72,8 +72,8 @@ class Pipeline:
         except Exception:
             step.end(None)
         else:
-            self._thread.help(partial(self._await, step, wait))
-            self._forecast.note_launch(step, time.monotonic() - now_s)
+            self._thread.wait_for(partial(self._await, step, wait))
+            self._launch_timer.note_launch(step, time.monotonic() - now_s)
         return 0.0
 
     @staticmethod
@@ -88,7 +88,7 @@ class Pipeline:
         if step.output is None:
             self._run_again(step)
             return
-        self._forecast.note_end(step)
+        self._launch_timer.note_end(step)
         if len(self._steps) > 1:
             self._steps[1].started_s = max(self._steps[1].started_s, step.ended_s)
         self._report(step, step.work, step.output)
@@ -98,7 +98,7 @@ class Pipeline:
             self._steps.pop()  # it built on what failed, and is planned anew
         require_device(self._epoch.engine)
         work = [replace(item, fed_from=None) for item in step.work if item.sequence.live]
-        done, output, _ = compute(self._epoch, work)
+        done, output, _ = run_bisecting(self._epoch, work)
         step.ended_s = time.monotonic()
         self._report(step, done, output)
 

@@ -5,13 +5,13 @@ from itertools import compress
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Output, Work, shape_of
-from baton.worker.epoch import Epoch
-from baton.worker.step import Step
+from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.step import Step
 
 
 def report_step(epoch: Epoch, step: Step, done: list[Work], output: Output) -> pb.Report:
     """`step` is the oldest under way. `done` is its work, less any that failed."""
-    epoch.gate.open()
+    epoch.barrier.open()
     if [item for item in done if not item.sequence.live]:
         done, output = _without_ended(done, output)
     report = pb.Report(token_ids=output.token_ids, logprobs=output.logprobs)
@@ -34,7 +34,7 @@ def report_step(epoch: Epoch, step: Step, done: list[Work], output: Output) -> p
     for sequence, token_id in zip(sampled, output.token_ids, strict=True):
         if sequence.append(token_id):
             epoch.end(sequence, pb.UPDATE_KIND_FINISHED)
-    epoch.obey_deferred()
+    epoch.apply_deferred()
     report.updates.extend(epoch.take_updates())
     return report
 

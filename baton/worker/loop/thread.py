@@ -16,27 +16,27 @@ class ModelThread:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._errands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._turn: Callable[[], float | None] = lambda: None
+        self._waits: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._tick: Callable[[], float | None] = lambda: None
         self._stopping = False
         self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         # Daemons, so that neither a download nor a stuck step keeps the process from exiting.
-        self._helper = threading.Thread(target=self._help, name="model-helper", daemon=True)
-        self._helper.start()
+        self._waiter = threading.Thread(target=self._run_waits, name="model-waiter", daemon=True)
+        self._waiter.start()
         threading.Thread(target=self._run, name="model", daemon=True).start()
 
-    def keep_stepping(self, turn: Callable[[], float | None]) -> None:
-        """`turn` is called after jobs, or after the seconds that it last returned, if any."""
-        self._turn = turn
+    def keep_stepping(self, tick: Callable[[], float | None]) -> None:
+        """`tick` is called after jobs, or after the seconds that it last returned, if any."""
+        self._tick = tick
 
     def post(self, job: Callable[[], object]) -> None:
         """Jobs run in the order posted. One that raises ends the thread."""
         self._jobs.put(job)
 
-    def help(self, errand: Callable[[], object]) -> None:
-        """Has a second thread run something that blocks, and takes a turn once it has."""
-        self._errands.put(errand)
+    def wait_for(self, wait: Callable[[], object]) -> None:
+        """Has a second thread run something that blocks, and ticks once it has."""
+        self._waits.put(wait)
 
     def call(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """Like `post`, but the job's result or exception goes to the caller."""
@@ -55,8 +55,8 @@ class ModelThread:
     def stop(self, last_job: Callable[[], None]) -> None:
         def run() -> None:
             self._stopping = True
-            self._errands.put(None)
-            self._helper.join()
+            self._waits.put(None)
+            self._waiter.join()
             last_job()
 
         self.post(run)
@@ -73,9 +73,9 @@ class ModelThread:
         else:
             self._ended.set_result(None)
 
-    def _help(self) -> None:
-        while errand := self._errands.get():
-            errand()
+    def _run_waits(self) -> None:
+        while wait := self._waits.get():
+            wait()
             self.post(lambda: None)
 
     def _work(self) -> None:
@@ -89,7 +89,7 @@ class ModelThread:
                     self._jobs.get()()
             if self._stopping:
                 return
-            wait_s = self._turn()
+            wait_s = self._tick()
 
     def _next_job(self, wait_s: float | None) -> Callable[[], object]:
         with contextlib.suppress(queue.Empty):

@@ -7,13 +7,13 @@ from collections.abc import Callable, Container
 from functools import partial
 
 from baton.v1 import worker_pb2 as pb
-from baton.worker.copying import Copying, Gate
 from baton.worker.engine import Engine, SequenceError
-from baton.worker.faults import explain, require_device
+from baton.worker.loop.copies import KvCopy, WriteBarrier
+from baton.worker.loop.errors import describe_error, require_device
+from baton.worker.loop.spans import AttemptSpans
+from baton.worker.loop.step import QueuedChunk, Step
+from baton.worker.loop.thread import ModelThread
 from baton.worker.sequence import Sequence
-from baton.worker.spans import AttemptSpans
-from baton.worker.step import QueuedChunk, Step
-from baton.worker.thread import ModelThread
 
 MAX_PREFETCHES = 1024  # one more is ignored, which costs only time
 
@@ -47,10 +47,10 @@ class Epoch:
         self.batches: deque[list[QueuedChunk]] = deque()  # until they are reported
         self.steps: deque[Step] = deque()  # under way, oldest first
         self.deferred: dict[int, deque[_Action]] = {}
-        self.pulls: dict[int, Copying] = {}
-        self.swaps: dict[int, Copying] = {}
-        self.gate = Gate(thread)
-        self._prefetches: set[Copying] = set()
+        self.pulls: dict[int, KvCopy] = {}
+        self.swaps: dict[int, KvCopy] = {}
+        self.barrier = WriteBarrier(thread)
+        self._prefetches: set[KvCopy] = set()
         self._updates: list[pb.Update] = []
         self._model = model
         self._thread = thread
@@ -78,9 +78,9 @@ class Epoch:
                 case "release":
                     self._stop(order.release, partial(self.end, kind=pb.UPDATE_KIND_RELEASED))
 
-    def obey_deferred(self) -> None:
+    def apply_deferred(self) -> None:
         for attempt in list(self.deferred):
-            self._obey(attempt)
+            self._apply_deferred(attempt)
 
     def take_updates(self) -> list[pb.Update]:
         updates, self._updates = self._updates, []
@@ -91,7 +91,7 @@ class Epoch:
         launched = sum(step.batch is not None for step in self.steps)
         return self.batches[launched] if launched < len(self.batches) else None
 
-    def detained(self) -> Container[int]:
+    def blocked_attempts(self) -> Container[int]:
         """The attempts that may not decode now, whatever their grant."""
         return {*self.deferred, *self.pulls}
 
@@ -102,10 +102,10 @@ class Epoch:
 
     def end(self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", error: str = "") -> None:
         attempt = sequence.attempt
-        if copying := self.pulls.pop(attempt, None) or self.swaps.pop(attempt, None):
-            copying.cancel()
+        if kv_copy := self.pulls.pop(attempt, None) or self.swaps.pop(attempt, None):
+            kv_copy.cancel()
         if self._in_a_step(attempt):
-            self.gate.close()
+            self.barrier.close()
         self.engine.release(sequence)
         sequence.live = False
         del self.sequences[attempt]
@@ -121,7 +121,7 @@ class Epoch:
             prefetch.cancel()
         for sequence in list(self.sequences.values()):
             self.end(sequence, pb.UPDATE_KIND_RELEASED)
-        self.gate.open()
+        self.barrier.open()
 
     def _in_a_step(self, attempt: int) -> bool:
         return any(step.has(attempt) for step in self.steps)
@@ -137,9 +137,9 @@ class Epoch:
     def _order(self, attempt: int, action: _Action) -> None:
         if attempt in self.sequences:  # or it has ended, and the order crossed that report
             self.deferred.setdefault(attempt, deque()).append(action)
-            self._obey(attempt)
+            self._apply_deferred(attempt)
 
-    def _obey(self, attempt: int) -> None:
+    def _apply_deferred(self, attempt: int) -> None:
         while attempt in self.deferred and not (attempt in self.swaps or self._in_a_step(attempt)):
             sequence, action = self.sequences[attempt], self.deferred[attempt].popleft()
             if not self.deferred[attempt]:
@@ -152,7 +152,7 @@ class Epoch:
         try:
             action(sequence)
         except Exception as error:
-            cause = explain(error)
+            cause = describe_error(error)
         else:
             return None
         require_device(self.engine)
@@ -195,8 +195,8 @@ class Epoch:
         sequence.swapped = True
         copy = partial(self.engine.swap_out, sequence)
         ended = partial(self._swap_ended, sequence, pb.UPDATE_KIND_SWAPPED_OUT)
-        # It writes nothing to the device, so it need not pass the gate.
-        self.swaps[sequence.attempt] = Copying(copy, self._loop, self._thread.post, ended)
+        # It writes nothing to the device, so it need not pass the barrier.
+        self.swaps[sequence.attempt] = KvCopy(copy, self._loop, self._thread.post, ended)
 
     def _swap_in(self, sequence: Sequence) -> None:
         if not sequence.swapped:
@@ -204,10 +204,10 @@ class Epoch:
             return
         copy = partial(self.engine.swap_in, sequence)
         ended = partial(self._swap_ended, sequence, pb.UPDATE_KIND_SWAPPED_IN)
-        self.swaps[sequence.attempt] = Copying(copy, self._loop, self.gate.post, ended)
+        self.swaps[sequence.attempt] = KvCopy(copy, self._loop, self.barrier.post, ended)
 
     def _swap_ended(
-        self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", swap: Copying, error: str | None
+        self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", swap: KvCopy, error: str | None
     ) -> None:
         del self.swaps[sequence.attempt]
         if error is not None:
@@ -216,7 +216,7 @@ class Epoch:
             return
         sequence.swapped = kind == pb.UPDATE_KIND_SWAPPED_OUT
         self._note_copy(sequence, kind, swap)
-        self._obey(sequence.attempt)
+        self._apply_deferred(sequence.attempt)
 
     def _pull(self, order: pb.Pull, sequence: Sequence) -> None:
         self._abandon_pull(sequence, "a newer pull replaced it")
@@ -227,9 +227,9 @@ class Epoch:
         self.refresh(sequence)
         copy = partial(self.engine.pull, sequence, order)
         ended = partial(self._pull_ended, sequence)
-        self.pulls[sequence.attempt] = Copying(copy, self._loop, self.gate.post, ended)
+        self.pulls[sequence.attempt] = KvCopy(copy, self._loop, self.barrier.post, ended)
 
-    def _pull_ended(self, sequence: Sequence, pull: Copying, error: str | None) -> None:
+    def _pull_ended(self, sequence: Sequence, pull: KvCopy, error: str | None) -> None:
         del self.pulls[sequence.attempt]
         if error is not None:
             require_device(self.engine)
@@ -247,9 +247,9 @@ class Epoch:
     def _prefetch(self, order: pb.Prefetch) -> None:
         if len(self._prefetches) < MAX_PREFETCHES:
             copy = partial(self.engine.prefetch, order)
-            self._prefetches.add(Copying(copy, self._loop, self.gate.post, self._prefetch_ended))
+            self._prefetches.add(KvCopy(copy, self._loop, self.barrier.post, self._prefetch_ended))
 
-    def _prefetch_ended(self, prefetch: Copying, error: str | None) -> None:
+    def _prefetch_ended(self, prefetch: KvCopy, error: str | None) -> None:
         self._prefetches.remove(prefetch)
         if error is not None:
             require_device(self.engine)
@@ -258,13 +258,13 @@ class Epoch:
         self,
         sequence: Sequence,
         kind: "pb.UpdateKind.ValueType",
-        copying: Copying | None = None,
+        kv_copy: KvCopy | None = None,
         error: str = "",
     ) -> None:
         update = pb.Update(attempt=sequence.attempt, kind=kind, error=error)
-        if copying:
+        if kv_copy:
             if not error:
-                update.duration_ms = (time.monotonic() - copying.started_s) * 1000
-                update.copied_tokens = copying.copied_tokens
-            self.spans.copied(_COPY_SPANS[kind], copying.started_s, update)
+                update.duration_ms = (time.monotonic() - kv_copy.started_s) * 1000
+                update.copied_tokens = kv_copy.copied_tokens
+            self.spans.copied(_COPY_SPANS[kind], kv_copy.started_s, update)
         self._updates.append(update)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from baton.telemetry.tracing import Attributes, Span, TraceIds, Tracing
 from baton.v1 import worker_pb2 as pb
+from baton.worker.loop.step import Step
 from baton.worker.sequence import Sequence
-from baton.worker.step import Step
 
 
 @dataclass(slots=True)
-class _Run:
+class _Decoding:
     """Decoding that no order has broken. A wait for a grant shows as less time in steps."""
 
     start_s: float
@@ -20,11 +20,11 @@ class _Run:
 
 
 @dataclass(slots=True)
-class _Traced:
+class _TracedAttempt:
     sequence: Sequence
     parent: TraceIds
     start_s: float
-    run: _Run | None = None
+    run: _Decoding | None = None
 
 
 class AttemptSpans:
@@ -33,14 +33,14 @@ class AttemptSpans:
     def __init__(self, tracing: Tracing, worker: str) -> None:
         self._tracing = tracing
         self._worker = worker
-        self._traced: dict[int, _Traced] = {}
+        self._traced: dict[int, _TracedAttempt] = {}
 
     def start(self, sequence: Sequence) -> None:
         if traceparent := sequence.place.traceparent:
             ids = self._tracing.begin("worker.attempt", traceparent)
             if ids.sampled:
                 parent = ids._replace(span_id=ids.parent_id)
-                self._traced[sequence.attempt] = _Traced(sequence, parent, time.monotonic())
+                self._traced[sequence.attempt] = _TracedAttempt(sequence, parent, time.monotonic())
 
     def stepped(self, step: Step) -> None:
         for attempt, traced in self._traced.items():
@@ -53,7 +53,7 @@ class AttemptSpans:
                 }
                 self._export(traced, "worker.chunk", step.started_s, step.ended_s, attributes)
             elif attempt in step.token_indexes:
-                run = traced.run = traced.run or _Run(step.started_s)
+                run = traced.run = traced.run or _Decoding(step.started_s)
                 run.end_s = step.ended_s
                 run.tokens += 1
                 run.in_steps_s += step.ended_s - step.started_s
@@ -83,7 +83,7 @@ class AttemptSpans:
 
     def _export(
         self,
-        traced: _Traced,
+        traced: _TracedAttempt,
         name: str,
         start_s: float,
         end_s: float,

@@ -1,8 +1,8 @@
 """What goes into a step, for every role: each sequence that can use its grant, and a batch."""
 
 from baton.worker.engine import Work
-from baton.worker.epoch import Epoch
-from baton.worker.step import QueuedChunk, Step
+from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.step import QueuedChunk, Step
 
 
 def plan_step(epoch: Epoch, running: Step | None) -> Step | None:
@@ -24,10 +24,10 @@ def plan_step(epoch: Epoch, running: Step | None) -> Step | None:
 def _decodes(epoch: Epoch, running: Step | None) -> list[Work] | None:
     """None: one of them needs its last token on the host. This loop runs once for every token."""
     awaited = running.token_indexes if running else {}
-    detained = epoch.detained()
+    blocked = epoch.blocked_attempts()
     decodes = []
     for attempt, sequence in epoch.sequences.items():
-        if attempt in detained:
+        if attempt in blocked:
             continue
         if attempt in awaited:
             start = len(sequence.token_ids)

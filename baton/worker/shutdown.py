@@ -7,16 +7,16 @@ import signal
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from baton.worker.link import Link
+from baton.worker.connection import Connection
 
 log = logging.getLogger(__name__)
 
 
-class Stopper:
+class Shutdown:
     """One for the process. It may serve several workers."""
 
     def __init__(self, drain_timeout_s: float) -> None:
-        self.links: list[Link] = []  # to be drained
+        self.connections: list[Connection] = []  # to be drained
         self._drain_timeout_s = drain_timeout_s
         self._drain_timer: asyncio.TimerHandle | None = None
         self._stop = asyncio.Event()
@@ -47,7 +47,9 @@ class Stopper:
             await asyncio.wait(tasks)
 
     def _drain(self) -> None:
-        if self._drain_timer or not [link for link in self.links if link.leave()]:
+        if self._drain_timer or not [
+            connection for connection in self.connections if connection.leave()
+        ]:
             self._stop.set()
             return
         log.info("draining, for at most %g s", self._drain_timeout_s)
