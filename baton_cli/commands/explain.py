@@ -8,10 +8,10 @@ from baton.client.request import build_message
 from baton.config.settings import SettingError, Settings, option
 from baton.v1 import insight_pb2 as pb
 from baton_cli.connection import ConnectionSettings
-from baton_cli.views.moments import unix_s
+from baton_cli.views.explanation import render
 from baton_cli.views.operator import operate
 from baton_cli.views.output import as_dict, open_console, print_json
-from baton_cli.views.stories import tell
+from baton_cli.views.times import parse_unix_s
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +53,13 @@ def run(
         console.print("No live or recent request matches.")
     for index, story in enumerate(response.stories):
         console.line(min(index, 1))
-        console.print(*tell(story), sep="\n")
+        console.print(*render(story), sep="\n")
 
 
 def _search(settings: ExplainSettings) -> pb.ListSlowestRequest:
     now = datetime.now()
-    since_s = unix_s(settings.since, "--since", now) if settings.since else 0
-    until_s = unix_s(settings.until, "--until", now) if settings.until else 0
+    since_s = parse_unix_s(settings.since, "--since", now) if settings.since else 0
+    until_s = parse_unix_s(settings.until, "--until", now) if settings.until else 0
     if since_s > until_s > 0:
         raise SettingError("--since must be before --until")
     return build_message(

@@ -17,7 +17,7 @@ from baton_cli.views.screen import frame
 
 _ALL_ROWS = 10**9
 
-_Look = tuple[scheduler_pb2.GetClusterResponse, insight_pb2.GetActivityResponse]
+_Snapshot = tuple[scheduler_pb2.GetClusterResponse, insight_pb2.GetActivityResponse]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,31 +31,31 @@ class TopSettings(Settings):
 def run(connection: ConnectionSettings, settings: TopSettings) -> None:
     console = open_console()
     with operate(connection) as operator:
-        cluster, activity = look = _look(operator)
+        cluster, activity = snapshot = _poll(operator)
         if settings.json:
             print_json({"cluster": as_dict(cluster), "activity": as_dict(activity)})
         elif console.is_terminal and not console.is_dumb_terminal:
             with contextlib.suppress(KeyboardInterrupt):
-                _watch(operator, look, console, settings.refresh_s)
+                _watch(operator, snapshot, console, settings.refresh_s)
         else:
             console.print(frame(cluster, activity, _ALL_ROWS))
 
 
-def _look(operator: Operator) -> _Look:
+def _poll(operator: Operator) -> _Snapshot:
     return (
         operator.call(operator.scheduler.GetCluster, scheduler_pb2.GetClusterRequest()),
         operator.call(operator.insight.GetActivity, insight_pb2.GetActivityRequest()),
     )
 
 
-def _watch(operator: Operator, look: _Look, console: Console, refresh_s: float) -> None:
+def _watch(operator: Operator, snapshot: _Snapshot, console: Console, refresh_s: float) -> None:
     """It outlasts a scheduler's restart, which is when people watch."""
     trouble: list[RenderableType] = []
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            live.update(Group(*trouble, frame(*look, console.height)), refresh=True)
+            live.update(Group(*trouble, frame(*snapshot, console.height)), refresh=True)
             time.sleep(refresh_s)
             try:
-                look, trouble = _look(operator), []
+                snapshot, trouble = _poll(operator), []
             except BatonError as error:
                 trouble = [Text(f"Out of date: {one_line(str(error))}", "bold red")]

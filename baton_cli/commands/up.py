@@ -12,9 +12,9 @@ from baton.cli.service import ProcessSettings
 from baton.config.settings import SettingError
 from baton.gateway import ApiSettings
 from baton_cli.local.cluster import LocalCluster
-from baton_cli.local.foreground import run_until_signal, say, start_with_progress
-from baton_cli.local.front import Front
-from baton_cli.local.journal import Journal
+from baton_cli.local.foreground import print_line, run_until_signal, start_with_progress
+from baton_cli.local.gateway import LocalGateway
+from baton_cli.local.log import ClusterLog
 from baton_cli.local.plan import UpSettings
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
@@ -38,9 +38,9 @@ def run(
     if "one_gpu" in origin.defaulted() and pair != PairSettings():
         size = replace(size, one_gpu="split")  # they say how to split it
     console = Console(stderr=True)
-    journal = Journal(console, process)
+    log = ClusterLog(console, process)
     cluster = LocalCluster(
-        replace(server, http_port=0),  # the one that was asked for is the front's
+        replace(server, http_port=0),  # the one that was asked for is the gateway's
         core,
         worker,
         process,
@@ -50,13 +50,13 @@ def run(
         pair=pair,
         config=config,
         from_file=origin.from_file(),
-        log=journal.line,
+        log=log.write,
     )
-    front = Front(cluster, server, api)
+    gateway = LocalGateway(cluster, server, api)
     hint = shlex.join(["baton", "generate", *_how_to_connect(cluster, server), "--chat", "Hello"])
     model = worker.served_model_name or worker.model
-    logging.basicConfig(level=process.log_level.upper(), handlers=[journal])
-    run_until_signal(_serve(cluster, front, model, hint, console, journal))
+    logging.basicConfig(level=process.log_level.upper(), handlers=[log])
+    run_until_signal(_serve(cluster, gateway, model, hint, console, log))
 
 
 def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
@@ -74,14 +74,19 @@ def _how_to_connect(cluster: LocalCluster, server: ServerSettings) -> list[str]:
 
 
 async def _serve(
-    cluster: LocalCluster, front: Front, model: str, hint: str, console: Console, journal: Journal
+    cluster: LocalCluster,
+    gateway: LocalGateway,
+    model: str,
+    hint: str,
+    console: Console,
+    log: ClusterLog,
 ) -> None:
-    async with cluster, front.serving():
-        journal.note(f"Starting {', '.join(part.name for part in cluster.parts)} for {model}")
+    async with cluster, gateway.serving():
+        log.info(f"Starting {', '.join(child.name for child in cluster.children)} for {model}")
         await start_with_progress(cluster, console)
         # The one line on standard output, for a script to wait for.
-        ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {front.address}"
-        say(Console(), ready, "bold green")
-        journal.note(f"The OpenAI API is at {front.url}/v1")
-        journal.note(f"Try: {hint}")
+        ready = f"Baton is ready: gRPC on {cluster.address}, HTTP on {gateway.address}"
+        print_line(Console(), ready, "bold green")
+        log.info(f"The OpenAI API is at {gateway.url}/v1")
+        log.info(f"Try: {hint}")
         await asyncio.Event().wait()

@@ -8,41 +8,44 @@ from rich.text import Text
 
 from baton.cli.terminal import one_line
 from baton.client import Answer
-from baton_cli.demo.story import Job
+from baton_cli.demo.scenario import DemoRequest
 
 _FIXED_COLUMNS = 60  # what the table takes beside the text
 
 
-def table(jobs: list[Job], width: int) -> Table:
+def table(requests: list[DemoRequest], width: int) -> Table:
     grid = Table("request", "priority", "state", "tokens", "", "answer", box=None)
     for column, column_width in zip(grid.columns, (12, 8, 11, 12, 4), strict=False):
         column.width, column.no_wrap = column_width, True
-    for job in jobs:
-        color = "yellow" if job.yielded else "magenta" if job.priority == 0 else "cyan"
-        total = job.tokens if job.answer else job.max_tokens
-        tail = one_line(job.text)[-max(width - _FIXED_COLUMNS, 10) :]
+    for request in requests:
+        color = "yellow" if request.preempted else "magenta" if request.priority == 0 else "cyan"
+        total = request.tokens if request.answer else request.max_tokens
+        tail = one_line(request.text)[-max(width - _FIXED_COLUMNS, 10) :]
         grid.add_row(
-            Text(job.name, color),
-            str(job.priority),
-            Text(job.state, "bold yellow" if job.yielded else ""),
-            ProgressBar(total, job.tokens, complete_style=color, finished_style="green"),
-            str(job.tokens),
-            Text(tail, "dim" if job.yielded else "", no_wrap=True, overflow="crop"),
+            Text(request.name, color),
+            str(request.priority),
+            Text(request.state, "bold yellow" if request.preempted else ""),
+            ProgressBar(total, request.tokens, complete_style=color, finished_style="green"),
+            str(request.tokens),
+            Text(tail, "dim" if request.preempted else "", no_wrap=True, overflow="crop"),
         )
     return grid
 
 
-def summary(jobs: list[Job], victims: list[tuple[Job, Answer]]) -> Iterator[str]:
-    urgent = next(job for job in jobs if job.priority == 0)
+def summary(
+    requests: list[DemoRequest], victims: list[tuple[DemoRequest, Answer]]
+) -> Iterator[str]:
+    urgent = next(request for request in requests if request.priority == 0)
     yield f"Urgent answer: {one_line(urgent.text)}"
     yield (
         f"With every slot taken, it began after {urgent.first_token_s * 1000:.0f} ms "
         f"and was complete after {urgent.total_s * 1000:.0f} ms."
     )
-    for job, alone in victims:
-        verdict = "equal" if unharmed(job, alone) else "DIFFER from"
-        yield f"'{job.name}' was preempted. Its {job.tokens} tokens {verdict} those it gets alone."
+    for request, alone in victims:
+        verdict = "equal" if is_unchanged(request, alone) else "DIFFER from"
+        name, tokens = request.name, request.tokens
+        yield f"'{name}' was preempted. Its {tokens} tokens {verdict} those it gets alone."
 
 
-def unharmed(job: Job, alone: Answer) -> bool:
-    return job.answer is not None and job.answer.token_ids == alone.token_ids
+def is_unchanged(request: DemoRequest, alone: Answer) -> bool:
+    return request.answer is not None and request.answer.token_ids == alone.token_ids

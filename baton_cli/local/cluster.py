@@ -17,8 +17,8 @@ from baton.errors import StartupError
 from baton.net.channels import join_address
 from baton.net.security import ListenerSettings
 from baton_cli.local import machine
-from baton_cli.local.part import Part
-from baton_cli.local.plan import Process, UpSettings, lay_out
+from baton_cli.local.child import ChildProcess
+from baton_cli.local.plan import ProcessSpec, UpSettings, plan_processes
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
@@ -31,11 +31,11 @@ _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 
 # The workers depend on these, so the scheduler must keep them whatever becomes of the file.
-_AGREED = {"host", "port", "http_port", *(field.name for field in fields(ListenerSettings))}
+_NOT_RELOADED = {"host", "port", "http_port", *(field.name for field in fields(ListenerSettings))}
 
 
 class LocalCluster:
-    """The parts run while its `async with` block does. `log` gets a part's name and a line.
+    """The children run while its `async with` block does. `log` gets a child's name and a line.
 
     The scheduler reads the settings named in `from_file` for itself, so that it can reload them.
     """
@@ -77,62 +77,65 @@ class LocalCluster:
         process = replace(process, exit_with_stdin=True)
         # Nested settings, such as the tenants, can come only from the file.
         arguments = ["scheduler", f"--config={config}"] if config else ["scheduler"]
-        self._scheduler = Part(
+        self._scheduler = ChildProcess(
             "scheduler",
             arguments,
             [server, core, process],
-            left_out=set(from_file) - _AGREED,
+            left_out=set(from_file) - _NOT_RELOADED,
             inherited=[entry.key_env for entry in server.api_keys if entry.key_env],
         )
         shared = [process, pair or PairSettings()]
-        workers = [Part(each.name, each.arguments, [each.settings, *shared]) for each in plan]
-        self.parts = [self._scheduler, *workers]
+        workers = [
+            ChildProcess(each.name, each.arguments, [each.settings, *shared]) for each in plan
+        ]
+        self.children = [self._scheduler, *workers]
         self._server = server
         self._log = log
         self._ready = False
         self._stopping = asyncio.Event()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        self._keepers = [asyncio.create_task(self._keep(part)) for part in self.parts]
+        self._supervisors = [asyncio.create_task(self._supervise(child)) for child in self.children]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._stopping.set()
         try:
-            for part in self.parts:
-                part.send(signal.SIGTERM)
-            await asyncio.wait(self._keepers, timeout=_STOP_GRACE_S)
+            for child in self.children:
+                child.send(signal.SIGTERM)
+            await asyncio.wait(self._supervisors, timeout=_STOP_GRACE_S)
         finally:  # also when a second Ctrl-C cancels the wait
-            for part in self.parts:
-                part.send(signal.SIGKILL)
-            await asyncio.gather(*self._keepers, return_exceptions=True)
+            for child in self.children:
+                child.send(signal.SIGKILL)
+            await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     async def wait_ready(self) -> None:
-        """Returns once every worker has joined, and raises if any part ends before that."""
+        """Returns once every worker has joined, and raises if any child ends before that."""
         while not await asyncio.to_thread(_is_ready, self.http_address, self._https):
-            ended, _ = await asyncio.wait(self._keepers, timeout=_READY_POLL_S)
-            for keeper in ended:
-                keeper.result()
+            ended, _ = await asyncio.wait(self._supervisors, timeout=_READY_POLL_S)
+            for supervisor in ended:
+                supervisor.result()
         self._ready = True
-        self._expect(len(self.parts) - 1)  # one of a pair may be drained while its process runs on
+        # One of a pair may be drained while its process runs on.
+        self._expect(len(self.children) - 1)
 
-    async def _keep(self, part: Part) -> None:
+    async def _supervise(self, child: ChildProcess) -> None:
         backoff_s = _FIRST_BACKOFF_S
         while not self._stopping.is_set():
             started_s = time.monotonic()
-            status, why = await self._run(part)
+            status, why = await self._run(child)
             if self._stopping.is_set():
                 return
             if not self._ready:
-                raise StartupError(f"{part.name} failed to start: {why}")
-            if status == 0 and part is not self._scheduler:
+                raise StartupError(f"{child.name} failed to start: {why}")
+            if status == 0 and child is not self._scheduler:
                 self._expect(self._server.expect_workers - 1)
-                self._log(part.name, "stopped after a drain, and stays stopped")
+                self._log(child.name, "stopped after a drain, and stays stopped")
                 return
             if time.monotonic() - started_s > _MAX_BACKOFF_S:
                 backoff_s = _FIRST_BACKOFF_S
-            self._log(part.name, f"restarting in {backoff_s:g} s: {why}")
+            self._log(child.name, f"restarting in {backoff_s:g} s: {why}")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), backoff_s)
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
@@ -142,20 +145,20 @@ class LocalCluster:
         self._server = replace(self._server, expect_workers=workers)
         self._scheduler.configure(self._server)
 
-    async def _run(self, part: Part) -> tuple[int, str]:
+    async def _run(self, child: ChildProcess) -> tuple[int, str]:
         try:
-            await part.start()
+            await child.start()
         except OSError as error:
             return 1, f"its process could not be made: {error.strerror}"
         if self._stopping.is_set():  # the stop came while the process was being made
-            part.send(signal.SIGKILL)
-        status = await part.follow(self._log)
-        return status, part.why_it_ended(status)
+            child.send(signal.SIGKILL)
+        status = await child.follow(self._log)
+        return status, child.exit_reason(status)
 
 
-def _plan(settings: WorkerSettings, size: UpSettings) -> list[Process]:
+def _plan(settings: WorkerSettings, size: UpSettings) -> list[ProcessSpec]:
     gpus = 0 if settings.model == "toy" or settings.device == "cpu" else machine.count_gpus()
-    return lay_out(settings, size, gpus=gpus, cores=machine.count_cores())
+    return plan_processes(settings, size, gpus=gpus, cores=machine.count_cores())
 
 
 def _is_ready(http_address: str, https: bool) -> bool:

@@ -33,7 +33,7 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> bool:
     return asyncio.run(guarded())
 
 
-def say(console: Console, line: str, style: str = "") -> None:
+def print_line(console: Console, line: str, style: str = "") -> None:
     """Prints text as it is. A closed terminal or pipe must not get in the way of stopping."""
     with contextlib.suppress(OSError):
         if console.is_terminal:
@@ -43,7 +43,7 @@ def say(console: Console, line: str, style: str = "") -> None:
 
 
 async def start_with_progress(cluster: LocalCluster, console: Console) -> None:
-    """Waits until the cluster is ready. A terminal shows what each part is doing meanwhile."""
+    """Waits until the cluster is ready. A terminal shows what each child is doing meanwhile."""
     if not console.is_terminal:
         await cluster.wait_ready()
         return
@@ -51,9 +51,9 @@ async def start_with_progress(cluster: LocalCluster, console: Console) -> None:
 
     def render() -> Table:
         table = Table.grid(padding=(0, 1))
-        for part in cluster.parts:
-            status = Text(part.status, "dim", no_wrap=True, overflow="ellipsis")
-            table.add_row(spinner, Text(part.name), status)
+        for child in cluster.children:
+            status = Text(child.status, "dim", no_wrap=True, overflow="ellipsis")
+            table.add_row(spinner, Text(child.name), status)
         return table
 
     with Live(console=console, get_renderable=render, refresh_per_second=8, transient=True):

@@ -25,7 +25,7 @@ class UpSettings(Settings):
     )
 
 
-class Process(NamedTuple):
+class ProcessSpec(NamedTuple):
     """`baton ARGUMENTS`, which joins as this many workers."""
 
     name: str
@@ -34,27 +34,29 @@ class Process(NamedTuple):
     workers: int = 1
 
 
-def lay_out(settings: WorkerSettings, size: UpSettings, *, gpus: int, cores: int) -> list[Process]:
+def plan_processes(
+    settings: WorkerSettings, size: UpSettings, *, gpus: int, cores: int
+) -> list[ProcessSpec]:
     roles = {f"decode-{index}": "decode" for index in range(size.decode)}
     roles |= {f"prefill-{index}": "prefill" for index in range(size.prefill)}
-    shares = share_out(settings, list(roles), gpus=gpus, cores=cores)
+    shares = divide_resources(settings, list(roles), gpus=gpus, cores=cores)
     two_on_one_gpu = (
         gpus and size.prefill == size.decode == 1 and shares[0].device == shares[1].device
     )
     if two_on_one_gpu and size.one_gpu == "mixed":
-        return lay_out(settings, replace(size, prefill=0), gpus=gpus, cores=cores)
+        return plan_processes(settings, replace(size, prefill=0), gpus=gpus, cores=cores)
     if two_on_one_gpu and size.one_gpu == "split":
-        (whole,) = share_out(settings, ["pair"], gpus=gpus, cores=cores)
+        (whole,) = divide_resources(settings, ["pair"], gpus=gpus, cores=cores)
         # With no name, it joins as prefill-0 and decode-0.
-        return [Process("pair", ["pair"], replace(whole, name=None), workers=2)]
+        return [ProcessSpec("pair", ["pair"], replace(whole, name=None), workers=2)]
     mixed = [] if size.prefill else ["--mixed"]
     return [
-        Process(name, [role, "--name", name, *mixed], share)
+        ProcessSpec(name, [role, "--name", name, *mixed], share)
         for (name, role), share in zip(roles.items(), shares, strict=True)
     ]
 
 
-def share_out(
+def divide_resources(
     settings: WorkerSettings, names: list[str], *, gpus: int, cores: int
 ) -> list[WorkerSettings]:
     """Each worker's own settings. Those named first get any cores that are left over.

@@ -4,7 +4,7 @@ from baton.cli.service import ProcessSettings
 from baton_cli.commands import up
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
-from baton_cli.local.plan import UpSettings, lay_out, share_out
+from baton_cli.local.plan import UpSettings, divide_resources, plan_processes
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from tests.support.commands import baton
@@ -14,7 +14,7 @@ from worker_runtime.settings import WorkerSettings
 
 def plan(workers, *, gpus=0, cores=8, **settings):
     names = [f"w{index}" for index in range(workers)]
-    return share_out(WorkerSettings(**settings), names, gpus=gpus, cores=cores)
+    return divide_resources(WorkerSettings(**settings), names, gpus=gpus, cores=cores)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,9 @@ APART = ["decode --name decode-0", "prefill --name prefill-0"]
     ],
 )
 def test_two_workers_that_would_share_a_gpu_become_one_process(gpus, device, size, expected):
-    processes = lay_out(WorkerSettings(device=device), UpSettings(**size), gpus=gpus, cores=8)
+    processes = plan_processes(
+        WorkerSettings(device=device), UpSettings(**size), gpus=gpus, cores=8
+    )
     assert [" ".join(process.arguments) for process in processes] == expected
 
 
@@ -66,7 +68,7 @@ def test_a_pair_gets_the_whole_gpu_and_counts_as_two_workers(monkeypatch):
     )
     pair = PairSettings(decode_sms=40)
     cluster = LocalCluster(*settings, prefill=1, decode=1, log=print, one_gpu="split", pair=pair)
-    scheduler, process = (part._environment for part in cluster.parts)
+    scheduler, process = (child._environment for child in cluster.children)
     assert scheduler["BATON_EXPECT_WORKERS"] == "2"
     assert (process["BATON_DEVICE"], process["BATON_MEMORY_SHARE"]) == ("cuda:0", "1.0")
     assert (process["BATON_DECODE_SMS"], "BATON_NAME" in process) == ("40", False)
@@ -87,9 +89,9 @@ def test_up_splits_one_gpu_only_when_asked_and_passes_lending_on(monkeypatch, fl
     monkeypatch.setattr(up, "run_until_signal", lambda _: True)
     monkeypatch.setattr(up.logging, "basicConfig", lambda **_: None)
     assert baton("up", "--port=0", "--http-port=0", "--no-lending", *flags).status == 0
-    parts = clusters[0].parts
-    assert [part.name for part in parts] == ["scheduler", expected]
-    assert [part._environment["BATON_LENDING"] for part in parts] == ["False", "False"]
+    children = clusters[0].children
+    assert [child.name for child in children] == ["scheduler", expected]
+    assert [child._environment["BATON_LENDING"] for child in children] == ["False", "False"]
 
 
 def test_cores_are_shared_out_unless_threads_are_given():

@@ -1,4 +1,4 @@
-"""A request's story, as text."""
+"""What `baton explain` prints of a request."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -15,7 +15,7 @@ _STYLES = {"baton.queue": "yellow", "baton.preemption": "magenta"}
 _NOTABLE_SHARE = 0.1  # of a request's time
 
 
-def tell(story: pb.Story) -> Iterator[RenderableType]:
+def render(story: pb.Story) -> Iterator[RenderableType]:
     summary = story.summary
     tenant = f", tenant {summary.tenant}" if summary.tenant else ""
     arrived = datetime.fromtimestamp(summary.arrival_unix_s).isoformat(" ", "milliseconds")
@@ -24,7 +24,7 @@ def tell(story: pb.Story) -> Iterator[RenderableType]:
         (one_line(summary.request_id) or "a request with no id", "bold"),
         f" {one_line(about)} arrived at {arrived}, trace {summary.trace_id}",
     )
-    yield Text(_fared(summary), "red" if summary.missed else "")
+    yield Text(_outcome(summary), "red" if summary.missed else "")
     lines = Table(box=None, padding=(0, 0, 0, 2), show_header=False)
     lines.add_column(justify="right", style="dim", no_wrap=True)
     lines.add_column(overflow="fold")
@@ -35,7 +35,7 @@ def tell(story: pb.Story) -> Iterator[RenderableType]:
     yield lines
 
 
-def _fared(summary: pb.RequestSummary) -> str:
+def _outcome(summary: pb.RequestSummary) -> str:
     took = in_words(summary.duration_ms)
     parts = [f"{summary.state}, {took} after it arrived" if summary.live else f"{took} in all"]
     if summary.HasField("ttft_ms"):

@@ -7,10 +7,10 @@ from rich.console import Console
 
 from baton.cli.logs import JsonFormatter, TextFormatter
 from baton.cli.service import ProcessSettings
-from baton_cli.local.foreground import say
+from baton_cli.local.foreground import print_line
 
 
-class Journal(logging.Handler):
+class ClusterLog(logging.Handler):
     """As a handler, it takes this process's own records, which are the gateway's."""
 
     def __init__(self, console: Console, process: ProcessSettings) -> None:
@@ -21,14 +21,16 @@ class Journal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         for line in self.format(record).splitlines():
-            self.line("gateway", line)
+            self.write("gateway", line)
 
-    def line(self, part: str, line: str) -> None:
-        say(self._console, self._as_json(part, line) if self._json else f"{part:<10}| {line}")
+    def write(self, part: str, line: str) -> None:
+        print_line(
+            self._console, self._as_json(part, line) if self._json else f"{part:<10}| {line}"
+        )
 
-    def note(self, line: str) -> None:
+    def info(self, line: str) -> None:
         """What the command itself has to say."""
-        say(self._console, self._as_json("up", line) if self._json else line)
+        print_line(self._console, self._as_json("up", line) if self._json else line)
 
     def _as_json(self, part: str, line: str) -> str:
         try:

@@ -3,13 +3,13 @@ from datetime import UTC, datetime
 import pytest
 
 from baton.config.settings import SettingError
-from baton_cli.views.moments import unix_s
+from baton_cli.views.times import parse_unix_s
 
 NOW = datetime(2026, 3, 2, 14, 30)
 
 
 @pytest.mark.parametrize(
-    ("text", "moment"),
+    ("text", "at"),
     [
         ("now", NOW),
         ("10m", datetime(2026, 3, 2, 14, 20)),
@@ -24,11 +24,11 @@ NOW = datetime(2026, 3, 2, 14, 30)
         ("1772352000", datetime(2026, 3, 1, 8, tzinfo=UTC)),
     ],
 )
-def test_times_are_read_as_people_type_them(text, moment):
-    assert unix_s(text, "--since", NOW) == moment.timestamp()
+def test_times_are_read_as_people_type_them(text, at):
+    assert parse_unix_s(text, "--since", NOW) == at.timestamp()
 
 
 @pytest.mark.parametrize("text", ["10", "10ms", "25:00", "03/01/2026", "nan", " "])
 def test_a_time_that_could_be_misread_is_refused(text):
     with pytest.raises(SettingError, match="--since must be"):
-        unix_s(text, "--since", NOW)
+        parse_unix_s(text, "--since", NOW)

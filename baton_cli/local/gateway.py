@@ -13,7 +13,7 @@ from baton_cli.local.cluster import LocalCluster
 from scheduler_svc.server.settings import ServerSettings
 
 
-class Front:
+class LocalGateway:
     """Serves the OpenAI API on `server.http_port`, and passes the probes on to the scheduler."""
 
     def __init__(self, cluster: LocalCluster, server: ServerSettings, api: ApiSettings) -> None:
@@ -39,7 +39,7 @@ class Front:
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
-        # On a thread, so that the parts start meanwhile.
+        # On a thread, so that the children start meanwhile.
         await asyncio.to_thread(importlib.import_module, "baton.gateway.app")
         from baton.gateway.app import running
 

@@ -15,7 +15,7 @@ from baton.config.settings import Settings
 _MAX_LINE_BYTES = 2**16
 
 
-class Part:
+class ChildProcess:
     """Runs `baton ARGUMENTS`. Settings go by environment, so that `ps` shows no secret.
 
     Those in `left_out` do not go. Of this process's own BATON_* variables, only `inherited` do.
@@ -56,7 +56,7 @@ class Part:
             stdin=asyncio.subprocess.PIPE,  # closes if this process dies, even by SIGKILL
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            process_group=0,  # so that Ctrl-C reaches only this process, which stops the parts
+            process_group=0,  # so that Ctrl-C reaches only this process, which stops the children
         )
 
     async def follow(self, log: Callable[[str, str], None]) -> int:
@@ -77,7 +77,7 @@ class Part:
         self._process = None
         return status
 
-    def why_it_ended(self, status: int) -> str:
+    def exit_reason(self, status: int) -> str:
         if self._error:
             return self._error
         if status == -signal.SIGKILL:

@@ -12,7 +12,7 @@ _AMOUNT = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(_UNITS_S, key=len, reverse=True
 _SPAN = re.compile(rf"-?(?:{_AMOUNT}(?:(?<=[a-z]{{3}})s)?\s*)+(?:ago)?")
 
 
-def unix_s(text: str, flag: str, now: datetime) -> float:
+def parse_unix_s(text: str, flag: str, now: datetime) -> float:
     """`now` is in local time, like any time that names no zone. Raises SettingError."""
     words = text.strip().lower()
     if words == "now":
@@ -26,10 +26,10 @@ def unix_s(text: str, flag: str, now: datetime) -> float:
         if re.match(r"\d\d?:", words):
             clock = time.fromisoformat(re.sub(r"^\d:", r"0\g<0>", words.upper()))
             today = now.astimezone(clock.tzinfo).date()
-            moment = datetime.combine(today, clock)
+            at = datetime.combine(today, clock)
             # Just after midnight, 23:50 means yesterday. A time a little ahead means today.
-            ahead = moment.timestamp() > (now + timedelta(hours=1)).timestamp()
-            return (moment - timedelta(days=ahead)).timestamp()
+            ahead = at.timestamp() > (now + timedelta(hours=1)).timestamp()
+            return (at - timedelta(days=ahead)).timestamp()
         return max(1.0, datetime.fromisoformat(words.upper()).timestamp())
     raise SettingError(
         f"{flag} must be a time ago such as 10m or 1h30m, a time of day such as 14:05, "
