@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -22,6 +21,7 @@ from baton.net.security import is_loopback
 from baton.net.tls import Certificates
 from baton.telemetry.tracing import Tracing
 from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
+from scheduler_svc.core.messages import Plan
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.auth.access import Access
@@ -29,17 +29,20 @@ from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.errors import printable
 from scheduler_svc.server.observability.metrics.otlp import exporting_metrics
 from scheduler_svc.server.observability.metrics.prometheus import PrometheusEndpoint
+from scheduler_svc.server.observability.metrics.queue_stats import QueueStats
 from scheduler_svc.server.observability.metrics.reader import MetricsReader
 from scheduler_svc.server.observability.observer import StatsObserver
-from scheduler_svc.server.observability.queue_stats import QueueStats
 from scheduler_svc.server.observability.recorder import TraceRecorder
 from scheduler_svc.server.reloading import Reloadable, Reloader
 from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.output_processor import process_outputs
 from scheduler_svc.server.rpc import handlers, health
 from scheduler_svc.server.rpc.insight_service import InsightService
 from scheduler_svc.server.rpc.scheduler_service import SchedulerService
 from scheduler_svc.server.rpc.worker_service import WorkerService
 from scheduler_svc.server.settings import ServerSettings, Source
+from scheduler_svc.server.workers.connection import WorkerConnection
 from scheduler_svc.server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,11 @@ log = logging.getLogger(__name__)
 _SERVICE_NAME = "baton-scheduler"
 _GRACE_S = 2.0  # for calls to send their last messages
 _FLUSH_S = 3.0  # for spans and recorded lines
-_HEALTH_REFRESH_S = 0.25
+_SERVICES = (
+    scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"],
+    worker_pb2.DESCRIPTOR.services_by_name["WorkerService"],
+    insight_pb2.DESCRIPTOR.services_by_name["InsightService"],
+)
 
 # A burst of new calls waits for the loop. By default gRPC would cancel those past 1,000.
 _BURST_OPTIONS = (
@@ -78,28 +85,49 @@ async def running(
     except SettingError as error:
         raise StartupError(str(error)) from None
     async with AsyncExitStack() as stack:
+
+        def run_in_background(work: Coroutine[Any, Any, None]) -> None:
+            stack.callback(asyncio.create_task(work).cancel)
+
         observer = _observer(settings, stack)
-        manager = RequestManager(settings, core, access, observer, crash)
-        stack.callback(asyncio.create_task(observer.watch(manager)).cancel)
-        stack.callback(asyncio.create_task(collect_only_garbage(manager.count_live)).cancel)
+        manager = RequestManager(settings, core, observer, _execute_plan, crash)
+        run_in_background(observer.watch(manager, access))
+        run_in_background(collect_only_garbage(manager.count_live))
         queue_stats = QueueStats(manager)
-        reader = MetricsReader(observer, manager, queue_stats)
+        reader = MetricsReader(observer.counters, observer.activity, manager, queue_stats)
         await stack.enter_async_context(exporting_metrics(reader, _SERVICE_NAME))
+
         pool = WorkerPool(settings, manager)
-        workers = WorkerService(pool, access)
         https = certificates.for_https() if certificates else None
         app = health.http_app(pool)
         app.router.add_get("/metrics", PrometheusEndpoint(reader, access).answer)
-        http_port, _ = await stack.enter_async_context(
-            serve_http(app, settings.host, settings.http_port, https, grace_s=_GRACE_S)
-        )
-        views = InsightService(observer, manager, queue_stats)
-        grpc_port = await stack.enter_async_context(
-            _grpc(settings, manager, pool, workers, views, certificates)
-        )
-        current, apply = Reloadable(core, access.keyring), partial(_take_on, manager, workers)
+        http = serve_http(app, settings.host, settings.http_port, https, grace_s=_GRACE_S)
+        http_port, _ = await stack.enter_async_context(http)
+
+        clients, workers = SchedulerService(manager, pool, access), WorkerService(pool, access)
+        insight = InsightService(observer, manager, queue_stats)
+        checks = health.Health(pool, manager, access)
+        server = _grpc_server([clients, workers, insight], checks, access)
+        needs_cert = settings.tls_require_client_cert
+        grpc_port = listen_grpc(server, settings.host, settings.port, certificates, needs_cert)
+        await checks.refresh()
+        await server.start()
+        stack.push_async_callback(server.stop, _GRACE_S)
+        for part in (pool, clients, manager):  # they stop in the opposite order
+            stack.callback(part.stop)
+        stack.push_async_callback(checks.enter_graceful_shutdown)
+        run_in_background(pool.watch())
+        run_in_background(checks.keep_fresh())
+
+        def apply(new: Reloadable) -> None:
+            access.keyring = new.keyring
+            manager.reconfigure(new.core)
+            workers.drop_revoked()
+            _warn_of_keyless_tenants(new)
+
+        current = Reloadable(core, access.keyring)
         reloader = Reloader(settings, current, source, certificates, apply)
-        stack.callback(asyncio.create_task(reloader.run(reload or asyncio.Event())).cancel)
+        run_in_background(reloader.run(reload or asyncio.Event()))
         addresses = (join_address(settings.host, port) for port in (grpc_port, http_port))
         log.info("listening for gRPC on %s and for HTTP on %s", *addresses)
         _warn_of_gaps(settings, access.keyring)
@@ -116,11 +144,15 @@ def _observer(settings: ServerSettings, stack: AsyncExitStack) -> StatsObserver:
     return StatsObserver(tracing, recorder)
 
 
-def _take_on(manager: RequestManager, workers: WorkerService, new: Reloadable) -> None:
-    manager.access.keyring = new.keyring
-    manager.reconfigure(new.core)
-    workers.drop_revoked()
-    _warn_of_keyless_tenants(new)
+def _execute_plan(manager: RequestManager, model: Model, plan: Plan, now_s: float) -> None:
+    """All that leaves a core goes this way: orders to workers, and output to clients."""
+    manager.observer.planned(model, plan, now_s)
+    for worker, orders in plan.orders.items():
+        connection: WorkerConnection = worker.payload
+        connection.send_orders(orders)
+    process_outputs(plan, manager.end)
+    for worker in plan.drained:
+        worker.payload.report_drained()
 
 
 def _warn_of_keyless_tenants(current: Reloadable) -> None:
@@ -136,45 +168,11 @@ def _warn_of_gaps(settings: ServerSettings, keyring: Keyring) -> None:
         log.warning("there is no --tls-cert, so prompts and keys cross the network in plain text")
 
 
-@asynccontextmanager
-async def _grpc(
-    settings: ServerSettings,
-    manager: RequestManager,
-    pool: WorkerPool,
-    workers: WorkerService,
-    views: InsightService,
-    certificates: Certificates | None,
-) -> AsyncIterator[int]:
+def _grpc_server(servicers: list[object], checks: health.Health, access: Access) -> grpc.aio.Server:
     server = grpc.aio.server(options=(*SERVER_OPTIONS, *_BURST_OPTIONS))
-    clients, checks = SchedulerService(manager, pool), health.Health(pool, manager)
-    services = {
-        scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"]: clients,
-        worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]: workers,
-        insight_pb2.DESCRIPTOR.services_by_name["InsightService"]: views,
-    }
-    for service, servicer in services.items():
-        handlers.register(server, service, servicer, manager.access)
+    for service, servicer in zip(_SERVICES, servicers, strict=True):
+        handlers.register(server, service, servicer, access)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = (*(service.full_name for service in services), HEALTH_SERVICE)
+    names = (*(service.full_name for service in _SERVICES), HEALTH_SERVICE)
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
-    port = listen_grpc(
-        server, settings.host, settings.port, certificates, settings.tls_require_client_cert
-    )
-    await checks.refresh()
-    await server.start()
-    tasks = [asyncio.create_task(pool.watch()), asyncio.create_task(_keep_fresh(checks))]
-    try:
-        yield port
-    finally:
-        for task in tasks:
-            task.cancel()
-        await checks.enter_graceful_shutdown()
-        for part in (manager, clients, pool):
-            part.stop()
-        await server.stop(_GRACE_S)
-
-
-async def _keep_fresh(checks: health.Health) -> None:
-    while True:
-        await asyncio.sleep(_HEALTH_REFRESH_S)
-        await checks.refresh()
+    return server

@@ -1,14 +1,11 @@
 """How a request or a call ends."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import grpc
 from grpc import StatusCode
 
 from baton.v1 import scheduler_pb2
 from scheduler_svc.server.limits import MAX_ERROR_CHARS
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Status(NamedTuple):
@@ -17,13 +14,6 @@ class Status(NamedTuple):
     finish_reason: scheduler_pb2.FinishReason.ValueType = scheduler_pb2.FINISH_REASON_UNSPECIFIED
     retry_after_ms: float = 0.0
     quotes_prompt: bool = False  # so the message is for the client only
-
-    def set_on(self, context: Context) -> None:
-        """Makes this the status with which the call ends once its handler returns."""
-        context.set_code(self.code)
-        context.set_details(printable(self.message))
-        if self.retry_after_ms:
-            context.set_trailing_metadata((("retry-after-ms", f"{self.retry_after_ms:.0f}"),))
 
 
 STOP = Status(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_STOP)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.net.keys import parse_bearer
 from scheduler_svc.server import checks
 from scheduler_svc.server.auth.keyring import Keyring, Principal
-from scheduler_svc.server.errors import Context, refusal
+from scheduler_svc.server.errors import refusal
 
 _CLIENTS = ("tenant", "operator")
 # A method that is not listed is for operators.
@@ -63,8 +62,3 @@ class Access:
             message = f"{method} needs a key with the role {roles[0]}, not {principal.role}"
             raise refusal(StatusCode.PERMISSION_DENIED, message)
         return principal
-
-
-def bearer_key(context: Context) -> str:
-    """The key that a call presents, or empty."""
-    return parse_bearer(str(dict(context.invocation_metadata() or ()).get("authorization", "")))

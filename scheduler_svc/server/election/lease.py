@@ -100,9 +100,8 @@ class Lease:
             raise LeaseError(f"the API server did not answer within {timeout_s:g} s") from None
         except Exception as error:  # of the network, of a token's file, or of an odd answer
             raise LeaseError(f"{type(error).__name__}: {error}") from None
-        return LeaseRecord(
-            stored, version, spec.holder_identity or "", spec.lease_duration_seconds or 0
-        )
+        holder, duration_s = spec.holder_identity or "", spec.lease_duration_seconds or 0
+        return LeaseRecord(stored, version, holder, duration_s)
 
 
 def _explain(error: client.ApiException) -> str:

@@ -52,14 +52,14 @@ async def standing_by(
 ) -> AsyncIterator[None]:
     """Answers probes and scrapes inside the block. Raises StartupError."""
     app = web.Application()
-    app.router.add_get("/healthz", _saying(200, "ok\n"))
-    app.router.add_get("/readyz", _saying(503, "standing by\n"))
-    app.router.add_get("/metrics", _saying(200, _METRICS))
+    app.router.add_get("/healthz", _respond(200, "ok\n"))
+    app.router.add_get("/readyz", _respond(503, "standing by\n"))
+    app.router.add_get("/metrics", _respond(200, _METRICS))
     async with serve_http(app, settings.host, settings.http_port, https, grace_s=_HAND_OVER_S):
         yield
 
 
-def _saying(status: int, text: str) -> Handler:
+def _respond(status: int, text: str) -> Handler:
     async def handle(_: web.Request) -> web.Response:
         return web.Response(status=status, text=text)
 

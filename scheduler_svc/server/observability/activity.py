@@ -11,11 +11,11 @@ from typing import NamedTuple
 from baton.v1 import insight_pb2 as pb
 from scheduler_svc.core.messages import Plan, Step
 from scheduler_svc.core.request import Request
-from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.worker import Worker
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.autoscaling import Demand, Rates
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
+from scheduler_svc.server.requests.model import Model
 
 WINDOW_S = 15.0
 _STEPS = 64
@@ -29,10 +29,10 @@ class _Latency(NamedTuple):
 
 
 class Activity:
-    def __init__(self, core: Scheduler, now_s: float) -> None:
+    def __init__(self, model: Model, now_s: float) -> None:
         self.demand = Demand()
         self.victims: deque[Victim] = deque(maxlen=limits.MAX_RECENT_PREEMPTIONS)
-        self._core = core
+        self._model, self._core = model, model.core
         self._totals = dict.fromkeys(Rates._fields, 0)
         self._earlier = deque([(now_s, self._totals.copy())])
         self._ttfts: deque[_Latency] = deque(maxlen=limits.MAX_LATENCIES)
@@ -52,16 +52,11 @@ class Activity:
     def ended(self, snapshot: RequestSnapshot) -> None:
         self._totals["ended"] += 1
         self._totals["finished"] += snapshot.ttft_ms is not None
+        at_s, priority = snapshot.end_s, snapshot.priority
         if snapshot.tpot_ms is not None:
-            self._tpots.append(
-                _Latency(snapshot.end_s, snapshot.priority, snapshot.tpot_ms, snapshot.tpot_slo_ms)
-            )
+            self._tpots.append(_Latency(at_s, priority, snapshot.tpot_ms, snapshot.tpot_slo_ms))
         elif snapshot.ttft_ms is None and snapshot.missed_ttft:
-            self._ttfts.append(
-                _Latency(
-                    snapshot.end_s, snapshot.priority, snapshot.duration_ms, snapshot.ttft_slo_ms
-                )
-            )
+            self._ttfts.append(_Latency(at_s, priority, snapshot.duration_ms, snapshot.ttft_slo_ms))
 
     def tick(self, now_s: float) -> None:
         """Call it once a second."""
@@ -93,7 +88,7 @@ class Activity:
 
     def _priorities(self, now_s: float) -> Iterator[pb.PriorityActivity]:
         ttfts, tpots = _by_priority(self._ttfts, now_s), _by_priority(self._tpots, now_s)
-        for priority in sorted({*ttfts, *tpots}, key=self._core.books.settings.urgency):
+        for priority in sorted({*ttfts, *tpots}, key=self._model.settings.urgency):
             ttft, tpot = _summary(ttfts[priority]), _summary(tpots[priority])
             yield pb.PriorityActivity(priority=priority, ttft=ttft, tpot=tpot)
 

@@ -9,6 +9,7 @@ from scheduler_svc.server.errors import printable
 from scheduler_svc.server.observability import phases
 from scheduler_svc.server.observability.phases import Phase
 from scheduler_svc.server.observability.snapshot import RequestSnapshot
+from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING
 
 _WHOLE = "baton.request"
 _NAMED_VICTIMS = 5
@@ -32,8 +33,8 @@ _PAST = {
     Cause.READER: "its client was not reading",
 }
 _PENDING_PAST = {
-    "it is being tokenized": "it was being tokenized",
-    "no worker of its model has joined": "no worker of its model had joined",
+    TOKENIZING: "it was being tokenized",
+    NO_WORKER: "no worker of its model had joined",
 }
 _DONE = {
     Mode.PAUSE: "paused",

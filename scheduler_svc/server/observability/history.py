@@ -15,24 +15,19 @@ class _Buffer:
         self.snapshots: deque[RequestSnapshot] = deque()
         self._records = 0
 
-    def add(self, snapshot: RequestSnapshot) -> None:
+    def add(self, snapshot: RequestSnapshot) -> list[RequestSnapshot]:
+        """Returns the oldest, which no longer fit."""
         self.snapshots.append(snapshot)
         self._records += len(snapshot.history) + len(snapshot.victims)
-
-    def overflow(self) -> RequestSnapshot | None:
-        """Takes the oldest off, if there are too many."""
-        if (
-            len(self.snapshots) <= limits.MAX_SNAPSHOTS
-            and self._records <= limits.MAX_SNAPSHOT_RECORDS
-        ):
-            return None
-        snapshot = self.snapshots.popleft()
-        self._records -= len(snapshot.history) + len(snapshot.victims)
-        return snapshot
+        evicted, kept = [], self.snapshots
+        while len(kept) > limits.MAX_SNAPSHOTS or self._records > limits.MAX_SNAPSHOT_RECORDS:
+            evicted.append(oldest := kept.popleft())
+            self._records -= len(oldest.history) + len(oldest.victims)
+        return evicted
 
 
 class History:
-    """A snapshot that falls off the first shelf goes on the second, if it missed a target."""
+    """When a snapshot is no longer recent, it goes to a second buffer if it missed a target."""
 
     def __init__(self) -> None:
         self._recent, self._missed = _Buffer(), _Buffer()
@@ -46,12 +41,9 @@ class History:
             return  # or a stranger could wipe the history
         if snapshot.victims:
             del self._victims[snapshot.ids.span_id]
-        self._recent.add(snapshot)
-        while old := self._recent.overflow():
-            if old.missed:
-                self._missed.add(old)
-                while self._missed.overflow():
-                    pass
+        for evicted in self._recent.add(snapshot):
+            if evicted.missed:
+                self._missed.add(evicted)
 
     def add_victim(self, victim: Victim) -> None:
         winner = victim.how.winner.tag

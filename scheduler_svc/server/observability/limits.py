@@ -7,7 +7,7 @@ MAX_TENANT_LABELS = 128
 MAX_WORKER_LABELS = 512
 MAX_LABEL_SETS = 1_024  # combinations of a model, a priority and a tenant
 
-# Each of the history's two shelves.
+# Each of the history's two buffers.
 MAX_SNAPSHOTS = 10_000
 MAX_SNAPSHOT_RECORDS = 200_000
 

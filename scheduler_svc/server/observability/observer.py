@@ -1,4 +1,4 @@
-"""Views of what the scheduler did. Nothing here changes a decision."""
+"""Passes each plan and each ended request on to the metrics, traces, history and log."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from time import monotonic
 
 from baton.telemetry.tracing import TraceIds, Tracing
 from scheduler_svc.core.messages import Plan
+from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.observability import spans
 from scheduler_svc.server.observability.activity import Activity
@@ -27,8 +28,6 @@ _TICK_S = 1.0
 
 
 class StatsObserver:
-    """The server's `Observer`."""
-
     def __init__(self, tracing: Tracing, recorder: TraceRecorder | None) -> None:
         self.history = History()
         self.counters = Counters()
@@ -41,36 +40,29 @@ class StatsObserver:
         return self._tracing.begin(spans.ROOT, traceparent, tracestate)
 
     def ended(self, request: ServerRequest, status: Status, last_wait: str) -> None:
-        snapshot = snapshot_of(
-            request, monotonic(), last_wait, self.history.victims_of(request.trace)
-        )
+        victims = self.history.victims_of(request.trace)
+        snapshot = snapshot_of(request, monotonic(), last_wait, victims)
         self.history.add(snapshot)
         self._logger.write(snapshot)
         model = request.model.name if request.model else None
-        label_set = self.counters.label_set(
-            model, snapshot.priority, snapshot.tenant, claim=request.accepted
-        )
-        self.counters.ended(label_set, snapshot, status.code)
+        self.counters.ended(model, snapshot, request.accepted)
         if request.model:
             self.activity(request.model).ended(snapshot)
         if request.trace.sampled:
-            self._tracing.export(partial(spans.build, snapshot, spans.asked(request)))
+            self._tracing.export(partial(spans.build, snapshot, spans.request_attributes(request)))
         if self._recorder:
             self._recorder.record(request, status)
 
-    def planned(self, model: Model, plan: Plan) -> None:
-        activity, now_s = self.activity(model), model.core.books.now_s
+    def planned(self, model: Model, plan: Plan, now_s: float) -> None:
+        activity = self.activity(model)
         activity.planned(plan)
         self.counters.planned(model.name, plan)
-        for core_request in plan.began:
+        for began in plan.began:
             ttft_ms = None  # a resumed answer had its first token from another call
-            if (
-                core_request.first_token_s is not None
-                and core_request.payload.params.resume is None
-            ):
-                ttft_ms = (core_request.first_token_s - core_request.arrival_s) * 1000
-            activity.began(core_request, ttft_ms, now_s)
-            self.counters.began(model.name, core_request, ttft_ms)
+            if began.first_token_s is not None and began.payload.params.resume is None:
+                ttft_ms = (began.first_token_s - began.arrival_s) * 1000
+            activity.began(began, ttft_ms, now_s)
+            self.counters.began(model.name, began, ttft_ms)
         for core_request, how in plan.preempted:
             victim = Victim(now_s, core_request.as_other(), how)
             activity.victims.append(victim)
@@ -78,14 +70,14 @@ class StatsObserver:
 
     def activity(self, model: Model) -> Activity:
         if (activity := self._activities.get(model)) is None:
-            activity = self._activities[model] = Activity(model.core, monotonic())
+            activity = self._activities[model] = Activity(model, monotonic())
         return activity
 
-    async def watch(self, manager: RequestManager) -> None:
+    async def watch(self, manager: RequestManager, access: Access) -> None:
         """Measures the loop's lag, and keeps up what changes with time alone."""
         while True:
             try:
-                self._tick(manager)
+                self._tick(manager, access)
             except Exception:  # a view is not worth the scheduler, nor the other views
                 log.exception("could not update the metrics")
             next_tick_s = monotonic() + _TICK_S
@@ -94,9 +86,9 @@ class StatsObserver:
                 lag_s = max(0.0, monotonic() - now_s - _LAG_PROBE_S)
                 self.counters.observe(catalog.LOOP_LAG, (), lag_s)
 
-    def _tick(self, manager: RequestManager) -> None:
+    def _tick(self, manager: RequestManager, access: Access) -> None:
         core = manager.core_settings
-        tenants = ["", *core.tenants, *sorted(manager.access.keyring.tenants)]
+        tenants = ["", *core.tenants, *sorted(access.keyring.tenants)]
         self.counters.labels.reserve([0, *core.priorities], tenants)
         self.counters.keep_models({model.name for model in manager.models})
         self._activities = {model: self.activity(model) for model in manager.models}

@@ -38,7 +38,7 @@ class Phase:
     end_s: float = 0.0
     notes: list[Record] = field(default_factory=list)  # what else happened meanwhile
     victims: list[Victim] = field(default_factory=list)
-    last_wait: str = ""  # of a wait that had not ended when the snapshot did
+    last_wait: str = ""  # of a wait that had not ended when the snapshot was taken
     parts: list[Phase] = field(default_factory=list)  # of a preemption, which they tile
     cost_ms: float = 0.0  # of a preemption: all that it took, less the waiting
 
@@ -139,8 +139,7 @@ def _nest_preemptions(phases: list[Phase]) -> list[Phase]:
             outer.end_s = phase.end_s
             outer.cost_ms += phase.duration_ms * (phase.name != QUEUE)
         else:
-            outer.cost_ms += phase.duration_ms * (
-                phase.name == _MAKES_UP_FOR.get(outer.reason.mode)
-            )
+            if phase.name == _MAKES_UP_FOR.get(outer.reason.mode):
+                outer.cost_ms += phase.duration_ms
             nested.append(phase)
     return nested

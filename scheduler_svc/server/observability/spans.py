@@ -17,9 +17,9 @@ _Values = dict[str, Value]
 _Link = tuple[TraceIds, Attributes]
 
 
-def asked(request: ServerRequest) -> _Values:
+def request_attributes(request: ServerRequest) -> _Values:
     """What a trace says of a request, and its snapshot does not keep."""
-    params, method = request.params, request.outbox.method
+    params, method = request.params, request.stream.method if request.stream else "Attach"
     call: _Values = {
         "rpc.system.name": "grpc",
         "rpc.system": "grpc",
@@ -45,14 +45,13 @@ def asked(request: ServerRequest) -> _Values:
     return call | _given(optional)
 
 
-def build(snapshot: RequestSnapshot, asked: _Values) -> Iterator[Span]:
+def build(snapshot: RequestSnapshot, attributes: _Values) -> Iterator[Span]:
     """The root, and children that tile its time."""
-    children = [
-        span for phase in phases_of(snapshot) for span in _spans(phase, snapshot.ids, snapshot)
-    ]
+    phases = phases_of(snapshot)
+    children = [span for phase in phases for span in _spans(phase, snapshot.ids, snapshot)]
     yield Span(
         ROOT,
-        *(snapshot.ids, snapshot.arrival_s, snapshot.end_s, asked | _answered(snapshot)),
+        *(snapshot.ids, snapshot.arrival_s, snapshot.end_s, attributes | _answered(snapshot)),
         links=[link for child in children for link in child.links],
         error=snapshot.error,
         is_server=True,

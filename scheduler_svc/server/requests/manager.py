@@ -1,4 +1,4 @@
-"""Every live request of the server, from its arrival to its one end, whatever its model."""
+"""Every live request of the server: routes it to its model, times it out, and ends it once."""
 
 import asyncio
 from array import array
@@ -7,182 +7,72 @@ from functools import partial
 from itertools import chain, count
 from math import inf
 from time import monotonic, time_ns
+from typing import Protocol
 
 from grpc import StatusCode
 
-from baton.v1 import scheduler_pb2
+from baton.telemetry.tracing import TraceIds
+from scheduler_svc.core.messages import Plan
+from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server import checks, limits
-from scheduler_svc.server.auth.access import Access, Authorization
-from scheduler_svc.server.errors import (
-    STOPPING,
-    TIMED_OUT,
-    Refusal,
-    Status,
-    invalid,
-    overloaded,
-    refusal,
-)
-from scheduler_svc.server.requests.model import Model, Shared, accept, timer_delay_s
-from scheduler_svc.server.requests.pending import PendingRequests
+from scheduler_svc.server import checks
+from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Refusal, Status, invalid, refusal
+from scheduler_svc.server.requests.input_processor import InputProcessor
+from scheduler_svc.server.requests.model import Model, timer_delay_s
+from scheduler_svc.server.requests.params import Passthrough
+from scheduler_svc.server.requests.pending import NO_WORKER, PendingRequests
 from scheduler_svc.server.requests.registry import ModelRegistry
-from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest
-from scheduler_svc.server.requests.tracker import Observer
+from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Vocabulary
-from scheduler_svc.server.rpc import validation
-from scheduler_svc.server.rpc.responses import Outbox
 from scheduler_svc.server.settings import ServerSettings
 
 _REPLACED = Status(StatusCode.ABORTED, "another call resumed this request")
 _NEW_TOKENS = Status(StatusCode.UNAVAILABLE, "the model's tokenizer changed; send it again")
+_OUTCOMES = {StatusCode.OK: Outcome.FINISHED, StatusCode.DEADLINE_EXCEEDED: Outcome.TIMED_OUT}
+
+
+class Observer(Protocol):
+    """Keeps traces and metrics. It is called on the loop that sends tokens, so must be quick."""
+
+    def begin(self, traceparent: str, tracestate: str) -> TraceIds:
+        """A request arrives."""
+
+    def ended(self, request: ServerRequest, status: Status, last_wait: str) -> None:
+        """Once for every request, refused ones too. `last_wait` says why it waited, if it did."""
+
+    def planned(self, model: Model, plan: Plan, now_s: float) -> None:
+        """Before the plan is executed."""
 
 
 class RequestManager:
     def __init__(
         self,
         settings: ServerSettings,
-        core: CoreSettings,
-        access: Access,
+        core_settings: CoreSettings,
         observer: Observer,
+        execute_plan: Callable[["RequestManager", Model, Plan, float], None],
         crash: Callable[[Exception], None],
     ) -> None:
-        # Ids that count from the time never repeat, even across schedulers.
-        attempt_ids, secret = count(time_ns()), settings.cache_secret or ""
-        self._shared = Shared(core, attempt_ids, self.end, crash, observer, secret)
-        self.models = ModelRegistry(settings.models, self._shared)
-        self.access = access
-        self.strays = PendingRequests(
-            core, self.end
-        )  # requests for models that no worker has named yet
-        self.stopping = False
-        self.core_settings = core
-        self._settings = settings
+        self.core_settings = core_settings
         self.observer = observer
-        self._live: dict[tuple[str, str], ServerRequest] = {}
+        self.stopping = False
+        self.inputs: dict[Model, InputProcessor] = {}
+        self.unrouted = PendingRequests(self.end)  # for models that no worker has named yet
+        self._settings = settings
+        self._live: dict[tuple[str, str], ServerRequest] = {}  # by tenant and request id
         self._loop = asyncio.get_running_loop()
+        attempt_ids = count(time_ns())  # from the time, so none repeats even across schedulers
+        execute = partial(execute_plan, self)
 
-    def start(
-        self, outbox: Outbox, start: scheduler_pb2.Start, key: str, call_trace: tuple[str, str]
-    ) -> None:
-        """The request's end, a refusal too, arrives in the outbox."""
-        parent = (start.traceparent, start.tracestate) if start.traceparent else call_trace
-        trace, arrival_s = self.observer.begin(*parent), monotonic()
-        request = ServerRequest(
-            start.handle, outbox, trace, arrival_s, validation.salvage(start.request)
-        )
-        request.credit = start.credit_tokens or UNLIMITED
-        outbox.requests[request.handle] = request
-        try:
-            message = start.request
-            standing = self._standing(request, key, message)
-            request.params.tenant, request.params.priority = standing
-            self._check_room(outbox)
-            checks.number("timeout_ms", start.timeout_ms, 0, limits.MAX_DURATION_MS)
-            request.params, request.prompt = validation.parse(message, *standing)
-            request.deadline_s = arrival_s + start.timeout_ms / 1000 if start.timeout_ms else inf
-            request.output_tokens = (
-                len(request.params.resume.token_ids) if request.params.resume else 0
-            )
-            self._register(request)
-            self._route(request)
-        except Refusal as refused:
-            self.end(request, refused.status)
-        else:
-            self._set_timer(request)
+        def new_model(name: str, aliases: tuple[str, ...]) -> Model:
+            model = Model(name, aliases, self.core_settings, attempt_ids, execute, crash)
+            self.inputs[model] = InputProcessor(model, settings.cache_secret or "", self.end)
+            return model
 
-    def live(self) -> Iterable[ServerRequest]:
-        own = (r for model in self.models for worker in model.core.workers for r in worker.own)
-        return chain(self._live.values(), (message.payload for message in own))
+        self.models = ModelRegistry(settings.models, new_model)
 
-    def count_live(self) -> int:
-        workers = (worker for model in self.models for worker in model.core.workers)
-        return len(self._live) + sum(len(worker.own) for worker in workers)
-
-    def find(self, tenant: str, request_id: str) -> ServerRequest:
-        """Raises Refusal."""
-        checks.name("request_id", request_id, required=True)
-        request = self._live.get((tenant, request_id))
-        if request is None:
-            raise refusal(StatusCode.NOT_FOUND, f"the tenant has no live request {request_id!r}")
-        return request
-
-    def set_priority(self, request: ServerRequest, priority: int) -> None:
-        request.params.priority = priority
-        if request.pending is not None:
-            request.pending.refile(request)
-        if request.model and request.model.tokenizing:
-            request.model.tokenizing.refile(request, self.core_settings.urgency(priority))
-        if request.model and request.core_request:
-            request.model.core.set_priority(
-                request.core_request, request.params.priority, monotonic()
-            )
-            request.model.plan_soon()
-
-    def end(self, request: ServerRequest, status: Status) -> None:
-        """The only way for a request to end. Any later call for the same one does nothing."""
-        if request.status is not None:
-            return
-        request.status, request.plain = status, False
-        watched = self._is_watched(request)
-        last_wait = request.why_waiting() if watched and not status.finish_reason else ""
-        self._release(request, status)
-        if status.finish_reason and request.detokenizer:
-            _append_text(request, request.detokenizer.flush())
-        if watched:
-            self.observer.ended(request, status, last_wait)
-        request.prompt, request.detokenizer, request.params.encoder_spans = "", None, ()
-        request.outbox.touch(request)
-
-    def learn(self, model: Model, vocabulary: Vocabulary) -> None:
-        """A worker is about to join: catches up on what its model's requests could not do yet."""
-        known = model.vocabulary
-        if known is None or not known.same_tokens(vocabulary):
-            for request in [request for request in self._live.values() if request.model is model]:
-                if known is not None:
-                    self.end(request, _NEW_TOKENS)
-                elif request.core_request and isinstance(request.prompt, array):
-                    self._try(request, partial(vocabulary.check, request.params, request.prompt))
-        model.learn(vocabulary)
-        self.route_strays()
-
-    def route_strays(self) -> None:
-        for request in list(self.strays):
-            if self.models.knows(request.params.model) or not request.params.model:
-                self.strays.remove(request)
-                self._try(request, partial(self._route, request))
-            self._set_timer(request)
-
-    def reconfigure(self, core: CoreSettings) -> None:
-        """Takes on new tenants, targets and queue limits."""
-        self.core_settings = self._shared.settings = self.strays.settings = core
-        for model in self.models:
-            model.pending.settings = core
-            model.core.reconfigure(core, monotonic())
-            model.plan_soon()
-
-    def stop(self) -> None:
-        self.stopping = True
-        for request in list(self._live.values()):
-            self.end(request, STOPPING)
-
-    def _standing(
-        self, request: ServerRequest, key: str, message: scheduler_pb2.GenerateRequest
-    ) -> Authorization:
-        """Raises Refusal. A request that is refused only for its priority still gets its tenant."""
-        priority = message.priority if message.HasField("priority") else None
-        try:
-            return self.access.authorize(key, message.tenant, priority)
-        except Refusal:
-            request.params.tenant = self.access.authorize(key, message.tenant).tenant
-            raise
-
-    def _check_room(self, outbox: Outbox) -> None:
-        if self.stopping:
-            raise Refusal(STOPPING)
-        if len(outbox.requests) > (most := limits.MAX_OPEN_REQUESTS):
-            raise Refusal(overloaded(f"the call has {most:,} open requests, which is the limit"))
-
-    def _register(self, request: ServerRequest) -> None:
+    def add(self, request: ServerRequest) -> None:
+        """Raises Refusal, with which the caller must `end` it."""
         key = (request.params.tenant, request.params.request_id)
         if old := self._live.get(key):
             if request.params.resume is None:
@@ -190,23 +80,112 @@ class RequestManager:
                 raise refusal(StatusCode.ALREADY_EXISTS, message)
             self.end(old, _REPLACED)
         self._live[key] = request
+        self._route(request)
+        self._set_timer(request)
+
+    def end(self, request: ServerRequest, status: Status) -> None:
+        """The only way for a request to end. Any later call for the same one does nothing."""
+        if request.status is not None:
+            return
+        request.status, request.streaming = status, False
+        # Emptying a long queue takes seconds, and at a stop only a trace outlives the server.
+        worth_recording = request.trace.sampled or not self.stopping
+        last_wait = request.why_waiting() if worth_recording and not status.finish_reason else ""
+        key = (request.params.tenant, request.params.request_id)
+        if self._live.get(key) is request:
+            del self._live[key]
+        self._set_timer(request)  # which only cancels it now
+        if request.pending:
+            self.pending(request.model).remove(request)
+        if status.finish_reason:
+            request.flush_text()
+        if worth_recording:
+            if request.model and request.core_request:
+                outcome = _OUTCOMES.get(status.code, Outcome.CANCELLED)
+                request.model.core.end(request.core_request, outcome, monotonic(), status.message)
+                request.model.plan_soon()
+            self.observer.ended(request, status, last_wait)
+        request.prompt, request.detokenizer, request.params.encoder_spans = "", None, ()
+        request.notify()
+
+    def set_priority(self, request: ServerRequest, priority: int) -> None:
+        request.params.priority = priority
+        if request.pending:
+            self.pending(request.model).reprioritize(request, self.core_settings)
+        if model := request.model:
+            self.inputs[model].reprioritize(request)
+            if request.core_request:
+                model.core.set_priority(request.core_request, priority, monotonic())
+                model.plan_soon()
+
+    def find(self, tenant: str, request_id: str) -> ServerRequest:
+        """Raises Refusal."""
+        checks.name("request_id", request_id, required=True)
+        if request := self._live.get((tenant, request_id)):
+            return request
+        raise refusal(StatusCode.NOT_FOUND, f"the tenant has no live request {request_id!r}")
+
+    def pending(self, model: Model | None) -> PendingRequests:
+        return self.inputs[model].pending if model else self.unrouted
+
+    def live(self) -> Iterable[ServerRequest]:
+        workers = (worker for model in self.models for worker in model.core.workers)
+        return chain(self._live.values(), (own.payload for each in workers for own in each.own))
+
+    def count_live(self) -> int:
+        workers = (worker for model in self.models for worker in model.core.workers)
+        return len(self._live) + sum(len(worker.own) for worker in workers)
+
+    def set_vocabulary(self, model: Model, vocabulary: Vocabulary) -> None:
+        """Before a model's only worker joins: does what its requests could not do without one."""
+        old, model.vocabulary = model.vocabulary, vocabulary
+        if old is None or not old.same_tokens(vocabulary):
+            for request in [each for each in self._live.values() if each.model is model]:
+                if old is not None:
+                    self.end(request, _NEW_TOKENS)
+                elif request.core_request and isinstance(request.prompt, array):
+                    self._try(request, partial(vocabulary.check, request.params, request.prompt))
+            for request in self.pending(model):
+                self.inputs[model].tokenize(request)
+        self.retry_routing()
+
+    def retry_routing(self) -> None:
+        for request in list(self.unrouted):
+            if self.models.knows(request.params.model) or not request.params.model:
+                self.unrouted.remove(request)
+                self._try(request, partial(self._route, request))
+            self._set_timer(request)
+
+    def forget_unused_models(self) -> None:
+        for model in self.models.forget_unused(lambda model: bool(self.pending(model))):
+            del self.inputs[model]
+
+    def reconfigure(self, core_settings: CoreSettings) -> None:
+        """Takes on new tenants, targets and queue limits."""
+        self.core_settings = core_settings
+        for model in self.models:
+            model.settings = core_settings
+            model.core.reconfigure(core_settings, monotonic())
+            model.plan_soon()
+
+    def stop(self) -> None:
+        self.stopping = True
+        for request in list(self._live.values()):
+            self.end(request, STOPPING)
 
     def _route(self, request: ServerRequest) -> None:
         name = request.params.model
         # After a restart, clients may be back before the workers that will name their model.
         may_be_early = not self.models or (name and request.params.resume is not None)
         if may_be_early and not self.models.knows(name):
-            self.strays.add(request, "no worker of its model has joined")
-            accept(request)
-        elif adapted := self.models.with_adapter(name):
-            if not isinstance(request.prompt, validation.Passthrough):
-                raise invalid(
-                    f"{name!r} is an adapter of {adapted.name!r}, and needs a passthrough"
-                )
+            self.unrouted.add(request, self.core_settings, NO_WORKER)
+            request.accept()
+            return
+        if base := self.models.with_adapter(name):
+            if not isinstance(request.prompt, Passthrough):
+                raise invalid(f"{name!r} is an adapter of {base.name!r}, and needs a passthrough")
             request.params.adapter = name
-            adapted.admit(request)
-        else:
-            self.models.find(name).admit(request)
+        self.inputs[base or self.models.find(name)].add(request)
 
     def _try(self, request: ServerRequest, step: Callable[[], None]) -> None:
         try:
@@ -214,33 +193,15 @@ class RequestManager:
         except Refusal as refused:
             self.end(request, refused.status)
 
-    def _release(self, request: ServerRequest, status: Status) -> None:
-        key = (request.params.tenant, request.params.request_id)
-        if self._live.get(key) is request:
-            del self._live[key]
-        if request.timer:
-            request.timer.cancel()
-            request.timer = None
-        if request.pending is not None:
-            request.pending.remove(request)
-        if request.model and request.core_request and self._is_watched(request):
-            request.model.withdraw(request.core_request, status)
-
-    def _is_watched(self, request: ServerRequest) -> bool:
-        """Emptying a long queue takes seconds, and at a stop only a trace outlives the server."""
-        return request.trace.sampled or not self.stopping
-
     def _next_timeout(self, request: ServerRequest) -> tuple[float, Status]:
         soonest = (request.deadline_s, TIMED_OUT)
         limit_s = self._settings.queue_timeout_s
-        started = request.output_tokens or (
-            request.core_request is not None and request.core_request.started
-        )
+        started = request.output_tokens or (request.core_request and request.core_request.started)
         if limit_s and not started and request.deadline_s == inf:
             message = f"the request did not start within the --queue-timeout-s of {limit_s:g}"
             soonest = (request.arrival_s + limit_s, TIMED_OUT._replace(message=message))
         give_up_s = request.arrival_s + self._settings.rejoin_wait_s
-        if request.pending is self.strays and self.models and give_up_s < soonest[0]:
+        if request.model is None and self.models and give_up_s < soonest[0]:
             soonest = (give_up_s, self.models.not_found(request.params.model))
         return soonest
 
@@ -257,10 +218,3 @@ class RequestManager:
             self.end(request, status)
         else:
             self._set_timer(request)
-
-
-def _append_text(request: ServerRequest, text: str) -> None:
-    if request.texts:
-        request.texts[-1] += text
-    else:
-        request.loose_text += text

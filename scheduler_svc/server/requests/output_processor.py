@@ -1,17 +1,14 @@
-"""Passes new output from the core to the outboxes of its calls."""
-
-from collections.abc import Callable
+"""Where a token reaches its client: each is detokenized and put on the stream of its call."""
 
 from grpc import StatusCode
 
 from baton.v1.worker_pb2 import Relayed
-from scheduler_svc.core.request import Request
-from scheduler_svc.server.errors import STOP, Status
+from scheduler_svc.core.messages import Plan
+from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.server.errors import LENGTH, STOP, Status, overloaded
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
-from scheduler_svc.server.requests.output_queue import Reply
-from scheduler_svc.server.requests.request import ServerRequest
-
-End = Callable[[ServerRequest, Status], None]
+from scheduler_svc.server.requests.pending import End
+from scheduler_svc.server.requests.request import Reply, ServerRequest
 
 _INT32_MAX = 2**31 - 1
 _UNREAD = Status(
@@ -19,11 +16,31 @@ _UNREAD = Status(
     f"the client left more than {MAX_UNREAD_REPLY_BYTES:,} bytes of its reply unread, and a "
     "passthrough cannot be paused",
 )
+_CODES = {
+    Outcome.CANCELLED: StatusCode.CANCELLED,
+    Outcome.TIMED_OUT: StatusCode.DEADLINE_EXCEEDED,
+    Outcome.TOO_LARGE: StatusCode.INVALID_ARGUMENT,
+    Outcome.WEIGHTS_GONE: StatusCode.ABORTED,
+    Outcome.CUT_OFF: StatusCode.ABORTED,
+    Outcome.INVALID: StatusCode.INVALID_ARGUMENT,
+    Outcome.FAILED: StatusCode.INTERNAL,
+}
 
 
-def tokens(advanced: list[Request], end: End) -> None:
+def process_outputs(plan: Plan, end: End) -> None:
+    _send_tokens(plan.advanced, end)
+    for core_request, piece in plan.relayed:
+        _send_reply(core_request.payload, piece, end)
+    for core_request in plan.ended:
+        request: ServerRequest = core_request.payload
+        core_request.payload = core_request.hash_blocks = None  # leaves no cycle for the collector
+        if request.status is None:
+            end(request, _status_of(core_request, request.output_tokens))
+
+
+def _send_tokens(advanced: list[Request], end: End) -> None:
     """This loop runs once for every token, so the usual token costs it no call."""
-    outbox = None
+    stream = None
     for core_request in advanced:
         request: ServerRequest = core_request.payload
         detokenizer = request.detokenizer
@@ -33,23 +50,22 @@ def tokens(advanced: list[Request], end: End) -> None:
         request.output_tokens += 1
         text = detokenizer.at_once.get(token_id)
         if text is None:
-            text = detokenizer.say(token_id)
-        if request.outbox is not outbox:
-            outbox = request.outbox
-            singles, most = outbox.open_singles()
-        if request.plain and request.credit and not request.texts and len(singles) < most:
+            text = detokenizer.push(token_id)
+        if request.stream is not stream and (stream := request.stream):
+            singles, most = stream.single_tokens()
+        if request.streaming and request.credit and not request.texts and len(singles) < most:
             request.credit -= 1
             singles.append((request.handle, token_id, text))
         else:
             request.texts.append(text)
-            outbox.touch(request)
-            if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.held and request.model:
-                request.model.set_held(request, True)
+            request.notify()
+            if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.held:
+                request.set_held(True)
         if detokenizer.stopped:
             end(request, STOP)
 
 
-def reply(request: ServerRequest, piece: Relayed, end: End) -> None:
+def _send_reply(request: ServerRequest, piece: Relayed, end: End) -> None:
     if request.status is not None:
         return
     if request.reply is None:
@@ -57,7 +73,18 @@ def reply(request: ServerRequest, piece: Relayed, end: End) -> None:
     request.reply.data += piece.reply.data
     request.output_tokens = min(max(request.output_tokens, piece.output_tokens), _INT32_MAX)
     request.prompt_tokens = min(piece.prompt_tokens or request.prompt_tokens, _INT32_MAX)
-    request.outbox.touch(request)
+    request.notify()
     if len(request.reply.data) > MAX_UNREAD_REPLY_BYTES:
         request.reply.data.clear()
         end(request, _UNREAD)
+
+
+def _status_of(ended: Request, output_tokens: int) -> Status:
+    assert ended.outcome is not None
+    if ended.outcome is Outcome.FINISHED:
+        # A stop token has already ended the request, but a self-paced worker need not report one.
+        return LENGTH if ended.prompt_tokens + output_tokens >= ended.limit else STOP
+    if ended.outcome is Outcome.OVERLOADED:
+        return overloaded(ended.detail)
+    quotes = ended.outcome is Outcome.INVALID  # a server's own words may
+    return Status(_CODES[ended.outcome], ended.detail, quotes_prompt=quotes)

@@ -1,19 +1,21 @@
 """The models that the server knows, from its configuration or from workers, by any name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 
 from grpc import StatusCode
 
 from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal, Status, invalid, refusal
-from scheduler_svc.server.requests.model import Model, Shared
+from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.settings import ModelEntry
 
 
 class ModelRegistry:
-    def __init__(self, listed: Mapping[str, ModelEntry], shared: Shared) -> None:
-        self._shared = shared
+    def __init__(
+        self, listed: Mapping[str, ModelEntry], new_model: Callable[[str, tuple[str, ...]], Model]
+    ) -> None:
+        self._new_model = new_model
         self._models: list[Model] = []
         self._by_name: dict[str, Model] = {}
         self._used_s: dict[Model, float] = {}  # of those that only workers have named
@@ -43,10 +45,10 @@ class ModelRegistry:
             raise Refusal(self.not_found(name))
         if len(self._models) == 1:
             return self._models[0]
-        staffed = [model for model in self._models if model.core.workers]
-        if len(staffed) != 1:
+        served = [model for model in self._models if model.core.workers]
+        if len(served) != 1:
             raise invalid(f"model must be set, to one of {self._names()}")
-        return staffed[0]
+        return served[0]
 
     def find_or_add(self, name: str) -> Model:
         """The model that a worker means. Raises Refusal."""
@@ -61,15 +63,17 @@ class ModelRegistry:
         self._used_s[model] = monotonic()
         return model
 
-    def forget_unused(self) -> None:
-        """Call it often. A listed model is never forgotten."""
+    def forget_unused(self, has_pending: Callable[[Model], bool]) -> Iterator[Model]:
+        """Yields those that it forgets. Call it often. A listed model is never forgotten."""
         now_s = monotonic()
         for model, used_s in list(self._used_s.items()):
-            if model.in_use:
+            core = model.core
+            if core.workers or core.waiting or model.joining.locked() or has_pending(model):
                 self._used_s[model] = now_s
             elif now_s - used_s > limits.FORGET_MODEL_S:
                 self._models.remove(model)
                 del self._by_name[model.name], self._used_s[model]
+                yield model
 
     def not_found(self, name: str) -> Status:
         return Status(StatusCode.NOT_FOUND, f"model {name!r} is unknown; use {self._names()}")
@@ -78,7 +82,7 @@ class ModelRegistry:
         return ", ".join(repr(model.name) for model in self._models[:16])
 
     def _add(self, name: str, aliases: tuple[str, ...]) -> Model:
-        model = Model(name, aliases, self._shared)
+        model = self._new_model(name, aliases)
         self._models.append(model)
         self._models.sort(key=lambda each: each.name)
         self._by_name |= dict.fromkeys((name, *aliases), model)

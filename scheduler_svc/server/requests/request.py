@@ -1,44 +1,77 @@
-"""The server's side of one request. It is plain data: no task, no message and no span."""
-
-from __future__ import annotations
+"""The server's side of one request: its parameters, where it is, and its unsent output."""
 
 from asyncio import TimerHandle
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING
+from time import monotonic
+from typing import Protocol
 
 from baton.telemetry.tracing import TraceIds
-from baton.v1 import scheduler_pb2
+from baton.v1 import common_pb2
 from scheduler_svc.core.reasons import Cause, Wait
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.request import Outcome, Request
 from scheduler_svc.server.errors import Status
-from scheduler_svc.server.requests.output_queue import Reply
-from scheduler_svc.server.requests.vocabulary import Detokenizer
-from scheduler_svc.server.rpc.validation import Prompt, RequestParams
-
-if TYPE_CHECKING:
-    from scheduler_svc.server.requests.model import Model
-    from scheduler_svc.server.requests.pending import PendingRequests
-    from scheduler_svc.server.rpc.responses import Outbox
+from scheduler_svc.server.requests.detokenizer import Detokenizer
+from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.params import (
+    BYTES_PER_TOKEN,
+    Prompt,
+    RequestParams,
+    prompt_bytes,
+)
 
 UNLIMITED = 2**62
+_REPLY_PIECE_BYTES = 2**18
+
+SingleToken = tuple[int, int, str]  # a request's handle, a token and its text
+
+
+class OutputStream(Protocol):
+    """The call on which a request's output goes to its client. See rpc/responses.py."""
+
+    method: str
+
+    def notify(self, request: "ServerRequest") -> None:
+        """The request has something to send."""
+
+    def single_tokens(self) -> tuple[list[SingleToken], int]:
+        """A list for tokens of requests with nothing else to send, and how long it may get."""
+
+
+class Reply:
+    """The part of a passthrough's reply that has not been sent yet."""
+
+    def __init__(self, first: common_pb2.Reply) -> None:
+        self.data = bytearray()
+        self._head: tuple[int, str] | None = (first.status, first.content_type)
+
+    def __bool__(self) -> bool:
+        return bool(self._head or self.data)
+
+    def take(self, piece: common_pb2.Reply) -> int:
+        """Fills in the next piece, and returns its size."""
+        if self._head:
+            (piece.status, piece.content_type), self._head = self._head, None
+        piece.data = data = bytes(self.data[:_REPLY_PIECE_BYTES])
+        del self.data[:_REPLY_PIECE_BYTES]
+        return len(data)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class ServerRequest:
     handle: int
-    outbox: Outbox
+    stream: OutputStream | None  # None for an engine's own request, which has no client here
     trace: TraceIds
     arrival_s: float
     params: RequestParams
     prompt: Prompt = ""  # token ids by the time it reaches the core, and dropped at its end
 
     # Where it is.
-    pending: PendingRequests | None = None
     model: Model | None = None
-    pending_reason: str = ""  # why it was last put in a pending
+    pending: bool = False  # it waits for its model to be known, or to be tokenized
+    pending_reason: str = ""  # kept afterwards, for its trace
     core_request: Request | None = None
-    status: Status | None = None
+    status: Status | None = None  # None until it has ended
     deadline_s: float = inf
     timer: TimerHandle | None = None
 
@@ -47,17 +80,17 @@ class ServerRequest:
     prompt_tokens: int = 0
     output_tokens: int = 0  # the core may have more, from after a stop string
     texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
-    loose_text: str = ""  # goes before those, and belongs to tokens that the client has
+    late_text: str = ""  # goes before those, and belongs to tokens that the client has
     logprobs: dict[int, bytes] | None = None  # of the unsent tokens, by position
-    reply: Reply | None = None  # what is unsent of a passthrough's
+    reply: Reply | None = None
 
     # What its client has been told.
     credit: int = UNLIMITED
     accepted: bool = False
     announced: bool = False
     began: bool = False
-    plain: bool = False  # it has begun and not ended, and a token is only an id and a text
-    held: bool = False
+    streaming: bool = False  # it has begun and not ended, and a token is only an id and a text
+    held: bool = False  # it is paused until its client has read more
 
     observed: bool = False  # an engine's own request, whose orders the engine does not enforce
 
@@ -65,11 +98,23 @@ class ServerRequest:
     def has_unsent(self) -> bool:
         return bool(self.texts or self.reply)
 
-    def new_request(self, prompt_tokens: int) -> Request:
-        """Makes the core's side of it."""
+    def estimated_tokens(self) -> int:
+        """Its size for the queues before the core's, where its prompt may still be text."""
+        return prompt_bytes(self.prompt) // BYTES_PER_TOKEN + self.params.extra_tokens() + 1
+
+    def notify(self) -> None:
+        if self.stream is not None:
+            self.stream.notify(self)
+
+    def accept(self) -> None:
+        if not self.accepted:
+            self.accepted = True
+            self.notify()
+
+    def new_core_request(self, prompt_tokens: int) -> Request:
         params = self.params
         self.prompt_tokens = prompt_tokens
-        self.core_request = Request(
+        return Request(
             id=params.request_id,
             prompt_tokens=prompt_tokens,
             arrival_s=self.arrival_s,
@@ -85,26 +130,38 @@ class ServerRequest:
             payload=self,
             tag=self.trace,
         )
-        return self.core_request
+
+    def submit(self, core_request: Request) -> None:
+        """Hands it to its model's core. If that refuses it, the next plan says so."""
+        assert self.model is not None
+        self.core_request = core_request
+        self.model.core.submit(core_request, monotonic())
+        if core_request.outcome in (None, Outcome.FINISHED):
+            self.accept()
+        else:
+            self.late_text = ""  # a refused resume gets its text when it is next accepted
+        self.model.plan_soon()
+
+    def set_held(self, held: bool) -> None:
+        assert self.model is not None and self.core_request is not None
+        self.held = held
+        self.model.core.set_held(self.core_request, held, monotonic())
+        self.model.plan_soon()
+
+    def flush_text(self) -> None:
+        """Adds what the detokenizer held back, now that the answer is complete."""
+        text = self.detokenizer.flush() if self.detokenizer else ""
+        if self.texts:
+            self.texts[-1] += text
+        else:
+            self.late_text += text
 
     def why_waiting(self) -> str:
         """In words, or empty if it does not wait."""
-        if self.pending is not None:
+        if self.pending:
             return self.pending_reason
         if self.held:
             return str(Wait(Cause.READER))
-        wait = (
-            self.model.core.why_waiting(self.core_request)
-            if self.model and self.core_request
-            else None
-        )
-        return str(wait or "")
-
-    def usage(self) -> scheduler_pb2.Usage:
-        core_request = self.core_request
-        return scheduler_pb2.Usage(
-            prompt_tokens=self.prompt_tokens,
-            output_tokens=self.output_tokens,
-            cached_tokens=core_request.cached_tokens if core_request else 0,
-            preemptions=core_request.preemptions if core_request else 0,
-        )
+        if self.model and self.core_request:
+            return str(self.model.core.why_waiting(self.core_request) or "")
+        return ""

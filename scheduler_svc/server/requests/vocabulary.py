@@ -4,12 +4,13 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.text import ChatError, Codec, Decoder, StopFilter, TokenizerError, TooManyTokens
+from baton.text import ChatError, Codec, TokenizerError, TooManyTokens
 from baton.text.decoders import NOTHING
 from baton.v1.common_pb2 import SamplingDefaults
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import LENGTH, STOP, Refusal, Status, invalid
-from scheduler_svc.server.rpc.validation import Passthrough, Prompt, RequestParams, Resume
+from scheduler_svc.server.requests.detokenizer import Detokenizer
+from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, Resume
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +30,11 @@ class Vocabulary:
         agree = mine.same_tokens(theirs) if mine and theirs else mine is theirs
         return agree and self.size == other.size
 
-    def stop_ids(self, params: RequestParams) -> frozenset[int]:
-        own = frozenset() if params.ignore_eos else self.eos_token_ids
-        return own.union(params.stop_token_ids) if params.stop_token_ids else own
+    def detokenizer(self, params: RequestParams, prompt: "array[int]") -> Detokenizer:
+        eos = frozenset() if params.ignore_eos else self.eos_token_ids
+        stop_ids = eos.union(params.stop_token_ids) if params.stop_token_ids else eos
+        decoder = self.codec.decoder(prompt) if self.codec else _NoText()
+        return Detokenizer(decoder, stop_ids, params.stop)
 
     def check(self, params: RequestParams, token_ids: "array[int]") -> None:
         checks.in_vocabulary("prompt_token_ids", token_ids, self.size)
@@ -50,46 +53,10 @@ class _NoText:
         return ""
 
 
-class Detokenizer:
-    """FairQueue one answer's tokens into its text, and notices when they end it."""
-
-    __slots__ = ("_decoder", "_filter", "_unwatched", "at_once", "stop_ids", "stopped")
-
-    def __init__(self, vocabulary: Vocabulary, params: RequestParams, prompt: "array[int]") -> None:
-        codec = vocabulary.codec
-        self._decoder: Decoder = codec.decoder(prompt) if codec else _NoText()
-        self._filter = StopFilter(params.stop) if params.stop else None
-        self.stop_ids = vocabulary.stop_ids(params)
-        self.stopped = False
-        # Tokens that need no `say` right now, with their texts. None of them can end the answer.
-        texts = self._decoder.at_once
-        self._unwatched = not params.stop and not any(
-            token_id in texts for token_id in self.stop_ids
-        )
-        self.at_once = texts if self._unwatched else NOTHING
-
-    def say(self, token_id: int) -> str:
-        if token_id in self.stop_ids:
-            self.stopped = True
-            return ""
-        text = self._decoder.push(token_id)
-        if self._unwatched:
-            self.at_once = self._decoder.at_once
-        elif self._filter is not None:
-            text = self._filter.push(text)
-            self.stopped = self._filter.matched
-        return text
-
-    def flush(self) -> str:
-        """The text that was held back, now that the answer is complete."""
-        text = self._decoder.flush()
-        return self._filter.push(text) + self._filter.flush() if self._filter else text
-
-
 class Prepared(NamedTuple):
     token_ids: "array[int]"
     detokenizer: Detokenizer | None = None  # of a resumed answer, where it left off
-    unsent_text: str = ""  # of the tokens that its client already has
+    late_text: str = ""  # of the tokens that its client already has
     status: Status | None = None  # if those tokens were all of it
 
 
@@ -139,11 +106,11 @@ def _replay(
     checks.in_vocabulary("resume.token_ids", received, vocabulary.size)
     length = len(prompt) + len(received)
     checks.count("resume with its prompt", length, vocabulary.context_tokens, "tokens")
-    detokenizer, pieces = Detokenizer(vocabulary, params, prompt), []
+    detokenizer, pieces = vocabulary.detokenizer(params, prompt), []
     for index, token_id in enumerate(received):
         if detokenizer.stopped:
             raise invalid(f"resume.token_ids goes on after the answer stopped, at {index} tokens")
-        pieces.append(detokenizer.say(token_id))
+        pieces.append(detokenizer.push(token_id))
     full = len(received) == params.max_tokens or length == vocabulary.context_tokens
     status = STOP if detokenizer.stopped else LENGTH if full else None
     text = "".join(pieces) + (detokenizer.flush() if status else "")

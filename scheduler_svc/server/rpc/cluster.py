@@ -1,44 +1,62 @@
-"""The answer to GetCluster."""
+"""The answers to ListModels and GetCluster."""
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from baton.v1 import scheduler_pb2 as pb
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.worker import Worker
 from scheduler_svc.server.limits import MAX_LISTED_REQUESTS
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.pending import PendingRequests
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.workers.hello import ROLES
 
 _ROLE_NUMBERS = {role: number for number, role in ROLES.items()}
 _MAX_UNKNOWN_NAMES = 16
 
+_Order = Callable[[ServerRequest], tuple[int, float]]
+
+
+def offer_of(model: Model) -> pb.ModelOffer:
+    offer = pb.ModelOffer(name=model.name, aliases=model.aliases, ready=model.core.ready)
+    if vocabulary := model.vocabulary:
+        offer.context_tokens = vocabulary.context_tokens
+        offer.sampling_defaults.CopyFrom(vocabulary.sampling_defaults)
+        offer.adapters.extend(sorted(model.adapters))
+        for feature in Feature:
+            setattr(offer, feature, model.core.offers(feature))
+        if offer.tokens and vocabulary.codec:
+            offer.text, offer.chat = True, vocabulary.codec.chats
+    return offer
+
 
 def describe(manager: RequestManager, max_requests: int) -> pb.GetClusterResponse:
+    def order(request: ServerRequest) -> tuple[int, float]:
+        return manager.core_settings.urgency(request.params.priority), request.arrival_s
+
     most = min(max_requests, MAX_LISTED_REQUESTS)
-    models = [_model(manager, model, most) for model in manager.models]
+    models = [_model(model, manager.pending(model), order, most) for model in manager.models]
     # Requests for a model that is not known yet show under the name that they gave.
-    names = Counter(request.params.model for request in manager.strays)
+    names = Counter(request.params.model for request in manager.unrouted)
     for name, waiting in names.most_common(_MAX_UNKNOWN_NAMES):
-        requests = _first(
-            manager, (request for request in manager.strays if request.params.model == name), most
-        )
-        models.append(pb.ModelState(name=name, waiting=waiting, requests=map(_request, requests)))
+        named = (request for request in manager.unrouted if request.params.model == name)
+        first = heapq.nsmallest(most, named, key=order)
+        models.append(pb.ModelState(name=name, waiting=waiting, requests=map(_request, first)))
     return pb.GetClusterResponse(models=sorted(models, key=lambda model: model.name))
 
 
-def _model(manager: RequestManager, model: Model, most: int) -> pb.ModelState:
+def _model(model: Model, pending: PendingRequests, order: _Order, most: int) -> pb.ModelState:
     core, vocabulary = model.core, model.vocabulary
-    requests = [core_request.payload for core_request in core.requests(most)] if most else []
-    in_lobby = _first(manager, model.pending, most)
-    listed = heapq.merge(requests, in_lobby, key=lambda request: _order(manager, request))
+    in_core = [core_request.payload for core_request in core.requests(most)] if most else []
+    listed = heapq.merge(in_core, heapq.nsmallest(most, pending, key=order), key=order)
     return pb.ModelState(
         name=model.name,
         aliases=model.aliases,
         ready=core.ready,
-        waiting=core.waiting + len(model.pending),
+        waiting=core.waiting + len(pending),
         running=core.running,
         preemptions=core.preemptions,
         workers=[_worker(worker) for worker in sorted(core.workers, key=lambda each: each.name)],
@@ -47,16 +65,6 @@ def _model(manager: RequestManager, model: Model, most: int) -> pb.ModelState:
         context_tokens=vocabulary.context_tokens if vocabulary else 0,
         vocab_size=vocabulary.size if vocabulary else 0,
     )
-
-
-def _first(
-    manager: RequestManager, requests: Iterable[ServerRequest], most: int
-) -> list[ServerRequest]:
-    return heapq.nsmallest(most, requests, key=lambda request: _order(manager, request))
-
-
-def _order(manager: RequestManager, request: ServerRequest) -> tuple[int, float]:
-    return manager.core_settings.urgency(request.params.priority), request.arrival_s
 
 
 def _worker(worker: Worker) -> pb.WorkerState:

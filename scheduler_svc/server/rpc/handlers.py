@@ -11,9 +11,11 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from scheduler_svc.server.auth.access import Access, bearer_key
-from scheduler_svc.server.errors import Context, Refusal, invalid
+from baton.net.keys import parse_bearer
+from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.errors import Refusal, Status, invalid, printable
 
+Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Message)
 
 _HANDLERS: dict[tuple[bool, bool], Callable[..., "grpc.RpcMethodHandler[Any, Any]"]] = {
@@ -54,6 +56,19 @@ async def write(context: Context, message: Message) -> bool:
     return True
 
 
+def bearer_key(context: Context) -> str:
+    """The key that a call presents, or empty."""
+    return parse_bearer(str(dict(context.invocation_metadata() or ()).get("authorization", "")))
+
+
+def set_status(context: Context, status: Status) -> None:
+    """The call ends with it once its handler returns."""
+    context.set_code(status.code)
+    context.set_details(printable(status.message))
+    if status.retry_after_ms:
+        context.set_trailing_metadata((("retry-after-ms", f"{status.retry_after_ms:.0f}"),))
+
+
 def _parse(kind: type[M], data: bytes) -> M:
     try:
         return kind.FromString(data)
@@ -63,7 +78,7 @@ def _parse(kind: type[M], data: bytes) -> M:
 
 def _handler(
     method: MethodDescriptor,
-    behave: Callable[[Any, Context], Awaitable[Message | None]],
+    implementation: Callable[[Any, Context], Awaitable[Message | None]],
     access: Access,
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     kind, streams_in = GetMessageClass(method.input_type), method.client_streaming
@@ -71,9 +86,9 @@ def _handler(
     async def handle(request: Any, context: Context) -> Message | None:
         try:
             access.admit(method.name, bearer_key(context))
-            return await behave(request if streams_in else _parse(kind, request), context)
+            return await implementation(request if streams_in else _parse(kind, request), context)
         except Refusal as refused:
-            refused.status.set_on(context)
+            set_status(context, refused.status)
             return None
 
     make = _HANDLERS[streams_in, method.server_streaming]

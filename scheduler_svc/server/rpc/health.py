@@ -5,17 +5,18 @@ import asyncio
 from aiohttp import web
 from grpc_health.v1 import health, health_pb2
 
-from scheduler_svc.server.auth.access import bearer_key
-from scheduler_svc.server.errors import Context, Refusal
+from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.rpc.handlers import Context, bearer_key, set_status
 from scheduler_svc.server.workers.pool import WorkerPool
 
 CLIENT_SERVICE = "baton.v1.SchedulerService"
 WORKER_SERVICE = "baton.v1.WorkerService"
 
-_WATCH_INTERVAL_S = 0.25
+_INTERVAL_S = 0.25
 
-_Status = health_pb2.HealthCheckResponse
+_Response = health_pb2.HealthCheckResponse
 
 
 def http_app(pool: WorkerPool) -> web.Application:
@@ -23,9 +24,8 @@ def http_app(pool: WorkerPool) -> web.Application:
         return web.Response(text="ok\n")
 
     async def readyz(_: web.Request) -> web.Response:
-        if pool.ready:
-            return web.Response(text="ready\n")
-        return web.Response(status=503, text="not ready\n")
+        status, text = (200, "ready\n") if pool.ready else (503, "not ready\n")
+        return web.Response(status=status, text=text)
 
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
@@ -38,24 +38,30 @@ class Health(health.aio.HealthServicer):
     The service `CLIENT_SERVICE/MODEL` tells a client about one model, or with no name about any.
     """
 
-    def __init__(self, pool: WorkerPool, manager: RequestManager) -> None:
+    def __init__(self, pool: WorkerPool, manager: RequestManager, access: Access) -> None:
         super().__init__()
+        self._access = access
         self._manager = manager
         self._pool = pool
         self._ready: bool | None = None
 
     async def refresh(self) -> None:
         if self._ready is None:
-            await self.set(WORKER_SERVICE, _Status.SERVING)
+            await self.set(WORKER_SERVICE, _Response.SERVING)
         if (ready := self._pool.ready) != self._ready:
             self._ready = ready
-            await self.set(CLIENT_SERVICE, _Status.SERVING if ready else _Status.NOT_SERVING)
+            await self.set(CLIENT_SERVICE, _Response.SERVING if ready else _Response.NOT_SERVING)
 
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Status:
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL_S)
+            await self.refresh()
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> _Response:
         if (model := _model_in(request)) is not None:
-            return self._model_status(model, context) or _Status()
+            return self._model_status(model, context) or _Response()
         await self.refresh()
-        status: _Status = await super().Check(request, context)
+        status: _Response = await super().Check(request, context)
         return status
 
     async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:
@@ -67,18 +73,18 @@ class Health(health.aio.HealthServicer):
         while status := self._model_status(model, context):
             if status != sent:
                 await context.write(sent := status)
-            await asyncio.sleep(_WATCH_INTERVAL_S)
+            await asyncio.sleep(_INTERVAL_S)
 
-    def _model_status(self, name: str, context: Context) -> _Status | None:
+    def _model_status(self, name: str, context: Context) -> _Response | None:
         """None if the caller's key is refused, which sets the call's status."""
         try:
-            self._manager.access.admit("Check", bearer_key(context))
+            self._access.admit("Check", bearer_key(context))
         except Refusal as refused:
-            refused.status.set_on(context)
+            set_status(context, refused.status)
             return None
         named = (m for m in self._manager.models if name in ("", m.name, *m.aliases))
         ready = not self._manager.stopping and any(model.core.ready for model in named)
-        return _Status(status=_Status.SERVING if ready else _Status.NOT_SERVING)
+        return _Response(status=_Response.SERVING if ready else _Response.NOT_SERVING)
 
 
 def _model_in(request: health_pb2.HealthCheckRequest) -> str | None:

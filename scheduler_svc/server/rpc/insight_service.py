@@ -9,19 +9,23 @@ from grpc import StatusCode
 
 from baton.v1 import insight_pb2 as pb
 from scheduler_svc.server import checks
-from scheduler_svc.server.errors import Context, invalid, refusal
+from scheduler_svc.server.errors import invalid, refusal
 from scheduler_svc.server.observability.activity import WINDOW_S
 from scheduler_svc.server.observability.explain import lines_of
 from scheduler_svc.server.observability.limits import MAX_LISTED_SNAPSHOTS
+from scheduler_svc.server.observability.metrics.queue_stats import QueueStats, in_slices
 from scheduler_svc.server.observability.observer import StatsObserver
-from scheduler_svc.server.observability.queue_stats import QueueStats, in_slices
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, snapshot_of
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.request import ServerRequest
+from scheduler_svc.server.rpc.handlers import Context
 from scheduler_svc.server.threads import off_loop
 
+_Score = Callable[[RequestSnapshot], float | None]  # None rules a request out
+_Known = RequestSnapshot | ServerRequest
+
 _USUAL_COUNT = 10
-_SLOWNESS: dict[int, Callable[[RequestSnapshot], float | None]] = {
+_SLOWNESS: dict[int, _Score] = {
     pb.SLOWNESS_UNSPECIFIED: lambda snapshot: snapshot.awaited_ms,
     pb.SLOWNESS_TTFT: lambda snapshot: snapshot.awaited_ms,
     pb.SLOWNESS_TPOT: lambda snapshot: snapshot.tpot_ms,
@@ -54,7 +58,7 @@ class InsightService:
             whose = "" if tenant is None else f" of the tenant {tenant!r}"
             message = f"no live or recent request{whose} has the id or trace id {name!r}"
             raise refusal(StatusCode.NOT_FOUND, message)
-        return pb.ExplainResponse(stories=await _told(snapshots[::-1]))
+        return pb.ExplainResponse(stories=await off_loop(lambda: [*map(_story, snapshots[::-1])]))
 
     async def ListSlowest(self, query: pb.ListSlowestRequest, _: Context) -> pb.ListSlowestResponse:
         if query.count > MAX_LISTED_SNAPSHOTS:
@@ -71,11 +75,11 @@ class InsightService:
             within = snapshot.end_s >= since_s and snapshot.arrival_s <= until_s
             return measure(snapshot) if within and tenant in (None, snapshot.tenant) else None
 
-        count = query.count or _USUAL_COUNT
-        snapshots = await self._best(
-            count, slowness, lambda request: tenant in (None, request.params.tenant)
-        )
-        return pb.ListSlowestResponse(stories=await _told(snapshots))
+        def of_tenant(request: ServerRequest) -> bool:
+            return tenant in (None, request.params.tenant)
+
+        slowest = await self._best(query.count or _USUAL_COUNT, slowness, of_tenant)
+        return pb.ListSlowestResponse(stories=await off_loop(lambda: [*map(_story, slowest)]))
 
     async def GetActivity(self, _: pb.GetActivityRequest, __: Context) -> pb.GetActivityResponse:
         counts, now_s = await self._queue_stats.take(), monotonic()
@@ -97,37 +101,29 @@ class InsightService:
         return pb.GetActivityResponse(window_s=WINDOW_S, models=models.values())
 
     async def _best(
-        self,
-        count: int,
-        score: Callable[[RequestSnapshot], float | None],
-        may_be: Callable[[ServerRequest], bool],
+        self, count: int, score: _Score, may_be: Callable[[ServerRequest], bool]
     ) -> list[RequestSnapshot]:
-        """The live and recent snapshots that score highest, in that order. None rules one out."""
-        best: list[tuple[float, RequestSnapshot | ServerRequest]] = []
-        known: list[RequestSnapshot | ServerRequest] = [
-            *self._observer.history.snapshots(),
-            *self._manager.live(),
-        ]
+        """The live and recent requests that score highest, in that order."""
+        best: list[tuple[float, _Known]] = []
+        known: list[_Known] = [*self._observer.history.snapshots(), *self._manager.live()]
         async for some in in_slices(known):
             now_s = monotonic()
             for each in some:
-                if isinstance(each, RequestSnapshot) or may_be(each):
-                    value = score(
-                        each if isinstance(each, RequestSnapshot) else snapshot_of(each, now_s)
-                    )
-                    if value is not None:
-                        best.append((value, each))
+                if isinstance(each, RequestSnapshot):
+                    value = score(each)
+                else:
+                    value = score(snapshot_of(each, now_s)) if may_be(each) else None
+                if value is not None:
+                    best.append((value, each))
             best = heapq.nlargest(count, best, key=lambda pair: pair[0])
-        return [
-            each if isinstance(each, RequestSnapshot) else self._live_snapshot(each)
-            for _, each in best
-        ]
+        return [self._full_snapshot(each) for _, each in best]
 
-    def _live_snapshot(self, request: ServerRequest) -> RequestSnapshot:
+    def _full_snapshot(self, request: _Known) -> RequestSnapshot:
+        if isinstance(request, RequestSnapshot):
+            return request
         victims = tuple(self._observer.history.victims_of(request.trace))
-        snapshot = snapshot_of(
-            request, monotonic(), "" if request.status else request.why_waiting(), victims
-        )
+        last_wait = "" if request.status else request.why_waiting()
+        snapshot = snapshot_of(request, monotonic(), last_wait, victims)
         return snapshot._replace(history=tuple(snapshot.history))  # the core goes on writing to it
 
 
@@ -137,16 +133,8 @@ def _as_trace_id(name: str) -> int | None:
     return int(name, 16) if is_hex else None
 
 
-async def _told(snapshots: list[RequestSnapshot]) -> list[pb.Story]:
-    return await off_loop(
-        lambda: [
-            pb.Story(summary=_summary(snapshot), lines=lines_of(snapshot)) for snapshot in snapshots
-        ]
-    )
-
-
-def _summary(snapshot: RequestSnapshot) -> pb.RequestSummary:
-    return pb.RequestSummary(
+def _story(snapshot: RequestSnapshot) -> pb.Story:
+    summary = pb.RequestSummary(
         request_id=snapshot.request_id,
         tenant=snapshot.tenant,
         model=snapshot.model,
@@ -167,3 +155,4 @@ def _summary(snapshot: RequestSnapshot) -> pb.RequestSummary:
         output_tokens=snapshot.output_tokens,
         preemptions=snapshot.preemptions,
     )
+    return pb.Story(summary=summary, lines=lines_of(snapshot))

@@ -1,47 +1,39 @@
-"""What one call has yet to tell its client, packed into as few messages as its reading allows."""
+"""What one call has yet to send to its client, packed into as few messages as possible."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import islice
 
 from baton.v1.common_pb2 import Logprobs
-from baton.v1.scheduler_pb2 import GenerateManyResponse
+from baton.v1.scheduler_pb2 import GenerateManyResponse, Usage
 from scheduler_svc.server.errors import Status, printable
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_UPDATES
-from scheduler_svc.server.requests.output_queue import Reply
-from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest
+from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest, SingleToken
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_REQUESTS = 1024
 _MESSAGE_UNITS = 2**18  # tokens and characters
 
-Single = tuple[int, int, str]  # a handle, a token and its text
 
-
-class Outbox:
+class ResponseStream:
     def __init__(self, method: str) -> None:
         self.method = method
-        self.requests: dict[
-            int, ServerRequest
-        ] = {}  # by handle, until the client has been told of the end
+        self.requests: dict[int, ServerRequest] = {}  # by handle, until their end has been sent
         self.status: Status | None = None  # of the whole call
         self._changed: dict[ServerRequest, None] = {}
-        self._singles: list[Single] = []
+        self._singles: list[SingleToken] = []
         self._more_to_come = True
         self._wake = asyncio.Event()
         self._packed = asyncio.Event()
 
-    def touch(self, request: ServerRequest) -> None:
-        """Notes that the request has news."""
+    def notify(self, request: ServerRequest) -> None:
         if not self._changed:
             self._wake.set()
         self._changed[request] = None
 
-    def open_singles(self) -> tuple[list[Single], int]:
-        """A list for tokens whose requests have nothing else to say, and how long it may get.
-
-        They go first in the next message. Past that length the reader is behind, and each request
-        keeps its own tokens, so that they are merged and it can be paused.
+    def single_tokens(self) -> tuple[list[SingleToken], int]:
+        """They go first in the next message. Past the length the client is behind, and each
+        request keeps its own tokens, so that they are merged and it can be paused.
         """
         self._wake.set()
         return self._singles, 2 * len(self.requests)
@@ -49,7 +41,7 @@ class Outbox:
     def add_credit(self, request: ServerRequest, tokens: int) -> None:
         request.credit += tokens
         if request.has_unsent:
-            self.touch(request)
+            self.notify(request)
 
     def no_more_commands(self) -> None:
         """No credit can come now, so none is needed."""
@@ -59,7 +51,7 @@ class Outbox:
         self._wake.set()
 
     def close(self, status: Status) -> None:
-        """Ends the call, after the news that can be sent."""
+        """Ends the call, after what can be sent."""
         self.status = self.status or status
         self._wake.set()
 
@@ -68,14 +60,14 @@ class Outbox:
         self._changed.clear()
         self._singles.clear()
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         """Holds back a client that sends and does not read, so that its refusals cannot pile up."""
         while len(self._changed) > MAX_UNREAD_UPDATES:
             self._packed.clear()
             await self._packed.wait()
 
     async def next_message(self) -> GenerateManyResponse | None:
-        """Waits for news. None: the call is over."""
+        """Waits for something to send. None: the call is over."""
         while True:
             while self._changed or self._singles:
                 message = self._pack()
@@ -100,15 +92,9 @@ class Outbox:
             if room <= 0:
                 self._changed[request] = None
             elif request.reply is not None:
-                room -= self._take_reply(request, request.reply, message)
+                room -= self._take_reply(request, message)
             else:
-                new_ids, text = self._take_news(request, message)
-                if new_ids or text:
-                    room -= len(new_ids) * _units_a_token(request) + len(text)
-                    message.handles.append(request.handle)
-                    message.token_counts.append(len(new_ids))
-                    message.token_ids.extend(new_ids)
-                    message.texts.append(text)
+                room -= self._take_tokens(request, message)
         self._packed.set()
         return message
 
@@ -122,34 +108,33 @@ class Outbox:
             del changed[request]
         return requests
 
-    def _take_news(
-        self, request: ServerRequest, message: GenerateManyResponse
-    ) -> tuple[Sequence[int], str]:
-        """Returns the output that its credit allows, and puts its other news in the message."""
-        unsent = request.texts
+    def _take_tokens(self, request: ServerRequest, message: GenerateManyResponse) -> int:
+        """Adds the output that its credit allows, and its other updates. Returns the size."""
+        unsent, output = request.texts, request.core_request.output if request.core_request else ()
         count, start = min(len(unsent), request.credit), request.output_tokens - len(unsent)
-        token_ids = (
-            request.core_request.output[start : start + count] if request.core_request else ()
-        )
-        text, request.loose_text = request.loose_text + "".join(unsent[:count]), ""
+        text, request.late_text = request.late_text + "".join(unsent[:count]), ""
+        if count or text:
+            message.handles.append(request.handle)
+            message.token_counts.append(count)
+            message.token_ids.extend(output[start : start + count])
+            message.texts.append(text)
         del unsent[:count]
         request.credit -= count
         if not request.began:
-            _open(request, message, count)
+            _announce(request, message, count)
         if request.logprobs and count:
             entries = [request.logprobs.pop(position) for position in range(start, start + count)]
             message.extras.add(handle=request.handle, logprobs=map(Logprobs.FromString, entries))
         if request.status is not None:
             self._end(request, request.status, message)
-        elif request.held and request.model and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
-            request.model.set_held(request, False)
-        return token_ids, text
+        elif request.held and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
+            request.set_held(False)
+        top = request.params.logprobs
+        return count * (1 if top is None else 16 * (1 + top)) + len(text)
 
-    def _take_reply(
-        self, request: ServerRequest, reply: Reply, message: GenerateManyResponse
-    ) -> int:
-        _open(request, message, 0)
-        size = 0
+    def _take_reply(self, request: ServerRequest, message: GenerateManyResponse) -> int:
+        _announce(request, message, 0)
+        reply, size = request.reply, 0
         if reply and request.credit:
             request.credit -= 1
             size = reply.take(message.extras.add(handle=request.handle).reply)
@@ -163,22 +148,21 @@ class Outbox:
         if request.has_unsent and status.finish_reason:
             return  # a result waits for the credit to send all of it, and an error does not
         del self.requests[request.handle]
+        usage = Usage(prompt_tokens=request.prompt_tokens, output_tokens=request.output_tokens)
+        if scheduled := request.core_request:
+            usage.cached_tokens, usage.preemptions = scheduled.cached_tokens, scheduled.preemptions
         message.ended.add(
             handle=request.handle,
             code=status.code.value[0],
             message=printable(status.message),
             finish_reason=status.finish_reason,
-            usage=request.usage(),
+            usage=usage,
             retry_after_ms=status.retry_after_ms,
             trace_id=request.trace.trace_hex,
         )
 
 
-def _units_a_token(request: ServerRequest) -> int:
-    return 1 if request.params.logprobs is None else 16 * (1 + request.params.logprobs)
-
-
-def _open(request: ServerRequest, message: GenerateManyResponse, count: int) -> None:
+def _announce(request: ServerRequest, message: GenerateManyResponse, count: int) -> None:
     if request.accepted and not request.announced:
         request.announced = True
         message.accepted.add(
@@ -189,5 +173,5 @@ def _open(request: ServerRequest, message: GenerateManyResponse, count: int) -> 
         )
     if count and request.core_request is not None:
         request.began = True
-        request.plain = request.status is None and request.logprobs is None
+        request.streaming = request.status is None and request.logprobs is None
         message.began.add(handle=request.handle, weights=request.core_request.weights)

@@ -1,29 +1,27 @@
 """SchedulerService: what clients and operators call."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
-from baton.v1 import common_pb2
 from baton.v1 import scheduler_pb2 as pb
-from scheduler_svc.server.auth.access import bearer_key
-from scheduler_svc.server.errors import CANCELLED, STOPPING, Context, Refusal, Status, refusal
+from baton.v1.common_pb2 import StepSample
+from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.errors import CANCELLED, STOPPING, Refusal, Status, refusal
 from scheduler_svc.server.limits import MAX_DURATION_MS
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.rpc.call import Call
-from scheduler_svc.server.rpc.cluster import describe
-from scheduler_svc.server.rpc.handlers import write
+from scheduler_svc.server.rpc.cluster import describe, offer_of
+from scheduler_svc.server.rpc.handlers import Context, bearer_key, set_status, write
 from scheduler_svc.server.workers.pool import WorkerPool
-
-log = logging.getLogger(__name__)
 
 _CODES = {code.value[0]: code for code in StatusCode}
 
 
 class SchedulerService:
-    def __init__(self, manager: RequestManager, pool: WorkerPool) -> None:
+    def __init__(self, manager: RequestManager, pool: WorkerPool, access: Access) -> None:
+        self._access = access
         self._manager = manager
         self._pool = pool
         self._calls: set[Call] = set()
@@ -31,66 +29,62 @@ class SchedulerService:
 
     def stop(self) -> None:
         for call in self._calls:
-            call.outbox.close(STOPPING)
+            call.stream.close(STOPPING)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         call = self._open("Generate", context)
         try:
             timeout_ms = min(max(context.time_remaining() or 0, 0) * 1000, MAX_DURATION_MS)
             call.start(pb.Start(request=request, timeout_ms=timeout_ms))
-            call.outbox.no_more_commands()
-            while (message := await call.outbox.next_message()) is not None:
+            call.stream.no_more_commands()
+            while (message := await call.stream.next_message()) is not None:
                 for response in _unpack(message):
                     if not await write(context, response):
                         return
                 for ended in message.ended:
-                    status = Status(_CODES[ended.code], ended.message)
-                    status._replace(retry_after_ms=ended.retry_after_ms).set_on(context)
+                    code, retry_ms = _CODES[ended.code], ended.retry_after_ms
+                    set_status(context, Status(code, ended.message, retry_after_ms=retry_ms))
                     return
-            STOPPING.set_on(context)
+            set_status(context, STOPPING)
         finally:
             self._close(call)
 
     async def GenerateMany(self, _: AsyncIterator[bytes], context: Context) -> None:
         call = self._open("GenerateMany", context)
-        reader = asyncio.create_task(_obey(call))
+        reader = asyncio.create_task(call.read_commands())
         try:
-            while (message := await call.outbox.next_message()) is not None:
+            while (message := await call.stream.next_message()) is not None:
                 if not await write(context, message):
                     return
-            if call.outbox.status:
-                call.outbox.status.set_on(context)
+            if call.stream.status:
+                set_status(context, call.stream.status)
         finally:
             reader.cancel()
             self._close(call)
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
-        tenant, _ = self._manager.access.authorize(bearer_key(context), request.tenant)
+        tenant, _ = self._access.authorize(bearer_key(context), request.tenant)
         self._manager.end(self._manager.find(tenant, request.request_id), CANCELLED)
         return pb.CancelResponse()
 
     async def SetPriority(
         self, request: pb.SetPriorityRequest, context: Context
     ) -> pb.SetPriorityResponse:
-        allowed = self._manager.access.authorize(
-            bearer_key(context), request.tenant, request.priority
-        )
-        found = self._manager.find(allowed.tenant, request.request_id)
-        self._manager.set_priority(found, allowed.priority)
+        key = bearer_key(context)
+        tenant, priority = self._access.authorize(key, request.tenant, request.priority)
+        self._manager.set_priority(self._manager.find(tenant, request.request_id), priority)
         return pb.SetPriorityResponse()
 
     async def ListModels(self, _: pb.ListModelsRequest, __: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=[model.offer() for model in self._manager.models])
+        return pb.ListModelsResponse(models=map(offer_of, self._manager.models))
 
     async def GetCluster(self, request: pb.GetClusterRequest, _: Context) -> pb.GetClusterResponse:
         return describe(self._manager, request.max_requests)
 
     async def ListSteps(self, request: pb.ListStepsRequest, _: Context) -> pb.ListStepsResponse:
+        steps = self._pool.find(request.worker).worker.steps
         return pb.ListStepsResponse(
-            steps=[
-                common_pb2.StepSample(duration_ms=step.duration_ms, **step.shape._asdict())
-                for step in self._pool.find(request.worker).worker.steps
-            ]
+            steps=[StepSample(duration_ms=s.duration_ms, **s.shape._asdict()) for s in steps]
         )
 
     async def DrainWorker(
@@ -105,37 +99,28 @@ class SchedulerService:
             raise refusal(
                 StatusCode.ABORTED,
                 f"worker {connection.name!r} was lost before it was drained "
-                f"({connection.status.message}); "
-                "its requests go on elsewhere, as after a death",
+                f"({connection.status.message}); its requests go on elsewhere, as after a death",
             )
         return pb.DrainWorkerResponse()
 
     def _open(self, method: str, context: Context) -> Call:
         if self._manager.stopping:
             raise Refusal(STOPPING)
-        call = Call(method, self._manager, context)
+        call = Call(method, context, self._manager, self._access)
         self._calls.add(call)
         return call
 
     def _close(self, call: Call) -> None:
         self._calls.discard(call)
-        if call.outbox.requests:
+        if call.stream.requests:
             # In a task of its own, because gRPC may cancel the handler's at any moment.
-            cleanup = asyncio.create_task(call.abandon())
+            cleanup = asyncio.create_task(call.abort())
             self._cleanups.add(cleanup)
             cleanup.add_done_callback(self._cleanups.discard)
 
 
-async def _obey(call: Call) -> None:
-    try:
-        await call.obey()
-    except Exception:
-        log.exception("could not apply a call's commands")
-        call.outbox.close(Status(StatusCode.INTERNAL, "the scheduler could not apply a command"))
-
-
 def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
-    """The news of a call's only request, as Generate gives it."""
+    """The output of a call's only request, as Generate gives it."""
     responses = [
         pb.GenerateResponse(request_id=first.request_id, trace_id=first.trace_id, seed=first.seed)
         for first in message.accepted
@@ -151,5 +136,5 @@ def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
         if ended.finish_reason:
             response.finish_reason = ended.finish_reason
             response.usage.CopyFrom(ended.usage)
-    has_news = message.handles or message.extras or response.finish_reason
-    return [*responses, response] if has_news else responses
+    has_output = message.handles or message.extras or response.finish_reason
+    return [*responses, response] if has_output else responses

@@ -4,72 +4,26 @@ import random
 import secrets
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
 
 from baton.net.protocol import MAX_REPETITION_PENALTY, SEED_BITS
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
-from scheduler_svc.core.messages import ORDINARY, Feature
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
+from scheduler_svc.server.requests.params import (
+    NO_PENALTIES,
+    Passthrough,
+    Penalties,
+    Prompt,
+    RequestParams,
+    Resume,
+    prompt_bytes,
+)
 
 _INT32_MAX = 2**31 - 1
 _PATHS = ("/v1/chat/completions", "/v1/completions")
 _PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Passthrough:
-    path: str
-    body: bytes
-    prompt_tokens: int
-
-
-Prompt: TypeAlias = "array[int] | str | tuple[Message, ...] | Passthrough"
-
-
-class Penalties(NamedTuple):
-    presence: float = 0.0
-    frequency: float = 0.0
-    repetition: float = 1.0
-
-
-_NO_PENALTIES = Penalties()
-
-
-@dataclass(frozen=True, slots=True)
-class Resume:
-    token_ids: "array[int]"
-    text_bytes: int
-    weights: str
-
-
-@dataclass(slots=True, repr=False)
-class RequestParams:
-    """What a client asked for, less its prompt. See scheduler.proto."""
-
-    request_id: str
-    model: str
-    tenant: str
-    priority: int
-    ttft_slo_ms: float = 0.0
-    tpot_slo_ms: float = 0.0
-    max_tokens: int | None = None
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
-    penalties: Penalties = _NO_PENALTIES
-    logprobs: int | None = None
-    ignore_eos: bool = False
-    stop_token_ids: tuple[int, ...] = ()
-    stop: tuple[str, ...] = ()
-    encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
-    resume: Resume | None = None
-    is_chat: bool = False
-    needs: frozenset[Feature] = ORDINARY
-    adapter: str = ""
 
 
 def parse(
@@ -114,15 +68,6 @@ def salvage(request: scheduler_pb2.GenerateRequest) -> RequestParams:
     return RequestParams(request_id, model, "", request.priority)
 
 
-def prompt_bytes(prompt: Prompt) -> int:
-    """Roughly the memory that it takes, at four bytes a token either way."""
-    if isinstance(prompt, Passthrough):
-        return len(prompt.body)
-    if isinstance(prompt, tuple):
-        return sum(len(message.role) + len(message.content) for message in prompt)
-    return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
-
-
 def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
     text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
     passes = request.HasField("passthrough")
@@ -161,7 +106,7 @@ def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
     """What only some workers can do."""
     repetition = sampling.repetition_penalty if sampling.HasField("repetition_penalty") else 1.0
     penalties = Penalties(sampling.presence_penalty, sampling.frequency_penalty, repetition)
-    if penalties != _NO_PENALTIES:
+    if penalties != NO_PENALTIES:
         checks.number("sampling.presence_penalty", penalties.presence, -2, 2)
         checks.number("sampling.frequency_penalty", penalties.frequency, -2, 2)
         if not 0 < repetition <= MAX_REPETITION_PENALTY:

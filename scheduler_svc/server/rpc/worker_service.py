@@ -13,11 +13,11 @@ from grpc import StatusCode
 from baton.text import Codec
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import ProtocolViolation
-from scheduler_svc.server.auth.access import Access, bearer_key
-from scheduler_svc.server.errors import Context, Refusal, Status, invalid, printable, refusal
+from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.errors import Refusal, Status, invalid, printable, refusal
 from scheduler_svc.server.limits import HANDSHAKE_TIMEOUT_S
 from scheduler_svc.server.requests.vocabulary import Vocabulary
-from scheduler_svc.server.rpc.handlers import read, write
+from scheduler_svc.server.rpc.handlers import Context, bearer_key, read, set_status, write
 from scheduler_svc.server.threads import off_loop
 from scheduler_svc.server.workers import hello as hellos
 from scheduler_svc.server.workers.connection import WorkerConnection
@@ -42,14 +42,12 @@ class WorkerService:
 
     async def Attach(self, _: AsyncIterator[bytes], context: Context) -> None:
         try:
-            connection = await self._shake_hands(context)
+            connection = await self._handshake(context)
         except Refusal as refused:
             if refused.status.code is not StatusCode.UNAVAILABLE:
                 log.warning("refused a worker: %s", printable(refused.status.message))
             raise
-        tasks = [
-            asyncio.create_task(work(connection, context)) for work in (self._read, self._write)
-        ]
+        tasks = [asyncio.create_task(run(connection, context)) for run in (self._read, self._write)]
         self._keys[connection] = bearer_key(context)
         try:
             self._check_key(connection)  # it may have been revoked during the handshake
@@ -59,7 +57,7 @@ class WorkerService:
             self._pool.leave(connection, _CLOSED)
             for task in tasks:
                 task.cancel()
-        (connection.status or _CLOSED).set_on(context)
+        set_status(context, connection.status or _CLOSED)
 
     def _check_key(self, connection: WorkerConnection) -> None:
         try:
@@ -67,7 +65,7 @@ class WorkerService:
         except Refusal as refused:
             connection.close(refused.status)
 
-    async def _shake_hands(self, context: Context) -> WorkerConnection:
+    async def _handshake(self, context: Context) -> WorkerConnection:
         hello = (await _expect("hello", context)).hello
         spec, epoch, model = hellos.worker_spec(hello), next(self._epochs), hello.model
         vocabulary = Vocabulary(

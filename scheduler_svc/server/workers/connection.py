@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 
 from grpc import StatusCode
@@ -11,8 +11,8 @@ from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Order, WorkerSpec
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.limits import MAX_UNSENT_ORDER_BYTES
+from scheduler_svc.server.requests.manager import Observer
 from scheduler_svc.server.requests.model import Model
-from scheduler_svc.server.requests.tracker import Observer
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 from scheduler_svc.server.workers import logprobs, serialization
 from scheduler_svc.server.workers.own_requests import OwnRequests
@@ -34,8 +34,7 @@ class WorkerConnection:
         observer: Observer,
     ) -> None:
         """Joins the core. Raises Incompatible."""
-        cached: Iterable[int] = hello.cached_blocks
-        self.worker = model.core.join(spec, monotonic(), cached)
+        self.worker = model.core.join(spec, monotonic(), hello.cached_blocks)
         self.worker.payload = self
         self.name, self.instance, self.kv_address = hello.name, hello.instance, hello.kv_address
         self.epoch = epoch
@@ -82,13 +81,13 @@ class WorkerConnection:
         if self.status is not None:
             return
         if message.logprobs or self.worker.with_logprobs:
-            logprobs.keep(message, self.worker, self.vocabulary)
+            logprobs.store(message, self.worker, self.vocabulary)
         if any(report):  # not just a heartbeat
             self.model.plan_soon()
             self.model.core.report(self.worker, report, monotonic())
         if message.HasField("own"):
             self.model.plan_soon()
-            self._own.take(message.own)
+            self._own.report(message.own)
 
     def drain(self) -> None:
         self.model.core.drain(self.worker, monotonic())

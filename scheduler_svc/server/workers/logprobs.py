@@ -1,8 +1,6 @@
 """Log-probabilities go from a report to their requests beside the core, which never sees them."""
 
-from collections.abc import Sequence
-
-from baton.v1 import common_pb2, worker_pb2
+from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.worker import Attempt, Worker
 from scheduler_svc.server import checks
@@ -11,7 +9,7 @@ from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 
 
-def keep(report: worker_pb2.Report, worker: Worker, vocabulary: Vocabulary) -> None:
+def store(report: worker_pb2.Report, worker: Worker, vocabulary: Vocabulary) -> None:
     """Call it before the core takes the report's tokens. Raises Refusal."""
     asking = [
         attempt
@@ -21,23 +19,16 @@ def keep(report: worker_pb2.Report, worker: Worker, vocabulary: Vocabulary) -> N
     if len(asking) != len(report.logprobs):
         counts = f"{len(report.logprobs)} logprobs, and {len(asking)} of its tokens ask for them"
         raise invalid(f"report has {counts}")
-    _file(asking, report.logprobs, vocabulary)
-
-
-def _file(
-    attempts: list[Attempt], entries: Sequence[common_pb2.Logprobs], vocabulary: Vocabulary
-) -> None:
+    codec = vocabulary.codec
     positions: dict[Attempt, int] = {}
-    for attempt, entry in zip(attempts, entries, strict=True):
+    for attempt, entry in zip(asking, report.logprobs, strict=True):
         request: ServerRequest | None = attempt.request.payload
         if request is None or not attempt.current:
             continue
         checks.count("report.logprobs.top", len(entry.top), request.params.logprobs or 0, "tokens")
         for candidate in (entry.chosen, *entry.top):
             checks.number("report.logprobs.token_id", candidate.token_id, 0, vocabulary.size - 1)
-            candidate.piece = (
-                vocabulary.codec.piece(candidate.token_id) if vocabulary.codec else b""
-            )
+            candidate.piece = codec.piece(candidate.token_id) if codec else b""
         position = positions.get(attempt, len(attempt.request.output))
         positions[attempt] = position + 1
         if request.logprobs is None:

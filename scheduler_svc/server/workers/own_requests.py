@@ -12,18 +12,12 @@ from scheduler_svc.core.messages import OwnEvent
 from scheduler_svc.core.worker import Worker
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid, printable, refusal
+from scheduler_svc.server.requests.manager import Observer
 from scheduler_svc.server.requests.model import Model
+from scheduler_svc.server.requests.params import RequestParams, Resume
 from scheduler_svc.server.requests.request import ServerRequest
-from scheduler_svc.server.requests.tracker import Observer
-from scheduler_svc.server.rpc.responses import Outbox
-from scheduler_svc.server.rpc.validation import RequestParams, Resume
 
 _EVENTS = {pb.OwnEventKind.Value(f"OWN_EVENT_KIND_{event.name}"): event for event in OwnEvent}
-
-
-class _NoClient(Outbox):
-    def touch(self, request: ServerRequest) -> None:
-        pass
 
 
 class OwnRequests:
@@ -31,22 +25,21 @@ class OwnRequests:
         self._worker = worker
         self._model = model
         self._observer = observer
-        self._outbox = _NoClient("Attach")
         self._requests: dict[int, ServerRequest] = {}
 
-    def take(self, news: pb.OwnNews) -> None:
+    def report(self, report: pb.OwnNews) -> None:
         """Raises Refusal."""
         if not self._worker.spec.self_paced:
             raise invalid("report.own needs abilities.self_paced")
-        if len(news.handles) != len(news.output_tokens):
-            counts = f"{len(news.handles)} handles and {len(news.output_tokens)} output_tokens"
+        if len(report.handles) != len(report.output_tokens):
+            counts = f"{len(report.handles)} handles and {len(report.output_tokens)} output_tokens"
             raise invalid(f"report.own has {counts}")
         now_s = monotonic()
-        for announced in news.announced:
+        for announced in report.announced:
             self._announce(announced, now_s)
-        if news.handles:
-            self._count(zip(news.handles, news.output_tokens, strict=True), now_s)
-        for event in news.events:
+        if report.handles:
+            self._count(zip(report.handles, report.output_tokens, strict=True), now_s)
+        for event in report.events:
             self._apply(event, now_s)
 
     def _announce(self, own: pb.OwnRequest, now_s: float) -> None:
@@ -57,16 +50,11 @@ class OwnRequests:
             raise refusal(StatusCode.RESOURCE_EXHAUSTED, why)
         checks.number("report.own.age_ms", own.age_ms, 0, limits.MAX_DURATION_MS)
         trace = self._observer.begin(own.traceparent, own.tracestate)
-        request = ServerRequest(
-            own.handle, self._outbox, trace, now_s - own.age_ms / 1000, _params(own)
-        )
-        request.model, request.observed, request.output_tokens = (
-            self._model,
-            own.observed,
-            own.output_tokens,
-        )
+        request = ServerRequest(own.handle, None, trace, now_s - own.age_ms / 1000, _params(own))
+        request.model, request.observed = self._model, own.observed
+        request.output_tokens = own.output_tokens
         self._requests[own.handle] = request
-        core_request = request.new_request(own.prompt_tokens)
+        core_request = request.new_core_request(own.prompt_tokens)
         core_request.home = self._worker
         if own.block_hashes:
             blocks = max(0, own.prompt_tokens - 1) // self._worker.spec.block_tokens
@@ -74,7 +62,7 @@ class OwnRequests:
             core_request.hash_blocks = lambda _: hashes
         written = min(own.output_tokens, self._worker.max_length, limits.MAX_RESUME_TOKENS)
         core_request.output = array("i", [0]) * written
-        self._model.submit(request, core_request)
+        request.submit(core_request)
 
     def _count(self, counts: Iterable[tuple[int, int]], now_s: float) -> None:
         requests = []

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _CHECKS_PER_TIMEOUT = 12
 _HEARTBEATS_PER_TIMEOUT = 6
-_SETTLE_S = 3.0  # how long a model's first worker waits for the pending to be tokenized
+_TOKENIZE_WAIT_S = 3.0  # how long a model's first worker waits for pending prompts
 
 _TAKEN_OVER = Status(StatusCode.ALREADY_EXISTS, "a newer stream took this worker's name")
 
@@ -61,17 +61,15 @@ class WorkerPool:
         model = self._manager.models.find_or_add(hello.model.name)
         async with model.joining:
             self._check_tokens(model, spec.name, vocabulary)
-            self._make_way(spec.name, epoch)
+            self._take_name(spec.name, epoch)
             if not model.core.workers:
                 # The core must see everything that waits, to start the most urgent.
-                self._manager.learn(model, vocabulary)
-                assert model.tokenizing is not None
-                await model.tokenizing.settle(_SETTLE_S)
-                self._make_way(spec.name, epoch)
+                self._manager.set_vocabulary(model, vocabulary)
+                await self._manager.inputs[model].wait_idle(_TOKENIZE_WAIT_S)
+                self._take_name(spec.name, epoch)
+            observer = self._manager.observer
             try:
-                connection = WorkerConnection(
-                    hello, epoch, spec, model, vocabulary, self._manager.observer
-                )
+                connection = WorkerConnection(hello, epoch, spec, model, vocabulary, observer)
             except Incompatible as error:
                 raise refusal(StatusCode.FAILED_PRECONDITION, str(error)) from None
         self._welcome(connection)
@@ -108,7 +106,7 @@ class WorkerPool:
                 connection.silent_checks += 1
                 if connection.silent_checks > _CHECKS_PER_TIMEOUT:
                     self.leave(connection, Status(StatusCode.UNAVAILABLE, message))
-            self._manager.models.forget_unused()
+            self._manager.forget_unused_models()
 
     def _check_tokens(self, model: Model, name: str, vocabulary: Vocabulary) -> None:
         for other in self._connections_of(model):
@@ -119,7 +117,7 @@ class WorkerPool:
                     f"serves {model.name!r}; give its model another name",
                 )
 
-    def _make_way(self, name: str, epoch: int) -> None:
+    def _take_name(self, name: str, epoch: int) -> None:
         if self._manager.stopping:
             raise Refusal(STOPPING)
         if old := self._connections.get(name):
@@ -130,7 +128,7 @@ class WorkerPool:
     def _welcome(self, connection: WorkerConnection) -> None:
         self._connections[connection.name] = connection
         self._share_vocabulary(connection.model)
-        self._manager.route_strays()
+        self._manager.retry_routing()
         if len(self._expected_names) < self._settings.expect_workers:
             self._expected_names.add(connection.name)
         heartbeat_ms = self._settings.worker_timeout_s * 1000 / _HEARTBEATS_PER_TIMEOUT
@@ -138,24 +136,15 @@ class WorkerPool:
         connection.send(worker_pb2.AttachResponse(welcome=welcome))
         if self._draining.pop(connection.name, None) == connection.instance:
             self.drain(connection)
-        log.info(
-            "worker %s joined: %s for %s",
-            connection.name,
-            connection.worker.spec.role,
-            connection.model.name,
-        )
+        role, model = connection.worker.spec.role, connection.model
+        log.info("worker %s joined: %s for %s", connection.name, role, model.name)
 
     def _share_vocabulary(self, model: Model) -> None:
         """The newest worker's tokenizer and defaults apply, and the longest context of any."""
-        connections = self._connections_of(model)
-        if known := [connection.vocabulary for connection in connections]:
-            model.adapters = frozenset(
-                name for connection in connections for name in connection.worker.spec.adapters
-            )
-            longest = max(vocabulary.context_tokens for vocabulary in known)
-            model.learn(replace(known[-1], context_tokens=longest))
+        if serving := self._connections_of(model):
+            model.adapters = frozenset().union(*(each.worker.spec.adapters for each in serving))
+            longest = max(each.vocabulary.context_tokens for each in serving)
+            model.vocabulary = replace(serving[-1].vocabulary, context_tokens=longest)
 
     def _connections_of(self, model: Model) -> list[WorkerConnection]:
-        return [
-            connection for connection in self._connections.values() if connection.model is model
-        ]
+        return [each for each in self._connections.values() if each.model is model]

@@ -12,9 +12,9 @@ from scheduler_svc.core import messages as core
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid, printable
 from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
+from scheduler_svc.server.requests.params import Passthrough, RequestParams
 from scheduler_svc.server.requests.request import ServerRequest
-from scheduler_svc.server.requests.vocabulary import Detokenizer, Vocabulary
-from scheduler_svc.server.rpc.validation import Passthrough, RequestParams
+from scheduler_svc.server.requests.vocabulary import Vocabulary
 
 _KV_KEY = secrets.token_bytes(32)
 _MESSAGE_BYTES = 2**20  # long prompts are spread over messages, to stay below gRPC's limit
@@ -98,9 +98,8 @@ def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
         out.adapter = core_request.adapter
         return
     assert isinstance(request.prompt, array)
-    request.detokenizer = request.detokenizer or Detokenizer(
-        vocabulary, request.params, request.prompt
-    )  # none while it only waits
+    if request.detokenizer is None:  # made only now, as a request that waits needs none
+        request.detokenizer = vocabulary.detokenizer(request.params, request.prompt)
     out.token_ids.extend((request.prompt + core_request.output[: order.output_tokens]).tolist())
     out.block_hashes.extend(order.block_hashes)
     _write_sampling(request.params, out.sampling)

@@ -47,7 +47,7 @@ class Counters:
         self, model: str | None, priority: int | None, tenant: str, claim: bool = True
     ) -> LabelSet:
         """Only a request that was accepted may `claim` a label's value for good."""
-        label_set = self.labels.label_set(model, priority, tenant, claim)
+        label_set = self.labels.bound(model, priority, tenant, claim)
         if label_set not in self.labels.label_sets:
             self.labels.label_sets.add(label_set)
             values = _EXPECTED | {
@@ -95,7 +95,10 @@ class Counters:
             self.observe(catalog.TTFT, label_set[:2], ttft_ms / 1000)
             self._judge(label_set, "ttft", ttft_ms, request.ttft_slo_ms)
 
-    def ended(self, label_set: LabelSet, snapshot: RequestSnapshot, code: StatusCode) -> None:
+    def ended(self, model: str | None, snapshot: RequestSnapshot, accepted: bool) -> None:
+        assert snapshot.status is not None
+        code = snapshot.status.code
+        label_set = self.label_set(model, snapshot.priority, snapshot.tenant, claim=accepted)
         self._add(catalog.REQUESTS, (*label_set, _STATUSES[code]))
         if snapshot.ttft_ms is not None and code not in CUT_OFF:
             self._add(catalog.ANSWER_TOKENS, label_set, snapshot.output_tokens)
@@ -114,9 +117,8 @@ class Counters:
 
     def _judge(self, label_set: LabelSet, latency: str, ms: float, target_ms: float) -> None:
         if target_ms:
-            self._add(
-                catalog.TARGETS, (*label_set, latency, "met" if ms <= target_ms else "missed")
-            )
+            result = "met" if ms <= target_ms else "missed"
+            self._add(catalog.TARGETS, (*label_set, latency, result))
 
     def _add(self, metric: Metric, labels: Labels, amount: float = 1) -> None:
         self._numbers(metric, labels)[0] += amount

@@ -35,9 +35,7 @@ class LabelLimiter:
         for tenant in tenants:
             self._tenants.label(tenant)
 
-    def label_set(
-        self, model: str | None, priority: int | None, tenant: str, claim: bool
-    ) -> LabelSet:
+    def bound(self, model: str | None, priority: int | None, tenant: str, claim: bool) -> LabelSet:
         """None is a model that is not known, or any priority."""
         label_set = (
             OTHER if model is None else self.models.label(model),

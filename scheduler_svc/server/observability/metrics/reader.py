@@ -1,5 +1,6 @@
-"""Reads all the metrics: the counters as it stands, and gauges of the present."""
+"""Reads all the metrics: the counters as they stand, and gauges of the present."""
 
+from collections.abc import Callable
 from itertools import product
 from time import monotonic, process_time
 
@@ -8,21 +9,26 @@ import psutil
 from scheduler_svc.core.messages import Role
 from scheduler_svc.core.worker import Health
 from scheduler_svc.server.observability import limits
+from scheduler_svc.server.observability.activity import Activity
 from scheduler_svc.server.observability.metrics import catalog
 from scheduler_svc.server.observability.metrics.catalog import Labels, Metric, Readings
+from scheduler_svc.server.observability.metrics.counters import Counters
 from scheduler_svc.server.observability.metrics.labels import Bounded
-from scheduler_svc.server.observability.observer import StatsObserver
-from scheduler_svc.server.observability.queue_stats import Count, Group, QueueStats
+from scheduler_svc.server.observability.metrics.queue_stats import Count, Group, QueueStats
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model
 
 
 class MetricsReader:
     def __init__(
-        self, observer: StatsObserver, manager: RequestManager, queue_stats: QueueStats
+        self,
+        counters: Counters,
+        activity: Callable[[Model], Activity],
+        manager: RequestManager,
+        queue_stats: QueueStats,
     ) -> None:
-        self._observer = observer
-        self._counters = observer.counters
+        self._counters = counters
+        self._activity = activity
         self._manager = manager
         self._queue_stats = queue_stats
 
@@ -37,12 +43,10 @@ class MetricsReader:
         return gauges | self._counters.read() | {catalog.CPU: {(): [process_time()]}}
 
     def _read_model(self, model: Model, workers: Bounded, gauges: Readings) -> None:
-        for priority in (0, *self._manager.core_settings.priorities):
-            name, _, _ = self._counters.label_set(
-                model.name, priority, ""
-            )  # its series begin at zero
+        for priority in (0, *model.settings.priorities):  # so that their series begin at zero
+            name, _, _ = self._counters.label_set(model.name, priority, "")
         _merge(gauges, catalog.READY, (name,), model.core.ready)
-        for role, wanted in self._observer.activity(model).demand.wanted.items():
+        for role, wanted in self._activity(model).demand.wanted.items():
             _merge(gauges, catalog.WORKERS_WANTED, (name, role), wanted)
         for role, health in product(Role, Health):
             _merge(gauges, catalog.WORKERS, (name, role, health), 0)
@@ -58,10 +62,8 @@ class MetricsReader:
     def _read_queues(self, counts: dict[Group, Count], gauges: Readings) -> None:
         now_s = monotonic()
         live = [(self._counters.label_set(*group), count) for group, count in counts.items()]
-        for label_set, count in (
-            *live,
-            *((label_set, Count()) for label_set in self._counters.labels.label_sets),
-        ):
+        idle = [(label_set, Count()) for label_set in self._counters.labels.label_sets]
+        for label_set, count in live + idle:
             _merge(gauges, catalog.WAITING, label_set, count.waiting)
             _merge(gauges, catalog.RUNNING, label_set, count.running)
             _merge(gauges, catalog.QUEUE_AGE, label_set, count.age_s(now_s))

@@ -9,8 +9,8 @@ import aiohttp
 import pytest
 
 from scheduler_svc.core.settings import Targets, TenantSettings
-from scheduler_svc.server.observability import limits, queue_stats
-from scheduler_svc.server.observability.metrics import catalog
+from scheduler_svc.server.observability import limits
+from scheduler_svc.server.observability.metrics import catalog, queue_stats
 from scheduler_svc.server.observability.metrics.counters import Counters
 from scheduler_svc.server.settings import ApiKey, ModelEntry
 from tests.support.collector import Collector

@@ -1,0 +1,36 @@
+"""Turns one answer's tokens into its text, and notices when they end it."""
+
+from collections.abc import Sequence
+
+from baton.text import Decoder, StopFilter
+from baton.text.decoders import NOTHING
+
+
+class Detokenizer:
+    __slots__ = ("_decoder", "_fast", "_filter", "at_once", "stop_ids", "stopped")
+
+    def __init__(self, decoder: Decoder, stop_ids: frozenset[int], stop: Sequence[str]) -> None:
+        self._decoder = decoder
+        self._filter = StopFilter(stop) if stop else None
+        self.stop_ids = stop_ids
+        self.stopped = False
+        # Tokens that need no `push` right now, with their texts. None of them can end the answer.
+        self._fast = not stop and not any(each in decoder.at_once for each in stop_ids)
+        self.at_once = decoder.at_once if self._fast else NOTHING
+
+    def push(self, token_id: int) -> str:
+        if token_id in self.stop_ids:
+            self.stopped = True
+            return ""
+        text = self._decoder.push(token_id)
+        if self._fast:
+            self.at_once = self._decoder.at_once
+        elif self._filter is not None:
+            text = self._filter.push(text)
+            self.stopped = self._filter.matched
+        return text
+
+    def flush(self) -> str:
+        """The text that was held back, now that the answer is complete."""
+        text = self._decoder.flush()
+        return self._filter.push(text) + self._filter.flush() if self._filter else text

@@ -1,0 +1,79 @@
+"""What a client asked for, as checked plain data."""
+
+from array import array
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from baton.text import Message
+from scheduler_svc.core.messages import ORDINARY, Feature
+
+BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Passthrough:
+    path: str
+    body: bytes
+    prompt_tokens: int
+
+
+Prompt: TypeAlias = "array[int] | str | tuple[Message, ...] | Passthrough"
+
+
+class Penalties(NamedTuple):
+    presence: float = 0.0
+    frequency: float = 0.0
+    repetition: float = 1.0
+
+
+NO_PENALTIES = Penalties()
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    token_ids: "array[int]"
+    text_bytes: int
+    weights: str
+
+
+@dataclass(slots=True, repr=False)
+class RequestParams:
+    """All of a request but its prompt. See scheduler.proto."""
+
+    request_id: str
+    model: str
+    tenant: str
+    priority: int
+    ttft_slo_ms: float = 0.0
+    tpot_slo_ms: float = 0.0
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    penalties: Penalties = NO_PENALTIES
+    logprobs: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
+    resume: Resume | None = None
+    is_chat: bool = False
+    needs: frozenset[Feature] = ORDINARY
+    adapter: str = ""
+
+    def extra_tokens(self) -> int:
+        """The memory that a request takes beside its prompt."""
+        resumed = len(self.resume.token_ids) if self.resume else 0
+        data_bytes = sum(len(data) for _, _, data in self.encoder_spans)
+        stop_bytes = sum(len(stop.encode()) for stop in self.stop)
+        return (data_bytes + stop_bytes) // BYTES_PER_TOKEN + len(self.stop_token_ids) + resumed
+
+
+def prompt_bytes(prompt: Prompt) -> int:
+    """Roughly the memory that it takes, at four bytes a token either way."""
+    if isinstance(prompt, Passthrough):
+        return len(prompt.body)
+    if isinstance(prompt, tuple):
+        return sum(len(message.role) + len(message.content) for message in prompt)
+    return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
