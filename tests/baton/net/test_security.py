@@ -136,12 +136,25 @@ def test_no_repr_shows_a_secret():
         assert SECRET not in repr(holder)
 
 
+def may_run_a_checkpoints_code(call):
+    """transformers may read a folder only for its config or tokenizer, and without its code."""
+    if getattr(call.func, "attr", "") not in ("from_pretrained", "from_config", "pipeline"):
+        return False
+    arguments = {ast.unparse(each) for each in (*call.args[:1], *call.keywords)}
+    if "None" in arguments:  # it is given no folder
+        return False
+    reads_no_weights = ast.unparse(call.func).endswith(
+        ("Config.from_pretrained", "Tokenizer.from_pretrained", ".from_config")
+    )
+    return not (reads_no_weights and "trust_remote_code=False" in arguments)
+
+
 def runs_data(source):
     """The names in the source that can turn bytes into running code."""
     modules = {"pickle", "cloudpickle", "dill", "marshal", "shelve", "multiprocessing", "runpy"}
-    modules |= {"transformers", "torch.load", "torch.hub", "torch.jit", "torch.distributed"}
+    modules |= {"torch.load", "torch.hub", "torch.jit", "torch.distributed"}
     modules |= {"torch.multiprocessing", "yaml.load", "yaml.unsafe_load", "np.load", "eval", "exec"}
-    names, prefixes = [], tuple(f"{module}." for module in modules)
+    names, loads, prefixes = [], [], tuple(f"{module}." for module in modules)
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -150,12 +163,16 @@ def runs_data(source):
             names.append(f"{getattr(node.value, 'id', '')}.{node.attr}")
         elif isinstance(node, ast.Name) and node.id in ("eval", "exec"):
             names.append(node.id)
-    return [name for name in names if f"{name}.".startswith(prefixes)]
+        elif isinstance(node, ast.Call) and may_run_a_checkpoints_code(node):
+            loads.append(node.func.attr)
+    return [name for name in names if f"{name}.".startswith(prefixes)] + loads
 
 
 def test_no_module_can_unpickle_or_run_what_it_reads():
     sample = "from pickle import loads\ntorch.load(f)\nmodel.eval()"
     assert runs_data(sample) == ["pickle.loads", "torch.load"]
+    for call in ("Tokenizer.from_pretrained(f)", "M.from_pretrained(f, trust_remote_code=False)"):
+        assert runs_data(call) == ["from_pretrained"]
     files = [file for package in PACKAGES.split() for file in (ROOT / package).rglob("*.py")]
     assert len(files) > 100
     assert {str(file): found for file in files if (found := runs_data(file.read_text()))} == {}

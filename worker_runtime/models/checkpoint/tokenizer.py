@@ -78,7 +78,7 @@ def _load_with_transformers(folder: str, name: str) -> tuple[str, dict[str, str]
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, OSError):  # an architecture that it does not know
-        config = PreTrainedConfig.from_pretrained(folder)
+        config = PreTrainedConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = name  # by which it corrects some checkpoints' tokenizer class
     loaded: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     if loaded.split_special_tokens:
