@@ -56,7 +56,7 @@ def run_source(tokens: int, pipe: Connection) -> None:
     async def serve() -> None:
         memory, pool = new_memory(tokens)
         place(memory, tokens)
-        table = memory.residents[1].table
+        table = memory.allocations[1].table
         memory.manager.grow(table, tokens)
         memory.manager.mark_written(table, tokens)
         pool.words[table.blocks] = content(pool.blocks)
@@ -135,7 +135,7 @@ async def compare(tokens: int, runs: int, transports: list[str], pipe: Connectio
         await thread.call(lambda: None)
 
     def in_place() -> bool:
-        blocks = memory.residents[1].table.blocks
+        blocks = memory.allocations[1].table.blocks
         return np.array_equal(pool.words[blocks], content(pool.blocks))
 
     for transport in transports:

@@ -81,7 +81,7 @@ class Extent(NamedTuple):
 class KvPool(Protocol):
     """The memory behind the blocks. It knows nothing of who owns them.
 
-    A *parcel* is a private copy of some blocks, an array whose first index is the block. Any method
+    A *buffer* is a private copy of some blocks, an array whose first index is the block. Any method
     may be called on any thread while a step runs. A copy is complete when its method returns.
     """
 
@@ -93,30 +93,30 @@ class KvPool(Protocol):
 
     @property
     def planes(self) -> int:
-        """The pool is this many arrays, each with a part of every block. A parcel joins those."""
+        """The pool is this many arrays, each with a part of every block. A buffer joins those."""
 
     def gather(self, blocks: Sequence[int]) -> Any:
-        """Copies blocks into a parcel."""
+        """Copies blocks into a buffer."""
 
-    def scatter(self, parcel: Any, blocks: Sequence[int | None]) -> None:
-        """Writes a parcel, on the device or the host, to `blocks`. None skips that block."""
+    def scatter(self, buffer: Any, blocks: Sequence[int | None]) -> None:
+        """Writes a buffer, on the device or the host, to `blocks`. None skips that block."""
 
-    def new_parcel(self, blocks: int, on_host: bool) -> Any:
+    def new_buffer(self, blocks: int, on_host: bool) -> Any:
         """One with any content."""
 
-    def copy(self, parcel: Any) -> Any: ...
+    def copy(self, buffer: Any) -> Any: ...
 
-    def to_host(self, parcel: Any) -> Any:
-        """The same parcel, taking no device memory."""
+    def to_host(self, buffer: Any) -> Any:
+        """The same buffer, taking no device memory."""
 
-    def to_device(self, parcel: Any) -> Any:
-        """The same parcel, where it is quickest to scatter."""
+    def to_device(self, buffer: Any) -> Any:
+        """The same buffer, where it is quickest to scatter."""
 
-    def bytes_of(self, parcel: Any) -> memoryview:
-        """The memory of a parcel on the host, to read or to write."""
+    def bytes_of(self, buffer: Any) -> memoryview:
+        """The memory of a buffer on the host, to read or to write."""
 
-    def extent(self, parcel: Any = None) -> Extent:
-        """Of a parcel, or else of the pool."""
+    def extent(self, buffer: Any = None) -> Extent:
+        """Of a buffer, or else of the pool."""
 
     def share(self) -> Mapping[str, Any] | None:
         """JSON data with which another process on this machine can `attach`, if any can."""
@@ -131,7 +131,7 @@ class PeerPool(Protocol):
     """Another process's pool, mapped for reading."""
 
     def gather(self, blocks: Sequence[int]) -> Any:
-        """Copies blocks into a parcel that the local pool can `scatter`."""
+        """Copies blocks into a buffer that the local pool can `scatter`."""
 
     def close(self) -> None: ...
 

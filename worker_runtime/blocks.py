@@ -105,7 +105,7 @@ class BlockManager:
         if tokens > table.tokens:
             table.tokens = tokens
 
-    def catch_up(self, table: BlockTable) -> int:
+    def count_computed(self, table: BlockTable) -> int:
         """Counts in the shared blocks that others have written, and returns `table.tokens`."""
         size = self.block_tokens
         index = table.tokens // size
@@ -115,7 +115,7 @@ class BlockManager:
         return table.tokens
 
     def safe_end(self, table: BlockTable, end: int) -> int:
-        """How much of a copy up to `end` may land while a step runs.
+        """How much of a copy up to `end` may be written while a step runs.
 
         Not a last block that is only begun, if a step may be filling it for another holder.
         """
@@ -123,7 +123,7 @@ class BlockManager:
         contested = index < len(table.shared) and table.shared[index].holders > 1
         return end - begun if contested and table.shared[index].filled < begun else end
 
-    def landing_blocks(self, table: BlockTable, start: int, end: int) -> list[int | None]:
+    def target_blocks(self, table: BlockTable, start: int, end: int) -> list[int | None]:
         """Where a copy of the tokens from `start` to `end` goes, block by block.
 
         None marks a block that already has as much. A copy is of whole blocks, so its unwritten
@@ -131,11 +131,11 @@ class BlockManager:
         """
         self.grow(table, end)
         size = self.block_tokens
-        landing: list[int | None] = []
+        targets: list[int | None] = []
         for index in range(start // size, self.blocks_for(end)):
             lacks = self.filled(table, index) < min(size, end - index * size)
-            landing.append(table.blocks[index] if lacks else None)
-        return landing
+            targets.append(table.blocks[index] if lacks else None)
+        return targets
 
     def _unheld(self, digest: int) -> bool:
         return digest not in self._shared or digest in self._cached

@@ -27,42 +27,42 @@ class _Probe(NamedTuple):
 
 def calibrate(backend: Backend, settings: ModelSettings) -> StepCosts:
     """Grows each dimension of a step in turn, while time is left. It overwrites the KV pool."""
-    ladders = _ladders(backend, settings)
+    sweeps = _sweeps(backend, settings)
     samples = []
     left_ms = _BUDGET_MS
-    while ladders:
-        ladder = ladders.pop(0)
-        probe = next(ladder, None)
+    while sweeps:
+        sweep = sweeps.pop(0)
+        probe = next(sweep, None)
         if probe is None:
             continue
         ms = _time(backend, probe, settings.block_tokens)
         samples.append((probe.shape(), ms))
         left_ms -= ms
         if 2 * ms < left_ms:
-            ladders.append(ladder)
+            sweeps.append(sweep)
     return fit_costs(samples)
 
 
-def _ladders(backend: Backend, settings: ModelSettings) -> list[Iterator[_Probe]]:
+def _sweeps(backend: Backend, settings: ModelSettings) -> list[Iterator[_Probe]]:
     room = backend.kv.blocks * settings.block_tokens
     longest = min(room, backend.card.context_tokens)
     chunk = min(settings.batch_tokens, 16)
     # Every worker times plain chunks, even one that will only decode: the scheduler asks it what
     # computing a victim again would cost, to choose between that and a swap.
-    ladders = [[_Probe(1, 0, n) for n in _sizes(chunk, min(settings.batch_tokens, longest))]]
+    sweeps = [[_Probe(1, 0, n) for n in _sizes(chunk, min(settings.batch_tokens, longest))]]
     if Phase.DECODE in settings.phases:
         few = min(4, settings.max_sequences)
-        ladders.append([_Probe(count, 0, 1) for count in _sizes(1, settings.max_sequences)])
-        ladders.append([_Probe(few, start, 1) for start in _sizes(256, 16_384)])
+        sweeps.append([_Probe(count, 0, 1) for count in _sizes(1, settings.max_sequences)])
+        sweeps.append([_Probe(few, start, 1) for start in _sizes(256, 16_384)])
     if Phase.PREFILL in settings.phases:
-        ladders.append([_Probe(1, start, chunk) for start in _sizes(512, 16_384)])
+        sweeps.append([_Probe(1, start, chunk) for start in _sizes(512, 16_384)])
 
     def fits(probe: _Probe) -> bool:
         end = probe.start + probe.tokens
         blocks = probe.sequences * -(-end // settings.block_tokens)
         return end <= longest and blocks <= backend.kv.blocks
 
-    return [filter(fits, ladder) for ladder in ladders]
+    return [filter(fits, sweep) for sweep in sweeps]
 
 
 def _sizes(size: int, largest: int) -> Iterator[int]:

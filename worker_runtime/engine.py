@@ -48,7 +48,7 @@ class PagedEngine(Engine):
         )
         self._swapper = Swapper(self._memory)
         # By attempt: its sampling, the tokens of its prompt, and its spans if it has any.
-        self._asked: dict[int, tuple[Sampling, int, _EncodedSpans | None]] = {}
+        self._params: dict[int, tuple[Sampling, int, _EncodedSpans | None]] = {}
 
     def describe(self) -> pb.Hello:
         settings, card, pool = self._settings, self._backend.card, self._backend.kv
@@ -93,14 +93,14 @@ class PagedEngine(Engine):
             raise SequenceError("the prompt has encoder spans, and the model has no encoder")
         self._memory.place(sequence)
         encoded: _EncodedSpans | None = {} if place.encoder_spans else None
-        self._asked[sequence.attempt] = sampling_of(place.sampling), place.prompt_tokens, encoded
+        self._params[sequence.attempt] = sampling_of(place.sampling), place.prompt_tokens, encoded
 
     def release(self, sequence: Sequence) -> None:
         self._memory.release(sequence.attempt)
-        del self._asked[sequence.attempt]
+        del self._params[sequence.attempt]
 
     def held_tokens(self, sequence: Sequence) -> int:
-        return self._memory.manager.catch_up(self._memory.residents[sequence.attempt].table)
+        return self._memory.manager.count_computed(self._memory.allocations[sequence.attempt].table)
 
     def step(self, work: list[Work]) -> Output:
         return self.launch(work)()
@@ -111,9 +111,9 @@ class PagedEngine(Engine):
         return lambda: output_of(wait(), slices)
 
     def written(self, work: list[Work]) -> None:
-        residents = self._memory.residents
+        allocations = self._memory.allocations
         for item in work:
-            table = residents[item.sequence.attempt].table
+            table = allocations[item.sequence.attempt].table
             if item.sequence.prefilled:  # a decode writes no shared block
                 table.tokens = item.end
             else:
@@ -121,12 +121,12 @@ class PagedEngine(Engine):
 
     def _slices(self, work: list[Work]) -> list[Slice]:
         """This loop runs once for every token."""
-        manager, residents, asked = self._memory.manager, self._memory.residents, self._asked
+        manager, allocations, params = self._memory.manager, self._memory.allocations, self._params
         block_tokens, slices = manager.block_tokens, []
         for item in work:
             sequence, start, end = item.sequence, item.start, item.end
-            table = residents[sequence.attempt].table
-            sampling, prompt_tokens, encoded = asked[sequence.attempt]
+            table = allocations[sequence.attempt].table
+            sampling, prompt_tokens, encoded = params[sequence.attempt]
             if end > len(table.blocks) * block_tokens:
                 manager.grow(table, end)
             fields = (

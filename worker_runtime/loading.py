@@ -15,18 +15,18 @@ from worker_runtime.toy import ToyModel
 
 log = logging.getLogger(__name__)
 
-Timed = tuple[Backend, StepCosts]
-Load = Callable[[], Timed]
+Calibrated = tuple[Backend, StepCosts]
+Load = Callable[[], Calibrated]
 
 _TOY_KV_TOKENS = 262_144
 _MAX_TOY_KV_TOKENS = 2**27
 
 
-def load_backend(settings: WorkerSettings) -> Timed:
+def load_backend(settings: WorkerSettings) -> Calibrated:
     if settings.model == "toy":
         return _load_toy(settings)
     log.info("loading %s", settings.model)
-    return _timed(partial(models.load, settings, _progress), settings)  # this imports torch
+    return _calibrated(partial(models.load, settings, _progress), settings)  # this imports torch
 
 
 def load_pair(roles: Mapping[str, WorkerSettings], pair: PairSettings) -> dict[str, Load]:
@@ -36,20 +36,20 @@ def load_pair(roles: Mapping[str, WorkerSettings], pair: PairSettings) -> dict[s
         return {role: partial(_load_toy, settings) for role, settings in roles.items()}
     log.info("loading %s", shared.model)
     makers = models.load_pair(shared, pair, _progress)
-    return {role: partial(_timed, make, roles[role]) for role, make in makers.items()}
+    return {role: partial(_calibrated, make, roles[role]) for role, make in makers.items()}
 
 
 def _progress(stage: str) -> None:
     log.info("%s", stage)
 
 
-def _timed(make: Callable[[], Backend], settings: WorkerSettings) -> Timed:
+def _calibrated(make: Callable[[], Backend], settings: WorkerSettings) -> Calibrated:
     backend = make()
     log.info("timing a few steps")
     return backend, calibrate(backend, settings)
 
 
-def _load_toy(settings: WorkerSettings) -> Timed:
+def _load_toy(settings: WorkerSettings) -> Calibrated:
     kv_tokens = settings.kv_tokens or _TOY_KV_TOKENS
     if not settings.block_tokens <= kv_tokens <= _MAX_TOY_KV_TOKENS:
         raise LoadError(

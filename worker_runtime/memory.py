@@ -12,7 +12,7 @@ from worker_runtime.blocks import BlockManager, BlockTable
 _versions = itertools.count(1)
 
 
-class Parcel(NamedTuple):
+class KvBuffer(NamedTuple):
     """A private copy of the blocks that hold the tokens from `start` to `end`."""
 
     start: int
@@ -21,7 +21,7 @@ class Parcel(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Resident:
+class Allocation:
     """A sequence's stay on the device. Its blocks are its own for as long as it is listed."""
 
     table: BlockTable
@@ -46,8 +46,8 @@ class KvMemory:
     def __init__(self, pool: KvPool, block_tokens: int) -> None:
         self.pool = pool
         self.manager = BlockManager(pool.blocks, block_tokens)
-        self.residents: dict[int, Resident] = {}
-        self.swapped: dict[int, list[Parcel]] = {}
+        self.allocations: dict[int, Allocation] = {}
+        self.swapped: dict[int, list[KvBuffer]] = {}
 
     def piece_tokens(self, piece_bytes: int) -> int:
         """The tokens in as many whole blocks as fit, and at least in one."""
@@ -57,7 +57,7 @@ class KvMemory:
         first, last = start // self.manager.block_tokens, self.manager.blocks_for(end)
         return table.blocks[first:last].tolist()
 
-    def lacks(self, table: BlockTable, start: int, end: int) -> list[tuple[int, int]]:
+    def missing_ranges(self, table: BlockTable, start: int, end: int) -> list[tuple[int, int]]:
         """The runs of blocks from `start` to `end`, as tokens, that a copy would have to bring."""
         size = self.manager.block_tokens
         missing = (
@@ -67,7 +67,7 @@ class KvMemory:
         )
         return _joined(missing)
 
-    def uncached(self, hashes: list[int], start: int) -> list[tuple[int, int]]:
+    def uncached_ranges(self, hashes: list[int], start: int) -> list[tuple[int, int]]:
         """The same for blocks that no sequence here has yet, the first of which is at `start`."""
         size = self.manager.block_tokens
         spans = pieces(start, start + len(hashes) * size, size)
@@ -77,45 +77,45 @@ class KvMemory:
         # The last token must be computed for its logits, so no cache may supply it.
         usable = (len(sequence.token_ids) - 1) // self.manager.block_tokens
         table = self.manager.open(sequence.place.block_hashes[:usable])
-        self.residents[sequence.attempt] = Resident(table, sequence.place.kv_secret)
+        self.allocations[sequence.attempt] = Allocation(table, sequence.place.kv_secret)
 
     def release(self, attempt: int) -> None:
         self.swapped.pop(attempt, None)
         # Unlisted before its blocks are freed, so that a reader's later check cannot miss a reuse.
-        if resident := self.residents.pop(attempt, None):
-            self.manager.close(resident.table)
+        if allocation := self.allocations.pop(attempt, None):
+            self.manager.close(allocation.table)
 
-    def put_away(self, attempt: int, parcels: list[Parcel]) -> None:
+    def finish_swap_out(self, attempt: int, buffers: list[KvBuffer]) -> None:
         """Trades the sequence's blocks for their copies on the host."""
         self.release(attempt)
-        self.swapped[attempt] = parcels
+        self.swapped[attempt] = buffers
 
-    def take_back(self, sequence: Sequence) -> None:
-        """Gives it blocks again. The caller lands the parcels."""
+    def begin_swap_in(self, sequence: Sequence) -> None:
+        """Gives it blocks again. The caller writes the buffers."""
         self.place(sequence)
         del self.swapped[sequence.attempt]
 
-    def land(self, attempt: int, parcel: Parcel) -> int:
-        """Writes the parcel where it is lacking, and returns how many tokens that was."""
-        return self._land(self.residents[attempt].table, parcel)
+    def write(self, attempt: int, buffer: KvBuffer) -> int:
+        """Writes the buffer where it is lacking, and returns how many tokens that was."""
+        return self._write(self.allocations[attempt].table, buffer)
 
-    def land_in_cache(self, hashes: list[int], data: Any) -> None:
-        """Keeps as many of a parcel's leading blocks as there is room for."""
+    def write_to_cache(self, hashes: list[int], data: Any) -> None:
+        """Keeps as many of a buffer's leading blocks as there is room for."""
         hashes = hashes[: self.manager.fitting(hashes)]
         table = self.manager.open(hashes)
         try:
-            self._land(
-                table, Parcel(0, len(hashes) * self.manager.block_tokens, data[: len(hashes)])
+            self._write(
+                table, KvBuffer(0, len(hashes) * self.manager.block_tokens, data[: len(hashes)])
             )
         finally:
             self.manager.close(table)
 
-    def _land(self, table: BlockTable, parcel: Parcel) -> int:
-        end = self.manager.safe_end(table, parcel.end)
-        landing = self.manager.landing_blocks(table, parcel.start, end)
-        spans = pieces(parcel.start, end, self.manager.block_tokens)
-        tokens = sum(b - a for (a, b), to in zip(spans, landing, strict=True) if to is not None)
+    def _write(self, table: BlockTable, buffer: KvBuffer) -> int:
+        end = self.manager.safe_end(table, buffer.end)
+        targets = self.manager.target_blocks(table, buffer.start, end)
+        spans = pieces(buffer.start, end, self.manager.block_tokens)
+        tokens = sum(b - a for (a, b), to in zip(spans, targets, strict=True) if to is not None)
         if tokens:
-            self.pool.scatter(parcel.data[: len(landing)], landing)
+            self.pool.scatter(buffer.data[: len(targets)], targets)
         self.manager.mark_written(table, end)
         return tokens

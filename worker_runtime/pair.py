@@ -9,7 +9,7 @@ from functools import partial
 from baton.config.settings import SettingError
 from baton.worker.shutdown import Shutdown
 from worker_runtime import serving
-from worker_runtime.loading import Load, Timed, load_pair
+from worker_runtime.loading import Calibrated, Load, load_pair
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.serving import Service
 from worker_runtime.settings import WorkerSettings
@@ -25,11 +25,13 @@ async def serve(decode: Service, prefill: Service, pair: PairSettings) -> None:
         role: service._replace(settings=own_settings(service.settings, role))
         for role, service in zip(_ROLES, (decode, prefill), strict=True)
     }
-    turns = Turns(partial(load_pair, {r: each.settings for r, each in services.items()}, pair))
+    loader = SerialLoader(
+        partial(load_pair, {r: each.settings for r, each in services.items()}, pair)
+    )
     shutdown = Shutdown(decode.settings.drain_timeout_s)
     with shutdown.handling_signals():
         workers = [
-            asyncio.create_task(serving.run(service, partial(turns.load, role), shutdown))
+            asyncio.create_task(serving.run(service, partial(loader.load, role), shutdown))
             for role, service in services.items()
         ]
         try:
@@ -51,7 +53,7 @@ def own_settings(settings: WorkerSettings, role: str) -> WorkerSettings:
     return replace(settings, name=f"{prefix}{role}-0", kv_port=kv_port)
 
 
-class Turns:
+class SerialLoader:
     """Lets the workers load one after the other, each on its own thread, and then go on together.
 
     A process can capture only one CUDA graph at a time, and work on the GPU from another thread
@@ -62,12 +64,12 @@ class Turns:
         self._load_shared = load_shared
         self._loads: dict[str, Load] = {}
         self._failure: Exception | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._both_tried = threading.Barrier(len(_ROLES))
 
-    def load(self, role: str) -> Timed:
+    def load(self, role: str) -> Calibrated:
         """Raises what either worker's load raised."""
-        with self._turn:
+        with self._lock:
             try:
                 if self._failure is None:
                     self._loads = self._loads or self._load_shared()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from baton.worker import Commit, Sequence
-from worker_runtime.memory import KvMemory, Parcel, pieces
+from worker_runtime.memory import KvBuffer, KvMemory, pieces
 from worker_runtime.transfer.staging import Staging
 
 # A swap passes through device memory, so it goes in pieces of at most this size.
@@ -23,28 +23,32 @@ class Swapper:
     async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
         """Shared blocks are copied too, since they may be evicted before the sequence is back."""
         memory, tokens = self._memory, sequence.computed
-        table = memory.residents[sequence.attempt].table
-        parcels = []
+        table = memory.allocations[sequence.attempt].table
+        buffers = []
         for start, end in pieces(0, tokens, memory.piece_tokens(_PIECE_BYTES)):
             copy = await self._run(self._to_host, memory.blocks_between(table, start, end))
-            parcels.append(Parcel(start, end, copy))
-        commit(partial(memory.put_away, sequence.attempt, parcels))
+            buffers.append(KvBuffer(start, end, copy))
+        commit(partial(memory.finish_swap_out, sequence.attempt, buffers))
         return tokens
 
     async def swap_in(self, sequence: Sequence, commit: Commit) -> int:
         """Blocks that are still cached are not copied."""
         memory, attempt = self._memory, sequence.attempt
-        parcels = {parcel.start: parcel for parcel in memory.swapped[attempt]}
-        await commit(partial(memory.take_back, sequence))
-        table = memory.residents[attempt].table
-        wanted = [(p.start, p.end) for p in parcels.values() if memory.lacks(table, p.start, p.end)]
+        buffers = {buffer.start: buffer for buffer in memory.swapped[attempt]}
+        await commit(partial(memory.begin_swap_in, sequence))
+        table = memory.allocations[attempt].table
+        wanted = [
+            (p.start, p.end)
+            for p in buffers.values()
+            if memory.missing_ranges(table, p.start, p.end)
+        ]
         copied: list[int] = []
         await self._staging.move(
             wanted,
-            lambda start, _: self._run(memory.pool.to_device, parcels[start].data),
-            lambda parcel: commit(lambda: copied.append(memory.land(attempt, parcel))),
+            lambda start, _: self._run(memory.pool.to_device, buffers[start].data),
+            lambda buffer: commit(lambda: copied.append(memory.write(attempt, buffer))),
         )
-        await commit(lambda: memory.manager.catch_up(table))
+        await commit(lambda: memory.manager.count_computed(table))
         return sum(copied)
 
     async def close(self) -> None:

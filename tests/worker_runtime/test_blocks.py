@@ -64,10 +64,10 @@ class Sequences(RuleBasedStateMachine):
     @rule(pick=st.integers(0, 9), tokens=st.integers(1, 7), copied=st.booleans())
     def compute_or_copy(self, pick, tokens, copied):
         prompt, table = self.live[pick % len(self.live)]
-        start = self.manager.catch_up(table)
+        start = self.manager.count_computed(table)
         end = min(start + tokens, len(prompt))
         if copied:
-            for index, block in enumerate(self.manager.landing_blocks(table, 0, end)):
+            for index, block in enumerate(self.manager.target_blocks(table, 0, end)):
                 if block is not None:
                     positions = range(index * SIZE, (index + 1) * SIZE)
                     self.memory[block] = [prompt[: p + 1] if p < end else None for p in positions]
@@ -87,7 +87,7 @@ class Sequences(RuleBasedStateMachine):
     @invariant()
     def every_sequence_reads_its_own_kv(self):
         for prompt, table in self.live:
-            tokens = self.manager.catch_up(table)
+            tokens = self.manager.count_computed(table)
             kv = [entry for block in table.blocks for entry in self.memory[block]]
             assert kv[:tokens] == [prompt[: position + 1] for position in range(tokens)]
 

@@ -91,9 +91,9 @@ def test_what_is_shared_loads_once_and_neither_goes_on_until_both_have_loaded():
             second_may_end.wait(60)
         return threading.get_ident()
 
-    turns = pair.Turns(lambda: events.append("shared") or {"decode": own, "prefill": own})
+    loader = pair.SerialLoader(lambda: events.append("shared") or {"decode": own, "prefill": own})
     with ThreadPoolExecutor(2) as threads:
-        loads = [threads.submit(turns.load, role) for role in ("decode", "prefill")]
+        loads = [threads.submit(loader.load, role) for role in ("decode", "prefill")]
         wait_until(lambda: len(events) == 3)
         early = [load for load in loads if load.done()]
         second_may_end.set()
@@ -108,8 +108,8 @@ def test_a_failed_load_is_not_tried_again_and_fails_both():
         tries.append(1)
         raise StartupError("no such model")
 
-    turns = pair.Turns(fail)
+    loader = pair.SerialLoader(fail)
     with ThreadPoolExecutor(2) as threads:
-        loads = [threads.submit(turns.load, role) for role in ("decode", "prefill")]
+        loads = [threads.submit(loader.load, role) for role in ("decode", "prefill")]
     assert [str(load.exception()) for load in loads] == ["no such model"] * 2
     assert tries == [1]

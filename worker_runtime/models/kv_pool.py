@@ -63,7 +63,7 @@ class Blocks:
                 values = values[list(targets)]
             rows[self._index(rows, list(targets.values()))] = values.flatten(0, 1)
 
-    def new_parcel(self, blocks: int, on_host: bool) -> Tensor:
+    def new_buffer(self, blocks: int, on_host: bool) -> Tensor:
         shape = (blocks, self.planes, self._rows.shape[1])
         with self._copying():
             if on_host:
@@ -78,7 +78,7 @@ class Blocks:
         if parcel.is_cpu:
             return parcel
         with self._copying():
-            return self.new_parcel(len(parcel), on_host=True).copy_(parcel)
+            return self.new_buffer(len(parcel), on_host=True).copy_(parcel)
 
     def to_device(self, parcel: Tensor) -> Tensor:
         with self._copying():

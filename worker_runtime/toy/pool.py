@@ -35,29 +35,29 @@ class ToyPool:
     def gather(self, blocks: Sequence[int]) -> Blocks:
         return self.words.take(blocks, axis=0)
 
-    def scatter(self, parcel: Blocks, blocks: Sequence[int | None]) -> None:
+    def scatter(self, buffer: Blocks, blocks: Sequence[int | None]) -> None:
         targets = [block for block in blocks if block is not None]
         if len(targets) < len(blocks):
-            parcel = parcel[[block is not None for block in blocks]]
-        self.words[targets] = parcel
+            buffer = buffer[[block is not None for block in blocks]]
+        self.words[targets] = buffer
 
-    def new_parcel(self, blocks: int, on_host: bool) -> Blocks:
+    def new_buffer(self, blocks: int, on_host: bool) -> Blocks:
         return np.empty((blocks, self._block_tokens), _WORD)
 
-    def copy(self, parcel: Blocks) -> Blocks:
-        return parcel.copy()
+    def copy(self, buffer: Blocks) -> Blocks:
+        return buffer.copy()
 
-    def to_host(self, parcel: Blocks) -> Blocks:
-        return parcel
+    def to_host(self, buffer: Blocks) -> Blocks:
+        return buffer
 
-    def to_device(self, parcel: Blocks) -> Blocks:
-        return parcel
+    def to_device(self, buffer: Blocks) -> Blocks:
+        return buffer
 
-    def bytes_of(self, parcel: Blocks) -> memoryview:
-        return parcel.reshape(-1).view(np.uint8).data
+    def bytes_of(self, buffer: Blocks) -> memoryview:
+        return buffer.reshape(-1).view(np.uint8).data
 
-    def extent(self, parcel: Blocks | None = None) -> Extent:
-        words = self.words if parcel is None else parcel
+    def extent(self, buffer: Blocks | None = None) -> Extent:
+        words = self.words if buffer is None else buffer
         return Extent(words.ctypes.data, words.nbytes, None)
 
     def share(self) -> Mapping[str, Any] | None:

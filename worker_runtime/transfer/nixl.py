@@ -38,7 +38,7 @@ class NixlTransport(DirectTransport):
         super().__init__(memory, timeout_s)
         self._pool = pool = memory.pool
         slots = [
-            pool.new_parcel(max(1, _SLOT_BYTES // pool.block_bytes), False) for _ in range(_SLOTS)
+            pool.new_buffer(max(1, _SLOT_BYTES // pool.block_bytes), False) for _ in range(_SLOTS)
         ]
         self._all_slots = slots  # they must last as long as the agent
         self._agent = start_agent([pool.extent(), *map(pool.extent, slots)], kv_host)

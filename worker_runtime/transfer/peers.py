@@ -91,7 +91,7 @@ class Peers:
         self._pool = pool
         self._copier = copier
         self._known: OrderedDict[str, tuple[Peer, asyncio.Task[None]]] = OrderedDict()
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._owners: set[asyncio.Task[None]] = set()
 
     @contextlib.contextmanager
     def use(self, address: str) -> Iterator[Peer]:
@@ -109,9 +109,9 @@ class Peers:
                 peer.idle.set()
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for owner in self._owners:
+            owner.cancel()
+        await asyncio.gather(*self._owners, return_exceptions=True)
 
     def _add(self, address: str) -> None:
         if len(self._known) >= MAX_PEERS:
@@ -120,11 +120,11 @@ class Peers:
         peer = Peer(open_channel(address, self._certificates, _OPTIONS), self._pool, self._copier)
         watch = asyncio.create_task(peer.lost())
         self._known[address] = (peer, watch)
-        keeper = asyncio.create_task(self._keep(address, peer, watch))
-        self._keepers.add(keeper)
-        keeper.add_done_callback(self._keepers.discard)
+        owner = asyncio.create_task(self._close_when_done(address, peer, watch))
+        self._owners.add(owner)
+        owner.add_done_callback(self._owners.discard)
 
-    async def _keep(self, address: str, peer: Peer, watch: asyncio.Task[None]) -> None:
+    async def _close_when_done(self, address: str, peer: Peer, watch: asyncio.Task[None]) -> None:
         """Closes the peer once it is lost or evicted, and its last pull has ended."""
         try:
             await asyncio.wait([watch])

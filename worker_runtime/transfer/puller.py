@@ -12,11 +12,11 @@ from baton.net.tls import Certificates
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Commit, SequenceError
-from worker_runtime.memory import KvMemory, Parcel, pieces
+from worker_runtime.memory import KvBuffer, KvMemory, pieces
 from worker_runtime.transfer.nixl import NixlTransport
 from worker_runtime.transfer.peers import CannotMap, Peer, Peers
-from worker_runtime.transfer.prefetch import Lines
-from worker_runtime.transfer.staging import Land, Landed, Staging
+from worker_runtime.transfer.queues import CopyQueues
+from worker_runtime.transfer.staging import Staging, Write, Written
 from worker_runtime.transfer.transports import DirectTransport, GrpcTransport, Transport
 
 log = logging.getLogger(__name__)
@@ -46,34 +46,36 @@ class Puller:
         self._direct = nixl or DirectTransport(memory, timeout_s)
         self._grpc = GrpcTransport(memory, self._copier, timeout_s)
         self._staging = Staging(memory)
-        self._lines = Lines()
+        self._queues = CopyQueues()
 
     async def pull(self, order: pb.Pull, commit: Commit) -> int:
         """Fetches what the sequence lacks once prefetches are in, and returns how many tokens."""
         memory = self._memory
-        table = memory.residents[order.attempt].table
-        async with self._lines.turn(order):
-            runs = memory.lacks(table, 0, order.end)
-            land = partial(memory.land, order.attempt)
-            await self._fetch(order, runs, lambda parcel: commit(partial(land, parcel)))
-        commit(partial(memory.manager.catch_up, table))
+        table = memory.allocations[order.attempt].table
+        async with self._queues.acquire(order):
+            runs = memory.missing_ranges(table, 0, order.end)
+            write = partial(memory.write, order.attempt)
+            await self._fetch(order, runs, lambda buffer: commit(partial(write, buffer)))
+        commit(partial(memory.manager.count_computed, table))
         return sum(end - start for start, end in runs)
 
     async def prefetch(self, order: pb.Prefetch, commit: Commit) -> None:
         memory, size = self._memory, self._memory.manager.block_tokens
         hashes, offset = list(order.block_hashes), order.first_block * size
 
-        def land(parcel: Parcel) -> Landed:
-            named = hashes[(parcel.start - offset) // size : (parcel.end - offset) // size]
-            return commit(partial(memory.land_in_cache, named, parcel.data))
+        def write(buffer: KvBuffer) -> Written:
+            named = hashes[(buffer.start - offset) // size : (buffer.end - offset) // size]
+            return commit(partial(memory.write_to_cache, named, buffer.data))
 
-        async with self._lines.turn(order) as worth_it:
+        async with self._queues.acquire(order) as worth_it:
             if worth_it:
-                runs = memory.uncached(hashes[: memory.manager.fitting(hashes)], offset)
-                if landed := await self._fetch(order, runs, land):
-                    await asyncio.shield(landed)
+                runs = memory.uncached_ranges(hashes[: memory.manager.fitting(hashes)], offset)
+                if written := await self._fetch(order, runs, write):
+                    await asyncio.shield(written)
 
-    async def _fetch(self, order: pb.Pull | pb.Prefetch, runs: _Runs, land: Land) -> Landed | None:
+    async def _fetch(
+        self, order: pb.Pull | pb.Prefetch, runs: _Runs, write: Write
+    ) -> Written | None:
         if not runs:
             return None
         wanted = kv_pb2.KvRange(
@@ -87,7 +89,7 @@ class Puller:
         source = order.source_address
         try:
             with self._peers.use(source) as peer:
-                return await self._fetch_from(peer, wanted, runs, land)
+                return await self._fetch_from(peer, wanted, runs, write)
         except grpc.aio.AioRpcError as error:
             details = error.details() or ""
             advice = tls_advice(details, self._certificates)
@@ -108,22 +110,22 @@ class Puller:
         await asyncio.to_thread(self._copier.shutdown)
 
     async def _fetch_from(
-        self, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, land: Land
-    ) -> Landed | None:
+        self, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, write: Write
+    ) -> Written | None:
         if self._transport != "grpc" and peer.mappable:
             try:
-                return await self._copy(self._direct, peer, wanted, runs, land)
+                return await self._copy(self._direct, peer, wanted, runs, write)
             except CannotMap:
                 if self._transport != "auto":
                     raise
                 log.info("a source's memory cannot be mapped, so its KV comes by gRPC")
                 peer.mappable = False
-        return await self._copy(self._grpc, peer, wanted, runs, land)
+        return await self._copy(self._grpc, peer, wanted, runs, write)
 
     async def _copy(
-        self, transport: Transport, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, land: Land
-    ) -> Landed | None:
+        self, transport: Transport, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, write: Write
+    ) -> Written | None:
         piece_tokens = self._memory.piece_tokens(transport.piece_bytes)
         spans = (span for start, end in runs for span in pieces(start, end, piece_tokens))
         fetch = await transport.open(peer, wanted)
-        return await self._staging.move(spans, fetch, land, transport.at_once)
+        return await self._staging.move(spans, fetch, write, transport.at_once)

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from baton.v1 import kv_pb2
-from worker_runtime.memory import KvMemory, Resident, pieces
+from worker_runtime.memory import Allocation, KvMemory, pieces
 from worker_runtime.transfer import frames
 
 _PIECE_BYTES = 2 * 2**20
@@ -46,12 +46,12 @@ class KvService:
 
     async def Read(self, request: kv_pb2.ReadRequest, context: _Context) -> AsyncIterator[bytes]:
         wanted = request.range
-        resident = await self._find(wanted, context)
+        allocation = await self._find(wanted, context)
         loop = asyncio.get_running_loop()
         for start, end in pieces(wanted.start, wanted.end, self._memory.piece_tokens(_PIECE_BYTES)):
-            blocks = self._memory.blocks_between(resident.table, start, end)
+            blocks = self._memory.blocks_between(allocation.table, start, end)
             data = await loop.run_in_executor(self._readers, self._read, blocks)
-            if self._memory.residents.get(wanted.attempt) is not resident:
+            if self._memory.allocations.get(wanted.attempt) is not allocation:
                 await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
             yield data
 
@@ -59,20 +59,20 @@ class KvService:
         self, request: kv_pb2.LocateRequest, context: _Context
     ) -> kv_pb2.LocateResponse:
         wanted = request.range
-        resident = await self._find(wanted, context)
-        blocks = self._memory.blocks_between(resident.table, wanted.start, wanted.end)
+        allocation = await self._find(wanted, context)
+        blocks = self._memory.blocks_between(allocation.table, wanted.start, wanted.end)
         return kv_pb2.LocateResponse(
             pool=self._shared_pool,
             blocks=blocks,
-            version=resident.version,
+            version=allocation.version,
             nixl=self._nixl if request.nixl else None,
         )
 
     async def Confirm(
         self, request: kv_pb2.ConfirmRequest, context: _Context
     ) -> kv_pb2.ConfirmResponse:
-        resident = await self._find(request.range, context)
-        if resident.version != request.version:
+        allocation = await self._find(request.range, context)
+        if allocation.version != request.version:
             await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
         return kv_pb2.ConfirmResponse()
 
@@ -83,10 +83,10 @@ class KvService:
         pool = self._memory.pool
         return frames.wrap(pool.bytes_of(pool.to_host(pool.gather(blocks))))
 
-    async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Resident:
-        resident = self._memory.residents.get(wanted.attempt)
-        secret = resident.secret if resident else b""
-        if not (resident and secret and hmac.compare_digest(secret, wanted.secret)):
+    async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Allocation:
+        allocation = self._memory.allocations.get(wanted.attempt)
+        secret = allocation.secret if allocation else b""
+        if not (allocation and secret and hmac.compare_digest(secret, wanted.secret)):
             await context.abort(grpc.StatusCode.NOT_FOUND, _NOT_HELD)
         block_bytes, block_tokens = self._memory.pool.block_bytes, self._memory.manager.block_tokens
         if (wanted.weights, wanted.block_bytes) != (self._weights, block_bytes):
@@ -99,9 +99,9 @@ class KvService:
                 grpc.StatusCode.INVALID_ARGUMENT,
                 f"start must be a multiple of {block_tokens}, and at most end",
             )
-        if wanted.end > resident.table.tokens:
+        if wanted.end > allocation.table.tokens:
             await context.abort(
                 grpc.StatusCode.OUT_OF_RANGE,
-                f"end is {wanted.end}, and {resident.table.tokens} tokens are computed",
+                f"end is {wanted.end}, and {allocation.table.tokens} tokens are computed",
             )
-        return resident
+        return allocation

@@ -1,19 +1,19 @@
-"""Brings KV to the device in pieces: private copies, made beside the steps and then landed."""
+"""Brings KV to the device in pieces: private copies, made beside the steps and then written."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
-from worker_runtime.memory import KvMemory, Parcel
+from worker_runtime.memory import KvBuffer, KvMemory
 
-# Parcels wait in device memory until the model's thread lands them.
+# Buffers wait in device memory until the model's thread writes them.
 _STAGING_BYTES = 128 * 2**20
 
-# The pool's parcel of the tokens from a start to an end.
+# The pool's buffer of the tokens from a start to an end.
 Fetch = Callable[[int, int], Awaitable[Any]]
-Landed = asyncio.Future[None]
-Land = Callable[[Parcel], Landed]
+Written = asyncio.Future[None]
+Write = Callable[[KvBuffer], Written]
 
 
 class Staging:
@@ -25,25 +25,25 @@ class Staging:
         self._unstaged = asyncio.Event()
 
     async def move(
-        self, spans: Iterable[tuple[int, int]], fetch: Fetch, land: Land, at_once: int = 1
-    ) -> Landed | None:
-        """Hands `land` each span in order, and returns what it gave for the last.
+        self, spans: Iterable[tuple[int, int]], fetch: Fetch, write: Write, at_once: int = 1
+    ) -> Written | None:
+        """Hands `write` each span in order, and returns what it gave for the last.
 
-        It waits for no landing, or on a CPU each piece would take a step.
+        It waits for no write, or on a CPU each piece would take a step.
         """
-        turns = asyncio.Semaphore(at_once)
-        last: asyncio.Task[Landed] | None = None
+        slots = asyncio.Semaphore(at_once)
+        last: asyncio.Task[Written] | None = None
         try:
             async with asyncio.TaskGroup() as group:
                 for start, end in spans:
                     size = (
                         self._memory.manager.blocks_for(end - start) * self._memory.pool.block_bytes
                     )
-                    await turns.acquire()
+                    await slots.acquire()
                     await self._room_for(size)
-                    last = group.create_task(_hand_over(start, end, fetch, land, last))
+                    last = group.create_task(_fetch_and_write(start, end, fetch, write, last))
                     self._staged_bytes += size
-                    last.add_done_callback(partial(self._handed_over, size, turns))
+                    last.add_done_callback(partial(self._piece_done, size, slots))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return last.result() if last else None
@@ -53,8 +53,8 @@ class Staging:
             self._unstaged.clear()
             await self._unstaged.wait()
 
-    def _handed_over(self, size: int, turns: asyncio.Semaphore, task: asyncio.Task[Landed]) -> None:
-        turns.release()
+    def _piece_done(self, size: int, slots: asyncio.Semaphore, task: asyncio.Task[Written]) -> None:
+        slots.release()
         if task.cancelled() or task.exception():
             self._unstage(size)
         else:
@@ -65,10 +65,10 @@ class Staging:
         self._unstaged.set()
 
 
-async def _hand_over(
-    start: int, end: int, fetch: Fetch, land: Land, before: asyncio.Task[Landed] | None
-) -> Landed:
-    parcel = Parcel(start, end, await fetch(start, end))
+async def _fetch_and_write(
+    start: int, end: int, fetch: Fetch, write: Write, before: asyncio.Task[Written] | None
+) -> Written:
+    buffer = KvBuffer(start, end, await fetch(start, end))
     if before:
         await before
-    return land(parcel)
+    return write(buffer)

@@ -44,13 +44,13 @@ class GrpcTransport:
         request = kv_pb2.ReadRequest(range=wanted)
         request.range.start, request.range.end = start, end
         blocks = self._memory.manager.blocks_for(end - start)
-        parcel = await loop.run_in_executor(self._copier, pool.new_parcel, blocks, True)
+        buffer = await loop.run_in_executor(self._copier, pool.new_buffer, blocks, True)
         call = peer.read(request)
         try:
-            await self._receive(call, pool.bytes_of(parcel))
+            await self._receive(call, pool.bytes_of(buffer))
         finally:
             call.cancel()
-        return await loop.run_in_executor(self._copier, pool.to_device, parcel)
+        return await loop.run_in_executor(self._copier, pool.to_device, buffer)
 
     async def _receive(self, call: Any, into: memoryview) -> None:
         filled = 0
@@ -89,9 +89,9 @@ class DirectTransport:
 
         async def fetch(start: int, end: int) -> Any:
             blocks = found.blocks[blocks_for(start - wanted.start) : blocks_for(end - wanted.start)]
-            parcel = await self._copy(peer, found, blocks)
+            buffer = await self._copy(peer, found, blocks)
             await peer.stub.Confirm(confirm, timeout=self._timeout_s)
-            return parcel
+            return buffer
 
         return fetch
 

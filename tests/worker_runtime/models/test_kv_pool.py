@@ -65,7 +65,7 @@ def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, device, 
         assert parcel.is_cpu
         assert device == "cpu" or parcel.is_pinned()
     elif route == "bytes":
-        received = pool.new_parcel(3, on_host=True)
+        received = pool.new_buffer(3, on_host=True)
         pool.bytes_of(received)[:] = pool.bytes_of(pool.to_host(parcel))
         parcel = pool.to_device(received)
     expected = pool.cache.zero_().cpu().clone()

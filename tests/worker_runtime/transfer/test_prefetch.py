@@ -35,21 +35,21 @@ def reads(monkeypatch):
 
     class Reads(list):
         go_on = asyncio.Event()
-        landed = 0
+        written = 0
 
     async def find(self, wanted, context, find=KvService._find):
         reads.append((wanted.start, wanted.end))
         await reads.go_on.wait()
         return await find(self, wanted, context)
 
-    def land(self, *arguments, land=KvMemory.land_in_cache):
-        land(self, *arguments)
-        reads.landed += 1
+    def write(self, *arguments, write=KvMemory.write_to_cache):
+        write(self, *arguments)
+        reads.written += 1
 
     reads = Reads()
     reads.go_on.set()
     monkeypatch.setattr(KvService, "_find", find)
-    monkeypatch.setattr(KvMemory, "land_in_cache", land)
+    monkeypatch.setattr(KvMemory, "write_to_cache", write)
     return reads
 
 
@@ -82,7 +82,7 @@ async def pulled_tokens(worker):
 async def test_the_pull_fetches_only_what_no_prefetch_brought(scheduler, source, reads, transport):
     worker = await scheduler.toy(kv_transport=transport)
     worker.order(prefetch(source, 1, 3), prefetch(source, 2, 5))
-    await until(lambda: reads.landed == 2)
+    await until(lambda: reads.written == 2)
     hand_off(worker, source)
     assert await pulled_tokens(worker) == 16 + 20
     assert transport != "grpc" or sorted(reads) == [(0, 16), (16, 48), (48, 80), (80, 100)]
@@ -116,7 +116,7 @@ async def test_it_takes_only_blocks_that_nobody_holds_and_gives_them_up(schedule
     worker.order(place(3, other, 30))
     await worker.run_batch((3, 0, 60))
     worker.order(prefetch(source, 0, 6))
-    await until(lambda: reads.landed)
+    await until(lambda: reads.written)
     assert reads == [(0, 32)]
     worker.order(grant(3))  # it grows into all six blocks
     assert await worker.answer(3) == reference_answer(other, 30, ignore_eos=True)

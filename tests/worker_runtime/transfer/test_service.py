@@ -28,7 +28,7 @@ class Source:
         self.memory = KvMemory(ToyPool(8, 16), 16)
         self.sequence = Sequence(place(1, range(50)).place, 100)
         self.memory.place(self.sequence)
-        table = self.memory.residents[1].table
+        table = self.memory.allocations[1].table
         self.memory.pool.words[table.blocks] = np.arange(48).reshape(3, 16)
         self.memory.manager.mark_written(table, 40)
 
@@ -109,9 +109,9 @@ def test_any_range_gets_its_own_blocks_or_the_fitting_status(run, source, start,
 def test_a_copy_is_not_confirmed_if_the_blocks_were_away_in_between(run, source):
     version = run(source.ask("Locate")).version
     assert run(source.ask("Confirm", version)) == kv_pb2.ConfirmResponse()
-    source.memory.put_away(1, [])
-    source.memory.take_back(source.sequence)
-    source.memory.manager.mark_written(source.memory.residents[1].table, 40)
+    source.memory.finish_swap_out(1, [])
+    source.memory.begin_swap_in(source.sequence)
+    source.memory.manager.mark_written(source.memory.allocations[1].table, 40)
     assert run(source.ask("Confirm", version)) == "NOT_FOUND"
 
 
@@ -129,7 +129,7 @@ def test_a_pull_needs_the_secret_of_that_very_attempt(run, source, method):
         source.memory.place(Sequence(order, 100))
 
     def ask(attempt, secret):
-        version = source.memory.residents[attempt].version
+        version = source.memory.allocations[attempt].version
         return run(source.ask(method, version, attempt=attempt, secret=secret, end=0))
 
     assert not isinstance(ask(2, b"the second's"), str)
