@@ -7,7 +7,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALLED := .venv/.installed
 
-.PHONY: setup tools run test test-slow test-integration test-faults compat lint stubs docs lock gpu-wheels
+.PHONY: setup tools run test test-slow test-gpu-coverage test-integration test-faults compat lint stubs docs lock gpu-wheels
 
 setup: $(INSTALLED)
 
@@ -27,7 +27,15 @@ test: setup
 	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow and not integration'
 
 test-slow: setup
-	$(BIN)/pytest $(PYTEST_ARGS) -m slow
+	$(BIN)/pytest $(PYTEST_ARGS) -m 'slow and not pretended_gpu'
+
+# The GPU's code on a pretended GPU. docs/gpu.md gives the reason for each line that is not run.
+COVERAGE := COVERAGE_RCFILE=tests/gpu.coveragerc $(BIN)/coverage
+test-gpu-coverage: setup
+	$(COVERAGE) erase
+	$(COVERAGE) run -m pytest $(PYTEST_ARGS) -m pretended_gpu tests/worker_runtime
+	$(COVERAGE) combine --quiet
+	$(COVERAGE) report
 
 # Each script installs some outside programs under build/tools, and does nothing the second time.
 TOOLS := $(patsubst scripts/tools/%.sh,build/tools/%.installed,$(wildcard scripts/tools/*.sh))

@@ -51,6 +51,12 @@ class ModelSettings(Settings):
         "The fast paths to try, with commas between them: auto, none, or names that "
         "`baton doctor` lists. A name after a minus is left out, as in auto,-graphs.",
     )
+    fast_path_timeout_s: float = option(
+        120.0,
+        "A fast path has hung when its check makes no progress for this long.",
+        minimum=0.1,
+        maximum=86_400,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 SUMMARIES = {
     "up": "Run a whole cluster on this machine.",
     "demo": "Watch an urgent request displace background work, which then resumes.",
+    "doctor": "Say what this machine can run, and check each fast path against plain torch.",
     "scheduler": "Run the scheduler.",
     "prefill": "Run a prefill worker.",
     "decode": "Run a decode worker.",

@@ -1,7 +1,6 @@
-"""What this machine has, found without importing torch."""
+"""What this machine has, found without importing torch into this process."""
 
 import contextlib
-import ctypes
 import errno
 import importlib.metadata
 import math
@@ -13,19 +12,27 @@ import psutil
 
 from baton.errors import StartupError
 from baton.net.channels import join_address
+from worker_runtime.models.checks.isolation import Child
+from worker_runtime.models.checks.verdict import CheckError
+from worker_runtime.models.cuda_driver import find_driver
+
+_COUNT_TIMEOUT_S = 60
 
 
 def count_gpus() -> int:
-    """Asks the CUDA driver, which applies CUDA_VISIBLE_DEVICES and MIG as it does for torch."""
+    """Those that a worker would take. If it would take none, it says why as it starts."""
     try:
         if importlib.metadata.version("torch").endswith("+cpu"):
             return 0
-        driver = ctypes.CDLL("libcuda.so.1")
-    except (importlib.metadata.PackageNotFoundError, OSError):
+    except importlib.metadata.PackageNotFoundError:
         return 0
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+    driver = find_driver()
+    if not (driver and driver.gpus):
+        return 0
+    # Only torch knows which drivers and GPUs it was built for.
+    with contextlib.suppress(CheckError), Child(_COUNT_TIMEOUT_S) as child:
+        return int(child.call("worker_runtime.models.devices:count_usable_gpus"))
+    return 0
 
 
 def count_cores() -> int:

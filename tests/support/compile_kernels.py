@@ -1,13 +1,12 @@
 """Compiles, with no GPU, each kernel that the GPU runner launches for a model's shape.
 
-    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [tuned]
+    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [FAST_PATHS]
 
 It runs apart from the tests because a process cannot both interpret and compile. Launches are
 recorded and not run. It prints what was compiled, and what serving would have compiled later.
-With `tuned`, start-up takes each variant that it tries.
+Start-up takes each variant that it tries.
 """
 
-import dataclasses
 import json
 import random
 import sys
@@ -20,11 +19,11 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from worker_runtime.backend import Sampling, Slice
+from worker_runtime.fast_paths import parse_fast_paths
 from worker_runtime.models.checkpoint.config import parse_config
-from worker_runtime.models.gpu import ops as gpu_ops
+from worker_runtime.models.checks.in_use import PathsInUse
 from worker_runtime.models.gpu import tuning as gpu_tuning
-from worker_runtime.models.gpu.dense_context import DenseContext
-from worker_runtime.models.gpu.runner import GpuRunner
+from worker_runtime.models.gpu.dense_context import SPANS, DenseContext
 from worker_runtime.models.kv_pool import PagedKvPool
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.torch_backend import TorchBackend
@@ -49,6 +48,9 @@ class Shapes:
         out = run()
         return lambda: out
 
+    def time_ms(self, run, graphed):
+        return 1.0
+
 
 def record_launches(target):
     """Keyed as Triton's own cache is: by types, constants, alignments and options."""
@@ -67,10 +69,10 @@ def record_launches(target):
     return launches
 
 
-def take_every_variant(ops, changes, trial, lane):
+def take_every_variant(ops, changes, prepare, time_ms, limit):
     for change in changes:
         ops = change(ops)
-        trial.prepare(ops)()
+        prepare(ops)()
     return ops
 
 
@@ -101,23 +103,21 @@ def describe(kernel, options, signature, constants, attributes, target):
     }
 
 
-def main(capability, dtype_name, config_json, variants=None):
+def main(capability, dtype_name, config_json, fast_paths="triton"):
     target, dtype = GPUTarget("cuda", int(capability), 32), getattr(torch, dtype_name)
     launches, shapes = record_launches(target), Shapes(dtype)
     config = parse_config(json.loads(config_json) | {"num_hidden_layers": 1})
     model = Transformer(config, shapes, lambda weight: weight)
     pool = PagedKvPool(config, 1, 16, torch.device("cpu"), dtype)
-    ops = gpu_ops.GpuOps.plain(config, dtype.itemsize, shapes.sms)
-    tried = {}
-    if variants:
-        gpu_tuning.choose, gpu_tuning._is_hopper = take_every_variant, lambda _: target.arch >= 90
-        ops = dataclasses.replace(ops, dense=DenseContext(attention=dense_attention))
-        ops = gpu_tuning.tune(ops, model, pool.cache, shapes, 528)
-        tried = dict(launches)
-        launches.clear()
+    gpu_tuning.choose = take_every_variant
+    torch.cuda.get_device_capability = lambda device: divmod(target.arch, 10)
+    DenseContext.__new__.__defaults__ = ((), SPANS, dense_attention)
     settings = ModelSettings(max_sequences=16, batch_tokens=512)
-    runner = GpuRunner(model, pool.cache, settings, ops, shapes)
-    warmed = tried | launches
+    in_use = PathsInUse(pool.cache.device, parse_fast_paths(fast_paths))
+    runner = gpu_tuning.fastest_runner(model, pool.cache, settings, shapes, in_use)
+    assert in_use.paths == parse_fast_paths(fast_paths)
+    warmed = dict(launches)
+    launches.clear()
     serve(TorchBackend(None, pool, model, runner))
     kernels = [describe(*launch, target) for launch in launches.values()]
     print(json.dumps({"late": sorted(launches.keys() - warmed.keys()), "kernels": kernels}))

@@ -6,6 +6,7 @@ import os
 import torch
 
 from tests.support.backends import settings_for
+from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.gpu.dense_context import cudnn_attention
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.gpu.runner import GpuRunner
@@ -41,11 +42,15 @@ class GraphlessPlatform:
 
     device = DEVICE
     sms = 1
+    fast_paths = frozenset({FastPath.TRITON, FastPath.GRAPHS})
 
     def __init__(self, settings, variants=None):
         self.settings = settings
         self.variants = variants or {}
         self.replayed_rows = []
+
+    def check(self, shape, dtype):
+        pass
 
     def pack(self, weight):
         return weight
@@ -56,7 +61,9 @@ class GraphlessPlatform:
     def runner(self, model, cache):
         ops = GpuOps.plain(model.config, cache.itemsize, self.sms)
         ops = dataclasses.replace(ops, **self.variants)
-        return GpuRunner(model, cache, self.settings, ops, self)
+        runner = GpuRunner(model, cache, self.settings, ops, self)
+        runner.capture_graphs()
+        return runner
 
     def enter(self):
         pass

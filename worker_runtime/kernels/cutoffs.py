@@ -1,4 +1,4 @@
-"""Top-k and top-p with no sort. `models.cpu_sampling.cutoff` is its reference.
+"""Top-k and top-p with no sort. `cpu_sampling.cutoff` is its reference.
 
 A row's cutoff is the largest number that keeps enough tokens, or enough of the mass. It is found
 bit by bit, with one pass over the row, which stays in L2, for each bit that the logits have.

@@ -1,4 +1,4 @@
-"""Gumbel-max sampling in one read of the logits. `models.cpu_sampling.pick` is its reference."""
+"""Gumbel-max sampling in one read of the logits. `cpu_sampling.pick` is its reference."""
 
 import torch
 import triton

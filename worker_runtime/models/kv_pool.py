@@ -130,11 +130,14 @@ class PagedKvPool(Blocks):
         block_tokens: int,
         device: torch.device,
         dtype: torch.dtype,
+        cuda_ipc: bool = True,
     ) -> None:
         shape = cache_shape(config, blocks, block_tokens)
         size_bytes = math.prod(shape) * dtype.itemsize + _NONCE_BYTES
         self._region: Region = (
-            CudaRegion(size_bytes, device) if device.type == "cuda" else HostRegion(size_bytes)
+            CudaRegion(size_bytes, device, cuda_ipc)
+            if device.type == "cuda"
+            else HostRegion(size_bytes)
         )
         self._layout = [device.type, str(dtype), config.layers, *shape[2:]]
         self._nonce = secrets.token_bytes(_NONCE_BYTES)

@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from worker_runtime.backend import LoadError, ModelCard, Sampling, Slice
+from worker_runtime.fast_paths import FastPath
 from worker_runtime.models import memory
 from worker_runtime.models.checkpoint.config import BUILT_IN, native_lacks, refuse_quantization
 from worker_runtime.models.checkpoint.files import Checkpoint, first_line
@@ -58,8 +59,7 @@ def load_model(
     device = platform.device
     dtype = choose_dtype(settings.dtype, device)
     free_bytes = memory.free_bytes(device)  # first of all, before sibling workers take any
-    checkpoint = _find(settings, progress)
-    raw = checkpoint.config() if checkpoint else BUILT_IN[settings.model]
+    checkpoint, raw = find_model(settings, progress)
     impl = _choose_impl(settings, raw, progress)
     budget = memory.Budget(settings, platform, dtype, free_bytes, pools)
     impl.check_memory(budget)
@@ -81,7 +81,8 @@ def assemble(
     _set_threads(settings)
     card, built, dtype, blocks = loaded
     progress(f"allocating {blocks * settings.block_tokens} tokens of KV")
-    pool = PagedKvPool(built.shape, blocks, settings.block_tokens, platform.device, dtype)
+    ipc = FastPath.CUDA_IPC in platform.fast_paths
+    pool = PagedKvPool(built.shape, blocks, settings.block_tokens, platform.device, dtype, ipc)
     progress("warming up")
     backend = TorchBackend(card, pool, built.model, built.make_runner(platform, pool.cache))
     # CUDA loads a kernel when it is first used, so use those of penalties, logprobs and feeding.
@@ -96,16 +97,19 @@ def _set_threads(settings: ModelSettings) -> None:
         torch.set_num_threads(settings.threads)
 
 
-def _find(settings: ModelSettings, progress: Progress) -> Checkpoint | None:
-    """The model's files. A built-in shape has none."""
+def find_model(
+    settings: ModelSettings, progress: Progress
+) -> tuple[Checkpoint | None, Mapping[str, Any]]:
+    """The model's files, of which a built-in shape has none, and its config."""
     if settings.model not in BUILT_IN:
-        return Checkpoint(settings.model, progress)
+        checkpoint = Checkpoint(settings.model, progress)
+        return checkpoint, checkpoint.config()
     if not settings.random_weights:
         raise LoadError(
             f"{settings.model} is a built-in shape with no weights: pass --random-weights, "
             f"or write ./{settings.model} for a folder of that name"
         )
-    return None
+    return None, BUILT_IN[settings.model]
 
 
 def _choose_impl(settings: ModelSettings, raw: Mapping[str, Any], progress: Progress) -> ModelImpl:

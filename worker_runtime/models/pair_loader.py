@@ -7,8 +7,8 @@ import torch
 
 from worker_runtime.backend import Backend
 from worker_runtime.models import loader
-from worker_runtime.models.devices import choose_device
-from worker_runtime.models.plain.runner import CpuPlatform
+from worker_runtime.models.devices import choose_device, choose_platform
+from worker_runtime.models.gpu.platform import GpuPlatform
 from worker_runtime.models.torch_backend import Platform
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import ModelSettings
@@ -40,10 +40,6 @@ def _platforms(
 ) -> tuple[Platform, Platform]:
     if device.type == "cpu":
         progress("there is no GPU to split, so both workers share the CPU")
-        return CpuPlatform(), CpuPlatform()
-    from worker_runtime.models.gpu.green import split_lanes
-    from worker_runtime.models.gpu.platform import GpuPlatform
-
-    torch.cuda.set_device(device)
-    decode, prefill = split_lanes(device, pair.decode_sms)
-    return GpuPlatform(settings, decode), GpuPlatform(settings, prefill)
+        platform = choose_platform(settings, device)
+        return platform, platform
+    return GpuPlatform.split(settings, device, pair.decode_sms)

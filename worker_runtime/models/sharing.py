@@ -1,5 +1,6 @@
 """Memory that another process on this machine can map, described by plain JSON."""
 
+import logging
 import mmap
 import os
 import warnings
@@ -8,6 +9,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from worker_runtime.fast_paths import FastPath
+from worker_runtime.models.checks.verdict import Verdict
+
+log = logging.getLogger(__name__)
 
 _MEMFD_NAME = "baton-kv"
 
@@ -60,28 +66,34 @@ class HostRegion:
 class CudaRegion:
     """CUDA IPC, by the calls beneath torch.multiprocessing, without its pickling."""
 
-    def __init__(self, size_bytes: int, device: torch.device) -> None:
+    def __init__(self, size_bytes: int, device: torch.device, ipc: bool = True) -> None:
         self.data = torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        self._ipc = ipc
         self._handle: Mapping[str, Any] | None = None
 
     def handle(self) -> Mapping[str, Any] | None:
-        if self._handle is None:
+        if self._ipc and self._handle is None:
+            log.info("trying fast path %s", FastPath.CUDA_IPC)
             try:
-                shared = self.data.untyped_storage()._share_cuda_()  # type: ignore[no-untyped-call]
-            except RuntimeError:  # some drivers and allocator settings have no IPC
-                return None
-            _, memory, size_bytes, offset_bytes, counter, counter_offset, _, _ = shared
-            # torch counts one reader for each handle, in a file to which that reader writes. Ours
-            # has any number of readers and lasts as long as the worker, so we leave that out.
-            torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
-            self._handle = {
-                "memory": memory.hex(),
-                "size_bytes": size_bytes,
-                "offset_bytes": offset_bytes,
-            }
+                self._handle = self.export()
+            except RuntimeError as error:  # some drivers and allocator settings have no IPC
+                log.warning(
+                    "serving without fast path %s (%s)", FastPath.CUDA_IPC, Verdict.of(error)
+                )
+                self._ipc = False
         return self._handle
 
-    def open(self, handle: Mapping[str, Any]) -> Tensor:
+    def export(self) -> Mapping[str, Any]:
+        shared = self.data.untyped_storage()._share_cuda_()  # type: ignore[no-untyped-call]
+        _, memory, size_bytes, offset_bytes, counter, counter_offset, _, _ = shared
+        # torch counts one reader for each handle, in a file to which that reader writes. Ours has
+        # any number of readers and lasts as long as the worker, so we leave that out.
+        torch.UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
+        return {"memory": memory.hex(), "size_bytes": size_bytes, "offset_bytes": offset_bytes}
+
+    def open(self, handle: Mapping[str, Any] | None) -> Tensor:
+        if not self._ipc or handle is None:
+            raise OSError(f"one of the two workers serves without fast path {FastPath.CUDA_IPC}")
         # Mapped into our own device, whatever the peer calls its GPU. No event is waited for,
         # because a step has finished on the GPU before anyone is told of its KV.
         storage = torch.UntypedStorage._new_shared_cuda(

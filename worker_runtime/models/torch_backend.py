@@ -56,11 +56,14 @@ class Platform(Protocol):
 
     @property
     def fast_paths(self) -> FastPaths:
-        """Those in use. `runner` takes away any that fail in it."""
+        """Those in use. `check` and `runner` take away any that fail."""
 
     @property
     def lane(self) -> Stream | None:
         """Where its steps run, on a GPU."""
+
+    def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
+        """Takes away the fast paths that do not work. Call it while memory is still free."""
 
     def pack(self, weight: Tensor) -> object:
         """An [outputs, inputs] matrix in the layout that multiplies fastest."""

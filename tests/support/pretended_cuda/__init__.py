@@ -21,7 +21,7 @@ from pathlib import Path
 _VARIABLE = "PRETENDED_CUDA"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Machine:
     gpus: int = 1
     capability: tuple[int, int] = (9, 0)
@@ -35,6 +35,8 @@ class Machine:
     faults: dict[str, str] = dataclasses.field(default_factory=dict)
     # Which processes meet the faults: "all", "checks" (the product's children) or "workers".
     faults_in: str = "all"
+    # A folder in which processes keep kernels' results for one another, which saves much time.
+    remembered: str | None = None
 
 
 def environment(**machine):

@@ -19,9 +19,9 @@ def blas_handle():
     return threading.get_ident()
 
 
-def _writes(value):
+def _writes(field):
     def write(reference):
-        reference._obj.value = value
+        reference._obj.value = getattr(machine(), field)
         return 0
 
     return write
@@ -63,8 +63,8 @@ def install():
     libraries = {
         "libcuda.so.1": SimpleNamespace(
             cuInit=lambda flags: 0 if machine().gpus else 100,
-            cuDeviceGetCount=_writes(machine().gpus),
-            cuDriverGetVersion=_writes(machine().driver_cuda),
+            cuDeviceGetCount=_writes("gpus"),
+            cuDriverGetVersion=_writes("driver_cuda"),
         ),
         "libcublas.so.13": SimpleNamespace(cublasSetSmCountTarget=_set_sm_count_target),
     }

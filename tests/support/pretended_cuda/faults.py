@@ -13,7 +13,7 @@ _sticky = []
 
 def meet(place):
     """Does what is planted there. Returns whether the caller is to spoil its result."""
-    here = "checks" if "worker_runtime.isolation" in sys.orig_argv else "workers"
+    here = "checks" if "worker_runtime.models.checks.isolation" in sys.orig_argv else "workers"
     fault = machine().faults.get(place) if machine().faults_in in ("all", here) else None
     if fault == "error":
         raise RuntimeError(f"planted error in {place}")
@@ -35,6 +35,11 @@ def poison(cause):
 def raise_if_poisoned():
     if _sticky:
         raise cuda_error(_sticky[0])
+
+
+def forget():
+    """As a new process would."""
+    _sticky.clear()
 
 
 def cuda_error(cause):

@@ -5,6 +5,7 @@ overwrites what the last graph of the same pool left. A wait for the device ends
 in torch, the default generator and the allocator are then left as if it were still going on.
 """
 
+import gc
 import itertools
 import weakref
 
@@ -53,6 +54,7 @@ class CUDAGraph:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if self._pool in unended_pools:
             raise RuntimeError("beginAllocateToPool: already recording to mempool_id")
+        assert not gc.isenabled(), "a collection may free a graph, which ends a capture"
         assert not torch.is_inference_mode_enabled(), "torch could not capture outside it again"
         unended_pools.add(self._pool)
         streams.thread.capture, generator_is_capturing = self, True
@@ -67,8 +69,7 @@ class CUDAGraph:
     def capture_end(self):
         global generator_is_capturing
         streams.thread.capture = None
-        faults.meet("capture")
-        if self.invalid:
+        if faults.meet("capture") or self.invalid:
             raise faults.cuda_error("operation failed due to a previous error during capture")
         unended_pools.remove(self._pool)
         self._ready, generator_is_capturing = True, False

@@ -4,23 +4,30 @@ A kernel takes only tensors of the calling thread's device. An access outside th
 so is waiting for the kernel before without being launched for that, or before Hopper.
 """
 
+import atexit
+import dataclasses
 import functools
+import importlib
+import os
+import pickle
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
 import triton.language as tl
 import xxhash
-from triton.language.extra import cuda
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tests.support.pretended_cuda import faults, machine, memory, streams
 
 _REMEMBERED_BYTES = 1 << 25
-_outcomes = {}  # start-up times each variant by running it again and again on the same inputs
+_REMEMBERED_RESULT_BYTES = 1 << 20
 _bounds = []  # of the running kernel's tensors
 _interpret, _cast = InterpretedFunction.run, InterpreterBuilder.cast_impl
-launched = []  # each kernel's name
 
 
 def _launch(kernel, *arguments, grid, warmup, **keywords):
@@ -46,35 +53,60 @@ def _tensors(arguments, keywords):
 
 
 def _run(kernel, grid, arguments, keywords):
-    launched.append(kernel.__name__)
+    streams.launched.append(kernel.__name__)
     wrong = faults.meet(kernel.__name__) or (keywords.get("EARLY") and faults.meet("early"))
     tensors = _tensors(arguments, keywords)
-    if wrong:  # its last programs are lost
-        grid = (grid[0] // 2, *grid[1:])
-    storages = [torch.empty(0, dtype=torch.uint8).set_(t.untyped_storage()) for t in tensors]
-    _bounds[:] = [(data.data_ptr(), data.data_ptr() + len(data)) for data in storages]
-    if sum(map(len, storages)) > _REMEMBERED_BYTES:
+    before = [tensor.clone() for tensor in tensors] if wrong else []
+    _interpret_or_recall(kernel, grid, arguments, keywords)
+    for old, tensor in zip(before, tensors, strict=False):
+        spoilt = tensor * 1.25 if tensor.is_floating_point() else tensor // 2
+        tensor.copy_(tensor.where(tensor == old, spoilt))
+
+
+def _interpret_or_recall(kernel, grid, arguments, keywords):
+    tensors = _tensors(arguments, keywords)
+    spans = [*map(_bytes, tensors)]
+    _bounds[:] = [(data.data_ptr(), data.data_ptr() + len(data)) for data in spans]
+    if sum(map(len, spans)) > _REMEMBERED_BYTES:
         _interpret(kernel, *arguments, grid=grid, warmup=False, **keywords)
         return
-    before = [xxhash.xxh3_64_intdigest(data.numpy()) for data in storages]
-    key = repr((kernel.__name__, grid, before, [*map(_describe, (*arguments, *keywords.items()))]))
-    if key not in _outcomes:
-        with np.errstate(all="ignore"):  # the rows that pad a graph hold NaN
-            _interpret(kernel, *arguments, grid=grid, warmup=False, **keywords)
-        after = [xxhash.xxh3_64_intdigest(data.numpy()) for data in storages]
-        _outcomes[key] = {
-            i: storages[i].clone() for i in range(len(after)) if after[i] != before[i]
-        }
-        if len(_outcomes) > 64:
-            del _outcomes[next(iter(_outcomes))]
-    for index, data in _outcomes[key].items():
-        storages[index].copy_(data)
+    before = [xxhash.xxh3_64_intdigest(data.numpy()) for data in spans]
+    given = [*map(_describe, (*arguments, *keywords.items()))]
+    key = xxhash.xxh3_128_hexdigest(repr((kernel.__name__, grid, before, given)).encode())
+    remembered = Path(_folder(), key)
+    if remembered.exists():
+        for index, data in pickle.loads(remembered.read_bytes()).items():
+            spans[index].numpy()[:] = data
+        return
+    _interpret(kernel, *arguments, grid=grid, warmup=False, **keywords)
+    after = [xxhash.xxh3_64_intdigest(data.numpy()) for data in spans]
+    changed = {i: spans[i].numpy() for i in range(len(after)) if after[i] != before[i]}
+    if sum(map(len, changed.values())) <= _REMEMBERED_RESULT_BYTES:
+        unfinished = remembered.with_suffix(f".{os.getpid()}")
+        unfinished.write_bytes(pickle.dumps(changed))
+        unfinished.rename(remembered)
+
+
+def _bytes(tensor):
+    if not tensor.is_contiguous():
+        raise AssertionError("a kernel is given no strides, so its tensors must be contiguous")
+    return tensor.view(-1).view(torch.uint8)
+
+
+@functools.cache
+def _folder():
+    """Start-up runs each kernel again and again on the same inputs."""
+    if machine().remembered:
+        return machine().remembered
+    folder = tempfile.mkdtemp(prefix="pretended-cuda-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def _describe(value):
     if isinstance(value, tuple):
         return [*map(_describe, value)]
-    return (value.dtype, value.storage_offset()) if isinstance(value, torch.Tensor) else value
+    return value.dtype if isinstance(value, torch.Tensor) else value
 
 
 def _within_bounds(access, mask_index):
@@ -111,11 +143,24 @@ def _dot(builder, a, b, total, *precision):
 
 def install():
     InterpretedFunction.run = _launch
+    # The rows that pad a graph hold NaN.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = _cast_with_rounding, _dot
     for name, mask_index in (("create_masked_load", 0), ("create_masked_store", 1)):
         access = getattr(InterpreterBuilder, name)
         setattr(InterpreterBuilder, name, _within_bounds(access, mask_index))
+    cuda = importlib.import_module("triton.language.extra.cuda")
     cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
+    _spare_repeated_work()
+
+
+def _spare_repeated_work():
+    builder, np_dtype = interpreter.interpreter_builder, interpreter._get_np_dtype
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    known = {}
+    interpreter._get_np_dtype = lambda kind: (
+        known.get(kind.scalar.name) or known.setdefault(kind.scalar.name, [np_dtype(kind)])
+    )[0]
     # It rebuilds the language for every call of every function, which is most of its time.
     patch, scope = interpreter._patch_lang, interpreter._LangPatchScope
     once = functools.cache(lambda: [patch(function) for function in (_launch, tl.zeros.fn)])

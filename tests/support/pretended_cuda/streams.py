@@ -12,6 +12,7 @@ import torch
 from tests.support.pretended_cuda import driver, faults, machine
 
 lock = threading.RLock()  # Triton's interpreter keeps a launch in globals
+launched = []  # each kernel's name
 _streams, _defaults, _handles = [], {}, itertools.count(1)
 
 

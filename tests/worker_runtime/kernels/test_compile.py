@@ -35,7 +35,8 @@ def compile_kernels(root, capability, dtype, config, *variants):
 
 
 def test_start_up_compiles_all_that_serving_needs_on_hopper(pytestconfig):
-    kernels = compile_kernels(pytestconfig.rootpath, 90, "bfloat16", LLAMA, "tuned")
+    paths = "graphs,tilings,cudnn,early-launch,thin-products"
+    kernels = compile_kernels(pytestconfig.rootpath, 90, "bfloat16", LLAMA, paths)
     early = {"cp.async", "griddepcontrol.wait"}
     assert {"_attend_part", "wgmma", *early} in kernels
     assert {"_attend_part", "mma.sync", *early} in kernels

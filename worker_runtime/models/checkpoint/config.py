@@ -82,6 +82,9 @@ class ModelShape(Protocol):
     def layers(self) -> int: ...
 
     @property
+    def heads(self) -> int: ...
+
+    @property
     def kv_heads(self) -> int: ...
 
     @property

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint.files import first_line
-from worker_runtime.models.gpu.platform import CudaLane
+from worker_runtime.fast_paths import FastPath
+from worker_runtime.models.checks.in_use import PathsInUse
+from worker_runtime.models.gpu.lane import CudaLane
 
 log = logging.getLogger(__name__)
 
@@ -20,38 +21,42 @@ _DECODE_SHARE = 0.36  # 48 of an H100's 132, which can still draw most of its ba
 _GRANULE_SMS = 8
 
 
-def split_lanes(device: torch.device, decode_sms: int | None) -> tuple[CudaLane, CudaLane]:
-    """The decode worker's lane and the prefill worker's. If the split fails they share the SMs."""
+def choose_decode_sms(device: torch.device, asked: int | None) -> int:
     total = torch.cuda.get_device_properties(device).multi_processor_count
-    if decode_sms is None:
-        decode_sms = max(1, round(total * _DECODE_SHARE / _GRANULE_SMS)) * _GRANULE_SMS
-    elif decode_sms > total - _GRANULE_SMS:
+    if asked is None:
+        return max(1, round(total * _DECODE_SHARE / _GRANULE_SMS)) * _GRANULE_SMS
+    if asked > total - _GRANULE_SMS:
         raise LoadError(
-            f"--decode-sms {decode_sms} leaves prefill too few of this GPU's {total} SMs: "
+            f"--decode-sms {asked} leaves prefill too few of this GPU's {total} SMs: "
             f"use at most {total - _GRANULE_SMS}"
         )
-    probe = torch.ones(64, 64, device=device)  # which also makes the primary context
-    try:
-        decode, prefill = _split(device, decode_sms)
-        for lane in (decode, prefill):
-            lane.enter()
-            lane.time_ms(lambda: probe @ probe, graphed=True)
-    except Exception as error:  # no bindings, an old driver, MIG or MPS: each fails its own way
+    return asked
+
+
+def split_lanes(in_use: PathsInUse, decode_sms: int) -> list[CudaLane]:
+    """The decode worker's lane and the prefill worker's. Without green contexts they share SMs."""
+    device = in_use.device
+    lanes = in_use.attempt(FastPath.GREEN_CONTEXTS, lambda: _tried(green_lanes(device, decode_sms)))
+    if lanes is None:
         log.warning(
-            "cannot split the GPU with green contexts (%s), so long prompts will stall decodes; "
-            "one mixed worker may serve you better",
-            first_line(error),
+            "the GPU is not split, so long prompts will stall decodes; "
+            "one mixed worker may serve you better"
         )
-        streams = [torch.cuda.Stream(device, priority) for priority in (-1, 0)]  # type: ignore[no-untyped-call]
-        return CudaLane(device, streams[0]), CudaLane(device, streams[1])
-    finally:
-        torch.cuda.set_stream(torch.cuda.default_stream(device))
-    log.info("split the GPU: %d SMs decode and %d prefill", decode.sms, prefill.sms)
-    return decode, prefill
+        return [CudaLane(device, torch.cuda.Stream(device, priority)) for priority in (-1, 0)]  # type: ignore[no-untyped-call]
+    log.info("split the GPU: %d SMs decode and %d prefill", *(lane.sms for lane in lanes))
+    telling = [lane.telling_cublas() for lane in lanes]
+    return in_use.attempt(FastPath.CUBLAS_SM_TARGET, lambda: _tried(telling)) or lanes
 
 
-def _split(device: torch.device, decode_sms: int) -> list[CudaLane]:
-    """The contexts last as long as the process."""
+def _tried(lanes: list[CudaLane]) -> list[CudaLane]:
+    for lane in lanes:
+        with lane.visiting():
+            torch.ones(64, 64, device=lane.device).matrix_power(2)
+    return lanes
+
+
+def green_lanes(device: torch.device, decode_sms: int) -> list[CudaLane]:
+    """The decode lane and the prefill lane. Their contexts last as long as the process."""
     from cuda.bindings import driver  # type: ignore[import-not-found,unused-ignore]
 
     def call(name: str, *arguments: Any) -> Any:
@@ -68,6 +73,7 @@ def _split(device: torch.device, decode_sms: int) -> list[CudaLane]:
         handle = int(call("cuGreenCtxStreamCreate", context, flags, 0))
         return CudaLane(device, torch.cuda.ExternalStream(handle, device), sms.sm.smCount)  # type: ignore[no-untyped-call]
 
+    torch.cuda.synchronize(device)  # which makes the primary context, if there is none yet
     gpu = call("cuDeviceGet", device.index)
     every = call("cuDeviceGetDevResource", gpu, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     groups, _, rest = call("cuDevSmResourceSplitByCount", 1, every, 0, decode_sms)

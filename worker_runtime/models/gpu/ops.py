@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
@@ -12,8 +13,8 @@ from worker_runtime.kernels import activation, attention, norm, thin
 from worker_runtime.kernels.rope import rotate_and_store
 from worker_runtime.models.batch import Batch, Ints
 from worker_runtime.models.checkpoint.config import HeadShape
-from worker_runtime.models.gpu.dense_context import DenseContext
-from worker_runtime.models.gpu.plan import Geometry, Plan, Run, make_plan
+from worker_runtime.models.gpu.dense_context import DenseContext, context_slots
+from worker_runtime.models.gpu.plan import Geometry, Plan, Run, make_plan, pack, unpack
 from worker_runtime.models.native import rope
 from worker_runtime.models.native.transformer import Linear, Transformer
 from worker_runtime.models.plain.attention import STANDARD, Scoring
@@ -38,7 +39,7 @@ class GpuOps:
 
     @classmethod
     def plain(cls, config: HeadShape, itemsize: int, sms: int) -> "GpuOps":
-        """The variants that suit any GPU and shape. `gpu_tuning` looks for faster ones."""
+        """The variants that suit any GPU and shape. `tuning` looks for faster ones."""
         group = config.heads // config.kv_heads
         queries = max(attention.LEAST_DOT, triton.next_power_of_2(group))
         decode, chunk = attention.Tiling(queries, 64, 4, 3), attention.Tiling(128, 64, 8, 3)
@@ -51,6 +52,12 @@ class GpuOps:
         """Also returns the runs with a far context."""
         runs = list(self.dense.runs(batch))
         return make_plan(batch, runs, self.geometry), [run for run in runs if run.begin]
+
+    def upload(self, batch: Batch, device: torch.device) -> tuple[Plan[Tensor], FarContexts]:
+        """For start-up, which can wait for the copies."""
+        plan, runs = self.plan(batch)
+        far = [(run, torch.from_numpy(context_slots(batch, run)).to(device)) for run in runs]
+        return unpack(torch.from_numpy(pack(plan)).to(device), plan), far
 
     def forward(
         self,

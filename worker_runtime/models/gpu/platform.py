@@ -1,129 +1,138 @@
-"""The platform of an NVIDIA GPU: its streams, graphs and timers."""
+"""The platform of an NVIDIA GPU. It imports Triton only if that fast path is in use."""
 
+import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from worker_runtime.backend import LoadError
-from worker_runtime.fast_paths import ON_GPU, parse_fast_paths
-from worker_runtime.models.checkpoint.config import ModelShape
-from worker_runtime.models.checkpoint.files import first_line
-from worker_runtime.models.gpu.ops import GpuOps
-from worker_runtime.models.gpu.runner import GRAPH_TOKENS, GpuRunner, pass_tokens
-from worker_runtime.models.gpu.tuning import tune
+from worker_runtime.fast_paths import ON_GPU, FastPath, FastPaths, listed, parse_fast_paths, without
+from worker_runtime.models.checkpoint.config import ModelConfig, ModelShape
+from worker_runtime.models.checks.case import STAND_IN, Case
+from worker_runtime.models.checks.in_use import PathsInUse
+from worker_runtime.models.checks.isolation import Child
+from worker_runtime.models.checks.sequence import Check, check_paths
+from worker_runtime.models.checks.verdict import CheckError, Outcome
+from worker_runtime.models.gpu import checks, green, sizes
+from worker_runtime.models.gpu.lane import CudaLane
 from worker_runtime.models.native.transformer import Transformer
+from worker_runtime.models.plain.runner import PlainRunner
+from worker_runtime.models.torch_backend import Runner
 from worker_runtime.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-_RUNTIME_BYTES = 1 << 30  # graphs, workspaces, compiled kernels, partial results and parcels
-_TIMED_RUNS = 8
-
-
-class CudaLane:
-    """The whole GPU and its default stream, unless it is given a `stream` that has fewer `sms`."""
-
-    def __init__(
-        self, device: torch.device, stream: torch.cuda.Stream | None = None, sms: int | None = None
-    ) -> None:
-        self.device = device
-        self.sms = sms or torch.cuda.get_device_properties(device).multi_processor_count
-        self._stream = torch.cuda.default_stream(device) if stream is None else stream
-        # The default stream cannot capture. A graph keeps the SMs of the stream that captured it.
-        self._capturing = torch.cuda.Stream(device) if stream is None else stream  # type: ignore[no-untyped-call]
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def enter(self) -> None:
-        torch.cuda.set_device(self.device)  # Triton launches on the calling thread's device
-        torch.cuda.set_stream(self._stream)
-
-    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        out = self._record(graph, run, self._pool)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return out
-
-        return replay
-
-    def time_ms(self, run: Callable[[], Tensor], graphed: bool) -> float:
-        if not graphed:
-            return _fastest_ms(run)
-        graph = torch.cuda.CUDAGraph()
-        try:
-            self._record(graph, run, None)  # a shared pool must not lose its last graph
-            return _fastest_ms(graph.replay)
-        finally:
-            graph.reset()
-
-    def _record(
-        self,
-        graph: torch.cuda.CUDAGraph,
-        run: Callable[[], Tensor],
-        pool: "torch.cuda._POOL_HANDLE | None",
-    ) -> Tensor:
-        torch.cuda.synchronize(self.device)
-        # Not `torch.cuda.graph`, which leaves the thread on its stream when a capture fails.
-        with torch.cuda.stream(self._capturing):
-            run()  # Triton compiles, and cuBLAS loads kernels, neither of which a capture allows
-            torch.cuda.synchronize(self.device)
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                return run()
-            finally:
-                graph.capture_end()
+_NATIVE_ONLY = (
+    FastPath.GRAPHS,
+    FastPath.TILINGS,
+    FastPath.CUDNN,
+    FastPath.EARLY_LAUNCH,
+    FastPath.THIN_PRODUCTS,
+)
 
 
 class GpuPlatform:
-    def __init__(self, settings: ModelSettings, lane: CudaLane) -> None:
-        self.device = lane.device
-        self.fast_paths = parse_fast_paths(settings.fast_paths) & ON_GPU
+    def __init__(
+        self,
+        settings: ModelSettings,
+        in_use: PathsInUse,
+        make_lane: Callable[[], CudaLane],
+        decode_sms: int | None = None,
+    ) -> None:
+        self.device = in_use.device
         self._settings = settings
-        self.lane = lane
-        gpu = torch.cuda.get_device_properties(self.device)
-        if gpu.major < 8:
-            raise LoadError(
-                f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, "
-                "and Triton needs 8.0: use a newer GPU, or --device cpu"
-            )
+        self._in_use = in_use
+        self._make_lane = make_lane
+        self._decode_sms = decode_sms
         torch.cuda.set_device(self.device)
+        # Plain attention meets a new shape at every step, and cuDNN would plan anew for each.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    @classmethod
+    def whole(cls, settings: ModelSettings, device: torch.device) -> "GpuPlatform":
+        paths = without(parse_fast_paths(settings.fast_paths) & ON_GPU, [FastPath.GREEN_CONTEXTS])
+        return cls(settings, PathsInUse(device, paths), lambda: CudaLane(device))
+
+    @classmethod
+    def split(
+        cls, settings: ModelSettings, device: torch.device, decode_sms: int | None
+    ) -> tuple["GpuPlatform", "GpuPlatform"]:
+        """The decode worker's and the prefill worker's. A check of one holds for both."""
+        in_use = PathsInUse(device, parse_fast_paths(settings.fast_paths) & ON_GPU)
+        sms = green.choose_decode_sms(device, decode_sms)
+        lanes = functools.cache(lambda: green.split_lanes(in_use, sms))
+        decode = cls(settings, in_use, lambda: lanes()[0], sms)
+        return decode, cls(settings, in_use, lambda: lanes()[1], sms)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return self._in_use.paths
+
+    @functools.cached_property
+    def lane(self) -> CudaLane:
+        """Made on first use, which comes after the check of green contexts."""
+        return self._make_lane()
+
+    def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
+        """In a child process, since this one would never recover from a hang or a bad access."""
+        if not isinstance(shape, ModelConfig):
+            self._in_use.paths = without(self.fast_paths, _NATIVE_ONLY)
+        if not self.fast_paths:
+            return
+        case = Case.of(self._settings, self.device, dtype, _config(shape), self._decode_sms)
+        with Child(case.fast_path_timeout_s) as child:
+            for path, verdict in check_paths(self.fast_paths, self._checker(case, child)):
+                if verdict.outcome is not Outcome.OK:
+                    self._in_use.drop(path, verdict)
+        torch.cuda.empty_cache()
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight
 
     def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
-        tokens = pass_tokens(self._settings) + GRAPH_TOKENS  # graphs keep activations of their own
-        # Logits, with room for the copies that penalties and logprobs make.
-        logit_bytes = self._settings.max_sequences * config.vocab_size * (2 * dtype.itemsize + 12)
-        return tokens * config.activations_per_token * dtype.itemsize + logit_bytes + _RUNTIME_BYTES
+        graphs = FastPath.GRAPHS in self.fast_paths
+        return sizes.working_bytes(self._settings, config, dtype, graphs)
 
-    def runner(self, model: Transformer, cache: Tensor) -> GpuRunner:
+    def runner(self, model: Transformer, cache: Tensor) -> Runner:
         torch.cuda.synchronize(self.device)  # the weights were written on another stream
         self.lane.enter()
-        ops = GpuOps.plain(model.config, cache.itemsize, self.lane.sms)
+        runner: Runner | None = None
+        if FastPath.TRITON in self.fast_paths:
+            from worker_runtime.models.gpu.tuning import fastest_runner
+
+            runner = fastest_runner(model, cache, self._settings, self.lane, self._in_use)
+        torch.cuda.empty_cache()
+        log.info("fast paths in use: %s", listed(self.fast_paths))
+        return runner or PlainRunner(model, cache, self.lane.enter)
+
+    def _checker(self, case: Case, child: Child) -> Check:
+        log.info("checking plain torch on %s", self.device)
         try:
-            if cache.itemsize == 2:  # the variants are all for the tensor cores
-                ops = tune(ops, model, cache, self.lane, pass_tokens(self._settings))
-                torch.cuda.empty_cache()
-            log.info("kernels: %s", ops)
-            return GpuRunner(model, cache, self._settings, ops, self.lane)
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise
-        except Exception as error:  # what Triton raises has no common base class
-            raise LoadError(
-                f"cannot build the GPU kernels ({first_line(error)}): "
-                "check that Triton has a C compiler and Python's headers, or use --device cpu"
-            ) from error
+            child.call(checks.PLAIN, case)
+        except CheckError as error:
+            if error.verdict.outcome is not Outcome.FAILED:
+                raise LoadError(
+                    f"plain torch does not work on {self.device} ({error}): "
+                    "see `baton doctor`, or use --device cpu"
+                ) from error
+            # As on a GPU that admits one process at a time.
+            log.warning("checking fast paths in this process, since a child %s", error)
+            return functools.partial(checks.check_path, case)
+        return functools.partial(child.call, checks.PATH, case)
 
 
-def _fastest_ms(run: Callable[[], object]) -> float:
-    """The runs are queued one behind the other, so the GPU does not wait for their launches."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]  # type: ignore[no-untyped-call]
-    for mark in marks:
-        run()
-        mark.record()
-    marks[-1].synchronize()
-    return float(min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])))
+def _config(shape: ModelShape) -> ModelConfig:
+    """Another's forward pass uses only Baton's attention and sampling."""
+    if isinstance(shape, ModelConfig):
+        return shape
+    return replace(
+        STAND_IN,
+        vocab_size=shape.vocab_size,
+        context_tokens=shape.context_tokens,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim + shape.head_dim % 2,
+    )

@@ -1,7 +1,4 @@
-"""Runs forward passes on a GPU, and replays the small ones from CUDA graphs.
-
-All that only CUDA can do is behind `Lane`, so Triton's interpreter can run this on a CPU.
-"""
+"""Runs forward passes on a GPU, and replays the small ones from CUDA graphs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,6 +10,7 @@ from torch import Tensor
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.kernels import sampling
 from worker_runtime.models.batch import Batch, Ints
+from worker_runtime.models.gpu import sizes
 from worker_runtime.models.gpu.dense_context import context_slots
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.gpu.plan import Plan, fits, graph_room, pack, pad_plan, unpack
@@ -21,11 +19,7 @@ from worker_runtime.models.sampling import sampler
 from worker_runtime.models.staging import Staging
 from worker_runtime.settings import ModelSettings
 
-GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of its kernels
-
-_MAX_PASS_TOKENS = 16384
-_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, GRAPH_TOKENS + 1, 32))
-_MIXED_ROWS = (16, *range(32, GRAPH_TOKENS + 1, 32))
+_SPLIT_CONTEXT_TOKENS = 1100  # attention over so many is split into parts, and merged
 _GRAPH_PLAN_INTS = 1 << 21  # a step with more blocks than this is far too long to need a graph
 
 
@@ -57,63 +51,69 @@ class GpuRunner:
     def __init__(
         self, model: Transformer, cache: Tensor, settings: ModelSettings, ops: GpuOps, lane: Lane
     ) -> None:
-        self.pass_tokens = pass_tokens(settings)
+        self.pass_tokens = sizes.pass_tokens(settings)
+        self.ops = ops
+        self.graphs: list[Graph] = []
         self._model = model
         self._cache = cache
-        self._ops = ops
+        self._settings = settings
         self._lane = lane
-        self._graph_input = cache.new_zeros(_GRAPH_PLAN_INTS, dtype=torch.int32)
-        # Largest first, so that the others fit in the memory that it leaves in their shared pool.
-        rooms = sorted(self._rooms(settings), reverse=True)
-        self._graphs = [self._capture(room) for room in rooms][::-1]
-        # So that decodes alone never take a graph that has chunks' kernels.
-        self._graphs.sort(key=lambda graph: graph.room.chunk_parts > 0)
         self._warm_up()
+
+    def capture_graphs(self) -> None:
+        """If it fails, steps go on without graphs."""
+        self._graph_input = self._cache.new_zeros(_GRAPH_PLAN_INTS, dtype=torch.int32)
+        # Largest first, so that the others fit in the memory that it leaves in their shared pool.
+        graphs = [self._capture(room) for room in sorted(self._rooms(), reverse=True)]
+        # Decodes alone must never take a graph that has chunks' kernels.
+        self.graphs = sorted(graphs, key=lambda graph: (graph.room.chunk_parts > 0, graph.room))
 
     def enter(self) -> None:
         self._lane.enter()
 
     def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
-        plan, far_runs = self._ops.plan(batch)
+        plan, far_runs = self.ops.plan(batch)
         graph = None if far_runs else self._graph_for(plan)
         if graph is None:
             inputs = unpack(staging.upload(pack(plan)), plan)
             far = [(run, staging.upload(context_slots(batch, run))) for run in far_runs]
             batch.feed(inputs.token_ids, previous)
-            hidden = self._ops.forward(self._model, self._cache, inputs, far, inputs.sampled_rows)
+            hidden = self.ops.forward(self._model, self._cache, inputs, far, inputs.sampled_rows)
         else:
             staging.upload(pack(pad_plan(plan, graph.room)), into=self._graph_input)
             batch.feed(graph.inputs.token_ids, previous)
             rows = graph.inputs.sampled_rows[: len(plan.sampled_rows)]
             hidden = graph.replay().index_select(0, rows)
-        return self._model.logits(hidden, self._ops)
+        return self._model.logits(hidden, self.ops)
 
     def _graph_for(self, plan: Plan[Ints]) -> Graph | None:
-        if len(plan.tables) > len(self._graph_input) // 2:  # the rest of a plan is far smaller
+        if len(plan.tables) > _GRAPH_PLAN_INTS // 2:  # the rest of a plan is far smaller
             return None
-        return next((graph for graph in self._graphs if fits(plan, graph.room)), None)
+        return next((graph for graph in self.graphs if fits(plan, graph.room)), None)
 
-    def _rooms(self, settings: ModelSettings) -> Iterator[Plan[int]]:
-        sequences, geometry = settings.max_sequences, self._ops.geometry
-        for rows in {min(rows, sequences) for rows in _DECODE_ROWS}:
+    def _rooms(self) -> Iterator[Plan[int]]:
+        settings, geometry = self._settings, self.ops.geometry
+        for rows in sizes.decode_graph_rows(settings):
             yield graph_room(rows, rows, False, geometry)
-        for rows in {min(rows, self.pass_tokens) for rows in _MIXED_ROWS}:
-            yield graph_room(rows, min(rows, sequences), True, geometry)
+        for rows in sizes.mixed_graph_rows(settings):
+            yield graph_room(rows, min(rows, settings.max_sequences), True, geometry)
 
     def _capture(self, room: Plan[int]) -> Graph:
-        plan = pad_plan(self._ops.plan(self._batch([Slice([0], 0, [0], None)]))[0], room)
+        plan = pad_plan(self.ops.plan(self._batch([Slice([0], 0, [0], None)]))[0], room)
         packed = torch.from_numpy(pack(plan))
         self._graph_input[: len(packed)].copy_(packed)
         inputs = unpack(self._graph_input, plan)
-        run = functools.partial(self._ops.forward, self._model, self._cache, inputs)
+        run = functools.partial(self.ops.forward, self._model, self._cache, inputs)
         return Graph(room, inputs, self._lane.capture(run))
 
     def _warm_up(self) -> None:
-        """Compiles what no graph has, and runs the largest pass, so a lack of memory shows now."""
-        chunk, samplings = [0] * self.pass_tokens, [Sampling(1.0, top_k=2, top_p=0.5)]
-        staging = Staging(self._cache.device)
-        batch = self._batch([Slice(chunk, 0, chunk, samplings[0])])
-        logits = self.forward(batch, staging, self._graph_input[:0])
+        """Compiles every kernel, and runs the largest pass, so that a lack of memory shows now."""
+        far = min(_SPLIT_CONTEXT_TOKENS, self._model.config.context_tokens)
+        samplings = [Sampling(1.0, top_k=2, top_p=0.5)]
+        staging, no_tokens = Staging(self._cache.device), self._cache.new_empty(0, dtype=torch.long)
+        for start, rows in ((far, 1), (far, 2), (0, self.pass_tokens)):
+            batch = self._batch([Slice([0] * rows, start, [0] * (start + rows), samplings[0])])
+            logits = self.forward(batch, staging, no_tokens)
         for kind in (logits, logits.float()):  # penalized logits are float32
             sampler.sample(kind, samplings, [0], self.pick, staging)
         staging.end()
@@ -121,7 +121,3 @@ class GpuRunner:
 
     def _batch(self, slices: list[Slice]) -> Batch:
         return Batch.of(slices, self._cache.shape[2])
-
-
-def pass_tokens(settings: ModelSettings) -> int:
-    return min(settings.batch_tokens + settings.max_sequences, _MAX_PASS_TOKENS)

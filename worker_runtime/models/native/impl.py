@@ -30,6 +30,7 @@ class NativeImpl:
         progress: Callable[[str], None],
     ) -> BuiltModel:
         config, device = self._config, platform.device
+        platform.check(config, dtype)
         weights: Weights = (
             RandomWeights(device, dtype) if files is None else StoredWeights(files, device, dtype)
         )

@@ -1,4 +1,4 @@
-"""Matrix products, norms and activations on a CPU."""
+"""Matrix products, norms and activations in torch's own operations. `pack` is for a CPU."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from worker_runtime.models.checks.agreement import compare, describe
+from worker_runtime.models.checks.verdict import CheckError, Outcome
 from worker_runtime.models.native.transformer import Linear
 
 _HALF_EXPONENT = 15  # float16 holds less than 2**16
@@ -33,6 +35,19 @@ def pack(weight: Tensor) -> Tensor | Halved:
     return packed
 
 
+def check_packing(dtype: torch.dtype) -> str:
+    """Compares both packed forms with plain torch, in milliseconds. Raises CheckError."""
+    if dtype != torch.float32 or not _is_x86():
+        raise CheckError(Outcome.NOT_APPLICABLE, "it is for float32 on x86")
+    x, weight = torch.randn(2, 48, 80, generator=torch.Generator().manual_seed(0))
+
+    def error(bits: int, weight: Tensor) -> float:
+        packed, what = Linear(pack(weight), None), f"a product with weights of {bits} bits"
+        return compare(what, lambda: PlainOps().linear(x, packed), F.linear(x, weight))
+
+    return describe([error(16, weight.half().float()), error(32, weight)])
+
+
 def _halve(weight: Tensor) -> Halved | None:
     """A decode step mostly reads weights, and most checkpoints have only 16 bits for each."""
     has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
@@ -47,7 +62,7 @@ def _halve(weight: Tensor) -> Halved | None:
     return Halved(torch.ops.quantized.linear_prepack_fp16(weight / scale, None), scale)
 
 
-class CpuOps:
+class PlainOps:
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         weight, bias = linear
         if isinstance(weight, Halved):

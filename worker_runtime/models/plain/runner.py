@@ -1,15 +1,18 @@
 """Runs a forward pass with torch's own operations. The Triton kernels are tested against it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from worker_runtime.fast_paths import ON_CPU, FastPath, FastPaths
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.checkpoint.config import ModelShape
+from worker_runtime.models.checks.in_use import PathsInUse
 from worker_runtime.models.native.transformer import Transformer
-from worker_runtime.models.plain import ops as cpu_ops
 from worker_runtime.models.plain.attention import GatheredAttention
-from worker_runtime.models.sampling import cpu_sampling
+from worker_runtime.models.plain.ops import PlainOps, check_packing, pack
+from worker_runtime.models.sampling import plain
 from worker_runtime.models.staging import Staging
 
 # Products are at full speed by this many rows. It also bounds a mask, of rows times context.
@@ -21,30 +24,43 @@ class CpuPlatform:
     lane = None
 
     def __init__(self, fast_paths: FastPaths = ON_CPU) -> None:
-        self.fast_paths = fast_paths
+        self._in_use = PathsInUse(self.device, fast_paths)
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        return self._in_use.paths
+
+    def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
+        """In this process, since a child would double the time that start-up takes."""
+        self._in_use.attempt(FastPath.PACKED_WEIGHTS, lambda: check_packing(dtype))
 
     def pack(self, weight: Tensor) -> object:
-        return cpu_ops.pack(weight) if FastPath.PACKED_WEIGHTS in self.fast_paths else weight
+        return pack(weight) if FastPath.PACKED_WEIGHTS in self.fast_paths else weight
 
     def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
         return PASS_TOKENS * (config.activations_per_token + config.vocab_size) * dtype.itemsize
 
-    def runner(self, model: Transformer, cache: Tensor) -> "CpuRunner":
-        return CpuRunner(model, cache)
+    def runner(self, model: Transformer, cache: Tensor) -> "PlainRunner":
+        return PlainRunner(model, cache)
 
 
-class CpuRunner:
+class PlainRunner:
+    """On any device. On a GPU, `enter` is its lane's."""
+
     pass_tokens = PASS_TOKENS
     overlaps = False
-    pick = staticmethod(cpu_sampling.pick)
+    pick = staticmethod(plain.pick)
 
-    def __init__(self, model: Transformer, cache: Tensor) -> None:
+    def __init__(
+        self, model: Transformer, cache: Tensor, enter: Callable[[], None] = lambda: None
+    ) -> None:
         self._model = model
-        self._ops = cpu_ops.CpuOps()
+        self._ops = PlainOps()
         self._cache = cache.flatten(1, 2).unbind()
+        self._enter = enter
 
     def enter(self) -> None:
-        """Any thread will do as it is."""
+        self._enter()
 
     def forward(self, batch: Batch, staging: Staging, previous: Tensor) -> Tensor:
         attention = GatheredAttention(self._model, self._cache, batch)

@@ -43,7 +43,11 @@ def _gumbel(key: int, tokens: NDArray[np.intp]) -> Floats:
     bits += np.uint64(key % 2**64)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    top = torch.from_numpy((bits >> np.uint64(33)).astype(np.int32))
-    uniform = ((top + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
+    return gumbel_from_bits(torch.from_numpy((bits >> np.uint64(33)).astype(np.int32))).numpy()
+
+
+def gumbel_from_bits(bits: Tensor) -> Tensor:
+    """From integers of 31 random bits."""
+    uniform = ((bits + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
     # Winners come from uniforms near 0, where floats are dense, so rare tokens get their due.
-    return (-(-torch.log1p(-uniform)).log()).numpy()
+    return -(-torch.log1p(-uniform)).log()

@@ -39,6 +39,7 @@ class TransformersImpl:
         settings = self._settings
         with self._explaining_failures():
             model = load_weights(self._raw, self._skeleton, files, platform.device, dtype)
+            platform.check(model, dtype)
             make_runner = partial(TransformersRunner, model, settings)
             progress("comparing logits with transformers' eager attention")
             compare_with_eager(model, partial(make_runner, platform), settings.block_tokens)

@@ -43,6 +43,10 @@ class TransformersModel:
         return len(self.attention_layers)
 
     @property
+    def heads(self) -> int:
+        return max(layer.heads for layer in self.attention_layers)
+
+    @property
     def kv_heads(self) -> int:
         return max(layer.kv_heads for layer in self.attention_layers)
 

@@ -13,7 +13,7 @@ from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.plain import attention as plain
 from worker_runtime.models.plain.runner import PASS_TOKENS
-from worker_runtime.models.sampling import cpu_sampling
+from worker_runtime.models.sampling import plain as plain_sampling
 from worker_runtime.models.staging import Staging
 from worker_runtime.models.torch_backend import Platform
 from worker_runtime.models.transformers_impl import interface
@@ -49,7 +49,7 @@ class TorchKernels:
         )
 
     def pick(self, *arguments: Tensor) -> Tensor:
-        return cpu_sampling.pick(*arguments)
+        return plain_sampling.pick(*arguments)
 
 
 class TransformersRunner:

@@ -9,7 +9,7 @@ from worker_runtime.kernels import sampling
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.gpu.plan import Plan, make_plan, pack, unpack
-from worker_runtime.models.gpu.runner import pass_tokens
+from worker_runtime.models.gpu.sizes import pass_tokens
 from worker_runtime.models.plain.attention import Scoring
 from worker_runtime.models.staging import Staging
 from worker_runtime.models.transformers_impl.trace import Layer

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import importlib.metadata
 import sys
 
 from tests.support.pretended_cuda import driver, machine
@@ -31,4 +32,7 @@ class AfterImport:
 
 sys.meta_path.insert(0, AfterImport())
 driver.install()
+if machine().torch_cuda:
+    _version = importlib.metadata.version
+    importlib.metadata.version = lambda name: _version(name).removesuffix("+cpu")
 sys.modules.update(dict.fromkeys(machine().missing))

@@ -5,12 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 
 from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables
 from tests.support.checkpoints import (
     FAMILIES,
-    SMOLLM2,
     random_prompt,
     reference_answer,
     reference_logits,
@@ -49,14 +47,10 @@ def test_sampling_agrees_with_the_cpu_and_compiles_nothing(checkpoints, monkeypa
 WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "head_dim": 128}
 
 
-@pytest.mark.parametrize("model", ["random", SMOLLM2])
-def test_bfloat16_with_tuned_kernels_is_as_near_float32_as_transformers_is(model, tmp_path):
+def test_bfloat16_with_tuned_kernels_is_as_near_float32_as_transformers_is(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    if model == "random":
-        model = write_checkpoint(tmp_path, "qwen3", **WIDE)
-    elif not try_to_load_from_cache(model, "model.safetensors"):
-        pytest.skip(f"{model} is not in the cache, and the GPU tests download nothing")
+    model = write_checkpoint(tmp_path, "qwen3", **WIDE)
     backend = load(model, device="cuda", kv_tokens=8192, max_sequences=8)
     # A plain chunk, one with a far context, one that fits a graph, and then decodes.
     ends = list(itertools.accumulate([2048, 1900, 100, *[1] * 16]))

@@ -1,0 +1,17 @@
+import functools
+
+import pytest
+
+from tests.support import pretended_cuda, tiny_gpu
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny_gpu.write_config(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def pretended_gpu(tmp_path_factory):
+    """Makes a process's environment from the fields of a `pretended_cuda.Machine`."""
+    remembered = str(tmp_path_factory.mktemp("kernels"))
+    return functools.partial(pretended_cuda.environment, remembered=remembered)

@@ -1,0 +1,42 @@
+"""How large a GPU's passes and graphs are, for the phases that a worker prepares for."""
+
+import torch
+
+from worker_runtime.models.checkpoint.config import ModelShape
+from worker_runtime.settings import ModelSettings, Phase
+
+GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of its kernels
+
+_MAX_PASS_TOKENS = 16384
+_DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, GRAPH_TOKENS + 1, 32))
+_MIXED_ROWS = (16, *range(32, GRAPH_TOKENS + 1, 32))
+_RUNTIME_BYTES = 1 << 30  # workspaces, compiled kernels, partial results and parcels
+
+
+def pass_tokens(settings: ModelSettings) -> int:
+    """A prompt that reaches a worker that only decodes is cut into small passes."""
+    chunk = settings.batch_tokens
+    if Phase.PREFILL not in settings.phases:
+        chunk = min(chunk, GRAPH_TOKENS)
+    return min(chunk + settings.max_sequences, _MAX_PASS_TOKENS)
+
+
+def decode_graph_rows(settings: ModelSettings) -> set[int]:
+    wanted = Phase.DECODE in settings.phases
+    return {min(rows, settings.max_sequences) for rows in _DECODE_ROWS if wanted}
+
+
+def mixed_graph_rows(settings: ModelSettings) -> set[int]:
+    wanted = Phase.PREFILL | Phase.DECODE in settings.phases
+    return {min(rows, pass_tokens(settings)) for rows in _MIXED_ROWS if wanted}
+
+
+def working_bytes(
+    settings: ModelSettings, shape: ModelShape, dtype: torch.dtype, graphs: bool
+) -> int:
+    # Graphs keep activations of their own.
+    graph_rows = decode_graph_rows(settings) | mixed_graph_rows(settings) if graphs else set()
+    tokens = pass_tokens(settings) + max(graph_rows, default=0)
+    # Logits, with room for the copies that penalties and logprobs make.
+    logit_bytes = settings.max_sequences * shape.vocab_size * (2 * dtype.itemsize + 12)
+    return tokens * shape.activations_per_token * dtype.itemsize + logit_bytes + _RUNTIME_BYTES
