@@ -49,7 +49,7 @@ def _check_device(settings: ModelSettings, has_model: bool, report: Report) -> C
             report.model = error.verdict
         try:
             case, report.device = child.call(f"{_PROBES}:find_device", settings, config)
-            child.call(f"{_PROBES}:check_plain", case)
+            child.call("worker_runtime.models.gpu.checks:check_plain", case)
             report.plain = Verdict(Outcome.OK)
         except CheckError as error:
             report.plain, case = error.verdict, None

@@ -40,10 +40,6 @@ def find_device(settings: ModelSettings, config: ModelConfig) -> tuple[Case, str
     return case, f"{device} ({kind}), {free_gib:.1f} GiB free, in {case.dtype}"
 
 
-def check_plain(case: Case) -> None:
-    checks.check_plain(case)
-
-
 def check_path(case: Case, path: FastPath, passed: FastPaths) -> str:
     if path is FastPath.PACKED_WEIGHTS:
         return check_packing(getattr(torch, case.dtype))

@@ -97,7 +97,7 @@ class _Process:
         self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(0 if self._busy else _EXIT_S)
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._popen.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):  # a driver can hold even a killed one
             self._popen.communicate(timeout=_EXIT_S)

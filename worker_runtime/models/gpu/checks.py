@@ -28,7 +28,7 @@ _SHARED = bytes(range(256))
 
 
 def check_plain(case: Case) -> None:
-    """That this process can use the GPU at all, so that no fast path is blamed if it cannot."""
+    """That this process can use the device at all, so that no fast path is blamed if it cannot."""
     _enter(case)
     reference = Reference(case)
     x, y = reference.noise(2, 64, 64)
@@ -63,8 +63,9 @@ def read_shared(device: str, handle: Mapping[str, Any]) -> bytes:
 
 def _enter(case: Case) -> torch.device:
     device = torch.device(case.device)
-    log.info("starting CUDA on %s", device)
-    torch.cuda.set_device(device)
+    log.info("starting on %s", device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # or cuDNN would be checked against itself
     return device
 
