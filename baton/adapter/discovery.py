@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from typing import NamedTuple
 
 from baton.adapter.dialects import Dialect, ServerInfo, TokenDialect, detect, kv_transfer
@@ -10,7 +11,9 @@ from baton.adapter.http.errors import RequestRejected, parsing_reply
 from baton.adapter.settings import EngineSettings
 from baton.adapter.vocabulary import Vocabulary, VocabularyLoader, find_vocabulary
 from baton.errors import StartupError
+from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
+from baton.worker.identity import identity
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,7 @@ class Registration(NamedTuple):
     """What the adapter joins the scheduler with."""
 
     dialect: Dialect
-    hello: pb.Hello  # but for its identity
+    hello: pb.Hello
     tokenizer: pb.Tokenizer | None
 
 
@@ -35,7 +38,11 @@ async def discover(
         await server.fetch(dialect.health_path)
         info = await dialect.server_info()
         context_tokens, budgets = _budgets(info, settings)
-        await _try_out(dialect, settings)
+        try:
+            await dialect.try_out(settings.silence_timeout_s)  # it may load or compile on first use
+        except RequestRejected as error:
+            message = f"it refuses to write one token with {dialect.model!r} ({error})"
+            raise RequestRejected(message) from None
         if settings.role != "mixed":
             await kv_transfer.require_connector(dialect, settings.role)
         vocabulary = await find_vocabulary(dialect, info, settings.tokenizer, load)
@@ -54,17 +61,10 @@ async def discover(
         *(dialect.name, server.url, model.name, context_tokens),
         *(budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
     )
-    hello = pb.Hello(model=model, budgets=budgets, abilities=abilities)
-    return Registration(dialect, hello, vocabulary.tokenizer if vocabulary else None)
-
-
-async def _try_out(dialect: Dialect, settings: EngineSettings) -> None:
-    try:
-        await dialect.try_out(settings.silence_timeout_s)  # it may load or compile on first use
-    except RequestRejected as error:
-        raise RequestRejected(
-            f"it refuses to write one token with {dialect.model!r} ({error})"
-        ) from None
+    tokenizer = vocabulary.tokenizer if vocabulary else None
+    hello = identity(settings.name, getattr(common_pb2, f"ROLE_{settings.role.upper()}"), tokenizer)
+    hello.MergeFrom(pb.Hello(model=model, budgets=budgets, abilities=abilities))
+    return Registration(dialect, hello, tokenizer)
 
 
 def _budgets(info: ServerInfo, settings: EngineSettings) -> tuple[int, pb.Budgets]:
@@ -75,16 +75,14 @@ def _budgets(info: ServerInfo, settings: EngineSettings) -> tuple[int, pb.Budget
         unknown = " and ".join(flag for flag, value in flags.items() if not value)
         raise StartupError(f"the server does not tell all of its limits; set {unknown}")
     if kv_tokens := settings.kv_tokens or info.kv_tokens:
-        kv_blocks = _blocks(kv_tokens)
+        kv_blocks = math.ceil(kv_tokens / _BLOCK_TOKENS)
     else:
-        kv_blocks = min(sequences * _blocks(context_tokens), 2**31 // _BLOCK_TOKENS)
+        kv_blocks = min(
+            sequences * math.ceil(context_tokens / _BLOCK_TOKENS), 2**31 // _BLOCK_TOKENS
+        )
     return context_tokens, pb.Budgets(
         kv_blocks=kv_blocks, max_sequences=sequences, batch_tokens=settings.batch_tokens
     )
-
-
-def _blocks(tokens: int) -> int:
-    return -(-tokens // _BLOCK_TOKENS)
 
 
 def _model(

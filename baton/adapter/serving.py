@@ -17,9 +17,7 @@ from baton.errors import StartupError
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage, tune_interpreter
 from baton.net.keys import rotating_key
 from baton.telemetry.tracing import Tracing
-from baton.v1 import common_pb2
 from baton.worker.connection import Connection, SchedulerEndpoint
-from baton.worker.identity import identity
 from baton.worker.shutdown import Shutdown
 
 log = logging.getLogger(__name__)
@@ -88,11 +86,8 @@ class _Attachment:
         tracing: Tracing,
     ) -> None:
         self._health = HealthMonitor(registration.dialect, self._detach)
-        role = getattr(common_pb2, f"ROLE_{settings.role.upper()}")
-        hello = identity(settings.name, role, registration.tokenizer)
-        self._worker = Worker(
-            registration, hello, AttemptRunner(registration, settings, self._health), tracing
-        )
+        runner = AttemptRunner(registration, settings, self._health)
+        self._worker = Worker(registration, runner, tracing)
         self._connection = _Connection(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False

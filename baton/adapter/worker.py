@@ -20,17 +20,9 @@ _KEPT_UNTIL_RELEASED = (
 
 
 class Worker:
-    def __init__(
-        self,
-        registration: Registration,
-        identity: pb.Hello,
-        runner: AttemptRunner,
-        tracing: Tracing,
-    ) -> None:
+    def __init__(self, registration: Registration, runner: AttemptRunner, tracing: Tracing) -> None:
         self.tokenizer = registration.tokenizer
-        self._hello = pb.Hello()
-        self._hello.MergeFrom(registration.hello)
-        self._hello.MergeFrom(identity)
+        self._hello = registration.hello
         self._runner = runner
         self._tracing = tracing
         self._attempts: dict[int, Attempt] = {}

@@ -4,7 +4,6 @@ Baton differs from the Python SDK in three ways: nothing is exported without an 
 or a /v1/ path means HTTP, and the timeout is in milliseconds, as the specification has it.
 """
 
-import importlib
 import logging
 import math
 import os
@@ -25,11 +24,6 @@ log = logging.getLogger(__name__)
 Signal = Literal["traces", "metrics"]
 
 SCOPE = InstrumentationScope("baton")
-
-_EXPORTERS = {
-    "traces": ("trace_exporter", "OTLPSpanExporter"),
-    "metrics": ("metric_exporter", "OTLPMetricExporter"),
-}
 
 
 def create_exporter(signal: Signal) -> Any:
@@ -71,41 +65,40 @@ def _create(signal: Signal) -> Any:
     headers = parse_env_headers(_setting(signal, "HEADERS"), liberal=True)
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
         raise ValueError("a header is not printable ASCII")  # the exporter's error would quote it
-    transport = _transport(signal, url)
-    arguments = _http_arguments if transport == "http" else _grpc_arguments
-    timeout_ms = env_int(_variable(signal, "TIMEOUT"), 10_000, least=0) or math.inf
-    # Imported only now, so that a process that exports nothing does not need them installed.
-    module, name = _EXPORTERS[signal]
-    exporters = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}")
-    return getattr(exporters, name)(timeout=timeout_ms / 1000, **arguments(signal, url, insecure))
-
-
-def _transport(signal: Signal, url: SplitResult) -> str:
+    timeout_s = (env_int(_variable(signal, "TIMEOUT"), 10_000, least=0) or math.inf) / 1000
     protocol = _setting(signal, "PROTOCOL").lower()
-    usual = "http" if url.netloc.endswith(":4318") or "/v1/" in url.path else "grpc"
-    transport = {"grpc": "grpc", "http/protobuf": "http", "http/json": "http"}.get(protocol, usual)
+    looks_like_http = url.netloc.endswith(":4318") or "/v1/" in url.path
+    is_http = protocol.startswith("http/") or (protocol != "grpc" and looks_like_http)
     if protocol not in ("", "grpc", "http/protobuf"):
-        name = _variable(signal, "PROTOCOL")
-        log.warning("%s must be grpc or http/protobuf; sending protobuf over %s", name, transport)
-    return transport
+        used = "http/protobuf" if is_http else "grpc"
+        log.warning("%s is not supported; using %s", _variable(signal, "PROTOCOL"), used)
+    return (_over_http if is_http else _over_grpc)(signal, url, insecure, timeout_s)
 
 
-def _grpc_arguments(signal: Signal, url: SplitResult, insecure: bool) -> dict[str, Any]:
+def _over_grpc(signal: Signal, url: SplitResult, insecure: bool, timeout_s: float) -> Any:
+    # Imported only now, so that a process that exports nothing does not need them installed.
+    from opentelemetry.exporter.otlp.proto.grpc.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+
     if "@" in url.netloc:  # the exporter would log them
         raise ValueError("credentials go in the headers, not in the endpoint")
     target = url.netloc or _setting(signal, "ENDPOINT")
     gzip = _setting(signal, "COMPRESSION").lower() == "gzip"  # the exporter refuses "none"
-    return {
-        "endpoint": target,
-        "insecure": insecure,
-        "credentials": None if insecure else _certificates(signal).for_channel(),
-        "compression": grpc.Compression.Gzip if gzip else grpc.Compression.NoCompression,
-        "channel_options": (("grpc.max_reconnect_backoff_ms", 5000), *grpc_proxy_options(target)),
-    }
+    options: Any = (("grpc.max_reconnect_backoff_ms", 5000), *grpc_proxy_options(target))
+    return (OTLPSpanExporter if signal == "traces" else OTLPMetricExporter)(
+        endpoint=target,
+        insecure=insecure,
+        credentials=None if insecure else _certificates(signal).for_channel(),
+        timeout=timeout_s,
+        compression=grpc.Compression.Gzip if gzip else grpc.Compression.NoCompression,
+        channel_options=options,
+    )
 
 
-def _http_arguments(signal: Signal, url: SplitResult, insecure: bool) -> dict[str, Any]:
-    import requests  # which comes with the exporter
+def _over_http(signal: Signal, url: SplitResult, insecure: bool, timeout_s: float) -> Any:
+    import requests
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
     url = url._replace(scheme=url.scheme or ("http" if insecure else "https"))
     if _variable(signal, "ENDPOINT") == "OTEL_EXPORTER_OTLP_ENDPOINT":
@@ -116,13 +109,9 @@ def _http_arguments(signal: Signal, url: SplitResult, insecure: bool) -> dict[st
         session = requests.Session()
         session.trust_env = False
         session.proxies = {} if direct else requests.utils.get_environ_proxies(url.geturl())
-    return {
-        "endpoint": url.geturl(),
-        "certificate_file": tls.ca or ssl.get_default_verify_paths().cafile,
-        "client_key_file": tls.key,
-        "client_certificate_file": tls.cert,
-        "session": session,
-    }
+    exporter: Any = OTLPSpanExporter if signal == "traces" else OTLPMetricExporter
+    ca = tls.ca or ssl.get_default_verify_paths().cafile  # the system's, not those of requests
+    return exporter(url.geturl(), ca, tls.key, tls.cert, timeout=timeout_s, session=session)
 
 
 def _certificates(signal: Signal) -> Certificates:

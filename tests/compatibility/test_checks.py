@@ -12,6 +12,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("surface")]
 
 @pytest.fixture
 def edited(release, tmp_path):
+    """Edits a copy of the release, so the paths below are the release's and never move."""
+
     def edit(*changes):
         tree = shutil.copytree(release, tmp_path / "edited")
         for path, old, new in changes:
@@ -26,7 +28,7 @@ def edited(release, tmp_path):
 def test_a_removed_name_argument_or_member_is_caught(release, edited):
     tree = edited(
         ("baton/profile.py", "def save_profile(", "def write_profile("),
-        ("baton/client/base.py", "def wait_ready(", "def wait("),
+        ("baton/client/sync.py", "def wait_ready(", "def wait("),
         ("baton/vllm/scheduler.py", "class BatonScheduler", "class Scheduler"),
         ("prefill_worker/__init__.py", "def serve(settings", "def serve(options"),
         ("scheduler_svc/core/request.py", "    tenant: str", "    owner: str"),
@@ -61,13 +63,9 @@ def test_a_removed_flag_choice_or_command_is_caught(release, edited):
 
 def test_a_renamed_route_metric_or_span_is_caught(release, edited):
     tree = edited(
-        ("baton/gateway/openai/routes.py", '"/v1/models/{', '"/v1/model/{'),
-        (
-            "scheduler_svc/server/observability/metrics/catalog.py",
-            "baton_sequence_slots",
-            "baton_slots",
-        ),
-        ("scheduler_svc/server/observability/phases.py", '"baton.restore"', '"baton.swap_in"'),
+        ("baton/gateway/door.py", '"/v1/models/{', '"/v1/model/{'),
+        ("scheduler_svc/server/insight/metrics.py", "baton_sequence_slots", "baton_slots"),
+        ("scheduler_svc/server/insight/phases.py", '"baton.restore"', '"baton.swap_in"'),
     )
     gone = surface.wire_names(release) - surface.wire_names(tree)
     assert gone == {"baton_sequence_slots", "baton.restore", "/v1/models/{}"}

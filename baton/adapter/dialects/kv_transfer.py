@@ -44,7 +44,7 @@ async def prefill(
     try:
         reply = json.loads(await server.fetch(path, body, timeout_s, traceparent))
     except RequestRejected:
-        return _NO_KV  # the client is to hear what is wrong with its own request, not with this one
+        return _NO_KV  # the client must get the error for its own request, not for this one
     if len(ticket := encode(reply.get(FIELD) or {})) > MAX_TICKET_BYTES:
         raise ServerError(f"the server's {FIELD} are over {MAX_TICKET_BYTES >> 20} MiB")
     return ticket

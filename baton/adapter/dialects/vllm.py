@@ -17,7 +17,7 @@ from baton.adapter.http.errors import AuthError, RequestRejected, ServerBusy
 from baton.adapter.http.sse import Json
 from baton.v1 import common_pb2
 
-_MAX_NUM_SEQS = 256  # it does not tell, and this is the lower of its defaults for a GPU
+_MAX_NUM_SEQS = 256  # it reports no limit, and this is the lower of its defaults for a GPU
 
 
 class Vllm(TokenDialect):

@@ -1,4 +1,4 @@
-"""Logprobs in OpenAI's two shapes."""
+"""Logprobs in OpenAI's two formats."""
 
 import codecs
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def chat_logprobs(tokens: Sequence[Logprobs]) -> dict[str, Any]:
 
 
 class CompletionLogprobs:
-    """The older shape, for one choice. Offsets count on from one piece to the next."""
+    """The older format, for one choice. Offsets count on from one piece to the next."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
