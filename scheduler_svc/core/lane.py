@@ -59,6 +59,9 @@ class Lane:
     def _share(self) -> float:
         return max(self.settings.overdue_share, _LEAST_SHARE)
 
+    def waited_s(self, request: Request, now_s: float) -> float:
+        return now_s - self._since[request][0] if request in self._since else request.waited_s
+
     def track(self, request: Request, waiting: bool, now_s: float) -> None:
         if waiting == (request in self._since):
             return

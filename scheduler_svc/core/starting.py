@@ -55,10 +55,8 @@ def start(
     if decodes:
         grant(books, attempt, position)
     books.set_state(request, state)
-    if not parked:
-        attempt.waited_s = request.waited_s
-        if worker.spec.self_paced:
-            books.lane.prefilled(request, worker.timing.prefill_ms(0, request.length) / 1e3)
+    if not parked and worker.spec.self_paced:
+        books.lane.prefilled(request, worker.timing.prefill_ms(0, request.length) / 1e3)
 
 
 def grant(books: Books, attempt: Attempt, position: int) -> None:
@@ -92,6 +90,7 @@ def watch_grant(settings: CoreSettings, attempt: Attempt) -> None:
 def _place(books: Books, request: Request, worker: Worker, decodes: bool) -> Attempt:
     attempt = Attempt(next(books.attempt_ids), request, worker, worker.hashes_of(request), decodes)
     attempt.started_s, attempt.started_at_tokens = books.now_s, len(request.output)
+    attempt.waited_s = books.lane.waited_s(request, books.now_s)
     attempt.reusable = worker.reusable_tokens(request)
     request.attempt = worker.attempts[attempt.id] = attempt
     if request.suspect:
