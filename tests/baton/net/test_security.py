@@ -18,7 +18,7 @@ from scheduler_svc.server.auth.keyring import Keyring, Principal
 from scheduler_svc.server.settings import ApiKey, ServerSettings
 from tests.support.commands import baton
 from worker_runtime import serving
-from worker_runtime.memory import Resident
+from worker_runtime.memory import Allocation
 from worker_runtime.settings import WorkerSettings
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -131,7 +131,7 @@ def test_no_repr_shows_a_secret():
         ServerSettings(**secrets, api_keys=(ApiKey(key=SECRET, tenant="a"),)),
         WorkerSettings(worker_key=SECRET),
         ConnectionSettings(api_key=SECRET),
-        Resident(None, SECRET.encode()),
+        Allocation(None, SECRET.encode()),
     ):
         assert SECRET not in repr(holder)
 
