@@ -1,5 +1,6 @@
 """The jobs that check and time nothing: the doctor, and the GPU tests."""
 
+import json
 import subprocess
 import sys
 from collections import Counter
@@ -13,12 +14,17 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def doctor(job: Job) -> None:
-    report = job.results.folder / "doctor.json"
-    with report.open("w") as file:
-        flags = ["--json", f"--device={job.device}", f"--fast-paths={job.fast_paths}"]
-        status = subprocess.call([sys.executable, "-m", "baton_cli", "doctor", *flags], stdout=file)
-    print(report.read_text())
-    sys.exit(status)
+    flags = ["--json", f"--device={job.device}", f"--fast-paths={job.fast_paths}"]
+    command = [sys.executable, "-m", "baton_cli", "doctor", *flags]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.stdout:
+        print(done.stdout)
+        (job.results.folder / "doctor.json").write_text(done.stdout)
+        report = json.loads(done.stdout)
+        outcomes = [verdict["outcome"] for verdict in report["fast_paths"].values()]
+        faulty = sum(outcome not in ("ok", "not applicable", "left out") for outcome in outcomes)
+        job.record(hardware=report["device"] or "none", ok=outcomes.count("ok"), faulty=faulty)
+    sys.exit(done.returncode)
 
 
 class Counting:

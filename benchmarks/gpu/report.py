@@ -93,6 +93,8 @@ def _plain_rows() -> Iterator[Row]:
 
 def _tables() -> Iterator[tuple[str, str, list[Row]]]:
     """Each has a job and a title."""
+    faulty = Row("that do not, which doctor.json names", "faulty", target=at_most(0))
+    yield "doctor", "The doctor", [Row("fast paths that agree with plain torch", "ok"), faulty]
     yield "mixed", "One mixed worker", [*_serving_rows("mixed", "")]
     rates = [Row(f"output tokens a second, cuDNN {on}", f"cudnn_{on}") for on in ("off", "on")]
     yield "generate", "transformers' generate, of which the faster counts", rates
@@ -125,10 +127,11 @@ def _run_lines(began_s: float, run: Run) -> Iterator[str]:
     yield time.strftime("# The run of %Y-%m-%d %H:%M:%S UTC\n", time.gmtime(began_s))
     if any(figures.get("model") == "tiny" for figures in run.values()):
         yield "The model and the requests are tiny, so these figures only show that it runs.\n"
-    yield "| job | outcome | seconds | on |\n|---|---|---|---|"
+    yield "| job | outcome | seconds | on | fast paths in use |\n" + "|---" * 5 + "|"
     for job, figures in run.items():
         hardware = figures.get("hardware", figures.get("device", ""))
-        yield f"| {job} | {figures.get('status')} | {figures.get('took_s', 0):.0f} | {hardware} |"
+        cells = [job, figures.get("status", ""), f"{figures.get('took_s', 0):.0f}", hardware]
+        yield f"| {' | '.join(cells)} | {figures.get('fast_paths', '')} |"
     for job, title, rows in _tables():
         if job in run:
             yield f"\n## {title}\n"

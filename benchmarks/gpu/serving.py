@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator
 
@@ -47,7 +48,10 @@ def serving(
         try:
             yield cluster, worker
         finally:
-            print(worker.log(), end="")  # it names the fast paths, the kernels and the split
+            print(log := worker.log(), end="")  # it names the kernels and the split
+            # A worker goes on without a path that fails, and its figures must not hide that.
+            if in_use := re.findall(r"fast paths in use: (\S+)", log):
+                job.record(fast_paths=in_use[-1])
 
 
 def wait_for_workers(cluster: Cluster, count: int) -> None:

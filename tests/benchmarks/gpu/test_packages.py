@@ -108,7 +108,7 @@ class TestWithOnlyTheListedPackages:
 
     @pytest.mark.timeout(900)
     def test_the_tiny_form_gives_every_figure(self, bare_python, tmp_path):
-        parts = [part for part in PARTS if part not in ("doctor", "split-variants")]
+        parts = [part for part in PARTS if part != "split-variants"]  # which import nothing more
         flags = ["--tiny", "--out", tmp_path, "--only", *parts]
         done = bare_python(ROOT / "benchmarks/gpu.py", *flags)
         assert done.returncode == 0, done.stdout + done.stderr
