@@ -28,9 +28,10 @@ import numpy as np
 from baton.costs import StepCosts, StepShape
 from baton.hashing import block_hashes
 from scheduler_svc.core import messages
-from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.plan import Batch, Grants, Place, Plan
 
 BLOCK_TOKENS = 16
 BATCH_TOKENS = 8192
@@ -77,7 +78,7 @@ class Baton:
         self._worker = self._core.join(spec, self._now_s)
         self._placed: dict[int, Request] = {}
         self._granted: dict[int, int] = {}
-        self._batches: deque[messages.Batch] = deque()
+        self._batches: deque[Batch] = deque()
 
     def submit(self, prompt: np.ndarray, max_tokens: int, priority: int) -> None:
         token_ids = array("i", prompt.tobytes())
@@ -124,13 +125,13 @@ class Baton:
         updates = [messages.Update(attempt, messages.UpdateKind.FINISHED) for attempt in last]
         return messages.Report(step, done, sampled, [7] * len(sampled), updates)
 
-    def _obey(self, plan: messages.Plan) -> None:
+    def _obey(self, plan: Plan) -> None:
         for order in plan.orders.get(self._worker, ()):
-            if isinstance(order, messages.Place):
+            if isinstance(order, Place):
                 self._placed[order.attempt] = order.request
-            elif isinstance(order, messages.Batch):
+            elif isinstance(order, Batch):
                 self._batches.append(order)
-            elif isinstance(order, messages.Grants):
+            elif isinstance(order, Grants):
                 self._granted.update(zip(order.attempts, order.positions, strict=True))
             else:
                 raise RuntimeError(f"with room for everything, the core ordered {order}")

@@ -4,36 +4,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from math import inf
 
-from scheduler_svc.core import (
-    easing,
-    grants,
-    health,
-    intake,
-    preemption,
-    quota,
-    reports,
-    self_paced,
-)
-from scheduler_svc.core.batching import order_batches
-from scheduler_svc.core.books import Books
-from scheduler_svc.core.dispatch import dispatch
-from scheduler_svc.core.messages import Feature, OwnEvent, Plan, Report, WorkerSpec
+from scheduler_svc.core import tuning
+from scheduler_svc.core.batching import grants
+from scheduler_svc.core.batching.decode_throttle import DecodeThrottle
+from scheduler_svc.core.messages import Feature, OwnEvent, Report, WorkerSpec
+from scheduler_svc.core.placement.scores import load_scores
 from scheduler_svc.core.policies import Policy, load_policy
-from scheduler_svc.core.reasons import Cause, Note, Wait
-from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.preemption import modes, quota
+from scheduler_svc.core.queueing import intake
+from scheduler_svc.core.queueing.dispatch import Dispatcher
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.core.states import WAITING, State
-from scheduler_svc.core.worker import Worker
-
-# Plain decode steps free no room, but they do change slack and forecasts. While requests wait,
-# such steps lead to a new look at the queue this often.
-_LOOK_AGAIN_S = 0.02
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.lifecycle import WAITING, State
+from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.reasons import Cause, Wait
+from scheduler_svc.core.state.request import Outcome
+from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.workers.engine import EngineWorker
+from scheduler_svc.core.workers.health import WorkerMonitor
 
 
 class Scheduler:
     """Schedules one model. Times are seconds on any clock that never goes back.
 
-    Events only update the books. Any number of them may precede a call of `plan`. An event about
+    Events only update the state. Any number of them may precede a call of `plan`. An event about
     a request that has ended, or a worker that has left, is ignored.
     """
 
@@ -43,14 +37,18 @@ class Scheduler:
         attempt_ids: Iterator[int] | None = None,
         policy: Policy | None = None,
     ) -> None:
-        """Raises SettingError for a policy that cannot be loaded."""
-        self.books = Books(settings, policy or load_policy(settings), attempt_ids or count(1))
+        """Raises SettingError for a policy or a score that cannot be loaded."""
+        self.state = SchedulerState(settings, load_scores(settings), attempt_ids or count(1))
+        self._policy = policy or load_policy(settings)
+        self._dispatcher = Dispatcher(self.state, self._policy)
+        self._monitor = WorkerMonitor(self.state)
+        self._throttle = DecodeThrottle(self.state)
         self._dispatched_s = 0.0
-        self._wake_at_s: float | None = None
+        self._wake_at_s = inf
 
     def submit(self, request: Request, now_s: float) -> None:
         """A request that is refused appears among the next plan's `ended`, like any other."""
-        intake.submit(self._at(now_s), request)
+        intake.submit(self._at(now_s), self._policy, request)
 
     def end(self, request: Request, outcome: Outcome, now_s: float, detail: str = "") -> None:
         """Ends a request from outside: a cancel, a deadline or a stop string."""
@@ -58,17 +56,16 @@ class Scheduler:
             self._at(now_s).end(request, outcome, detail)
 
     def set_priority(self, request: Request, priority: int, now_s: float) -> None:
-        if request.state is State.ENDED:
-            return
-        books = self._at(now_s)
-        request.record(now_s, Note(f"priority changed from {request.priority} to {priority}"))
-        with books.reordering(request):
-            books.tenants.change_priority(request, priority)
+        if request.state is not State.ENDED:
+            self._at(now_s).set_priority(request, priority)
 
-    def set_held(self, request: Request, held: bool, now_s: float) -> None:
+    def set_backpressured(self, request: Request, backpressured: bool, now_s: float) -> None:
         """Pauses a request whose client is not reading, or lets it go on."""
-        if request.state is not State.ENDED and request.held != held:
-            preemption.set_held(self._at(now_s), request, held)
+        # An opaque one could not be resumed, or has no client here.
+        live = request.state is not State.ENDED and not request.opaque
+        if live and request.backpressured != backpressured:
+            self._at(now_s).set_backpressured(request, backpressured)
+            modes.pause_if_backpressured(self.state, request)
 
     def reconfigure(self, settings: CoreSettings, now_s: float) -> None:
         """Takes on new `tenants`, `priorities` and queue limits. All else must be as it was."""
@@ -76,138 +73,134 @@ class Scheduler:
 
     def join(self, spec: WorkerSpec, now_s: float, cached_blocks: Iterable[int] = ()) -> Worker:
         """Begins an epoch. A worker of the same name must have left. Raises Incompatible."""
-        return health.join(self._at(now_s), spec, cached_blocks)
+        self._at(now_s)
+        return self._monitor.join(spec, cached_blocks)
 
     def leave(self, worker: Worker, now_s: float) -> None:
         """Ends an epoch. The worker's requests go on elsewhere."""
-        if worker in self.books.fleet:
-            health.leave(self._at(now_s), worker)
+        if worker in self._at(now_s).fleet:
+            self._monitor.leave(worker)
 
     def drain(self, worker: Worker, now_s: float) -> None:
         """The worker appears among a plan's `drained` once it is empty."""
-        if worker in self.books.fleet:
-            health.drain(self._at(now_s), worker)
+        if worker in self._at(now_s).fleet:
+            self._monitor.drain(worker)
 
     def report(self, worker: Worker, report: Report, now_s: float) -> None:
         """Raises ProtocolViolation."""
-        if worker in self.books.fleet:
-            reports.apply(self._at(now_s), worker, report)
+        if worker in self._at(now_s).fleet:
+            self._monitor.workers[worker].read(report)
 
     def count(self, worker: Worker, counts: Iterable[tuple[Request, int]], now_s: float) -> None:
-        """Takes the answers' lengths of requests that were submitted with this `home`."""
-        books = self._at(now_s)
-        for request, output_tokens in counts:
-            if request in worker.own:
-                self_paced.count(books, request, output_tokens)
-        if not worker.starving:
-            worker.reserve.went_well()
+        """Takes the answers' lengths of requests that were submitted with this `owner`."""
+        self._at(now_s)
+        if isinstance(worker, EngineWorker):
+            worker.read_counts(counts)
 
     def own_event(self, request: Request, event: OwnEvent, now_s: float) -> None:
         """Such a request ends only by this, or with its worker's epoch."""
-        if request.state is not State.ENDED:
-            self_paced.own_event(self._at(now_s), request, event)
+        self._at(now_s)
+        if request.state is not State.ENDED and isinstance(request.owner, EngineWorker):
+            request.owner.read_event(request, event)
 
     def plan(self, now_s: float) -> Plan:
-        books = self._at(now_s)
-        if self._wake_at_s is not None and now_s >= self._wake_at_s:
-            health.check(books)
-            intake.expire_shelf(books)
-            books.changed = True
-        if books.waiting and now_s >= self._dispatched_s + _LOOK_AGAIN_S:
-            books.changed = True
-        if books.changed:
+        """Renews grants, starts waiting requests, and cuts batches."""
+        state, builder = self._at(now_s), self.state.next
+        if now_s >= self._wake_at_s:
+            self._monitor.check()
+            intake.retry_unschedulable(state)
+            builder.replan()
+        if state.waiting and now_s >= self._dispatched_s + tuning.LOOK_AGAIN_S:
+            builder.replan()
+        if not builder.stale:  # a step that frees nothing touches only its own worker
+            for worker in builder.stepped:
+                grants.renew(state, self._throttle, worker)
+                self._monitor.workers[worker].order_batches()
+            quota.enforce(state)
+        if builder.stale:
             self._plan_all()
-        else:
-            self._plan_for(books.stepped)
-            if books.changed:
-                self._plan_all()
-        books.stepped.clear()
-        books.just_run.clear()
-        books.changed, books.try_again = books.try_again, False
-        plan, books.plan = books.plan, Plan()
-        plan.wake_at_s = self._wake_at_s
-        if books.changed:  # a step's report usually comes sooner, but a server may send none
-            plan.wake_at_s = min(plan.wake_at_s or inf, now_s + _LOOK_AGAIN_S)
+        plan, wake_at_s = builder.take(), self._wake_at_s
+        if builder.stale:  # a step's report usually comes sooner, but a server may send none
+            wake_at_s = min(wake_at_s, now_s + tuning.LOOK_AGAIN_S)
+        plan.wake_at_s = wake_at_s if wake_at_s < inf else None
         return plan
 
     def _plan_all(self) -> None:
-        books = self.books
-        self._dispatched_s = books.now_s
-        while books.changed:
-            books.changed = False
-            health.move_off_draining(books)
-            for worker in books.fleet:
-                grants.renew(books, worker)
-            quota.enforce(books)
-            dispatch(books)
-            for worker in books.fleet:
-                order_batches(books, worker)
-        books.prompts_press = easing.prompts_press(books)
-        health.report_drained(books)
-        timers = (health.next_check_s(books), books.next_timer_s())
-        self._wake_at_s = min((at_s for at_s in timers if at_s is not None), default=None)
+        state, monitor = self.state, self._monitor
+        self._dispatched_s = state.now_s
+        while state.next.take_stale():
+            monitor.move_off_draining()
+            for worker in state.fleet:
+                grants.renew(state, self._throttle, worker)
+            quota.enforce(state)
+            self._dispatcher.run()
+            for worker in monitor.workers.values():
+                worker.order_batches()
+        self._throttle.update()
+        monitor.report_drained()
+        timers = [monitor.next_check_s(), state.queues.retry_s, *state.transfers.values()]
+        if state.transfers and any(worker.reservations for worker in state.fleet):
+            timers.append(state.now_s + tuning.RESERVATION_PATIENCE_S)
+        self._wake_at_s = min(*timers, state.overdue.next_change_s() if self.ready else inf)
 
-    def _plan_for(self, workers: Iterable[Worker]) -> None:
-        for worker in workers:
-            grants.renew(self.books, worker)
-            order_batches(self.books, worker)
-        quota.enforce(self.books)
-
-    def _at(self, now_s: float) -> Books:
-        self.books.now_s = now_s
-        return self.books
+    def _at(self, now_s: float) -> SchedulerState:
+        self.state.now_s = now_s
+        return self.state
 
     # What follows only reads.
 
     @property
     def ready(self) -> bool:
         """Whether the healthy workers can serve a request from start to end."""
-        return self.books.fleet.ready
+        return self.state.fleet.ready
 
     def offers(self, feature: Feature) -> bool:
         """Whether any worker has, even one that has left."""
-        return any(self.books.fleet.reach(frozenset({feature})))
+        return any(self.state.fleet.max_lengths(frozenset({feature})))
 
     @property
     def workers(self) -> Sequence[Worker]:
-        return list(self.books.fleet)
+        return list(self.state.fleet)
 
     @property
     def policy_name(self) -> str:
         """Not the one in the settings if that needs a prefix cache and there is none."""
-        return self.books.policy.name
+        return self._policy.name
 
     @property
     def preemptions(self) -> int:
-        return self.books.preemptions
+        return self.state.preemptions
 
     @property
     def waiting(self) -> int:
-        return self.books.waiting
+        return self.state.waiting
 
     @property
     def running(self) -> int:
-        return len(self.books.requests) - self.books.waiting
+        return len(self.state.requests) - self.state.waiting
 
     def requests(self, most: int) -> list[Request]:
         """The first live requests in scheduling order."""
-        books = self.books
-        placed = (a.request for w in books.fleet for a in w.attempts.values() if a.current)
-        claiming = (request for worker in books.fleet for request in worker.claims)
-        queues: list[Iterable[Request]] = [books.queue, books.restarts, books.shelf]
-        queues += books.fleet.brought.values()
-        queued = (request for queue in queues for request in islice(queue, most))
-        found = {*placed, *claiming, *queued, *books.lane.members}
+        fleet, waiting = self.state.fleet, self.state.queues
+        placed = (a.request for w in fleet for a in w.attempts.values() if a.current)
+        nominated = (request for worker in fleet for request in worker.reservations)
+        queues: list[Iterable[Request]] = [waiting.new, waiting.recompute, waiting.unschedulable]
+        queued = (r for queue in (*queues, *waiting.own.values()) for r in islice(queue, most))
+        found = {*placed, *nominated, *queued, *self.state.overdue.members}
         return sorted(found, key=Request.rank)[:most]
 
     def why_waiting(self, request: Request) -> Wait | None:
         if request.state not in WAITING:
             return None
-        if request.held:
+        if request.backpressured:
             return Wait(Cause.READER)
-        if request.queue is not None and not self.ready:
+        if (queue := self.state.queues.holding(request)) is None:
+            return request.wait
+        if not self.ready:
             return Wait(Cause.NO_WORKER)
-        first = request.queue.first() if request.queue is not None else None
-        if first is not None and first is not request and not request.promoted:
-            return Wait(Cause.BEHIND, behind=first.as_other())
-        return request.wait
+        first = queue.first()
+        return (
+            Wait(Cause.BEHIND, behind=first.ref())
+            if first and first is not request
+            else request.wait
+        )

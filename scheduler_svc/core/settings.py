@@ -27,6 +27,9 @@ class CoreSettings(Settings):
         "deadline",
         "Order within a priority: deadline, fcfs, lpm, dfs-weight, lof, sjf, random, or a plug-in.",
     )
+    score: tuple[str, ...] = option(
+        (), "A plug-in whose score is added to the built-in ones when a worker is chosen."
+    )
     higher_priority_first: bool = option(False, "Treat a higher priority value as more urgent.")
     preemption_threshold: int = option(
         0, "A victim must be less urgent by more than this.", minimum=0
@@ -98,6 +101,10 @@ class CoreSettings(Settings):
     def urgency(self, priority: int) -> int:
         """The priority with the direction flag applied: lower is always more urgent."""
         return -priority if self.higher_priority_first else priority
+
+    def preemptible_above(self, urgency: int) -> int:
+        """A request of this urgency may displace those whose `victim_priority` is above this."""
+        return urgency + self.preemption_threshold
 
     def tenant(self, name: str) -> TenantSettings:
         return self.tenants.get(name, _DEFAULT_TENANT)

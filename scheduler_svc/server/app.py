@@ -21,9 +21,9 @@ from baton.net.security import is_loopback
 from baton.net.tls import Certificates
 from baton.telemetry.tracing import Tracing
 from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
-from scheduler_svc.core.messages import Plan
 from scheduler_svc.core.policies import load_policy
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.errors import printable

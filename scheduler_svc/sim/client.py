@@ -8,8 +8,8 @@ from xxhash import xxh3_64_intdigest
 
 from baton.workload.rows import RequestRecord, TraceRow
 from scheduler_svc.core.messages import ORDINARY
-from scheduler_svc.core.request import Request
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.entities import Request
 
 
 def next_token(previous: int, seed: int) -> int:

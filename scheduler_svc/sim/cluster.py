@@ -9,12 +9,13 @@ from math import inf
 
 from baton.profile import Profile
 from baton.workload.rows import PreemptionMark
-from scheduler_svc.core.messages import Order, Plan, Report, WorkerSpec
-from scheduler_svc.core.reasons import Preempted
-from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.messages import Report, WorkerSpec
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.plan import Order, Plan
+from scheduler_svc.core.state.reasons import Preempted
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.sim import invariants
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.clock import Clock, Wire
@@ -126,7 +127,7 @@ class Cluster:
     def _hear_news(self, stream: Stream, news: News) -> None:
         if (
             self.streams.get(stream.booked.name) is stream
-            and stream.booked in self.core.books.fleet
+            and stream.booked in self.core.state.fleet
         ):
             self.tell(news, self.core, stream.booked)
 
@@ -154,13 +155,13 @@ class Cluster:
             request.payload.received.append(token)
             request.payload.weights = request.weights
         for request in plan.ended:
-            if not request.home:  # its engine sees to its client
+            if not request.owner:  # its engine sees to its client
                 self._end(request)
         if plan.wake_at_s is not None and plan.wake_at_s < self._timer_s:
             self._timer_s = plan.wake_at_s
             self.clock.at(plan.wake_at_s, partial(self._wake, plan.wake_at_s))
         if self._check:
-            invariants.check(self.core.books, plan, quiet=self._is_quiet())
+            invariants.check(self.core.state, plan, quiet=self._is_quiet())
         self.on_plan(plan)
 
     def _wake(self, at_s: float) -> None:

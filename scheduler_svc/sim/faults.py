@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from scheduler_svc.core.messages import Plan, ProtocolViolation, Report, UpdateKind
+from scheduler_svc.core.messages import ProtocolViolation, Report, UpdateKind
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster, Modelled
 from scheduler_svc.sim.violation import Violation
@@ -84,8 +85,8 @@ class Faults:
         self._sim.cancel(client)
 
     def stop_reading(self, client: Client) -> None:
-        self._set_held(client, True)
-        self._later(partial(self._set_held, client, False))
+        self._set_backpressured(client, True)
+        self._later(partial(self._set_backpressured, client, False))
 
     def change_priority(self, client: Client) -> None:
         self._sim.tell(self._sim.core.set_priority, client.request, self._random.randint(-1, 20))
@@ -156,8 +157,8 @@ class Faults:
         for worker in plan.drained:
             self.crash(worker.name)
 
-    def _set_held(self, client: Client, held: bool) -> None:
-        self._sim.tell(self._sim.core.set_held, client.request, held)
+    def _set_backpressured(self, client: Client, backpressured: bool) -> None:
+        self._sim.tell(self._sim.core.set_backpressured, client.request, backpressured)
 
 
 def _thaw(worker: Modelled) -> None:

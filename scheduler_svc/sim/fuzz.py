@@ -15,8 +15,8 @@ from baton.profile import BUILT_IN
 from baton.workload.rows import TraceRow
 from scheduler_svc.core import policies
 from scheduler_svc.core.messages import ORDINARY, Feature, Role, WorkerSpec
-from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.sim import overloads
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
@@ -75,7 +75,7 @@ def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
             Outcome.FAILED: client.poison,
         }
         require(excuses[outcome], f"{client.name} ended as {outcome}: {client.record.detail}")
-    require(not sim.core.books.requests, f"these never ended: {list(sim.core.books.requests)}")
+    require(not sim.core.state.requests, f"these never ended: {list(sim.core.state.requests)}")
     for stream in sim.streams.values():
         require(not stream.worker.pool.used, f"{stream.booked.name} still holds blocks")
 

@@ -3,26 +3,26 @@
 from collections import Counter
 from math import inf
 
-from scheduler_svc.core.books import Books
-from scheduler_svc.core.messages import Batch, Grants, Pause, Place, Plan, Pull, Release, SwapOut
-from scheduler_svc.core.request import Outcome, Request
-from scheduler_svc.core.states import WAITING, State
-from scheduler_svc.core.worker import Health, Worker
+from scheduler_svc.core.state.entities import Health, Request, Worker
+from scheduler_svc.core.state.lifecycle import WAITING, State
+from scheduler_svc.core.state.plan import Batch, Grants, Pause, Place, Plan, Pull, Release, SwapOut
+from scheduler_svc.core.state.request import Outcome
+from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.sim.client import Client, next_token
 from scheduler_svc.sim.violation import Violation, require
 
 __all__ = ["Violation", "check", "check_answer"]
 
 
-def check(books: Books, plan: Plan, *, quiet: bool) -> None:
+def check(state: SchedulerState, plan: Plan, *, quiet: bool) -> None:
     """`quiet` says that no message, step or copy is under way."""
-    for worker in books.fleet:
+    for worker in state.fleet:
         _check_budgets(worker)
-    _check_places(books)
-    _check_quotas(books)
+    _check_places(state)
+    _check_quotas(state)
     _check_plan(plan)
     if quiet:
-        _check_at_rest(books)
+        _check_at_rest(state)
 
 
 def check_answer(client: Client, request: Request) -> None:
@@ -57,34 +57,43 @@ def _check_budgets(worker: Worker) -> None:
     require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
 
 
-def _check_quotas(books: Books) -> None:
+def _check_quotas(state: SchedulerState) -> None:
     """One that could not yield in this plan does so in the next."""
-    for name, settings in books.settings.tenants.items():
-        if (tenant := books.tenants.find(name)) and settings.kv_quota_tokens and not books.changed:
-            holders = [r for r in books.requests if r.flow.tenant is tenant and r.attempt]
+    for name, settings in state.settings.tenants.items():
+        if (
+            (tenant := state.tenants.find(name))
+            and settings.kv_quota_tokens
+            and not state.next.stale
+        ):
+            holders = [r for r in state.requests if r.flow.tenant is tenant and r.attempt]
             tokens = sum(max(r.length - 1, r.attempt.granted) for r in holders if r.attempt)
-            excused = len(holders) == 1 or any(request.committed for request in holders)
+            excused = len(holders) == 1 or any(request.pinned for request in holders)
             require(excused or tokens <= settings.kv_quota_tokens, f"{name} holds {tokens} tokens")
 
 
-def _check_places(books: Books) -> None:
-    for worker in books.fleet:
+def _check_places(state: SchedulerState) -> None:
+    for worker in state.fleet:
         for attempt in worker.attempts.values():
             request = attempt.request
             if not (attempt.current or attempt.released):
                 require(request.source is attempt, f"{request.id} has a forgotten attempt")
                 require(not attempt.has_slot, f"{request.id} runs in two places")
     waiting = 0
-    for request in books.requests:
-        placed = request.attempt is not None and request.attempt.worker in books.fleet
+    for request in state.requests:
+        placed = request.attempt is not None and request.attempt.worker in state.fleet
         if placed == (request.state is State.QUEUED):
             raise Violation(f"{request!r} is in the wrong place")
         if request.state in WAITING:
             waiting += 1
-            aside = request.claim or request.promoted or request.held or request in books.shelf
-            if bool(aside) == (request.queue is not None):
+            aside = (
+                request.nominated
+                or request.promoted
+                or request.backpressured
+                or request in state.queues.unschedulable
+            )
+            if bool(aside) == (state.queues.holding(request) is not None):
                 raise Violation(f"{request!r} is filed wrongly")
-    require(waiting == books.waiting, f"{waiting} requests wait, and {books.waiting} are counted")
+    require(waiting == state.waiting, f"{waiting} requests wait, and {state.waiting} are counted")
 
 
 def _check_plan(plan: Plan) -> None:
@@ -104,16 +113,18 @@ def _check_plan(plan: Plan) -> None:
     require(not run & evicted, f"one plan both runs and evicts attempts {run & evicted}")
 
 
-def _check_at_rest(books: Books) -> None:
+def _check_at_rest(state: SchedulerState) -> None:
     """With nothing under way, only a timer or an absent worker or reader excuses a request."""
-    if not books.requests:
-        for worker in books.fleet:
+    if not state.requests:
+        for worker in state.fleet:
             require(not worker.kv.used, f"the cluster is idle and {worker.name} holds blocks")
-    stalled = any(worker.health is Health.STALLED for worker in books.fleet)
-    if stalled or not books.fleet.ready or min(books.transfers.values(), default=inf) < inf:
+    stalled = any(worker.health is Health.STALLED for worker in state.fleet)
+    if stalled or not state.fleet.ready or min(state.transfers.values(), default=inf) < inf:
         return
-    for request in books.requests:
+    for request in state.requests:
         tenant = request.flow.tenant
-        own_quota = tenant.quota_short(request) > 0 and any(r.held for r in tenant.charges)
-        excused = request.held or request in books.shelf or own_quota
+        own_quota = state.tenants.quota_short(request) > 0 and any(
+            r.backpressured for r in state.tenants.charges[tenant]
+        )
+        excused = request.backpressured or request in state.queues.unschedulable or own_quota
         require(excused, f"{request!r} could run, and nothing is under way: {request.wait}")

@@ -13,8 +13,8 @@ from baton.profile import BUILT_IN
 from baton.workload.rows import TraceRow
 from scheduler_svc.core import policies
 from scheduler_svc.core.messages import ORDINARY, Feature, Role, WorkerSpec
-from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults

@@ -8,23 +8,10 @@ from functools import partial
 from baton.costs import StepShape
 from baton.profile import Profile
 from baton.workload.rows import StepMark
-from scheduler_svc.core.messages import (
-    Evict,
-    Order,
-    OwnEvent,
-    Place,
-    Pull,
-    Relayed,
-    Release,
-    Report,
-    Run,
-    Update,
-    UpdateKind,
-    WorkerSpec,
-)
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.messages import OwnEvent, Relayed, Report, Update, UpdateKind, WorkerSpec
 from scheduler_svc.core.scheduler import Scheduler
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.plan import Evict, Order, Place, Pull, Release, Run
 from scheduler_svc.sim.client import Client, block_hashes, next_token
 from scheduler_svc.sim.clock import Clock
 from scheduler_svc.sim.pool import Pool
@@ -227,5 +214,5 @@ class ModelServer:
 
 
 def _submit(request: Request, core: Scheduler, home: Worker, now_s: float) -> None:
-    request.home = home
+    request.owner = home
     core.submit(request, now_s)

@@ -10,9 +10,9 @@ from functools import partial
 from baton.costs import StepShape
 from baton.profile import Profile
 from baton.workload.rows import StepMark
-from scheduler_svc.core.messages import (
+from scheduler_svc.core.messages import BatchDone, Report, Step, Update, UpdateKind, WorkerSpec
+from scheduler_svc.core.state.plan import (
     Batch,
-    BatchDone,
     Chunk,
     Grants,
     Order,
@@ -21,13 +21,8 @@ from scheduler_svc.core.messages import (
     Prefetch,
     Pull,
     Release,
-    Report,
-    Step,
     SwapIn,
     SwapOut,
-    Update,
-    UpdateKind,
-    WorkerSpec,
 )
 from scheduler_svc.sim.client import Client, next_token
 from scheduler_svc.sim.clock import Clock

@@ -27,9 +27,10 @@ import yaml
 from baton.costs import StepCosts
 from baton.profile import Profile
 from baton.workload.rows import TraceRow
-from scheduler_svc.core.messages import Batch, Feature, Place, Prefetch, Pull, Role, WorkerSpec
-from scheduler_svc.core.reasons import Preempted
+from scheduler_svc.core.messages import Feature, Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.core.state.plan import Batch, Place, Prefetch, Pull
+from scheduler_svc.core.state.reasons import Preempted
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 
@@ -192,10 +193,10 @@ class Stage:
         self.sim.cancel(self._clients[name])
 
     def hold(self, name):
-        self.sim.tell(self.sim.core.set_held, self._clients[name].request, True)
+        self.sim.tell(self.sim.core.set_backpressured, self._clients[name].request, True)
 
     def read(self, name):
-        self.sim.tell(self.sim.core.set_held, self._clients[name].request, False)
+        self.sim.tell(self.sim.core.set_backpressured, self._clients[name].request, False)
 
     def priority(self, name, value):
         self.sim.tell(self.sim.core.set_priority, self._clients[name].request, int(value))

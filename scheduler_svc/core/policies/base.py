@@ -4,19 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from scheduler_svc.core.messages import Role
-from scheduler_svc.core.pace import pace_of, prefill_share
-from scheduler_svc.core.request import Key, Request
-from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.request import Key
+from scheduler_svc.core.state.view import ClusterView, recent_slack
 
 
 class Outlook:
     """The cluster as a policy sees it. With no workers, every figure is zero."""
 
-    def __init__(self, now_s: float, workers: Sequence[Worker], settings: CoreSettings) -> None:
-        self.now_s = now_s
-        self._settings = settings
-        self._workers = [w for w in workers if settings.lending or w.role is not Role.DECODE]
+    def __init__(self, view: ClusterView) -> None:
+        self.now_s = view.now_s
+        lending = view.settings.lending
+        self._workers = [w for w in view.fleet.healthy if lending or w.role is not Role.DECODE]
 
     def block_hashes(self, request: Request) -> Sequence[int]:
         """Two prompts share a prefix as far as these agree."""
@@ -51,9 +50,9 @@ class Outlook:
         """
         total = best = 0.0
         for worker in self._workers:
-            pace = pace_of(worker, self.now_s, self._settings)
-            total += prefill_share(worker, pace, pace.steady_ms(urgency))
-            best = max(best, prefill_share(worker, pace, pace.burst_ms(urgency)))
+            slack = recent_slack(worker, self.now_s)
+            total += slack.steady_speed(urgency)
+            best = max(best, slack.burst_speed(urgency))
         return total, best
 
     def start_delay_ms(self) -> float:

@@ -6,20 +6,13 @@ from heapq import heappop, heappush
 from itertools import groupby
 from math import ceil
 
+from scheduler_svc.core import tuning
 from scheduler_svc.core.policies.base import Outlook, Policy
-from scheduler_svc.core.request import Key, Request
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.request import Key
 
 # Requests with no target, and those that will miss theirs, follow the rest in order of arrival.
 _LATER = (1.0,)
-# Serving by deadline runs everything close to it, where a small error in the outlook would make
-# many late at once. So only this share of a request's spare time is counted on.
-_TRUST = 0.85
-# A prompt this many times the usual size is put off sooner. If the overload lasts, serving it would
-# cost several others their deadlines, and if it does not, the prompt gets its place back.
-_GIANT = 2.0
-_TRUST_WITH_GIANTS = 0.3
-_RECENT_ARRIVALS = 256
-_LEAST_CAPACITY = 0.05  # of the whole, however much more urgent work is arriving
 
 
 class Deadline(Policy):
@@ -58,10 +51,12 @@ class Deadline(Policy):
     ) -> float:
         """Adds to `kept` from one priority, and returns the work kept so far."""
         total, best = outlook.prefill_capacity(urgency)
-        total = max(total - self._load_above(urgency, outlook.now_s), _LEAST_CAPACITY * total)
+        total = max(
+            total - self._load_above(urgency, outlook.now_s), tuning.LEAST_PREFILL_CAPACITY * total
+        )
         start_ms = outlook.now_s * 1e3 + outlook.start_delay_ms()
         longest: list[tuple[float, int, Request]] = []
-        giant_ms = _GIANT * sum(self._work_ms.values()) / len(self._arrivals)
+        giant_ms = tuning.GIANT_PROMPT * sum(self._work_ms.values()) / len(self._arrivals)
         for request in group:
             own_ms = outlook.prefill_ms(request)
             spare_ms = _deadline_s(request) * 1e3 - start_ms - own_ms / best
@@ -71,7 +66,11 @@ class Deadline(Policy):
             kept.add(request)
             heappush(longest, (-own_ms, request.serial, request))
             ahead_ms += own_ms
-            trust = _TRUST_WITH_GIANTS if -longest[0][0] > giant_ms else _TRUST
+            trust = (
+                tuning.SPARE_TIME_TRUSTED_WITH_GIANTS
+                if -longest[0][0] > giant_ms
+                else tuning.SPARE_TIME_TRUSTED
+            )
             if wait_ms > spare_ms * trust:
                 minus_ms, _, put_off = heappop(longest)
                 kept.remove(put_off)
@@ -81,7 +80,7 @@ class Deadline(Policy):
     def _note_arrival(self, now_s: float, urgency: int, work_ms: int) -> None:
         self._arrivals.append((now_s, urgency, work_ms))
         self._work_ms[urgency] += work_ms
-        if len(self._arrivals) > _RECENT_ARRIVALS:
+        if len(self._arrivals) > tuning.RECENT_ARRIVALS:
             _, urgency, work_ms = self._arrivals.popleft()
             self._work_ms[urgency] -= work_ms
             if not self._work_ms[urgency]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from math import inf
 
 from scheduler_svc.core.policies.base import Outlook, Policy
-from scheduler_svc.core.request import Key, Request
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.request import Key
 
 
 class FirstCome(Policy):

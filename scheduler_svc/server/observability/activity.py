@@ -9,9 +9,9 @@ from time import time
 from typing import NamedTuple
 
 from baton.v1 import insight_pb2 as pb
-from scheduler_svc.core.messages import Plan, Step
-from scheduler_svc.core.request import Request
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.messages import Step
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.autoscaling import Demand, Rates
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
@@ -64,7 +64,7 @@ class Activity:
         while self._earlier[1][0] < now_s - WINDOW_S:
             self._earlier.popleft()
         self._note_steps(now_s)
-        self.demand.sample(self._core.books, self._rates(now_s))
+        self.demand.sample(self._core.state, self._rates(now_s))
 
     def describe(self, name: str, now_s: float) -> pb.ModelActivity:
         """All but the queues."""

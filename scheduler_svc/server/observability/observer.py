@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 
 from baton.telemetry.tracing import TraceIds, Tracing
-from scheduler_svc.core.messages import Plan
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.observability import spans
@@ -64,7 +64,7 @@ class StatsObserver:
             activity.began(began, ttft_ms, now_s)
             self.counters.began(model.name, began, ttft_ms)
         for core_request, how in plan.preempted:
-            victim = Victim(now_s, core_request.as_other(), how)
+            victim = Victim(now_s, core_request.ref(), how)
             activity.victims.append(victim)
             self.history.add_victim(victim)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from scheduler_svc.core.reasons import Displaced, Mode, Note, Preempted, Reason, Record, Wait
-from scheduler_svc.core.states import State
+from scheduler_svc.core.state.lifecycle import State
+from scheduler_svc.core.state.reasons import Displaced, Mode, Note, Preempted, Reason, Record, Wait
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
 
 QUEUE = "baton.queue"

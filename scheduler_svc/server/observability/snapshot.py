@@ -7,8 +7,8 @@ from grpc import StatusCode
 
 from baton.telemetry.tracing import TraceIds
 from baton.v1 import scheduler_pb2
-from scheduler_svc.core.reasons import Cause, Displaced, Other, Preempted, Record, Wait
-from scheduler_svc.core.states import WAITING, State
+from scheduler_svc.core.state.lifecycle import WAITING, State
+from scheduler_svc.core.state.reasons import Cause, Displaced, Preempted, Record, RequestRef, Wait
 from scheduler_svc.server.errors import Status, printable
 from scheduler_svc.server.requests.request import ServerRequest
 
@@ -23,7 +23,7 @@ class Victim(NamedTuple):
     """A preemption, as its winner saw it."""
 
     at_s: float
-    request: Other
+    request: RequestRef
     how: Preempted
 
 
@@ -111,7 +111,7 @@ def snapshot_of(
         status,
         core_request.history if core_request else (),
         victims,
-        _UNANNOUNCED if core_request and core_request.home else request.pending_reason,
+        _UNANNOUNCED if core_request and core_request.owner else request.pending_reason,
         last_wait,
         ttft_ms,
         tpot_ms,

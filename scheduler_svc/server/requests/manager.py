@@ -12,9 +12,9 @@ from typing import Protocol
 from grpc import StatusCode
 
 from baton.telemetry.tracing import TraceIds
-from scheduler_svc.core.messages import Plan
-from scheduler_svc.core.request import Outcome
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Refusal, Status, invalid, refusal
 from scheduler_svc.server.requests.input_processor import InputProcessor

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from math import inf
 from time import monotonic
 
-from scheduler_svc.core.messages import Plan
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,9 @@
 from grpc import StatusCode
 
 from baton.v1.worker_pb2 import Relayed
-from scheduler_svc.core.messages import Plan
-from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import LENGTH, STOP, Status, overloaded
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
 from scheduler_svc.server.requests.pending import End

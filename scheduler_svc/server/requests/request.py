@@ -8,8 +8,9 @@ from typing import Protocol
 
 from baton.telemetry.tracing import TraceIds
 from baton.v1 import common_pb2
-from scheduler_svc.core.reasons import Cause, Wait
-from scheduler_svc.core.request import Outcome, Request
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.reasons import Cause, Wait
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.requests.detokenizer import Detokenizer
 from scheduler_svc.server.requests.model import Model
@@ -145,7 +146,7 @@ class ServerRequest:
     def set_held(self, held: bool) -> None:
         assert self.model is not None and self.core_request is not None
         self.held = held
-        self.model.core.set_held(self.core_request, held, monotonic())
+        self.model.core.set_backpressured(self.core_request, held, monotonic())
         self.model.plan_soon()
 
     def flush_text(self) -> None:

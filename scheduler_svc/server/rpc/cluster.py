@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from baton.v1 import scheduler_pb2 as pb
 from scheduler_svc.core.messages import Feature
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.server.limits import MAX_LISTED_REQUESTS
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model

@@ -8,7 +8,8 @@ from time import monotonic
 from grpc import StatusCode
 
 from baton.v1 import worker_pb2
-from scheduler_svc.core.messages import Order, WorkerSpec
+from scheduler_svc.core.messages import WorkerSpec
+from scheduler_svc.core.state.plan import Order
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.limits import MAX_UNSENT_ORDER_BYTES
 from scheduler_svc.server.requests.manager import Observer

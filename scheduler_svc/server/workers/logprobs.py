@@ -2,7 +2,7 @@
 
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Feature
-from scheduler_svc.core.worker import Attempt, Worker
+from scheduler_svc.core.state.entities import Attempt, Worker
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.requests.request import ServerRequest

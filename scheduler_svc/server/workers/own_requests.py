@@ -9,7 +9,7 @@ from grpc import StatusCode
 from baton.hashing import rechain
 from baton.v1 import worker_pb2 as pb
 from scheduler_svc.core.messages import OwnEvent
-from scheduler_svc.core.worker import Worker
+from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid, printable, refusal
 from scheduler_svc.server.requests.manager import Observer
@@ -55,7 +55,7 @@ class OwnRequests:
         request.output_tokens = own.output_tokens
         self._requests[own.handle] = request
         core_request = request.new_core_request(own.prompt_tokens)
-        core_request.home = self._worker
+        core_request.owner = self._worker
         if own.block_hashes:
             blocks = max(0, own.prompt_tokens - 1) // self._worker.spec.block_tokens
             hashes = rechain(own.block_hashes[:blocks])

@@ -8,7 +8,8 @@ from typing import assert_never
 
 from baton.costs import StepShape
 from baton.v1 import common_pb2, worker_pb2
-from scheduler_svc.core import messages as core
+from scheduler_svc.core import messages
+from scheduler_svc.core.state import plan
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid, printable
 from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
@@ -21,7 +22,7 @@ _MESSAGE_BYTES = 2**20  # long prompts are spread over messages, to stay below g
 _MAX_PAIRS = 2**63
 
 _UPDATE_KINDS = {
-    worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in core.UpdateKind
+    worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in messages.UpdateKind
 }
 
 
@@ -30,11 +31,11 @@ def kv_secret(attempt: int) -> bytes:
 
 
 def write_orders(
-    orders: Sequence[core.Order], vocabulary: Vocabulary
+    orders: Sequence[plan.Order], vocabulary: Vocabulary
 ) -> Iterator[worker_pb2.AttachResponse]:
     message, placed_bytes = worker_pb2.AttachResponse(), 0
     for order in orders:
-        places = isinstance(order, core.Place)
+        places = isinstance(order, plan.Place)
         if places and placed_bytes > _MESSAGE_BYTES:
             yield message
             message, placed_bytes = worker_pb2.AttachResponse(), 0
@@ -44,48 +45,48 @@ def write_orders(
         yield message
 
 
-def _write_order(order: core.Order, vocabulary: Vocabulary, out: worker_pb2.Order) -> None:
+def _write_order(order: plan.Order, vocabulary: Vocabulary, out: worker_pb2.Order) -> None:
     match order:
-        case core.Grants():
+        case plan.Grants():
             out.grants.SetInParent()
             out.grants.attempts.extend(order.attempts)
             out.grants.positions.extend(order.positions)
-        case core.Batch():
+        case plan.Batch():
             out.batch.SetInParent()
             for attempt, start, end, encode in order.chunks:
                 out.batch.chunks.add(attempt=attempt, start=start, end=end, encode=encode)
-        case core.Place():
+        case plan.Place():
             _write_place(order, vocabulary, out.place)
-        case core.Pull() if order.source.spec.self_paced:
+        case plan.Pull() if order.source.spec.self_paced:
             out.pull.attempt, out.pull.end, out.pull.ticket = order.attempt, order.end, order.ticket
-        case core.Pull():
+        case plan.Pull():
             out.pull.attempt, out.pull.end = order.attempt, order.end
             out.pull.source_address = order.source.payload.kv_address
             out.pull.source_attempt = order.source_attempt
             out.pull.source_secret = kv_secret(order.source_attempt)
-        case core.Prefetch():
+        case plan.Prefetch():
             out.prefetch.source_address = order.source.payload.kv_address
             out.prefetch.source_attempt = order.source_attempt
             out.prefetch.source_secret = kv_secret(order.source_attempt)
             out.prefetch.first_block = order.first_block
             out.prefetch.block_hashes.extend(order.block_hashes)
-        case core.Run():
+        case plan.Run():
             out.run = order.request.payload.handle
-        case core.Evict():
+        case plan.Evict():
             out.evict = order.request.payload.handle
-        case core.Pause():
+        case plan.Pause():
             out.pause = order.attempt
-        case core.SwapOut():
+        case plan.SwapOut():
             out.swap_out = order.attempt
-        case core.SwapIn():
+        case plan.SwapIn():
             out.swap_in = order.attempt
-        case core.Release():
+        case plan.Release():
             out.release = order.attempt
         case _:
             assert_never(order)
 
 
-def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Place) -> None:
+def _write_place(order: plan.Place, vocabulary: Vocabulary, out: worker_pb2.Place) -> None:
     core_request = order.request
     request: ServerRequest = core_request.payload
     out.attempt, out.kv_secret = order.attempt, kv_secret(order.attempt)
@@ -112,49 +113,49 @@ def _write_place(order: core.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
 def _write_sampling(params: RequestParams, out: common_pb2.Sampling) -> None:
     out.temperature, out.top_k, out.top_p = params.temperature, params.top_k, params.top_p
     out.seed, out.ignore_eos = params.seed, params.ignore_eos
-    if core.Feature.PENALTIES in params.needs:
+    if messages.Feature.PENALTIES in params.needs:
         out.presence_penalty, out.frequency_penalty, out.repetition_penalty = params.penalties
     if params.logprobs is not None:
         out.logprobs = params.logprobs
 
 
-def read_report(report: worker_pb2.Report, vocab_size: int) -> core.Report:
+def read_report(report: worker_pb2.Report, vocab_size: int) -> messages.Report:
     """Checks the report's form, and leaves its sense to the core. Raises Refusal."""
     attempts, token_ids = report.attempts[:], report.token_ids[:]
     if token_ids:
         checks.number("report.token_ids", min(token_ids), 0, vocab_size - 1)
         checks.number("report.token_ids", max(token_ids), 0, vocab_size - 1)
-    return core.Report(
+    return messages.Report(
         _read_step(report.step) if report.HasField("step") else None,
         _read_batch(report.batch) if report.HasField("batch") else None,
         attempts,
         token_ids,
         [_read_update(update) for update in report.updates],
-        [core.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
+        [messages.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
     )
 
 
-def _read_step(step: common_pb2.StepSample) -> core.Step:
+def _read_step(step: common_pb2.StepSample) -> messages.Step:
     checks.number("report.step.duration_ms", step.duration_ms, 0, MAX_DURATION_MS)
     checks.number("report.step.chunk_pairs", step.chunk_pairs, 0, _MAX_PAIRS)
     shape = StepShape(step.decodes, step.context_tokens, step.chunk_tokens, step.chunk_pairs)
-    return core.Step(shape, step.duration_ms)
+    return messages.Step(shape, step.duration_ms)
 
 
-def _read_batch(batch: worker_pb2.BatchDone) -> core.BatchDone:
+def _read_batch(batch: worker_pb2.BatchDone) -> messages.BatchDone:
     computed, fresh = batch.computed[:], batch.fresh[:]
     if len(computed) != len(fresh):
         raise invalid(f"report.batch has {len(computed)} computed and {len(fresh)} fresh")
-    return core.BatchDone(computed, fresh)
+    return messages.BatchDone(computed, fresh)
 
 
-def _read_update(update: worker_pb2.Update) -> core.Update:
+def _read_update(update: worker_pb2.Update) -> messages.Update:
     kind = _UPDATE_KINDS.get(update.kind)
     if kind is None:
         raise invalid(f"report.updates.kind {update.kind} is unknown")
     checks.number("report.updates.duration_ms", update.duration_ms, 0, MAX_DURATION_MS)
     checks.count("report.updates.ticket", len(update.ticket), MAX_TICKET_BYTES, "bytes")
-    return core.Update(
+    return messages.Update(
         *(update.attempt, kind, update.duration_ms, update.copied_tokens),
         *(printable(update.error), update.ticket, update.invalid),
     )

@@ -6,7 +6,7 @@ import pytest
 from baton.adapter.attempts import runner
 from baton.adapter.worker import Worker
 from baton.client import BatonError
-from scheduler_svc.core.health import FATAL_DEATHS
+from scheduler_svc.core.tuning import FATAL_DEATHS
 from tests.support import mock_servers as mock
 from tests.support.adapter_rig import chat, read_tokens
 from tests.support.mock_servers import reference

@@ -118,7 +118,7 @@ def test_less_urgent_decodes_sit_out_only_for_a_prompt_that_would_be_late(ttft_s
 def test_the_reserve_for_answers_falls_while_all_goes_well_and_rises_after_an_eviction():
     stage = Stage()
     stage.play(["worker m0 mixed blocks=20", "submit warm answer=300", "run ms=1"])
-    reserve = stage.sim.core.workers[0].reserve
+    reserve = stage.sim.core.workers[0].growth
     first = reserve.ratio
     stage.play(["run"])
     calm = reserve.ratio

@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from baton.config.settings import SettingError
 from baton.errors import StartupError
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.state.entities import Request
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.settings import ModelEntry, ServerSettings
 from tests.support.cluster import Cluster

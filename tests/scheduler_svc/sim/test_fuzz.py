@@ -6,9 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler_svc.core import admission, batching, fleet, reports
-from scheduler_svc.core.books import Books
-from scheduler_svc.core.lane import Lane
+from scheduler_svc.core.messages import ProtocolViolation, UpdateKind
+from scheduler_svc.core.placement import filter
+from scheduler_svc.core.prediction.slack import Slack
+from scheduler_svc.core.state import fleet
+from scheduler_svc.core.state.entities import Attempt
+from scheduler_svc.core.state.overdue import OverdueLane
+from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.workers.stepped import SteppedWorker
 from scheduler_svc.sim import fuzz, overloads
 from scheduler_svc.sim.violation import Violation
 
@@ -51,35 +56,34 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def skip_the_release_of_a_transfers_source(patch):
-    arrived = reports._arrived
+    end_transfer = SchedulerState.end_transfer
 
-    def forgetful(books, attempt, update):
-        if attempt.request.source:
-            attempt.request.source.awaits = reports.UpdateKind.RELEASED
-        arrived(books, attempt, update)
+    def forgetful(state, request):
+        request.source.awaits = UpdateKind.RELEASED
+        end_transfer(state, request)
 
-    patch.setattr(reports, "_arrived", forgetful)
+    patch.setattr(SchedulerState, "end_transfer", forgetful)
 
 
 def believe_the_tokens_of_an_old_attempt(patch):
-    take = reports._take_tokens
+    read = SteppedWorker._read_tokens
 
-    def credulous(books, worker, report, batch):
+    def credulous(worker, report, chunks):
         for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
-            request = worker.attempts[attempt_id].request
-            if request.attempt and request.attempt.id != attempt_id and request.queue is None:
+            request, state = worker.attempts[attempt_id].request, worker._state
+            moved = request.attempt and request.attempt.id != attempt_id
+            if moved and state.queues.holding(request) is None:
                 request.output.append(token)
-                books.plan.advanced.append(request)
-        return take(books, worker, report, batch)
+                state.next.plan.advanced.append(request)
+        return read(worker, report, chunks)
 
-    patch.setattr(reports, "_take_tokens", credulous)
+    patch.setattr(SteppedWorker, "_read_tokens", credulous)
 
 
 def ignore_the_weights_of_a_transfers_ends(patch):
     def linked(source, destination):
         able = source.spec.can_transfer and destination.spec.can_transfer
-        alike = source.spec.self_paced == destination.spec.self_paced
-        return able and alike and source is not destination
+        return able and source.stepped == destination.stepped and source is not destination
 
     decoders = fleet.Fleet.decoders
     patch.setattr(fleet, "_linked", linked)
@@ -87,40 +91,38 @@ def ignore_the_weights_of_a_transfers_ends(patch):
 
 
 def admit_one_sequence_too_many(patch):
-    lack_now = admission.lack_now
+    lack = filter._lack
     patch.setattr(
-        admission,
-        "lack_now",
-        lambda worker, need, kept: lack_now(worker, need, replace(kept, slots=kept.slots - 1)),
+        filter, "_lack", lambda each, held: lack(each, replace(held, slots=held.slots - 1))
     )
 
 
 def never_rewind_after_a_cache_miss(patch):
-    patch.setattr(reports, "_rewind_if_missed", lambda attempt: None)
+    patch.setattr(Attempt, "rewind_if_missed", lambda attempt: None)
 
 
 def forget_to_plan_for_an_arrival(patch):
-    file = Books.file
+    enqueue = SchedulerState._enqueue
 
-    def silent(books, request):
-        changed = books.changed
-        file(books, request)
-        books.changed = changed
+    def silent(state, request):
+        stale = state.next.stale
+        enqueue(state, request)
+        state.next.stale = stale
 
-    patch.setattr(Books, "file", silent)
+    patch.setattr(SchedulerState, "_enqueue", silent)
 
 
 def overfill_a_batch(patch):
-    chunk_room = batching.chunk_room
-    patch.setattr(batching, "chunk_room", lambda *arguments: chunk_room(*arguments) + 1)
+    chunk_tokens = Slack.chunk_tokens
+    patch.setattr(Slack, "chunk_tokens", lambda *arguments: chunk_tokens(*arguments) + 1)
 
 
 def let_the_overdue_take_all_the_time(patch):
-    patch.setattr(Lane, "_spend", lambda *arguments: None)
+    patch.setattr(OverdueLane, "_spend", lambda *arguments: None)
 
 
 def never_admit_the_overdue(patch):
-    patch.setattr(Lane, "next_in", lambda lane: None)
+    patch.setattr(OverdueLane, "next_in", lambda lane: None)
 
 
 @pytest.mark.slow
@@ -155,7 +157,7 @@ def test_a_broken_promise_is_caught(plant, check, monkeypatch):
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     """With `-s` it prints how soon."""
     plant(monkeypatch)
-    with pytest.raises((Violation, reports.ProtocolViolation)) as caught:
+    with pytest.raises((Violation, ProtocolViolation)) as caught:
         for seed in range(500):
             fuzz.run_seed(seed)
     print(f"{plant.__name__}: seed {seed}: {caught.value}")

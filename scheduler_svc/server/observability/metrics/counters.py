@@ -6,9 +6,10 @@ from itertools import product
 
 from grpc import StatusCode
 
-from scheduler_svc.core.messages import Plan, UpdateKind
-from scheduler_svc.core.reasons import Mode
-from scheduler_svc.core.request import Request
+from scheduler_svc.core.messages import UpdateKind
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.reasons import Mode
 from scheduler_svc.server.observability.metrics import catalog
 from scheduler_svc.server.observability.metrics.catalog import Kind, Labels, Metric, Readings
 from scheduler_svc.server.observability.metrics.labels import LabelLimiter, LabelSet

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic, thread_time
 from typing import TypeVar
 
-from scheduler_svc.core.states import WAITING
+from scheduler_svc.core.state.lifecycle import WAITING
 from scheduler_svc.server.observability.limits import MAX_LABEL_SETS
 from scheduler_svc.server.observability.metrics.labels import OTHER
 from scheduler_svc.server.requests.manager import RequestManager

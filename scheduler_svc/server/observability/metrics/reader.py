@@ -7,7 +7,7 @@ from time import monotonic, process_time
 import psutil
 
 from scheduler_svc.core.messages import Role
-from scheduler_svc.core.worker import Health
+from scheduler_svc.core.state.entities import Health
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.activity import Activity
 from scheduler_svc.server.observability.metrics import catalog

@@ -6,9 +6,9 @@ import pytest
 
 from baton.costs import StepCosts
 from scheduler_svc.core.messages import BatchDone, Report, Role, WorkerSpec
-from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.core.state.entities import Request
 from scheduler_svc.server.observability.autoscaling import (
     SAMPLES,
     Demand,
@@ -50,9 +50,9 @@ def decoding(core, count, **values):
 
 def test_prefill_needs_the_time_of_its_tokens_and_of_catching_up():
     core = core_with()
-    assert prefill_need(core.books, Rates(prefilled_tokens=25_000)) == pytest.approx(2.5)
+    assert prefill_need(core.state, Rates(prefilled_tokens=25_000)) == pytest.approx(2.5)
     submit(core, 600)  # 6 s of work, to be done in 30
-    assert prefill_need(core.books, Rates(prefilled_tokens=25_000)) == pytest.approx(2.7)
+    assert prefill_need(core.state, Rates(prefilled_tokens=25_000)) == pytest.approx(2.7)
 
 
 @pytest.mark.parametrize(
@@ -62,21 +62,21 @@ def test_prefill_needs_the_time_of_its_tokens_and_of_catching_up():
 )
 def test_decode_needs_whichever_runs_out_first(kv_blocks, tpot_slo_ms, holds):
     core = core_with(costs=StepCosts(memory_ms=10, decode_ms=1), kv_blocks=kv_blocks)
-    books = decoding(core, 8, tpot_slo_ms=tpot_slo_ms).books
-    assert decode_need(books, Rates()) == pytest.approx(8 / holds)
+    state = decoding(core, 8, tpot_slo_ms=tpot_slo_ms).state
+    assert decode_need(state, Rates()) == pytest.approx(8 / holds)
 
 
 def test_short_answers_that_wait_can_share_slots():
     core = decoding(core_with(), 16)
     submit(core, 160)
-    assert decode_need(core.books, Rates(finished=16 / 3)) == pytest.approx(2)  # 3 s each
-    assert decode_need(core.books, Rates(finished=16 / 300)) == pytest.approx(11)
+    assert decode_need(core.state, Rates(finished=16 / 3)) == pytest.approx(2)  # 3 s each
+    assert decode_need(core.state, Rates(finished=16 / 300)) == pytest.approx(11)
 
 
 def test_a_backlog_that_a_quota_holds_back_wants_no_workers():
     core = core_with(tenants={"capped": TenantSettings(kv_quota_tokens=200)})
     submit(core, 600, tenant="capped")
-    assert (prefill_need(core.books, Rates()), decode_need(core.books, Rates())) == (0, 0)
+    assert (prefill_need(core.state, Rates()), decode_need(core.state, Rates())) == (0, 0)
 
 
 def counts(demand, needs, present=1):

@@ -6,15 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler_svc.core.reasons import Cause, Displaced, Mode, Note, Other, Preempted, Record, Wait
-from scheduler_svc.core.states import State
+from scheduler_svc.core.state.lifecycle import State
+from scheduler_svc.core.state.reasons import (
+    Cause,
+    Displaced,
+    Mode,
+    Note,
+    Preempted,
+    Record,
+    RequestRef,
+    Wait,
+)
 from scheduler_svc.server.observability import spans
 from scheduler_svc.server.observability.explain import lines_of
 from scheduler_svc.server.observability.phases import phases_of
 from scheduler_svc.server.observability.snapshot import Victim
 from tests.support.observability import snapshot
 
-CHAT, BATCH = Other("chat", 0, None), Other("batch-17", 10, None)
+CHAT, BATCH = RequestRef("chat", 0, None), RequestRef("batch-17", 10, None)
 
 
 def preempted(mode):

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.v1 import worker_pb2 as pb
-from scheduler_svc.core.messages import Batch
-from scheduler_svc.core.request import Request
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.plan import Batch
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.workers.hello import worker_spec
 from tests.support.echo_worker import hello

@@ -1,0 +1,1 @@
+"""What runs in each step: chunks of prompts, and grants to decode."""

@@ -1,0 +1,1 @@
+"""The scheduler's account of the KV on each worker."""

@@ -1,0 +1,103 @@
+"""Filter: which workers have room for a request, and which would have after a preemption."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from scheduler_svc.core.placement import kv_forecast
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.reasons import Cause, Wait
+from scheduler_svc.core.state.view import Candidate, ClusterView
+
+
+@dataclass(slots=True)
+class Holdback:
+    """Room on one worker that is held back for requests earlier in the order, which still wait."""
+
+    blocks: int = 0
+    slots: int = 0
+    # Only a request more urgent than this may look for room here at all. That happens when the
+    # earlier one is ahead by being overdue.
+    closed_from: float = inf
+    behind: Request | None = None
+
+
+class Filtered(NamedTuple):
+    fit: list[Candidate]
+    full: list[Candidate]  # they lack room that victims might free
+    waits: list[Wait]  # why, for each that does not fit
+
+
+def filter_workers(
+    view: ClusterView,
+    request: Request,
+    candidates: list[Candidate],
+    holdbacks: Mapping[Worker, Holdback],
+) -> Filtered:
+    fit, full, waits = result = Filtered([], [], [])
+    for candidate in candidates:
+        worker, holdback = candidate.worker, holdbacks[candidate.worker]
+        if wait := _barred(worker, request, holdback):
+            waits.append(wait)
+            continue
+        wait = _lack(candidate, holdback)
+        if wait and not _could_be_freed(worker, request):
+            waits.append(wait)
+        elif later := kv_forecast.lack(view, request, candidate):
+            waits.append(wait or later)
+        elif wait:
+            waits.append(wait)
+            full.append(candidate)
+        else:
+            fit.append(candidate)
+    return result
+
+
+def _barred(worker: Worker, request: Request, holdback: Holdback) -> Wait | None:
+    """What keeps it off this worker, however much room there is."""
+    if holdback.behind and request.urgency >= holdback.closed_from:
+        return Wait(Cause.BEHIND, worker.name, behind=holdback.behind.ref())
+    if request.suspect:
+        others = (*(a.request for a in worker.suspects if a.has_slot), *worker.reservations)
+        if any(other.suspect and other is not request for other in others):
+            return Wait(Cause.SUSPECT, worker.name)
+    return None
+
+
+def _lack(candidate: Candidate, holdback: Holdback) -> Wait | None:
+    """The one kind of verdict that preemption can answer."""
+    worker = candidate.worker
+    short = candidate.blocks - max(0, worker.free_blocks - holdback.blocks)
+    if short > 0:
+        return Wait(Cause.KV, worker.name, short)
+    if worker.free_slots <= holdback.slots:
+        return Wait(Cause.SLOTS, worker.name)
+    return None
+
+
+def _could_be_freed(worker: Worker, request: Request) -> bool:
+    """A quick test that spares a full worker the search for victims."""
+    return not worker.runners or bool(worker.stopping) or worker.has_victims_for(request)
+
+
+def decode_is_full(view: ClusterView, request: Request) -> bool:
+    """With strict roles, a prompt is not prefilled until a decode slot is in prospect for it.
+
+    Otherwise its client would get one token and then a long silence.
+    """
+    if view.settings.lending or request.promoted or request.limit == request.length + 1:
+        return False
+    cutoff = view.settings.preemptible_above(request.urgency)
+    decoders = view.fleet.decoders(request, request.weights)
+    slots = sum(worker.spec.max_sequences for worker in decoders)
+    for worker in view.fleet.healthy:
+        if worker in decoders:
+            takers = worker.runners
+        elif any(worker.spec.weights == decoder.spec.weights for decoder in decoders):
+            takers = worker.holders
+        else:
+            continue
+        slots -= sum(count for priority, count in takers.items() if priority <= cutoff)
+        slots -= sum(not r.attempt and r.victim_priority <= cutoff for r in worker.reservations)
+    return bool(decoders) and slots <= 0

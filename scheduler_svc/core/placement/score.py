@@ -1,0 +1,60 @@
+"""Score: ranks the workers that passed the filter. The scores themselves are in `scores/`."""
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.messages import Role
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.request import Rank
+from scheduler_svc.core.state.view import Candidate, ClusterView
+
+
+def score(view: ClusterView, request: Request, candidates: list[Candidate]) -> list[Candidate]:
+    """Fills in the candidates. A prompt that no worker could begin yet needs no costs."""
+    if request.attempt:
+        return add_costs(view, request, candidates) if request.attempt.prefilled else candidates
+    rank = request.rank()
+    for candidate in candidates:
+        worker = candidate.worker
+        candidate.ahead = _prompts_ahead(worker, rank)
+        candidate.lent = worker.role is Role.DECODE
+        candidate.wants_prompt = worker.wants_prompt(request, candidate.ahead, view.now_s)
+    if any(candidate.wants_prompt for candidate in candidates):
+        fastest = max(candidate.speed for candidate in add_costs(view, request, candidates))
+        for candidate in candidates:
+            candidate.wants_prompt &= candidate.speed >= tuning.LEAST_USEFUL_SPEED * fastest
+    return candidates
+
+
+def add_costs(view: ClusterView, request: Request, candidates: list[Candidate]) -> list[Candidate]:
+    for each in view.scores:
+        for candidate in candidates:
+            candidate.cost_ms += each(view, request, candidate)
+    return candidates
+
+
+def shortlist(candidates: list[Candidate]) -> list[Candidate]:
+    """Workers are lent only when those of the right role are all full or behind."""
+    own = [candidate for candidate in candidates if not candidate.lent]
+    return candidates if all(candidate.behind for candidate in own) else own
+
+
+def best(candidates: list[Candidate]) -> Candidate:
+    """The cheapest, unless that one is busy and one that would idle does just as well."""
+    candidates = sorted(candidates, key=lambda each: (each.cost_ms, each.worker.kv.used))
+    cheapest = candidates[0]
+    if cheapest.wants_prompt:
+        return cheapest
+    idle = (
+        each
+        for each in candidates
+        if each.wants_prompt
+        and each.good_enough
+        and each.reusable_tokens >= cheapest.reusable_tokens
+    )
+    return next(idle, cheapest)
+
+
+def _prompts_ahead(worker: Worker, rank: Rank) -> list[Request]:
+    prompts = [a.request for a in worker.prefilling if a.ordered < a.request.length]
+    if worker.reservations:
+        prompts += [r for r in worker.reservations if not (r.attempt and r.attempt.prefilled)]
+    return [other for other in prompts if other.rank() < rank]

@@ -1,0 +1,36 @@
+"""How much the answers on one worker are expected to grow beyond their grants."""
+
+from scheduler_svc.core import tuning
+
+
+class GrowthForecast:
+    """An `ignore_eos` answer is certain to use all that it may. Of others, a ratio is expected."""
+
+    def __init__(self, clip_tokens: int, block_tokens: int) -> None:
+        self.ratio = tuning.FIRST_GROWTH_RATIO
+        self.certain_tokens = 0
+        self._possible_tokens = 0
+        self._clip_tokens = clip_tokens
+        self._block_tokens = block_tokens
+
+    @property
+    def expected_tokens(self) -> float:
+        return self.certain_tokens + self.ratio * self._possible_tokens
+
+    def tokens_to_go(self, limit: int, granted: int, certain: bool) -> int:
+        """In whole blocks, since what is left of the last granted block is already held."""
+        size = self._block_tokens
+        tokens = ((limit - 2) // size - (granted - 1) // size) * size
+        return tokens if certain else min(tokens, self._clip_tokens)
+
+    def add(self, tokens: int, certain: bool) -> None:
+        if certain:
+            self.certain_tokens += tokens
+        else:
+            self._possible_tokens += tokens
+
+    def went_well(self) -> None:
+        self.ratio = max(tuning.LEAST_GROWTH_RATIO, self.ratio * tuning.GROWTH_RATIO_DECAY)
+
+    def forced_eviction(self) -> None:
+        self.ratio = min(1.0, self.ratio + tuning.GROWTH_RATIO_RISE)

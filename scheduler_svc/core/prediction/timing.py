@@ -1,0 +1,60 @@
+"""Predicts how long things take on one worker, from that worker's own measurements."""
+
+from baton.costs import StepCosts, StepShape
+from scheduler_svc.core import tuning
+from scheduler_svc.core.messages import Step, WorkerSpec
+
+_UNKNOWN_COSTS = StepCosts(memory_ms=tuning.UNKNOWN_STEP_MS)
+
+
+class Rate:
+    def __init__(self, guess_ms_per_token: float) -> None:
+        self._ms, self._tokens = guess_ms_per_token, 1.0
+
+    def observe(self, tokens: int, duration_ms: float) -> None:
+        if tokens:
+            self._ms += tuning.SMOOTHING * (duration_ms - self._ms)
+            self._tokens += tuning.SMOOTHING * (tokens - self._tokens)
+
+    def ms(self, tokens: int) -> float:
+        return tokens * self._ms / self._tokens
+
+
+class Timing:
+    """The worker's stated costs, scaled by how its steps with and without chunks really ran."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        stated = spec.costs.step_ms(StepShape(chunk_tokens=1)) > 0
+        self._costs = spec.costs if stated else _UNKNOWN_COSTS
+        self.batch_tokens = spec.batch_tokens
+        self._token_ms = self._costs.step_ms(StepShape(0, 0, spec.batch_tokens)) / spec.batch_tokens
+        self._scale = [1.0, 1.0]  # indexed by whether the step has chunks
+        self.link = Rate(spec.kv_bytes_per_token / tuning.LINK_BYTES_PER_MS)
+        self.host = Rate(spec.kv_bytes_per_token / tuning.HOST_BYTES_PER_MS)
+        self.answer = Rate(tuning.ANSWER_MS_PER_TOKEN)  # of a server's, from start to end
+
+    def observe(self, step: Step) -> None:
+        predicted_ms = self.step_ms(step.shape)
+        if predicted_ms > 0:
+            error = min(max(step.duration_ms / predicted_ms, 1 / tuning.OUTLIER), tuning.OUTLIER)
+            chunked = step.shape.chunk_tokens > 0
+            scale = self._scale[chunked] * (1 + tuning.SMOOTHING * (error - 1))
+            self._scale[chunked] = min(max(scale, 1e-6), 1e6)
+
+    def step_ms(self, shape: StepShape) -> float:
+        return self._costs.step_ms(shape) * self._scale[shape.chunk_tokens > 0]
+
+    @property
+    def full_batch_ms(self) -> float:
+        """A step of the whole token budget, with a little context."""
+        return self.step_ms(StepShape().with_chunk(self.batch_tokens, 2 * self.batch_tokens))
+
+    def largest_chunk(self, shape: StepShape, start: int, limit_ms: float) -> int:
+        """Never more than is left of the token budget."""
+        fits = self._costs.largest_chunk(shape, start, limit_ms / self._scale[True])
+        return int(min(fits, self.batch_tokens - shape.chunk_tokens))
+
+    def prefill_ms(self, start: int, end: int) -> float:
+        """A token range's share of the full batches that would compute it."""
+        token_ms = self._token_ms + self._costs.pair_ms * (start + end) / 2
+        return token_ms * (end - start) * self._scale[True]

@@ -1,0 +1,1 @@
+"""Who yields room (`victims`), and how (`modes`)."""

@@ -1,0 +1,1 @@
+"""Who is accepted (`intake`), and who starts next (`dispatch`, which calls `allocator`)."""

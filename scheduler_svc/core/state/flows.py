@@ -1,0 +1,43 @@
+"""A tenant and its flows. `Tenants` keeps their counts."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from scheduler_svc.core.settings import TenantSettings
+from scheduler_svc.core.state.fair_queue import Flow
+
+
+@dataclass(slots=True)
+class Backlog:
+    """Requests that have not started, which is what the queue limits count."""
+
+    requests: int = 0
+    tokens: int = 0
+
+    def add(self, tokens: int, sign: int) -> None:
+        self.requests += sign
+        self.tokens += sign * tokens
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    name: str
+    settings: TenantSettings
+    flows: dict[int, "TenantFlow"] = field(default_factory=dict)  # by urgency
+    backlog: Backlog = field(default_factory=Backlog)
+    kv_tokens: int = 0  # held, against its quota
+
+    @property
+    def quota_tokens(self) -> float:
+        return self.settings.kv_quota_tokens or inf
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class TenantFlow(Flow):
+    tenant: Tenant
+    token_cost: float  # what a token adds to `served`
+    requests: int = 0
+    unstarted: int = 0
+
+    def serve(self, tokens: int) -> None:
+        self.served += tokens * self.token_cost

@@ -1,0 +1,116 @@
+"""Why the core did what it did, as data. Spans and explanations are views of these records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from scheduler_svc.core.state.lifecycle import State
+
+
+class RequestRef(NamedTuple):
+    """Another request, named without keeping it alive."""
+
+    id: str
+    priority: int
+    tag: object
+
+    def __str__(self) -> str:
+        return f"{self.id} (priority {self.priority})"
+
+
+class Cause(StrEnum):
+    NO_WORKER = auto()
+    BEHIND = auto()
+    KV = auto()
+    KV_FORECAST = auto()
+    SLOTS = auto()
+    DECODE_SLOTS = auto()
+    BATCH_BUDGET = auto()
+    CLAIMED = auto()
+    QUOTA = auto()
+    SUSPECT = auto()
+    READER = auto()
+
+
+_WAITS = {
+    Cause.NO_WORKER: "no healthy worker can serve it",
+    Cause.BEHIND: "behind {behind}",
+    Cause.KV: "{worker} is short by {blocks} blocks",
+    Cause.KV_FORECAST: "{worker} would be short by {blocks} blocks as its answers grow",
+    Cause.SLOTS: "{worker} has no free sequence slot",
+    Cause.DECODE_SLOTS: "every decode slot is spoken for",
+    Cause.BATCH_BUDGET: "the next batch of {worker} is full",
+    Cause.CLAIMED: "room is being freed for it on {worker}",
+    Cause.QUOTA: "its tenant's KV quota is used up",
+    Cause.SUSPECT: "workers died while running it, so it is kept apart from other such requests",
+    Cause.READER: "its client is not reading",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    cause: Cause
+    worker: str = ""
+    short_blocks: int = 0
+    behind: RequestRef | None = None
+
+    def __str__(self) -> str:
+        words = _WAITS[self.cause]
+        return words.format(worker=self.worker, blocks=self.short_blocks, behind=self.behind)
+
+
+class Mode(StrEnum):
+    PAUSE = auto()
+    SWAP = auto()
+    MOVE = auto()
+    RECOMPUTE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Preempted:
+    """In a victim's history. With no blocks short, the winner lacked only a slot."""
+
+    mode: Mode
+    winner: RequestRef
+    short_blocks: int
+    costs_ms: Mapping[Mode, float]  # of each mode that was possible
+    for_growth: bool = False  # the winner was already running, and could not grow
+    worker: str = ""
+
+    def __str__(self) -> str:
+        lack = f"{self.short_blocks} blocks" if self.short_blocks else "a slot"
+        return f"yielded by {self.mode} to {self.winner}, which lacked {lack}"
+
+
+@dataclass(frozen=True, slots=True)
+class Displaced:
+    """In a winner's history."""
+
+    victims: tuple[RequestRef, ...]
+    short_blocks: int
+
+    def __str__(self) -> str:
+        return "displaced " + ", ".join(map(str, self.victims))
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Anything else that changed a request's course, such as a lost worker."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Reason = Wait | Preempted | Displaced | Note
+
+
+class Record(NamedTuple):
+    """From `at_s` on, the request was in `state`. A state repeats when there is a new reason."""
+
+    at_s: float
+    state: State
+    worker: str
+    reason: Reason | None

@@ -1,0 +1,151 @@
+"""The constants that shape the core's decisions and are not settings, each with its reason.
+
+docs/benchmarks.md says what each heuristic buys.
+"""
+
+# Planning
+
+# Plain decode steps free no room, but they do change slack and forecasts. While requests wait,
+# such steps lead to a new look at the queue this often.
+LOOK_AGAIN_S = 0.02
+# A pass over the queue looks behind this many requests that fit only some of the workers.
+LOOK_AHEAD_REQUESTS = 16
+# Room that waits on a transfer may be long in coming. After this, other workers are tried again.
+RESERVATION_PATIENCE_S = 0.5
+# A policy may reorder this many requests at the front, from this many flows. The more it is shown,
+# the longer until it is asked again, so a decision costs the same however long the queue is.
+REVIEW_REQUESTS = 1024
+REVIEW_FLOWS = 8
+REVIEW_EVERY_S = 0.01
+REVIEW_S_A_REQUEST = 0.0004
+# After a restart workers join one by one. A request that is too large for the first waits this long
+# for a larger one.
+JOIN_GRACE_S = 3.0
+# A full queue looks at this many unschedulable requests for one to shed, so a refusal stays cheap.
+SHED_SEARCH_REQUESTS = 64
+
+# The overdue lane
+
+# With a smaller share a debt would never be paid off.
+LEAST_OVERDUE_SHARE = 0.01
+# What the lane did not use is kept for this long. More would come as a burst ahead of urgent work.
+OVERDUE_SAVINGS_S = 0.5
+
+# The deadline policy
+
+# Serving by deadline runs everything close to it, where a small error in the outlook would make
+# many late at once. So only this share of a request's spare time is counted on.
+SPARE_TIME_TRUSTED = 0.85
+# A prompt this many times the usual size is put off sooner. If the overload lasts, serving it would
+# cost several others their deadlines, and if it does not, the prompt gets its place back.
+GIANT_PROMPT = 2.0
+SPARE_TIME_TRUSTED_WITH_GIANTS = 0.3
+# The load is judged by this many arrivals: a few seconds' worth on a small cluster.
+RECENT_ARRIVALS = 256
+# However much more urgent work arrives, a priority counts on this share of the prefill capacity.
+LEAST_PREFILL_CAPACITY = 0.05
+
+# Placement
+
+# An answer with no `max_tokens` may go to a smaller worker than the largest, if it gets this many.
+OPEN_ANSWER_TOKENS = 4096
+# Decode is behind once a step takes this share of a request's target. With no target, it is behind
+# once a step takes this many times what the request's would take alone.
+BUSY_SHARE_OF_TARGET = 0.8
+BUSY_TIMES_ALONE = 2.0
+# Short steps are less efficient. So requests with looser targets are sent on sooner, which gathers
+# the tight ones on a few workers and lets the others take long steps.
+BUSY_SHARE_OF_OTHERS_TARGET = 0.65
+# Past this share of its slots or blocks, a worker takes nothing that would stay longer than needed.
+NEARLY_FULL = 0.85
+# Predictions err, so a first token counts as late past this share of the time left.
+LATE_SHARE_OF_TIME = 0.85
+# A slower worker will do for a prompt if it needs no more than this share of the time left.
+SAFE_SHARE_OF_TIME = 0.5
+# A worker this much slower than the fastest does not ask for prompts, since it would get none and
+# they would only pile up on the others.
+LEAST_USEFUL_SPEED = 0.1
+# A worker that has most of a prompt's KV already gets it unless another is clearly better.
+PREFETCH_TARGET_DISCOUNT = 0.8
+# A shorter copy is not worth a call of its own.
+LEAST_PREFETCH_MS = 1.0
+# A server has one batch of prompts to work on and one ready. More would be a queue out of reach.
+SERVER_BACKLOG_BATCHES = 2
+
+# The forecast of KV
+
+# Most answers end far short of `max_tokens`, so only a ratio of it is expected. The ratio halves in
+# about 140 quiet steps, and rises at each eviction that a fuller forecast would have avoided.
+FIRST_GROWTH_RATIO = 0.3
+LEAST_GROWTH_RATIO = 0.02
+GROWTH_RATIO_DECAY = 0.995
+GROWTH_RATIO_RISE = 0.05
+# Steps that pass between being admitted and decoding, besides the prefill.
+HAND_OFF_STEPS = 4
+# A victim takes a step or two to leave, so it is picked this many tokens before a grant ends.
+EVICTION_LEAD_TOKENS = 3
+
+# Slack
+
+# Predictions err, so each token is aimed this share of its target early.
+TPOT_MARGIN = 0.2
+# A decode this far behind its target no longer keeps prompts waiting while it catches up.
+HOPELESS_LAG_MS = 500.0
+# Measuring slack walks over the decodes. To compare workers, a figure this old will do.
+SLACK_FRESH_S = 0.03
+# A smaller chunk is not worth a batch.
+LEAST_CHUNK_TOKENS = 16
+# A delay is spread over as many tokens as all but this share of a priority's recent answers had.
+SHORT_ANSWER_SHARE = 0.02
+FIRST_ANSWER_TOKENS = 8  # until enough have ended to tell
+RECENT_ANSWERS = 512
+ANSWERS_BETWEEN_SORTS = 16
+TRACKED_PRIORITIES = 64
+
+# Decodes that skip steps
+
+# A prompt that would be late gets a burst of about this many long steps.
+BURST_STEPS = 3
+# Decodes skip steps for it for this long at most, which a reader hardly notices.
+LONGEST_SKIP_S = 0.3
+# For a more urgent answer they take turns this long, until a step takes this share of its target.
+SKIP_TURN_S = 0.1
+SKIP_SHARE_OF_TARGET = 0.85
+
+# The decode throttle
+
+# It starts once the queued prompts would take this long, so that a passing burst leaves it off.
+THROTTLE_BACKLOG_MS = 200.0
+# An answer must be this far ahead of its target, so that a hiccup does not make it late.
+THROTTLE_LEAD_S = 0.3
+# With a target of fewer steps than this, there is too little to gain.
+THROTTLE_STEPS_A_TOKEN = 2.0
+# It stays on while a step of all answers would take this share of the tightest target.
+THROTTLE_SHARE_OF_TARGET = 0.8
+
+# Timing
+
+# The weight of a new measurement. One hiccup counts as no more than this many times off.
+SMOOTHING = 0.1
+OUTLIER = 3.0
+# Guesses that hold until the first has been timed: a step, a network, PCIe and a server's token.
+UNKNOWN_STEP_MS = 10.0
+LINK_BYTES_PER_MS = 5e6
+HOST_BYTES_PER_MS = 20e6
+ANSWER_MS_PER_TOKEN = 25.0
+
+# Faults
+
+# A step or a transfer may take this many times its prediction before its timeout even begins.
+SLOW_STEP = 5
+SLOW_TRANSFER = 10
+# So a stall is noticed at most a quarter of its timeout late.
+CHECKS_PER_STALL_TIMEOUT = 4
+# A worker's backoff doubles with each stall, up to this many timeouts.
+LONGEST_BACKOFF = 32
+# One failed transfer may be chance. After this many in a row a request runs whole on one worker.
+HOPELESS_TRANSFERS = 2
+# Workers that died under one request: from the first count it is kept apart from other suspects,
+# so that an innocent one can clear itself, and at the second it fails.
+SUSPECT_AFTER_DEATHS = 2
+FATAL_DEATHS = 6

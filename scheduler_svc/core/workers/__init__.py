@@ -1,0 +1,1 @@
+"""One class for each kind of worker: `stepped`, `server`, and an `engine`'s own requests."""

@@ -1,0 +1,140 @@
+"""A self-paced worker, which makes its own batches, as an inference server does.
+
+It obeys no grants. Each sequence still has one, as an account of the KV ahead of it, so that
+admission and preemption work as for any other worker.
+"""
+
+from collections.abc import Sequence
+from itertools import repeat
+from math import inf
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.messages import Feature, ProtocolViolation, Report, UpdateKind
+from scheduler_svc.core.state.entities import Attempt, Request
+from scheduler_svc.core.state.lifecycle import State
+from scheduler_svc.core.workers.base import BaseWorker
+
+
+class ServerWorker(BaseWorker):
+    stepped = False
+
+    def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
+        """Goes by the prompts that have no output. A passthrough may show none until its end."""
+        rank, prompts = request.rank(), (attempt.request for attempt in self.prefilling)
+        backlog = (r for r in prompts if Feature.PASSTHROUGH not in r.needs and r.rank() < rank)
+        return (
+            sum(r.length for r in backlog) < tuning.SERVER_BACKLOG_BATCHES * self.spec.batch_tokens
+        )
+
+    def is_idle(self, attempt: Attempt) -> bool:
+        return False
+
+    def unreported_tokens(self, attempt: Attempt, now_s: float) -> int:
+        return 0 if attempt.prefilled else attempt.request.length + attempt.unseen_tokens(now_s)
+
+    def unreported_share(self, attempt: Attempt) -> float:
+        """Its prompts share the time until their first output."""
+        timed = attempt in self.prefilling and Feature.PASSTHROUGH not in attempt.request.needs
+        return 1 / len(self.prefilling) if timed else 0.0
+
+    # Orders
+
+    def place(self, attempt_id: int, request: Request, decodes: bool, now_s: float) -> Attempt:
+        attempt = super().place(attempt_id, request, decodes, now_s)
+        attempt.ordered = request.length
+        return attempt
+
+    def _pull_timeout_s(self, request: Request) -> float:
+        """Its transfer cannot be told from its other work, so it watches the time itself."""
+        return inf
+
+    # Reports
+
+    def _check(self, report: Report) -> None:
+        self._require_known({*report.attempts, *(piece.attempt for piece in report.relayed)})
+        if report.batch is not None:
+            raise ProtocolViolation("a report has a batch, and none was ordered")
+
+    def _read_output(self, report: Report, completed: list[Request]) -> None:
+        plan = self._state.next.plan
+        for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
+            attempt = self._writing(attempt_id, Feature.TOKENS)
+            request = attempt.request
+            if not attempt.current:
+                continue
+            if request.length >= request.limit:
+                raise ProtocolViolation(f"attempt {attempt_id} has a token past its max_tokens")
+            request.output.append(token)
+            plan.advanced.append(request)
+            self._advanced(attempt, 1)
+            if request.length == request.limit:
+                completed.append(request)
+        for attempt_id, output_tokens, piece in report.relayed:
+            attempt = self._writing(attempt_id, Feature.PASSTHROUGH)
+            if attempt.released:
+                continue  # it was preempted just before its first output, and will start again
+            self._state.pin(attempt.request)
+            plan.relayed.append((attempt.request, piece))
+            self._count(attempt.request, output_tokens)
+        plan.output_tokens += len(report.attempts)
+
+    def _writing(self, attempt_id: int, kind: Feature) -> Attempt:
+        attempt = self.attempts[attempt_id]
+        if kind not in attempt.request.needs:
+            raise ProtocolViolation(f"attempt {attempt_id} has output of the wrong kind")
+        if not attempt.decodes or attempt.awaits is UpdateKind.PULLED:
+            raise ProtocolViolation(f"attempt {attempt_id} has output, and is not running")
+        return attempt
+
+    def _count(self, request: Request, output_tokens: int) -> None:
+        """An opaque answer has grown. It is kept short of its limit, as only its engine ends it."""
+        most = request.limit - request.prompt_tokens - 1
+        new = max(0, min(output_tokens, most) - len(request.output))
+        self._state.next.plan.output_tokens += new
+        if request.attempt:
+            request.output.extend(repeat(0, new))
+            self._advanced(request.attempt, new)
+        elif new:
+            self._state.pad_output(request, new)
+
+    def _advanced(self, attempt: Attempt, tokens: int) -> None:
+        request, state = attempt.request, self._state
+        request.flow.serve(tokens)
+        if request.first_token_s is None:
+            state.begin_answer(attempt, 0)
+        if not attempt.prefilled:
+            self._prefilled(attempt)
+            if request.state is State.PREFILLING:
+                state.set_state(request, State.DECODING)
+        if len(request.output) > attempt.renew_at and attempt in self.decoding:
+            self.grants.due[attempt] = None
+        state.next.note_stepped(self)
+
+    def _prefilled(self, attempt: Attempt) -> None:
+        attempt.prefilled = True
+        self.reindex(attempt)
+        attempt.request.flow.serve(attempt.ordered)
+        self._state.next.plan.prefilled_tokens += attempt.ordered
+        self._replan()
+
+    def _ready_to_hand_off(self, attempt: Attempt, ticket: bytes) -> None:
+        if attempt.decodes or attempt.prefilled:
+            super()._ready_to_hand_off(attempt, ticket)
+        attempt.ticket = ticket
+        self._prefilled(attempt)
+        self.vacate(attempt, blocks=False)
+        self._state.set_state(attempt.request, State.PREFILLED)
+
+    def _may_finish(self, attempt: Attempt, report: Report) -> bool:
+        return attempt.decodes
+
+    def _finished(self, attempt: Attempt) -> None:
+        if ran_ms := (self._state.now_s - attempt.started_s) * 1e3:
+            written = len(attempt.request.output) - attempt.started_at_tokens
+            self.timing.answer.observe(written, ran_ms)
+        super()._finished(attempt)
+
+    def _read_step(self, report: Report) -> None:
+        super()._read_step(report)
+        if not self.grants.out_of_blocks:
+            self.growth.went_well()

@@ -1,0 +1,253 @@
+"""A worker that runs the batches and the grants that it is given, as Baton's own do."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.batching.chunks import BatchBuilder, next_batch
+from scheduler_svc.core.messages import BatchDone, ProtocolViolation, Report, UpdateKind, WorkerSpec
+from scheduler_svc.core.placement import prefetch
+from scheduler_svc.core.state.entities import Attempt, Request
+from scheduler_svc.core.state.lifecycle import State
+from scheduler_svc.core.state.plan import Batch, Chunk, Prefetch
+from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.state.view import recent_slack
+from scheduler_svc.core.workers.base import BaseWorker
+
+
+class _PendingBatch(NamedTuple):
+    chunks: Sequence[tuple[Attempt, Chunk]]
+    predicted_ms: float
+
+
+class SteppedWorker(BaseWorker):
+    stepped = True
+
+    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: Iterable[int]) -> None:
+        super().__init__(spec, state, cached)
+        self._batches: deque[_PendingBatch] = deque()
+        self._batches_done = 0
+
+    def forget(self) -> None:
+        super().forget()
+        self._batches.clear()
+
+    def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
+        if not ahead or self.batches_in_flight >= self.spec.batches_in_flight:
+            return not ahead  # with its batches all in flight, it gets one prompt to have ready
+        slack = recent_slack(self, now_s)
+        taken = sum(min(other.unfilled_tokens, self.longest_chunk_tokens) for other in ahead)
+        return taken < slack.chunk_tokens(slack.shape, 0, request.urgency, request.promoted)
+
+    def is_idle(self, attempt: Attempt) -> bool:
+        no_chunk = attempt.request.state is State.PREFILLING and not attempt.chunks_in_flight
+        return no_chunk or attempt in self.grants.skipping
+
+    def outstanding(self) -> Iterator[object]:
+        """Also its oldest batch and its next tokens."""
+        yield from super().outstanding()
+        if self._batches:
+            yield ("batch", self._batches_done)
+        for attempt in self.decoding:
+            if (
+                attempt.awaits is not UpdateKind.PULLED
+                and attempt.granted >= attempt.request.length
+            ):
+                yield (attempt.id, attempt.request.length)
+
+    def longest_batch_s(self) -> float:
+        return max((batch.predicted_ms / 1e3 for batch in self._batches), default=0.0)
+
+    # Orders
+
+    def grant(self, attempt: Attempt, position: int) -> None:
+        super().grant(attempt, position)
+        self._state.next.order_grant(attempt, position)
+
+    def revoke(self, attempt: Attempt) -> None:
+        attempt.revoked, attempt.granted = max(attempt.revoked, attempt.granted), 0
+        self.grants.skipping[attempt] = None
+        self.slack_cache.stale = True
+        self._state.next.order_grant(attempt, 0)
+
+    def order_batches(self) -> None:
+        state = self._state
+        while self.prefilling and self.batches_in_flight < self.spec.batches_in_flight:
+            batch = next_batch(state, self)
+            if not batch.chunks:
+                return
+            self._order_batch(batch)
+            if state.queues.new or state.queues.recompute or state.overdue.members:
+                self._replan()  # let the queue top it up before the next batch is cut
+                return
+
+    def _order_batch(self, batch: BatchBuilder) -> None:
+        state, block_tokens = self._state, self.spec.block_tokens
+        for attempt, (_, start, end, encode) in batch.chunks:
+            attempt.ordered = end
+            attempt.chunks_in_flight += 1
+            if encode:
+                attempt.encoded = encode[-1] + 1
+            self.kv.mark_written(attempt.hashes[start // block_tokens : end // block_tokens])
+            attempt.request.flow.serve(end - start)
+            state.next.note_ran(attempt)
+            state.time_wait(attempt.request)
+            state.overdue.prefilled(attempt.request, self.timing.prefill_ms(start, end) / 1e3)
+        predicted_ms = self.timing.step_ms(batch.shape)
+        self._batches.append(_PendingBatch(batch.chunks, predicted_ms))
+        self.batches_in_flight += 1
+        self.free_at_s = max(self.free_at_s, state.now_s) + predicted_ms / 1e3
+        self.steps_ahead += 1
+        self.slack_cache.stale = True
+        state.next.order(self, Batch([chunk for _, chunk in batch.chunks]))
+
+    def _prefetch(self, attempt: Attempt) -> None:
+        """Has the blocks that it has computed so far sent ahead."""
+        block_tokens = self.spec.block_tokens
+        ready = min(attempt.computed // block_tokens, len(attempt.hashes))
+        unsent_ms = self.timing.link.ms((ready - attempt.prefetched_blocks) * block_tokens)
+        if attempt.decodes or attempt.leaving or unsent_ms < tuning.LEAST_PREFETCH_MS:
+            return
+        if (target := prefetch.choose_target(self._state, attempt)) is None:
+            return
+        sent = attempt.prefetched_blocks if target is attempt.prefetch_target else 0
+        first = max(sent, target.kv.cached(attempt.hashes))
+        attempt.prefetch_target, attempt.prefetched_blocks = target, ready
+        if first < ready <= target.free_blocks:
+            hashes = attempt.hashes[first:ready]
+            target.kv.mark_cached(hashes)
+            self._state.next.order(target, Prefetch(self, attempt.id, first, hashes))
+
+    def _pull_timeout_s(self, request: Request) -> float:
+        expected_s = self.timing.link.ms(request.length) / 1e3
+        return tuning.SLOW_TRANSFER * expected_s + self.settings.transfer_timeout_s
+
+    # Reports
+
+    def _check(self, report: Report) -> None:
+        if report.relayed:
+            raise ProtocolViolation("a report has relayed output, and the worker is not self-paced")
+        if len(attempt_ids := set(report.attempts)) != len(report.attempts):
+            raise ProtocolViolation("a report has two tokens for one attempt")
+        self._require_known(attempt_ids)
+        if report.batch is None:
+            return
+        if not self._batches:
+            raise ProtocolViolation("a report has a batch, and none was ordered")
+        sizes = [chunk.end - chunk.start for _, chunk in self._batches[0].chunks]
+        if not len(sizes) == len(report.batch.computed) == len(report.batch.fresh):
+            raise ProtocolViolation(
+                f"a batch of {len(sizes)} chunks is reported with another count"
+            )
+        if any(fresh > size for size, fresh in zip(sizes, report.batch.fresh, strict=True)):
+            raise ProtocolViolation("a chunk is reported with more fresh tokens than it has")
+
+    def _read_output(self, report: Report, completed: list[Request]) -> None:
+        chunks: Sequence[tuple[Attempt, Chunk]] = ()
+        if report.batch is not None:
+            chunks = self._batches.popleft().chunks
+            self.batches_in_flight -= 1
+            self._batches_done += 1
+        completed += self._read_tokens(report, chunks)
+        self._state.next.plan.output_tokens += len(report.attempts)
+        if report.batch is not None:
+            self._read_batch(chunks, report.batch, report.attempts)
+
+    def _read_tokens(
+        self, report: Report, chunks: Sequence[tuple[Attempt, Chunk]]
+    ) -> list[Request]:
+        """Returns the requests that reached their limit. This loop runs once for every token."""
+        attempts, advanced = self.attempts, self._state.next.plan.advanced
+        watched: list[tuple[Attempt, int]] = []
+        for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
+            attempt = attempts[attempt_id]
+            request = attempt.request
+            if len(request.output) < attempt.renew_at:
+                request.output.append(token)
+                flow = request.flow
+                flow.served += flow.token_cost
+                advanced.append(request)
+            elif request.attempt is attempt or not attempt.released:
+                watched.append((attempt, token))
+
+        for attempt, _ in watched:
+            _check_token(attempt, chunks)
+        for attempt, token in watched:
+            attempt.request.output.append(token)
+            attempt.request.flow.serve(1)
+            advanced.append(attempt.request)
+            if attempt in self.decoding:
+                self.grants.due[attempt] = None
+        return [a.request for a, _ in watched if a.request.length >= a.request.limit]
+
+    def _read_batch(
+        self, chunks: Sequence[tuple[Attempt, Chunk]], done: BatchDone, sampled: Sequence[int]
+    ) -> None:
+        self._replan()
+        for (attempt, chunk), computed, fresh in zip(chunks, *done, strict=True):
+            request = attempt.request
+            attempt.chunks_in_flight -= 1
+            attempt.fresh += fresh
+            self._state.next.plan.prefilled_tokens += fresh
+            if attempt.current and chunk.end < request.length and attempt.id in sampled:
+                if not attempt.prefilled:
+                    self._prefilled(attempt)
+                continue
+            if not attempt.current or attempt.released:
+                # Whether it ran is unknown if the sequence is gone, and a wrong "no" costs nothing.
+                computed = max(computed, chunk.start)
+            if computed < chunk.end:
+                size = self.spec.block_tokens
+                self.kv.mark_missing(attempt.hashes[computed // size : chunk.end // size])
+            if attempt.current and not attempt.prefilled:
+                # A last chunk that gave no token has to be run again, like one that was skipped.
+                attempt.computed = min(computed, chunk.end - (chunk.end == request.length))
+                attempt.missed |= attempt.computed < chunk.end
+                attempt.rewind_if_missed()
+                self._state.time_wait(request)
+                self._prefetch(attempt)
+
+    def _prefilled(self, attempt: Attempt) -> None:
+        """Its last chunk has given a token."""
+        request, state = attempt.request, self._state
+        attempt.prefilled = True
+        if request.first_token_s is None:
+            state.begin_answer(attempt, max(0, request.length - 1 - attempt.fresh))
+        self.reindex(attempt)
+        if request.state is not State.PREFILLING or request.length == request.limit:
+            return
+        if attempt.decodes:
+            self._watch_grant(attempt)
+            self.grants.due[attempt] = None
+            state.set_state(request, State.DECODING)
+        else:
+            self.vacate(attempt, blocks=False)
+            state.set_state(request, State.PREFILLED)
+
+    def _may_finish(self, attempt: Attempt, report: Report) -> bool:
+        return attempt.id in report.attempts
+
+    def _read_step(self, report: Report) -> None:
+        """Also works out when a batch ordered now would start."""
+        super()._read_step(report)
+        step = report.step
+        if step is not None and step.shape.decodes and not self.grants.out_of_blocks:
+            self.growth.went_well()
+        ahead_ms = [batch.predicted_ms for batch in self._batches]
+        if not ahead_ms and self.decoding and step is not None:  # it has begun a step without us
+            ahead_ms = [self.timing.step_ms(step.shape._replace(chunk_tokens=0, chunk_pairs=0.0))]
+        self.steps_ahead = len(ahead_ms)
+        self.free_at_s = self._state.now_s + sum(ahead_ms) / 1e3
+
+
+def _check_token(attempt: Attempt, chunks: Sequence[tuple[Attempt, Chunk]]) -> None:
+    length = attempt.request.length
+    arriving = attempt.awaits in (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
+    if arriving or not (attempt.has_slot and attempt.current):
+        raise ProtocolViolation(f"attempt {attempt.id} has a token, and is not running")
+    if attempt.prefilled:
+        if length > max(attempt.granted, attempt.revoked):
+            raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
+    elif not any(other is attempt and chunk.end == length for other, chunk in chunks):
+        raise ProtocolViolation(f"attempt {attempt.id} has a token before its last chunk")
