@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 
@@ -13,5 +14,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pretended_gpu(tmp_path_factory):
     """Makes a process's environment from the fields of a `pretended_cuda.Machine`."""
-    remembered = str(tmp_path_factory.mktemp("kernels"))
-    return functools.partial(pretended_cuda.environment, remembered=remembered)
+    run = tmp_path_factory.getbasetemp()
+    remembered = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "kernels"
+    remembered.mkdir(exist_ok=True)
+    return functools.partial(pretended_cuda.environment, remembered=str(remembered))

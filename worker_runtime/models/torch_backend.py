@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
-from worker_runtime.fast_paths import FastPaths
+from worker_runtime.fast_paths import FastPath, FastPaths
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.kv_pool import PagedKvPool
@@ -17,6 +17,8 @@ from worker_runtime.models.sampling.logprobs import start_logprobs
 from worker_runtime.models.sampling.penalties import penalize
 from worker_runtime.models.sampling.sampler import sample
 from worker_runtime.models.staging import Staging
+
+T = TypeVar("T")
 
 
 class Runner(Protocol):
@@ -64,6 +66,9 @@ class Platform(Protocol):
 
     def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
         """Takes away the fast paths that do not work. Call it while memory is still free."""
+
+    def attempt(self, path: FastPath, prepare: Callable[[], T]) -> T | None:
+        """What `prepare` returns, or None if the path is not in use or now fails."""
 
     def pack(self, weight: Tensor) -> object:
         """An [outputs, inputs] matrix in the layout that multiplies fastest."""

@@ -12,7 +12,7 @@ from worker_runtime.backend import LoadError
 from worker_runtime.fast_paths import ON_GPU, FastPath, FastPaths, listed, parse_fast_paths, without
 from worker_runtime.models.checkpoint.config import ModelConfig, ModelShape
 from worker_runtime.models.checks.case import STAND_IN, Case
-from worker_runtime.models.checks.in_use import PathsInUse
+from worker_runtime.models.checks.in_use import PathsInUse, T
 from worker_runtime.models.checks.isolation import Child
 from worker_runtime.models.checks.sequence import Check, check_paths
 from worker_runtime.models.checks.verdict import CheckError, Outcome
@@ -88,6 +88,9 @@ class GpuPlatform:
                 if verdict.outcome is not Outcome.OK:
                     self._in_use.drop(path, verdict)
         torch.cuda.empty_cache()
+
+    def attempt(self, path: FastPath, prepare: Callable[[], T]) -> T | None:
+        return self._in_use.attempt(path, prepare)
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from worker_runtime.backend import LoadError
+from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.memory import Budget
 from worker_runtime.models.model_impl import BuiltModel
 from worker_runtime.models.torch_backend import Platform
@@ -42,7 +43,14 @@ class TransformersImpl:
             platform.check(model, dtype)
             make_runner = partial(TransformersRunner, model, settings)
             progress("comparing logits with transformers' eager attention")
-            compare_with_eager(model, partial(make_runner, platform), settings.block_tokens)
+
+            def agrees() -> bool:
+                compare_with_eager(model, partial(make_runner, platform), settings.block_tokens)
+                return True
+
+            # Its windows and caps compile other kernels than the ones that were checked.
+            if not platform.attempt(FastPath.TRITON, agrees):
+                agrees()
         progress(f"{model.name} agrees, and is served up to {model.context_tokens} tokens")
         return BuiltModel(model, model, model.identity, make_runner)
 

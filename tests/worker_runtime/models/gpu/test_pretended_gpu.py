@@ -17,8 +17,14 @@ HERE = Path(__file__).parent
 PROMPT = list(range(3, 14))
 
 
-def test_the_tests_that_need_a_gpu_pass(pretended_gpu, pytestconfig):
-    paths = [HERE / "pretended", HERE / "test_checks.py", HERE / "test_green.py"]
+@pytest.mark.parametrize(
+    "names",
+    [
+        "test_checks.py test_green.py pretended/test_planted_faults.py",
+        "pretended --ignore=pretended/test_planted_faults.py",
+    ],
+)
+def test_the_tests_that_need_a_gpu_pass(pretended_gpu, names):
     command = [
         sys.executable,
         "-m",
@@ -27,11 +33,9 @@ def test_the_tests_that_need_a_gpu_pass(pretended_gpu, pytestconfig):
         "-p",
         "no:cacheprovider",
         "--timeout=800",
-        *paths,
+        *names.split(),
     ]
-    done = subprocess.run(
-        command, cwd=pytestconfig.rootpath, env=pretended_gpu(), capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=HERE, env=pretended_gpu(), capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 

@@ -187,11 +187,19 @@ def test_a_gpu_on_which_plain_torch_hangs_is_refused_unless_nothing_is_checked(o
     assert on_gpu(fast_paths="none").overlaps is False
 
 
-@pytest.mark.parametrize("faults", [{}, {"_attend_part": "wrong"}])
-def test_a_model_in_transformers_code_has_its_kernels_checked_too(
-    gpu, tmp_path, child_fares, caplog, faults
+@pytest.mark.parametrize(
+    ("faults", "checked", "verdict"),
+    [
+        ({}, True, None),
+        ({"_attend_part": "wrong"}, True, "wrong: attention of decodes"),
+        ({"_attend_part": "error"}, False, "failed: RuntimeError: planted"),
+    ],
+)
+def test_a_model_in_transformers_code_also_serves_without_kernels_that_fail(
+    gpu, tmp_path, child_fares, caplog, faults, checked, verdict
 ):
-    child_fares(Outcome.FAILED)
+    if checked:
+        child_fares(Outcome.FAILED)
     gpu.faults = faults
     model = tiny_gpu.write_config(
         tmp_path, model_type="gemma2", sliding_window=4, num_hidden_layers=1
@@ -202,5 +210,5 @@ def test_a_model_in_transformers_code_has_its_kernels_checked_too(
         return generate(backend, [PROMPT[:9]], 2, samplings=[Sampling(1.0)])
 
     assert answer(device="cuda") == answer(device="cpu")
-    assert ("serving without fast path triton (wrong" in caplog.text) == bool(faults)
-    assert "graphs" not in caplog.text
+    assert caplog.text.count("serving without") == bool(verdict)
+    assert not verdict or f"serving without fast path triton ({verdict}" in caplog.text
