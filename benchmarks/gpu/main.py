@@ -12,6 +12,7 @@ import argparse
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -136,6 +137,8 @@ def main() -> None:
             shrink=flags.shrink if flags.tiny else 1,
             fast_paths=flags.fast_paths,
         )
+        # As an exception, so that the job under way is ended too, and lets go of the GPU.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         succeeded = run_parts(parts, template, flags.limit_s or len(parts) * PART_LIMIT_S)
     print("\n" + report.render({template.run: template.results.read()[template.run]}))
     print(f"The results are in {flags.out}")

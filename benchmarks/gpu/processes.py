@@ -24,8 +24,8 @@ def run_python(arguments: list[str], limit_s: float, log: IO[str]) -> int | None
         preexec_fn=_prepare_child,
     )
     copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
-    copier.start()
     try:
+        copier.start()
         return process.wait(limit_s)
     except subprocess.TimeoutExpired:
         # An interrupt shows its workers' logs. If it is stuck in a driver, an abort shows where.

@@ -61,6 +61,13 @@ def test_a_figure_that_fails_costs_only_itself(capsys):
     assert "ZeroDivisionError" in capsys.readouterr().err
 
 
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 STUCK = """
 import signal, subprocess, sys
 signal.signal(signal.SIGINT, signal.{})
@@ -78,14 +85,18 @@ def test_a_job_that_overruns_shows_where_it_was_and_leaves_no_process(monkeypatc
     assert processes.run_python(["-c", STUCK.format(on_interrupt)], 3, log) is None
     pid, _, last_words = log.getvalue().partition("\n")
     assert "in stuck" in last_words
+    wait_until(lambda: has_ended(int(pid)), "its child to end", timeout_s=10)
 
-    def is_gone():
-        try:
-            return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
 
-    wait_until(is_gone, "its child to end", timeout_s=10)
+@pytest.mark.slow
+def test_ending_the_command_ends_its_job(tmp_path):
+    flags = ["--tiny", "--only=cpu", f"--out={tmp_path}"]
+    with psutil.Popen([sys.executable, main.ROOT / "benchmarks/gpu.py", *flags]) as command:
+        # The job's output is copied on a thread, which starts once the job has.
+        wait_until(lambda: command.num_threads() > 1)
+        (child,) = command.children()
+        command.terminate()
+    wait_until(lambda: has_ended(child.pid), "the job to end", timeout_s=10)
 
 
 @pytest.mark.parametrize(
