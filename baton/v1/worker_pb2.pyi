@@ -745,6 +745,7 @@ class Place(_message.Message):
     HAND_OFF_FIELD_NUMBER: _builtins.int
     AWAITS_PULL_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    TRACESTATE_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -754,13 +755,15 @@ class Place(_message.Message):
     request_id: _builtins.str
     """The request's id, for logs."""
     traceparent: _builtins.str
-    """W3C context of the request's trace, if it is sampled."""
+    """W3C context of the request's trace, if it is sampled or its caller sent one."""
     hand_off: _builtins.bool
     """For a self-paced worker: compute the KV only, report PREFILLED, and keep it until released."""
     awaits_pull: _builtins.bool
     """For a self-paced worker: do not start, as a Pull follows in the same Orders."""
     adapter: _builtins.str
     """Which of `ModelInfo.adapters` the Passthrough is for. Empty: the model itself."""
+    tracestate: _builtins.str
+    """W3C trace state that goes with `traceparent`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -802,10 +805,11 @@ class Place(_message.Message):
         hand_off: _builtins.bool = ...,
         awaits_pull: _builtins.bool = ...,
         adapter: _builtins.str = ...,
+        tracestate: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,11 +22,13 @@ class Attempt:
         self._reports = reports
         self._tracing = tracing
         self._start_s = time.monotonic()
-        self._trace = tracing.begin(_SPAN, place.traceparent) if place.traceparent else None
+        parent = (place.traceparent, place.tracestate)
+        self._trace = tracing.begin(_SPAN, *parent) if place.traceparent else None
         if self._trace and not self._trace.sampled:
             self._trace = None
         # For the server, whose spans go below this attempt's if there is one.
         self.traceparent = self._trace.traceparent if self._trace else place.traceparent
+        self.trace_context = (self.traceparent, place.tracestate)
 
     def take_ticket(self, ticket: bytes) -> None:
         self.kv_transfer = dict(json.loads(ticket))

@@ -45,7 +45,7 @@ async def relay(attempt: Attempt, dialect: Dialect, settings: EngineSettings) ->
         request.path,
         encode(body) if changed else request.body,
         settings.silence_timeout_s if streamed else settings.reply_timeout_s,
-        attempt.traceparent,
+        attempt.trace_context,
     ) as response:
         if response.status == 200 and response.is_stream:
             await _relay_stream(attempt, response)

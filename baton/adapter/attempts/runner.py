@@ -62,7 +62,9 @@ class AttemptRunner:
                 dialect.body(tokens.engine_request(attempt, list(place.token_ids))),
             )
         timeout_s = self._settings.silence_timeout_s
-        return await kv_transfer.prefill(dialect.server, path, body, timeout_s, attempt.traceparent)
+        return await kv_transfer.prefill(
+            dialect.server, path, body, timeout_s, attempt.trace_context
+        )
 
     async def _handle_error(self, attempt: Attempt, error: ServerError) -> pb.Update:
         # 404 is also what a server says that has come back with another model.

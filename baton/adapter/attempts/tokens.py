@@ -12,7 +12,13 @@ def engine_request(attempt: Attempt, token_ids: list[int]) -> EngineRequest:
     written = len(token_ids) - place.prompt_tokens
     left = place.sampling.max_tokens - written
     return EngineRequest(
-        token_ids, written, left, place.sampling, attempt.traceparent, attempt.kv_transfer
+        token_ids,
+        written,
+        left,
+        place.sampling,
+        attempt.traceparent,
+        attempt.kv_transfer,
+        place.tracestate,
     )
 
 

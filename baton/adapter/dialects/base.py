@@ -34,6 +34,11 @@ class EngineRequest(NamedTuple):
     sampling: common_pb2.Sampling
     traceparent: str = ""
     kv_transfer: Json | None = None
+    tracestate: str = ""
+
+    @property
+    def trace_context(self) -> tuple[str, str]:
+        return self.traceparent, self.tracestate
 
     @property
     def logprobs(self) -> int | None:

@@ -33,7 +33,11 @@ async def require_connector(dialect: Dialect, role: str) -> None:
 
 
 async def prefill(
-    server: ServerClient, path: str, body: Json, timeout_s: float = 0, traceparent: str = ""
+    server: ServerClient,
+    path: str,
+    body: Json,
+    timeout_s: float = 0,
+    trace: tuple[str, str] = ("", ""),
 ) -> bytes:
     """Returns the ticket."""
     if _has_several_sequences(body):
@@ -42,7 +46,7 @@ async def prefill(
     body |= {"max_tokens": 1, "stream": False}
     body[FIELD] = {"do_remote_decode": True, "do_remote_prefill": False}
     try:
-        reply = json.loads(await server.fetch(path, body, timeout_s, traceparent))
+        reply = json.loads(await server.fetch(path, body, timeout_s, trace))
     except RequestRejected:
         return _NO_KV  # the client must get the error for its own request, not for this one
     if len(ticket := encode(reply.get(FIELD) or {})) > MAX_TICKET_BYTES:

@@ -40,7 +40,7 @@ class Llama(TokenDialect):
         self._skipped = SkippedTokens(codec.piece, vocab_size)
 
     async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
-        events, seen = self.server.events("/completion", _body(ask), ask.traceparent), 0
+        events, seen = self.server.events("/completion", _body(ask), ask.trace_context), 0
         async with aclosing(events):
             async for event in events:
                 if event["stop"]:

@@ -32,7 +32,7 @@ class Sglang(TokenDialect):
         return f"{self.model}:{adapter}"
 
     async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
-        events, seen = self.server.events("/generate", _body(ask), ask.traceparent), 0
+        events, seen = self.server.events("/generate", _body(ask), ask.trace_context), 0
         async with aclosing(events):
             async for event in events:
                 meta = event["meta_info"]

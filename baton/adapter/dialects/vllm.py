@@ -32,7 +32,7 @@ class Vllm(TokenDialect):
         )
 
     async def generate(self, ask: EngineRequest) -> AsyncGenerator[Output, None]:
-        events = self.server.events(COMPLETIONS, self.body(ask), ask.traceparent)
+        events = self.server.events(COMPLETIONS, self.body(ask), ask.trace_context)
         async with aclosing(events):
             async for event in events:
                 for choice in event["choices"]:

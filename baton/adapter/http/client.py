@@ -75,12 +75,12 @@ class ServerClient:
 
     @asynccontextmanager
     async def open(
-        self, path: str, body: bytes | None, silence_s: float, traceparent: str = ""
+        self, path: str, body: bytes | None, silence_s: float, trace: tuple[str, str] = ("", "")
     ) -> AsyncIterator[Response]:
         """Leaving the block closes the connection, which is how a server is told to stop."""
         headers = self._authorization | ({"Content-Type": "application/json"} if body else {})
-        if traceparent:
-            headers["traceparent"] = traceparent
+        names = ("traceparent", "tracestate")
+        headers |= {name: value for name, value in zip(names, trace, strict=True) if value}
         timeout = aiohttp.ClientTimeout(
             sock_connect=self._settings.health_timeout_s, sock_read=silence_s
         )
@@ -108,11 +108,15 @@ class ServerClient:
             self.open_requests -= 1
 
     async def fetch(
-        self, path: str, body: Json | None = None, timeout_s: float = 0, traceparent: str = ""
+        self,
+        path: str,
+        body: Json | None = None,
+        timeout_s: float = 0,
+        trace: tuple[str, str] = ("", ""),
     ) -> bytes:
         timeout_s = timeout_s or self._settings.health_timeout_s
         data = None if body is None else encode(body)
-        async with self.open(path, data, timeout_s, traceparent) as response:
+        async with self.open(path, data, timeout_s, trace) as response:
             reply = await response.whole()
         if reply.status != 200:
             raise from_status(reply.status, reply.data, reply, path)
@@ -121,9 +125,11 @@ class ServerClient:
     async def json(self, path: str, body: Json | None = None) -> Json:
         return dict(json.loads(await self.fetch(path, body)))
 
-    async def events(self, path: str, body: Json, traceparent: str) -> AsyncGenerator[Json, None]:
+    async def events(
+        self, path: str, body: Json, trace: tuple[str, str]
+    ) -> AsyncGenerator[Json, None]:
         silence_s, reader = self._settings.silence_timeout_s, EventReader()
-        async with self.open(path, encode(body), silence_s, traceparent) as response:
+        async with self.open(path, encode(body), silence_s, trace) as response:
             if response.status != 200:
                 reply = await response.whole()
                 raise from_status(reply.status, reply.data, reply)

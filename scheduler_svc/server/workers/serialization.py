@@ -94,6 +94,8 @@ def _write_place(order: plan.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
     out.hand_off, out.awaits_pull = order.hand_off, order.awaits_pull
     if request.trace.sampled or request.trace.parent_id:
         out.traceparent = request.trace.traceparent
+        if request.trace.tracestate:
+            out.tracestate = request.trace.tracestate.to_header()
     if isinstance(request.prompt, Passthrough):
         out.passthrough.path, out.passthrough.body = request.prompt.path, request.prompt.body
         out.adapter = core_request.adapter

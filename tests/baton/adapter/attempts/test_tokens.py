@@ -146,10 +146,11 @@ async def test_an_attempt_has_a_span_that_is_the_parent_of_the_servers(monkeypat
 @pytest.mark.parametrize("flags", ["01", "00", None])
 async def test_with_tracing_off_the_server_gets_the_callers_context_as_it_was(flags):
     traceparent = flags and f"00-{'a' * 32}-{'b' * 16}-{flags}"
-    headers = {"traceparent": traceparent} if flags else {}
+    headers = {"traceparent": traceparent, "tracestate": "a=1,b=2"} if flags else {}
     async with engines() as cluster, gateway(f"127.0.0.1:{cluster.rig.port}") as caller:
         server = await cluster.add(mock.Vllm())
         body = {"model": mock.MODEL, "prompt": "go", "max_tokens": 2}
         await caller.post(TEXT, body, headers)
         await caller.post(CHAT, body | {"messages": HI, "tools": [{}], "prompt": None}, headers)
-    assert [call.headers.get("traceparent") for call in server.calls] == [traceparent] * 2
+    for name in ("traceparent", "tracestate"):
+        assert [call.headers.get(name) for call in server.calls] == [headers.get(name)] * 2
