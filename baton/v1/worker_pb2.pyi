@@ -29,9 +29,9 @@ class _OwnEventKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OwnEvent
     OWN_EVENT_KIND_UNSPECIFIED: _OwnEventKind.ValueType  # 0
     """Not valid."""
     OWN_EVENT_KIND_STARTED: _OwnEventKind.ValueType  # 1
-    """It runs although it had no leave, and now has leave. It is adopted even over the budgets."""
+    """It runs although it was not admitted, and now is. It is adopted even over the budgets."""
     OWN_EVENT_KIND_STOPPED: _OwnEventKind.ValueType  # 2
-    """It holds no KV and has lost its leave, as ordered or by the engine's own choice."""
+    """It holds no KV and is no longer admitted, as ordered or by the engine's own choice."""
     OWN_EVENT_KIND_FINISHED: _OwnEventKind.ValueType  # 3
     """Its answer is complete."""
     OWN_EVENT_KIND_ABORTED: _OwnEventKind.ValueType  # 4
@@ -43,9 +43,9 @@ class OwnEventKind(_OwnEventKind, metaclass=_OwnEventKindEnumTypeWrapper):
 OWN_EVENT_KIND_UNSPECIFIED: OwnEventKind.ValueType  # 0
 """Not valid."""
 OWN_EVENT_KIND_STARTED: OwnEventKind.ValueType  # 1
-"""It runs although it had no leave, and now has leave. It is adopted even over the budgets."""
+"""It runs although it was not admitted, and now is. It is adopted even over the budgets."""
 OWN_EVENT_KIND_STOPPED: OwnEventKind.ValueType  # 2
-"""It holds no KV and has lost its leave, as ordered or by the engine's own choice."""
+"""It holds no KV and is no longer admitted, as ordered or by the engine's own choice."""
 OWN_EVENT_KIND_FINISHED: OwnEventKind.ValueType  # 3
 """Its answer is complete."""
 OWN_EVENT_KIND_ABORTED: OwnEventKind.ValueType  # 4
@@ -676,10 +676,10 @@ class Order(_message.Message):
     release: _builtins.int
     """Forget the attempt, wherever its KV is, and report RELEASED once nothing can write its blocks."""
     run: _builtins.int
-    """Gives leave to run the OwnRequest with this handle."""
+    """Admits the OwnRequest with this handle, so that it may run."""
     evict: _builtins.int
-    """Takes that leave back: free the request's KV, keep its tokens, and report STOPPED. Ignored
-    for a request that has no leave.
+    """Takes that back: free the request's KV, keep its tokens, and report STOPPED. Ignored
+    for a request that is not admitted.
     """
     @_builtins.property
     def place(self) -> Global___Place:

@@ -19,7 +19,7 @@ from baton.net.security import ListenerSettings
 from baton_cli.local import machine
 from baton_cli.local.child import ChildProcess
 from baton_cli.local.plan import ProcessSpec, UpSettings, plan_processes
-from scheduler_svc.core.policies import load_policy
+from scheduler_svc.core.scheduler import check_plugins
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from worker_runtime.pair_settings import PairSettings
@@ -55,7 +55,7 @@ class LocalCluster:
         config: Path | None = None,
         from_file: Collection[str] = (),
     ) -> None:
-        load_policy(core)  # before any worker spends time on loading a model
+        check_plugins(core)  # before any worker spends time on loading a model
         if server.has_keys and server.read_worker_key() is None:
             key = secrets.token_urlsafe(32)
             server, worker = replace(server, worker_key=key), replace(worker, worker_key=key)

@@ -24,6 +24,12 @@ from scheduler_svc.core.workers.engine import EngineWorker
 from scheduler_svc.core.workers.health import WorkerMonitor
 
 
+def check_plugins(settings: CoreSettings) -> None:
+    """Raises the SettingError that making a Scheduler would."""
+    load_policy(settings)
+    load_scores(settings)
+
+
 class Scheduler:
     """Schedules one model. Times are seconds on any clock that never goes back.
 

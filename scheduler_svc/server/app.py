@@ -21,7 +21,7 @@ from baton.net.security import is_loopback
 from baton.net.tls import Certificates
 from baton.telemetry.tracing import Tracing
 from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
-from scheduler_svc.core.policies import load_policy
+from scheduler_svc.core.scheduler import check_plugins
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.auth.access import Access
@@ -79,7 +79,7 @@ async def running(
     """Serves inside the block. After `crash` has been called, leave it. Raises StartupError."""
     settings.check_exposure(settings.host, "--host")
     try:
-        load_policy(core)  # now, and not when the first worker names a model
+        check_plugins(core)  # now, and not when the first worker names a model
         access = Access(Keyring(settings), core.urgency)
         certificates = Certificates(tls) if (tls := settings.tls_files()) else None
     except SettingError as error:

@@ -92,7 +92,7 @@ class WaitingQueues:
         self.new = Queue()  # requests with no token yet
         self.recompute = Queue()  # answers that have begun, and need their KV computed again
         self.resumable: dict[Worker, Queue] = {}  # for each worker, those whose KV it holds
-        self.own: dict[Worker, Queue] = {}  # and its own requests that wait for leave to run
+        self.own: dict[Worker, Queue] = {}  # and its own requests that wait to be admitted
         # Requests that none of the present workers can serve, set aside so that they block
         # nobody, each with the time at which to ask whether any ever will.
         self.unschedulable: dict[Request, float] = {}

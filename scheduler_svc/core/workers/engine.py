@@ -38,7 +38,7 @@ class EngineWorker(ServerWorker):
 
     def read_event(self, request: Request, event: OwnEvent) -> None:
         state = self._state
-        # It may have been given leave again before the engine confirmed that it lost the last.
+        # It may have been admitted again before the engine confirmed its last eviction.
         attempts = [a for a in self.stopping if a.request is request and not a.current]
         attempts += [request.attempt] if request.attempt else []
         if event is OwnEvent.STARTED:

@@ -15,7 +15,7 @@ from baton.errors import StartupError
 from baton.net.http import serve_http
 from baton.net.tls import Certificates
 from baton.telemetry.exporters import create_exporter
-from scheduler_svc.core.policies import load_policy
+from scheduler_svc.core.scheduler import check_plugins
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.observability.recorder import TraceRecorder
@@ -39,7 +39,7 @@ def check_startup(settings: ServerSettings, core: CoreSettings) -> ssl.SSLContex
     if settings.record_trace:
         TraceRecorder(settings.record_trace).close(_CLOSE_S)
     try:
-        load_policy(core)
+        check_plugins(core)
         Keyring(settings)
         return Certificates(tls).for_https() if (tls := settings.tls_files()) else None
     except SettingError as error:

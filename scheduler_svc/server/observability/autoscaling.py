@@ -30,7 +30,7 @@ class Rates(NamedTuple):
 
 
 class Demand:
-    """FairQueue needs, which jump about, into counts to scale on."""
+    """Turns needs, which jump about, into counts to scale on."""
 
     def __init__(self) -> None:
         self.wanted = dict.fromkeys(Role, 1)

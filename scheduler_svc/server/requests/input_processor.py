@@ -14,11 +14,11 @@ from grpc import StatusCode
 
 from baton.hashing import block_hashes
 from scheduler_svc.server.errors import Refusal, Status
-from scheduler_svc.server.requests.fair_queue import FairQueue
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
 from scheduler_svc.server.requests.request import ServerRequest
+from scheduler_svc.server.requests.tokenizer_queue import TokenizerQueue
 from scheduler_svc.server.requests.vocabulary import Prepared, Vocabulary, prepare
 from scheduler_svc.server.threads import off_loop
 
@@ -37,7 +37,7 @@ class InputProcessor:
         self._model = model
         self._cache_secret = cache_secret
         self._end = end
-        self._lanes = [FairQueue() for _ in range(len(_LANE_TOKENS) + 1)]
+        self._lanes = [TokenizerQueue() for _ in range(len(_LANE_TOKENS) + 1)]
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     def add(self, request: ServerRequest) -> None:
@@ -112,7 +112,7 @@ class InputProcessor:
         request.submit(core_request)
 
 
-def _next_batch(lane: FairQueue) -> list[ServerRequest]:
+def _next_batch(lane: TokenizerQueue) -> list[ServerRequest]:
     requests: list[ServerRequest] = []
     tokens = 0
     while lane and tokens < _BATCH_TOKENS and len(requests) < _BATCH_REQUESTS:

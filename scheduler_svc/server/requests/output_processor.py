@@ -60,8 +60,8 @@ def _send_tokens(advanced: list[Request], end: End) -> None:
         else:
             request.texts.append(text)
             request.notify()
-            if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.held:
-                request.set_held(True)
+            if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.backpressured:
+                request.set_backpressured(True)
         if detokenizer.stopped:
             end(request, STOP)
 

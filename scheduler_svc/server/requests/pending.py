@@ -1,12 +1,13 @@
 """Where requests wait until their model is known and their text has become tokens."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import islice
 
 from sortedcontainers import SortedDict
 
+from scheduler_svc.core.queueing import shedding
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.flows import Backlog
 from scheduler_svc.server.errors import Refusal, Status, overloaded
 from scheduler_svc.server.requests.request import ServerRequest
 
@@ -25,9 +26,8 @@ class PendingRequests:
         self._end = end
         self._entries: dict[ServerRequest, tuple[int, int]] = {}  # with its tokens and its urgency
         self._by_urgency = SortedDict[int, dict[ServerRequest, None]]()
-        self._tokens = 0
-        self._tenant_requests: Counter[str] = Counter()
-        self._tenant_tokens: Counter[str] = Counter()
+        self._backlog = Backlog()
+        self._backlogs: dict[str, Backlog] = {}  # by tenant
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -37,9 +37,17 @@ class PendingRequests:
 
     def add(self, request: ServerRequest, settings: CoreSettings, why: str) -> None:
         """Sheds less urgent requests if that makes room. Otherwise raises Refusal."""
-        tokens = request.estimated_tokens()
-        for other, status in self._to_shed(request, tokens, settings).items():
-            self._end(other, status)
+        tenant, tokens = request.params.tenant, request.estimated_tokens()
+        urgency = settings.urgency(request.params.priority)
+        own = (other for other in self._less_urgent(urgency) if other.params.tenant == tenant)
+        of_tenant = (self._backlogs.get(tenant, Backlog()), own)
+        of_all = (self._backlog, self._less_urgent(urgency))
+        try:
+            shed = shedding.make_room(settings, tokens, of_tenant, of_all, self._tokens_of)
+        except shedding.QueueFull as full:
+            raise Refusal(overloaded(str(full))) from None
+        for other, reason in shed.items():
+            self._end(other, overloaded(reason))
         request.pending_reason = why
         self._insert(request, tokens, settings)
 
@@ -50,11 +58,10 @@ class PendingRequests:
         del self._by_urgency[urgency][request]
         if not self._by_urgency[urgency]:
             del self._by_urgency[urgency]
-        self._tokens -= tokens
-        self._tenant_requests[tenant] -= 1
-        self._tenant_tokens[tenant] -= tokens
-        if not self._tenant_requests[tenant]:
-            del self._tenant_requests[tenant], self._tenant_tokens[tenant]
+        self._backlog.add(tokens, -1)
+        self._backlogs[tenant].add(tokens, -1)
+        if not self._backlogs[tenant].requests:
+            del self._backlogs[tenant]
         return tokens
 
     def reprioritize(self, request: ServerRequest, settings: CoreSettings) -> None:
@@ -64,35 +71,11 @@ class PendingRequests:
         request.pending, urgency = True, settings.urgency(request.params.priority)
         self._entries[request] = (tokens, urgency)
         self._by_urgency.setdefault(urgency, {})[request] = None
-        self._tokens += tokens
-        self._tenant_requests[request.params.tenant] += 1
-        self._tenant_tokens[request.params.tenant] += tokens
+        self._backlog.add(tokens, 1)
+        self._backlogs.setdefault(request.params.tenant, Backlog()).add(tokens, 1)
 
-    def _to_shed(
-        self, request: ServerRequest, tokens: int, settings: CoreSettings
-    ) -> dict[ServerRequest, Status]:
-        tenant, urgency = request.params.tenant, settings.urgency(request.params.priority)
-        shed: dict[ServerRequest, Status] = {}
-        for setting, total in (
-            ("max_tenant_waiting_requests", self._tenant_requests[tenant] + 1),
-            ("max_tenant_waiting_tokens", self._tenant_tokens[tenant] + tokens),
-            ("max_waiting_requests", len(self) + 1),
-            ("max_waiting_tokens", self._tokens + tokens),
-        ):
-            if total <= (limit := getattr(settings, setting)):
-                continue
-            flag = "--" + setting.replace("_", "-")
-            status = overloaded(f"the queue is at its {flag} of {limit}; retry later")
-            others = (other for other in self._less_urgent(urgency) if other not in shed)
-            for other in chain(list(shed), others):
-                if "tenant" not in setting or other.params.tenant == tenant:
-                    shed.setdefault(other, status)
-                    total -= self._entries[other][0] if setting.endswith("tokens") else 1
-                    if total <= limit:
-                        break
-            else:
-                raise Refusal(status)
-        return shed
+    def _tokens_of(self, request: ServerRequest) -> int:
+        return self._entries[request][0]
 
     def _less_urgent(self, urgency: int) -> Iterator[ServerRequest]:
         """The last in the order first, and resumed answers after all the others."""

@@ -91,7 +91,7 @@ class ServerRequest:
     announced: bool = False
     began: bool = False
     streaming: bool = False  # it has begun and not ended, and a token is only an id and a text
-    held: bool = False  # it is paused until its client has read more
+    backpressured: bool = False  # it is paused until its client has read more
 
     observed: bool = False  # an engine's own request, whose orders the engine does not enforce
 
@@ -143,10 +143,10 @@ class ServerRequest:
             self.late_text = ""  # a refused resume gets its text when it is next accepted
         self.model.plan_soon()
 
-    def set_held(self, held: bool) -> None:
+    def set_backpressured(self, backpressured: bool) -> None:
         assert self.model is not None and self.core_request is not None
-        self.held = held
-        self.model.core.set_backpressured(self.core_request, held, monotonic())
+        self.backpressured = backpressured
+        self.model.core.set_backpressured(self.core_request, backpressured, monotonic())
         self.model.plan_soon()
 
     def flush_text(self) -> None:
@@ -161,7 +161,7 @@ class ServerRequest:
         """In words, or empty if it does not wait."""
         if self.pending:
             return self.pending_reason
-        if self.held:
+        if self.backpressured:
             return str(Wait(Cause.READER))
         if self.model and self.core_request:
             return str(self.model.core.why_waiting(self.core_request) or "")

@@ -127,8 +127,8 @@ class ResponseStream:
             message.extras.add(handle=request.handle, logprobs=map(Logprobs.FromString, entries))
         if request.status is not None:
             self._end(request, request.status, message)
-        elif request.held and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
-            request.set_held(False)
+        elif request.backpressured and len(unsent) <= HOLD_AHEAD_TOKENS // 2:
+            request.set_backpressured(False)
         top = request.params.logprobs
         return count * (1 if top is None else 16 * (1 + top)) + len(text)
 

@@ -1,4 +1,4 @@
-"""FairQueue a GenerateRequest into checked plain data, as far as that needs no model."""
+"""Turns a GenerateRequest into checked plain data, as far as that needs no model."""
 
 import random
 import secrets

@@ -83,7 +83,7 @@ def _count(requests: Sequence[ServerRequest], counts: dict[Group, Count]) -> Non
 def _waiting_since_s(request: ServerRequest) -> float | None:
     """An answer whose client is not reading waits for no room."""
     core_request = request.core_request
-    if core_request and (core_request.state not in WAITING or request.held):
+    if core_request and (core_request.state not in WAITING or request.backpressured):
         return None
     if not (core_request and core_request.started):
         return request.arrival_s

@@ -1,6 +1,4 @@
-import tomllib
 from math import inf
-from pathlib import Path
 
 import pytest
 
@@ -10,28 +8,9 @@ from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
 from tests.support.scenario import Stage
 
-EXAMPLE = Path(__file__).parents[4] / "examples" / "policy"
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Registers entry points as pip would."""
-
-    def install(entry_points):
-        info = tmp_path / "plug-1.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text("Name: plug\nVersion: 1\n")
-        lines = [f"{name} = {target}" for name, target in entry_points.items()]
-        (info / "entry_points.txt").write_text("\n".join(["[baton.policies]", *lines]))
-        monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.syspath_prepend(EXAMPLE)
-
-    return install
-
 
 def test_the_example_policy_loads_from_its_entry_point_and_orders_the_queue(install):
-    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
-    install(project["entry-points"]["baton.policies"])
+    install(example="policy")
     commands = [
         "settings policy=least-work",
         "worker m0 mixed slots=1",
@@ -54,7 +33,7 @@ def test_the_example_policy_loads_from_its_entry_point_and_orders_the_queue(inst
     ],
 )
 def test_a_policy_that_cannot_be_used_is_refused_with_the_cause(install, name, message):
-    install({"broken": "no_such_module:Policy", "other": "builtins:object"})
+    install({"baton.policies": {"broken": "no_such_module:Policy", "other": "builtins:object"}})
     with pytest.raises(SettingError, match=message):
         Scheduler(CoreSettings(policy=name))
 
