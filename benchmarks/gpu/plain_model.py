@@ -6,6 +6,7 @@ have. So it is a little stronger than a plain engine could be.
 
 import contextlib
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -119,11 +120,13 @@ class PlainModel:
         with torch.cuda.stream(torch.cuda.Stream()):
             run()  # cuBLAS and cuDNN set up their workspaces for each stream
             torch.cuda.synchronize()
+            gc.disable()  # a collection may free an earlier graph, which would end this capture
             graph.capture_begin()
             try:
                 run()
             finally:
                 graph.capture_end()
+                gc.enable()
             return self.bench.median_ms(graph.replay)
 
     def forward(

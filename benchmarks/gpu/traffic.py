@@ -63,7 +63,9 @@ class Traffic(NamedTuple):
 
         self.record(idle_ms=statistics.median(await urgent_ms()))
         slots = sum(worker.max_sequences for worker in (await self.state()).workers)
-        prompts = [self.job.prompts(self.vocab_size, 1, 128)[0] for _ in range(slots * 5 // 4)]
+        prompts = [
+            self.job.prompts(self.vocab_size, 1, 128)[0] for _ in range(slots + slots // 4 + 1)
+        ]
         background = self.send(prompts, self.endless_tokens, BACKGROUND_PRIORITY)
         await background[0].read()
         await self._until_full()

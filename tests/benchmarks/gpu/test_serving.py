@@ -19,7 +19,7 @@ async def test_a_worker_that_dies_ends_the_job_and_earlier_figures_stand(job, tm
             await serving.measure(job, cluster, worker, failures, "second_")
     assert raised.group_contains(RuntimeError, match="decode-0 exited with status -9")
     figures = job.results.read()[job.run]["mixed"]
-    assert (figures["overtaken"], figures["preempted"], figures["resumed"]) == (2, 1, 1)
+    assert (figures["overtaken"], figures["preempted"], figures["resumed"]) == (3, 1, 1)
     assert "second_tokens_per_s" not in figures
 
 
