@@ -13,7 +13,7 @@ async def serve(
     source: Source | None = None,
     leasing: LeaseSettings | None = None,
 ) -> None:
-    """Runs a scheduler as this process's main request, until SIGTERM or SIGINT. SIGHUP reloads."""
+    """Runs a scheduler as this process's main job, until SIGTERM or SIGINT. SIGHUP reloads."""
     # Every command imports the settings beside this file, and should not pay for the rest.
     from scheduler_svc.server.process import run_process
 

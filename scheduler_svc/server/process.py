@@ -1,4 +1,4 @@
-"""A scheduler as a process's main request: its signals, and its end."""
+"""A scheduler as a process's main job: its signals, and its end."""
 
 import asyncio
 import contextlib

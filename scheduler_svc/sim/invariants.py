@@ -14,8 +14,9 @@ from scheduler_svc.sim.violation import Violation, require
 __all__ = ["Violation", "check", "check_answer"]
 
 
-def check(state: SchedulerState, plan: Plan, *, quiet: bool) -> None:
+def check(books: SchedulerState, plan: Plan, *, quiet: bool) -> None:
     """`quiet` says that no message, step or copy is under way."""
+    state = books  # the parameter's name is public
     for worker in state.fleet:
         _check_budgets(worker)
     _check_places(state)

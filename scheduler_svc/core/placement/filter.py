@@ -86,7 +86,7 @@ def decode_is_full(view: ClusterView, request: Request) -> bool:
 
     Otherwise its client would get one token and then a long silence.
     """
-    if view.settings.lending or request.promoted or request.limit == request.length + 1:
+    if view.fleet.lending or request.promoted or request.limit == request.length + 1:
         return False
     cutoff = view.settings.preemptible_above(request.urgency)
     decoders = view.fleet.decoders(request, request.weights)

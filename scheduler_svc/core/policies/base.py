@@ -14,8 +14,10 @@ class Outlook:
 
     def __init__(self, view: ClusterView) -> None:
         self.now_s = view.now_s
-        lending = view.settings.lending
-        self._workers = [w for w in view.fleet.healthy if lending or w.role is not Role.DECODE]
+        lending, workers = view.settings.lending, view.fleet.healthy
+        self._workers = [
+            w for w in workers if w.role is not Role.DECODE or (lending and w.spec.can_lend)
+        ]
 
     def block_hashes(self, request: Request) -> Sequence[int]:
         """Two prompts share a prefix as far as these agree."""

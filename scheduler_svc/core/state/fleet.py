@@ -33,6 +33,7 @@ class Fleet:
         self.capacity = Capacity()  # of the healthy
         self.prefillers: set[Worker] = set()  # among the healthy
         self.draining = False
+        self.lending = False  # it is on, and some worker allows it
         self.ready = False
         self._shortest = 0
         self._usual: dict[Worker, bool] | None = None  # `for_prompt` of any ordinary request
@@ -188,6 +189,7 @@ class Fleet:
         specs = [worker.spec for worker in self.healthy]
         kv_tokens = sum(spec.kv_blocks * spec.block_tokens for spec in specs)
         self.capacity = Capacity(len(specs), sum(spec.max_sequences for spec in specs), kv_tokens)
+        self.lending = self._lending and any(spec.can_lend for spec in specs)
         self._usual = None
         self._replan()
         self.prefillers = set(filter(self._prefills, self.healthy))
