@@ -85,7 +85,9 @@ class CoreSettings(Settings):
         192_000_000, "Tokens of one tenant and model that may wait to start.", minimum=1
     )
     transfer_timeout_s: float = option(
-        10.0, "A KV transfer is given up this long after it should have ended.", minimum=0.01
+        10.0,
+        "A KV transfer is given up after this, plus ten times its predicted time.",
+        minimum=0.01,
     )
     stall_timeout_s: float = option(
         10.0, "A worker loses its work when a step is this long overdue.", minimum=0.01
@@ -102,9 +104,9 @@ class CoreSettings(Settings):
         """The priority with the direction flag applied: lower is always more urgent."""
         return -priority if self.higher_priority_first else priority
 
-    def preemptible_above(self, urgency: int) -> int:
-        """A request of this urgency may displace those whose `victim_priority` is above this."""
-        return urgency + self.preemption_threshold
+    def preemptible_above(self, preemptor_priority: float) -> float:
+        """Such a request may displace those whose `victim_priority` is above this."""
+        return preemptor_priority + self.preemption_threshold
 
     def tenant(self, name: str) -> TenantSettings:
         return self.tenants.get(name, _DEFAULT_TENANT)

@@ -37,7 +37,7 @@ class AttemptSpans:
 
     def start(self, sequence: Sequence) -> None:
         if traceparent := sequence.place.traceparent:
-            ids = self._tracing.begin("worker.attempt", traceparent)
+            ids = self._tracing.begin("worker.attempt", traceparent, sequence.place.tracestate)
             if ids.sampled:
                 parent = ids._replace(span_id=ids.parent_id)
                 self._traced[sequence.attempt] = _TracedAttempt(sequence, parent, time.monotonic())

@@ -68,16 +68,20 @@ def _in_the_way(worker: Worker) -> dict[Attempt, None]:
     chosen: dict[Attempt, None] = {}
     for urgency, target_ms in sorted(targets_ms.items()):
         most_ms = tuning.SKIP_SHARE_OF_TARGET * target_ms
-        hopeless = step_ms(StepShape(1)) > target_ms
-        if hopeless or step_ms(StepShape(decodes, context_tokens)) <= most_ms:
+        if step_ms(StepShape(decodes, context_tokens)) <= most_ms:
             continue
         others = [a for a in running if a.request.victim_priority > urgency and a not in chosen]
+        their_tokens = sum(attempt.request.length for attempt in others)
+        least_ms = step_ms(StepShape(decodes - len(others), context_tokens - their_tokens))
+        if least_ms > target_ms:
+            continue  # it misses whoever skips
+        most_ms = max(most_ms, (least_ms + target_ms) / 2)
         others.sort(key=lambda a: (-a.request.victim_priority, a in skipping, a.request.waited_s))
         for attempt in others:
-            chosen[attempt] = None
-            decodes, context_tokens = decodes - 1, context_tokens - attempt.request.length
             if step_ms(StepShape(decodes, context_tokens)) <= most_ms:
                 break
+            chosen[attempt] = None
+            decodes, context_tokens = decodes - 1, context_tokens - attempt.request.length
     return chosen
 
 

@@ -88,7 +88,7 @@ def decode_is_full(view: ClusterView, request: Request) -> bool:
     """
     if view.fleet.lending or request.promoted or request.limit == request.length + 1:
         return False
-    cutoff = view.settings.preemptible_above(request.urgency)
+    cutoff = view.settings.preemptible_above(request.preemptor_priority)
     decoders = view.fleet.decoders(request, request.weights)
     slots = sum(worker.spec.max_sequences for worker in decoders)
     for worker in view.fleet.healthy:

@@ -39,7 +39,7 @@ def _peak_short(
     view: ClusterView, request: Request, candidate: Candidate, own_tokens: float
 ) -> float:
     """Plays the answers forward. Those of known length end, and give their blocks back."""
-    worker, cutoff = candidate.worker, view.settings.preemptible_above(request.urgency)
+    worker, cutoff = candidate.worker, view.settings.preemptible_above(request.preemptor_priority)
     freed = worker.returning_blocks(worker.hashes_of(request))
     peers: list[Attempt] = []
     for attempt in worker.attempts.values():

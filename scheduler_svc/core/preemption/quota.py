@@ -6,10 +6,12 @@ from scheduler_svc.core.state.reasons import Displaced, Mode, Preempted
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 
 
-def make_room(state: SchedulerState, winner: Request, short_tokens: float) -> bool:
-    """Drops the tenant's own less urgent requests, if that makes enough of its quota free."""
+def make_room(state: SchedulerState, winner: Request) -> bool:
+    """Whether it fits, after any of the tenant's less urgent requests that it takes are dropped."""
+    if (short_tokens := state.tenants.quota_short(winner)) <= 0:
+        return True
     charges = state.tenants.charges[winner.flow.tenant]
-    cutoff = state.settings.preemptible_above(winner.urgency)
+    cutoff = state.settings.preemptible_above(winner.preemptor_priority)
     preemptible = [request for request in charges if request.victim_priority > cutoff]
     preemptible.sort(key=lambda request: (-request.victim_priority, request.length))
     chosen = victims.for_quota(preemptible, charges, short_tokens)

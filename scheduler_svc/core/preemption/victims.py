@@ -63,7 +63,7 @@ def _preemptible(view: ClusterView, worker: Worker, request: Request) -> list[At
     stuck = not (worker.runners or worker.stopping or worker.reservations)
     if not (stuck or worker.has_victims_for(request)):
         return []
-    cutoff = view.settings.preemptible_above(request.urgency)
+    cutoff = view.settings.preemptible_above(request.preemptor_priority)
     attempts = [
         a
         for a in worker.attempts.values()
@@ -136,4 +136,8 @@ def for_quota(
             break
         victims.append(request)
         short_tokens -= charges[request]
+    for request in victims[-2::-1]:  # spare those that later picks made needless
+        if short_tokens + charges[request] <= 0:
+            victims.remove(request)
+            short_tokens += charges[request]
     return victims

@@ -40,7 +40,7 @@ class Allocator:
             return None
         wait = min(waits, key=lambda wait: (wait.cause is Cause.BEHIND, wait.short_blocks))
         if wait.cause is not Cause.SUSPECT:
-            self._close(request, candidates)
+            self._close(request, candidates, wait.worker)
         return wait
 
     def _bind(self, request: Request, candidates: list[Candidate]) -> Wait | None:
@@ -49,7 +49,8 @@ class Allocator:
         if any(candidate.wants_prompt for candidate in candidates):
             bind(self._state, request, best.worker, best.decodes)
             return None
-        self._hold_back(best)
+        self._holdbacks[best.worker].blocks += best.blocks
+        self._holdbacks[best.worker].slots += 1
         return Wait(Cause.BATCH_BUDGET, best.worker.name)
 
     def _preempt(self, request: Request, candidates: list[Candidate]) -> bool:
@@ -76,17 +77,15 @@ class Allocator:
             preempt(state, attempt, request, 0, for_growth=False)
         return True
 
-    def _hold_back(self, candidate: Candidate) -> None:
-        holdback = self._holdbacks[candidate.worker]
-        holdback.blocks += candidate.blocks
-        holdback.slots += 1
+    def _close(self, request: Request, candidates: list[Candidate], nearest: str) -> None:
+        """Keeps the room that comes free from those behind it, unless they are more urgent.
 
-    def _close(self, request: Request, candidates: list[Candidate]) -> None:
-        """Its own worker is closed too, so that prefill stops when decode is full."""
-        for candidate in candidates:
-            self._hold_back(candidate)
+        Its own worker is closed too, so that prefill stops when decode is full. One that is
+        escalated and still found no victims closes the worker that lacks least to everybody.
+        """
         own = [request.attempt.worker] if request.attempt else []
         for worker in (*own, *(candidate.worker for candidate in candidates)):
             holdback = self._holdbacks[worker]
-            if request.urgency < holdback.closed_from:
-                holdback.closed_from, holdback.behind = request.urgency, request
+            urgency = request.preemptor_priority if worker.name == nearest else request.urgency
+            if urgency < holdback.closed_from:
+                holdback.closed_from, holdback.behind = urgency, request

@@ -1,6 +1,5 @@
 """One pass over the waiting requests, in order, that starts all that can start."""
 
-from collections import Counter
 from heapq import heapify, heappop, heappush
 from math import inf
 
@@ -93,7 +92,7 @@ class _Pass:
         self._allocator = Allocator(state)
         self._blocked: set[Tenant | Kind] = set()  # tenants at their quotas, and kinds with no room
         self._passed: set[Request] = set()
-        self._held_back_quota: Counter[Tenant] = Counter()  # for the promoted that still wait
+        self._quota_closed_from: dict[Tenant, float] = {}  # by a promoted request, as a worker is
 
     def run(self) -> None:
         promoted = (r for r in self._state.overdue.members if r.promoted and r.state in WAITING)
@@ -112,8 +111,9 @@ class _Pass:
                 heappush(heads, (head.rank(), index))
 
     def _first(self, queue: Queue) -> Request | None:
-        has_quota = not self._blocked or queue in self._state.queues.resumable.values()
-        return queue.first(() if has_quota else self._blocked, self._passed)
+        # One that has its KV has its quota, and does not depend on its kind.
+        exempt = not self._blocked or queue in self._state.queues.resumable.values()
+        return queue.first(() if exempt else self._blocked, self._passed)
 
     def _offer(self, request: Request) -> bool:
         """False means that it still waits, and so do those behind it."""
@@ -121,8 +121,8 @@ class _Pass:
         workers = state.fleet.for_resuming(attempt) if attempt else state.fleet.for_prompt(request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
-        short_tokens = state.tenants.quota_short(request, self._held_back_quota[tenant])
-        if short_tokens > 0 and not quota.make_room(state, request, short_tokens):
+        closed = request.urgency >= self._quota_closed_from.get(tenant, inf) and not attempt
+        if closed or not quota.make_room(state, request):
             self._hold_back_quota(request)
             state.note_wait(request, Wait(Cause.QUOTA))
             return True
@@ -136,14 +136,16 @@ class _Pass:
         state.note_wait(request, wait)
         if attempt is None and tenant.settings.kv_quota_tokens:
             self._hold_back_quota(request)
-        return not (attempt or request.owner) and self._pass_over(request, wait, workers)
+        in_queue = not (attempt or request.owner or request.promoted)
+        return in_queue and self._pass_over(request, wait, workers)
 
     def _hold_back_quota(self, request: Request) -> None:
-        """Those behind it get no spare quota, but a more urgent one may still free its own."""
+        tenant = request.flow.tenant
         if request.promoted:
-            self._held_back_quota[request.flow.tenant] += self._state.tenants.charge_for(request)
+            closed_from = self._quota_closed_from.get(tenant, inf)
+            self._quota_closed_from[tenant] = min(closed_from, request.preemptor_priority)
         else:
-            self._blocked.add(request.flow.tenant)
+            self._blocked.add(tenant)
 
     def _pass_over(self, request: Request, wait: Wait, workers: dict[Worker, bool]) -> bool:
         """Whether those behind it may still fit, on a worker that it cannot use."""

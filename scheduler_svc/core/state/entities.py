@@ -253,7 +253,9 @@ class Worker(ABC):
         return blocks - self.kv.held(self.hashes_of(request))
 
     def has_victims_for(self, request: Request) -> bool:
-        return max(self.holders, default=-inf) > self.settings.preemptible_above(request.urgency)
+        return max(self.holders, default=-inf) > self.settings.preemptible_above(
+            request.preemptor_priority
+        )
 
     def returning_slots(self) -> int:
         return sum(attempt.has_slot for attempt in self.stopping)

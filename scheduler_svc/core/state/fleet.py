@@ -11,7 +11,7 @@ from scheduler_svc.core.state.entities import Attempt, Health, Request, Worker
 
 
 class Capacity(NamedTuple):
-    workers: int = 0
+    prefillers: int = 0
     slots: int = 0
     kv_tokens: int = 0
 
@@ -186,13 +186,14 @@ class Fleet:
     def _refresh(self) -> None:
         self.healthy = [worker for worker in self if worker.health is Health.HEALTHY]
         self._shortest = min((worker.max_length for worker in self.healthy), default=0)
+        self.prefillers = set(filter(self._prefills, self.healthy))
         specs = [worker.spec for worker in self.healthy]
+        slots = sum(spec.max_sequences for spec in specs)
         kv_tokens = sum(spec.kv_blocks * spec.block_tokens for spec in specs)
-        self.capacity = Capacity(len(specs), sum(spec.max_sequences for spec in specs), kv_tokens)
+        self.capacity = Capacity(len(self.prefillers), slots, kv_tokens)
         self.lending = self._lending and any(spec.can_lend for spec in specs)
         self._usual = None
         self._replan()
-        self.prefillers = set(filter(self._prefills, self.healthy))
         self.draining = any(worker.health is Health.DRAINING for worker in self)
         self.ready = any(
             first is second or _linked(first, second)

@@ -6,6 +6,7 @@ share, and otherwise have their own priority.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from math import inf
 
 from sortedcontainers import SortedList
@@ -16,6 +17,7 @@ from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.fleet import Fleet
 from scheduler_svc.core.state.flows import Tenant
+from scheduler_svc.core.state.lifecycle import WAITING
 
 
 class _Budget:
@@ -31,6 +33,13 @@ class _Budget:
         self.balance_s = max(self.balance_s - seconds, min(self.balance_s, -most_debt_s))
 
 
+@dataclass(slots=True)
+class _Member:
+    # The length that its answer may reach before it loses its room to the lane's debt.
+    turn_end: float = inf
+    escalates_s: float = inf  # if it still waits by then
+
+
 class OverdueLane:
     """Times each request's waits, and admits the longest waiters while it is short of its share.
 
@@ -40,14 +49,13 @@ class OverdueLane:
 
     def __init__(self, settings: CoreSettings) -> None:
         self.settings = settings
-        # With the length that each one's answer may reach before the lane's debt costs it its room.
-        self.members: dict[Request, float] = {}
+        self.members: dict[Request, _Member] = {}
         self._time, self._room = _Budget(), _Budget()
         self._settled_s = 0.0
-        self._workers = self._slots = self._kv_tokens = 1
+        self._prefillers = self._slots = self._kv_tokens = 1
         self._since: dict[Request, tuple[float, Tenant | None]] = {}
         # Waiters by when one unbroken wait would have begun. A tenant with a quota has its own
-        # list, which can be passed over as a whole.
+        # list, since its waits may be of its own making. The lists take turns.
         self._clocks: dict[Tenant | None, SortedList[tuple[float, int, Request]]] = {}
 
     @property
@@ -87,39 +95,51 @@ class OverdueLane:
         return max(head[0] + self.settings.max_wait_s, repaid_s), head[1]
 
     def next_change_s(self) -> float:
-        """When a request may join, or the members get their precedence back."""
+        """When a request may join, or a member gains precedence."""
         repaid = (self._repaid_s(budget) for budget in (self._time, self._room) if self.members)
         times = [at_s for at_s in repaid if at_s > -inf]
+        times += [each.escalates_s for r, each in self.members.items() if not r.escalated]
         return min([*times, next_in[0]] if (next_in := self.next_in()) else times, default=inf)
 
     def add(self, request: Request) -> None:
-        request.overdue = True
-        self.members[request] = inf
+        request.in_lane = True
+        self.members[request] = _Member()
+        _, group = self._since[request]
+        self._clocks[group] = self._clocks.pop(group)  # the others' turn comes first now
 
     def discard(self, request: Request) -> None:
-        request.overdue = request.promoted = request.protected = False
+        request.in_lane = request.promoted = request.protected = request.escalated = False
         self.members.pop(request, None)
 
-    def changes(self) -> Iterator[tuple[Request, bool, bool]]:
-        """The members whose `protected` and `promoted` must change, with the new values."""
-        has_time = self._time.balance_s >= 0
-        for request, turn_end in self.members.items():
-            protected = len(request.output) < turn_end
-            promoted = protected and (
-                has_time or bool(request.attempt and request.attempt.prefilled)
-            )
-            if protected != request.protected or promoted != request.promoted:
-                yield request, protected, promoted
+    def changes(self) -> Iterator[tuple[Request, bool, bool, bool]]:
+        """The members whose `protected`, `promoted` or `escalated` must change, with all three."""
+        has_time, now_s = self._time.balance_s >= 0, self._settled_s
+        for request, member in self.members.items():
+            due_s = min(member.escalates_s, now_s + self.settings.max_wait_s)
+            member.escalates_s = due_s if request.state in WAITING else inf
+            protected = len(request.output) < member.turn_end
+            prefilled = bool(request.attempt and request.attempt.prefilled)
+            flags = (protected, protected and (has_time or prefilled), now_s >= member.escalates_s)
+            if flags != (request.protected, request.promoted, request.escalated):
+                yield request, *flags
 
     def _longest_waiter(self) -> tuple[float, Request] | None:
-        """The share holds within a tenant's quota too, and one that has used it is passed over."""
-        for since_s, _, request in sorted(clocks[0] for clocks in self._clocks.values() if clocks):
-            tenant = request.flow.tenant
-            quota = tenant.quota_tokens
-            own = [r.length for r in self.members if r.flow.tenant is tenant] if quota < inf else ()
-            if not own or sum(own) + request.length <= self.settings.overdue_share * quota:
-                return since_s, request
-        return None
+        """Of the first list that has an overdue one, or else of all."""
+        heads = (clocks[0] for clocks in self._clocks.values() if clocks)
+        able = [(since_s, request) for since_s, _, request in heads if self._within_quota(request)]
+        overdue_from_s = self._settled_s - self.settings.max_wait_s
+        return min(able, key=lambda head: max(head[0], overdue_from_s), default=None)
+
+    def _within_quota(self, request: Request) -> bool:
+        """The share holds within a tenant's quota too."""
+        tenant = request.flow.tenant
+        if not tenant.settings.kv_quota_tokens:
+            return True
+        own = [member.length for member in self.members if member.flow.tenant is tenant]
+        return (
+            not own
+            or sum(own) + request.length <= self.settings.overdue_share * tenant.quota_tokens
+        )
 
     def _has_room(self, request: Request) -> bool:
         if not self.members:
@@ -135,7 +155,7 @@ class OverdueLane:
     def settle(self, now_s: float, fleet: Fleet) -> None:
         """Earns the share of the time since the last call, and pays for the room held in it."""
         elapsed_s, self._settled_s = now_s - self._settled_s, now_s
-        self._workers, self._slots, self._kv_tokens = fleet.capacity
+        self._prefillers, self._slots, self._kv_tokens = fleet.capacity
         had_room = self._room.balance_s >= 0
         # Room that a member may lose at any time serves it only while it writes tokens.
         held = [a for r in self.members if (a := r.attempt) and (r.protected or _writes(a))]
@@ -147,17 +167,17 @@ class OverdueLane:
             self._spend(self._room, used * elapsed_s, ahead)
             for attempt in held:
                 if share := attempt.worker.unreported_share(attempt):
-                    self.prefilled(attempt.request, elapsed_s * share)
+                    self.charge_prefill(attempt.request, elapsed_s * share)
         self._time.earn(elapsed_s, self._share)
         self._room.earn(elapsed_s, self._share)
         if had_room != (self._room.balance_s >= 0):
-            for request in self.members:
-                self.members[request] = self._turn_end(request) if had_room else inf
+            for request, member in self.members.items():
+                member.turn_end = self._turn_end(request) if had_room else inf
 
-    def prefilled(self, request: Request, worker_s: float) -> None:
+    def charge_prefill(self, request: Request, worker_s: float) -> None:
         """Call it for any prompt. An overdue queue that drains by itself needs no precedence."""
-        if request.overdue or self._drains_by_itself(request):
-            self._spend(self._time, worker_s / self._workers, request.promoted)
+        if request.in_lane or self._drains_by_itself(request):
+            self._spend(self._time, worker_s / self._prefillers, request.promoted)
 
     def _drains_by_itself(self, request: Request) -> bool:
         if request.waited_s < self.settings.max_wait_s or request.preemptions:

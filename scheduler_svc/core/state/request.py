@@ -73,9 +73,10 @@ class BaseRequest:
     urgency: int = 0
     key: Key = ()
     flow: TenantFlow = field(init=False)
-    overdue: bool = False  # it is in the overdue lane, which sets the next two
+    in_lane: bool = False  # it is in the overdue lane, which sets the next three
     promoted: bool = False  # it goes before all others
     protected: bool = False  # no arrival may displace it
+    escalated: bool = False  # it has found no room for another `max_wait_s`
     backpressured: bool = False  # its client is not reading
     pinned: bool = False  # its answer has begun, and cannot be resumed
     waited_s: float = 0.0  # in all, with the time of any work that it lost
@@ -127,6 +128,11 @@ class BaseRequest:
         return (
             inf if self.backpressured else -inf if self.protected or self.pinned else self.urgency
         )
+
+    @property
+    def preemptor_priority(self) -> float:
+        """Its urgency, but one that has long been promoted in vain may displace the more urgent."""
+        return -inf if self.promoted and self.escalated else self.urgency
 
     @property
     def suspect(self) -> bool:

@@ -158,15 +158,15 @@ class SchedulerState:
             lane.add(request := next_in[1])
             self.time_wait(request)
             request.record(self.now_s, Note("overdue: it now has a part of the overdue share"))
-        for request, protected, promoted in lane.changes():
+        for request, *flags in lane.changes():
             with self._reordering(request):
-                request.protected, request.promoted = protected, promoted
+                request.protected, request.promoted, request.escalated = flags
 
     def time_wait(self, request: Request) -> None:
         """Starts or stops the clock towards `max_wait_s`, as the request now waits or not."""
         attempt = request.attempt
         waits = request.state in WAITING or bool(attempt and attempt.worker.is_idle(attempt))
-        exempt = request.overdue or request.backpressured or request in self.queues.unschedulable
+        exempt = request.in_lane or request.backpressured or request in self.queues.unschedulable
         self.overdue.track(request, waits and not exempt, self.now_s)
 
     def _behind(self, request: Request) -> Wait | None:

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.flows import Backlog, Tenant, TenantFlow
@@ -38,20 +39,20 @@ class Tenants:
 
     # Quotas
 
-    def charge_for(self, request: Request) -> int:
-        """Its tokens, and those of its next grant."""
-        return min(request.length + self._settings.grant_tokens, request.limit)
-
-    def quota_short(self, request: Request, held_back_tokens: int = 0) -> float:
-        """What it lacks to start, if some of the spare quota is held back for others.
-
-        A lone request always fits, in case the quota was lowered after it was accepted.
-        """
+    def quota_short(self, request: Request) -> float:
+        """What it lacks to start. A lone request fits, in case the quota was lowered meanwhile."""
         tenant = request.flow.tenant
-        if request in self.charges[tenant] or not (self.charges[tenant] or held_back_tokens):
+        if request in self.charges[tenant] or not self.charges[tenant]:
             return 0
-        spare = tenant.quota_tokens - tenant.kv_tokens
-        return self.charge_for(request) - spare + min(held_back_tokens, max(0, spare))
+        return tenant.kv_tokens + self._charge_for(request) - tenant.quota_tokens
+
+    def _charge_for(self, request: Request) -> int:
+        """Its tokens and its next grant. A passthrough cannot yield later, so it pays ahead."""
+        tokens = request.length + self._settings.grant_tokens
+        if Feature.PASSTHROUGH in request.needs:
+            answer_tokens = request.max_tokens or self._settings.reserve_clip_tokens
+            tokens = max(tokens, request.prompt_tokens + answer_tokens)
+        return min(tokens, request.limit)
 
     def charge(self, request: Request, holding: bool) -> None:
         """Call it when a request takes KV, is granted more, or gives it up."""
@@ -59,7 +60,7 @@ class Tenants:
         charges = self.charges[tenant]
         tenant.kv_tokens -= charges.pop(request, 0)
         if holding:
-            charges[request] = self.charge_for(request)
+            charges[request] = self._charge_for(request)
             tenant.kv_tokens += charges[request]
         self._check_quota(tenant)
 
@@ -84,7 +85,7 @@ class Tenants:
         if not request.started:
             request.started = True
             self._count_unstarted(request, -1)
-            if not request.overdue:
+            if not request.in_lane:
                 before = self._virtual_time.get(request.urgency, 0.0)
                 self._virtual_time[request.urgency] = max(before, request.flow.served)
 

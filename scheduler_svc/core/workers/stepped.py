@@ -93,7 +93,7 @@ class SteppedWorker(BaseWorker):
             attempt.request.flow.serve(end - start)
             state.next.note_ran(attempt)
             state.time_wait(attempt.request)
-            state.overdue.prefilled(attempt.request, self.timing.prefill_ms(start, end) / 1e3)
+            state.overdue.charge_prefill(attempt.request, self.timing.prefill_ms(start, end) / 1e3)
         predicted_ms = self.timing.step_ms(batch.shape)
         self._batches.append(_PendingBatch(batch.chunks, predicted_ms))
         self.batches_in_flight += 1

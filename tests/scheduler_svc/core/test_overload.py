@@ -59,11 +59,95 @@ def test_urgent_requests_are_on_time_beside_an_overdue_job(batch, cluster):
     assert_all_on_time(batch + urgent(0, 6), cluster, CoreSettings(max_wait_s=1))
 
 
-@pytest.mark.parametrize("prompt", [3000, 9500])
-def test_an_overdue_job_does_not_keep_its_tenants_quota_from_urgent_requests(prompt):
+@pytest.mark.parametrize(("prompt", "late"), [(3000, 0), (9500, 1)])
+def test_an_overdue_job_does_not_keep_its_tenants_quota_from_urgent_requests(prompt, late):
+    """Only the turn of a request that needs the whole quota delays one."""
     settings = CoreSettings(max_wait_s=0.5, tenants={"t": TenantSettings(kv_quota_tokens=10_000)})
-    rows = job(6, prompt, 300, tenant="t") + urgent(1, 4, tenant="t")
-    assert_all_on_time(rows, PAIR, settings)
+    rows = job(6, prompt, 300, tenant="t") + urgent(1, 8, tenant="t")
+    first = summarize(rows, simulate(rows, PAIR, settings)).classes[0]
+    assert first.requests - first.met <= late
+
+
+def play(*commands):
+    stage = Stage()
+    stage.play(["settings max_wait_s=0.2", *commands])
+    return stage
+
+
+@pytest.mark.parametrize(
+    ("setup", "fields"),
+    [
+        pytest.param(["worker w mixed blocks=100"], "", id="KV"),
+        pytest.param(["tenant t kv_quota_tokens=1600", "worker w mixed"], "tenant=t", id="quota"),
+    ],
+)
+def test_an_overdue_request_that_does_not_fit_lets_urgent_ones_by_and_preempts_last(setup, fields):
+    stage = play(
+        *setup,
+        f"submit long prompt=400 answer=900 {fields}",
+        f"submit big prompt=1400 priority=10 {fields}",
+        "run ms=250",
+    )
+    assert stage.play([f"submit chat {fields}", "run ms=50"]) == ["end chat finished tokens=2"]
+    lines = [line.split()[:2] for line in stage.play(["run big=ended"])]
+    assert lines == [["preempt", "long"], ["end", "big"]]
+
+
+def test_an_overdue_request_does_not_block_urgent_ones_that_need_the_same_workers():
+    needs = "needs=tokens:logprobs"
+    stage = play(
+        "worker able mixed slots=2 features=tokens:logprobs",
+        "worker plain mixed",
+        f"submit batch count=3 answer=200 priority=10 {needs}",
+        "run ms=250",
+    )
+    assert "end chat finished tokens=2" in stage.play([f"submit chat {needs}", "run ms=50"])
+
+
+def test_the_share_of_time_is_of_the_workers_that_prefill():
+    rows = job(60, 2000, 1) + job(60, 2000, 1, priority=0)
+    settings = CoreSettings(max_wait_s=0.1, lending=False)
+    records = simulate(rows, ClusterSettings(prefill=1, decode=19), settings).records
+    urgent_done_s = max(record.finish_s for record in records[60:])
+    assert 1 <= sum(record.finish_s < urgent_done_s for record in records[:60]) <= 5
+
+
+def test_a_tenant_that_waits_for_its_own_quota_takes_turns_in_the_lane():
+    rows = job(20, 500, 100, tenant="capped", priority=0)
+    rows += [TraceRow(n * 0.04, 2048, 1, max_tokens=1) for n in range(150)]
+    rows.append(TraceRow(0.1, 100, 1, max_tokens=1, priority=10))
+    settings = CoreSettings(
+        max_wait_s=0.3, tenants={"capped": TenantSettings(kv_quota_tokens=1000)}
+    )
+    cluster = ClusterSettings(prefill=1, decode=0, max_sequences=32)
+    assert simulate(rows, cluster, settings).records[-1].finish_s < 6
+
+
+def test_no_decode_skips_steps_when_that_gains_nothing():
+    stage = play("worker w mixed", "submit batch priority=10 answer=50", "run ms=50")
+    lines = stage.play(["submit chat answer=100 tpot_slo_ms=11", "run ms=480"])
+    assert lines == ["end batch finished tokens=50"]
+
+
+def test_a_quota_takes_no_needless_victim():
+    stage = play(
+        "tenant t kv_quota_tokens=1000",
+        "worker w mixed",
+        "submit small count=2 answer=50 priority=10 tenant=t",
+        "submit large prompt=700 answer=50 priority=10 tenant=t",
+        "run ms=100",
+    )
+    lines = stage.play(["submit chat prompt=400 tenant=t", "run chat=ended"])
+    assert [line.split()[1] for line in lines if line.startswith("preempt")] == ["large"]
+
+
+def test_passthroughs_pay_for_their_answers_ahead_since_they_cannot_yield_later():
+    stage = play(
+        "tenant t kv_quota_tokens=1000",
+        "worker w mixed self_paced=true features=passthrough",
+        "submit call count=3 answer=400 tenant=t needs=passthrough streams=false",
+    )
+    assert [line.split()[1] for line in stage.play(["run ms=100", "requests"])].count("queued") == 1
 
 
 def test_less_urgent_decodes_take_turns_to_sit_out_for_a_tight_target():
