@@ -1,7 +1,8 @@
 """Output tokens a second on the CPU: a real `baton up` against transformers' batched `generate`.
 
-Both get the same prompts, cores and number type, and their repeats alternate, so that a change in
-the machine's load falls on both. Flags that this script does not know go to `baton up`.
+Baton runs once with each `--model-impl`. All sides get the same prompts, cores and number type, and
+their repeats alternate, so that a change in the machine's load falls on all. Flags that this script
+does not know go to `baton up`.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from baton.client import Client
 
 Prompts = list[list[int]]
 Side = Callable[[Prompts, int], Prompts]  # takes the prompts, and the length of their answers
+
+BASELINE = "transformers' generate"
 
 
 @contextlib.contextmanager
@@ -71,19 +74,20 @@ def main() -> None:
     parser.add_argument("--input-tokens", type=int, default=64)
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--model-impl", nargs="+", default=["baton", "transformers"])
     args, up_flags = parser.parse_known_args()
     flags = [f"--model={args.model}", "--device=cpu", "--dtype=float32", "--log-level=warning"]
 
     rng = random.Random(0)
-    with cluster(flags + up_flags) as client:
-        sides = {
-            "baton": through_baton(client),
-            "transformers": through_transformers(args.model),
-        }
+    with contextlib.ExitStack() as clusters:
+        sides = {BASELINE: through_transformers(args.model)}
+        for impl in args.model_impl:
+            client = clusters.enter_context(cluster([*flags, f"--model-impl={impl}", *up_flags]))
+            sides[f"--model-impl {impl}"] = through_baton(client)
         vocab_size = client.cluster().models[0].vocab_size
         rates: dict[str, list[float]] = {name: [] for name in sides}
         equal = 0
-        for repeat in range(args.repeats + 1):  # the first warms both up
+        for repeat in range(args.repeats + 1):  # the first warms them up
             # New prompts each time, so that the prefix cache gives Baton nothing.
             prompts = [
                 rng.choices(range(vocab_size), k=args.input_tokens) for _ in range(args.requests)
@@ -93,18 +97,21 @@ def main() -> None:
                 started_s = time.perf_counter()
                 answers[name] = sides[name](prompts, args.output_tokens if repeat else 2)
                 rates[name].append(sum(map(len, answers[name])) / (time.perf_counter() - started_s))
-            equal += sum(ours == theirs for ours, theirs in zip(*answers.values(), strict=True))
+            equal += sum(
+                len(set(map(tuple, each))) == 1 for each in zip(*answers.values(), strict=True)
+            )
 
     print(
         f"{args.model}, float32, {args.requests} requests of {args.input_tokens} tokens in and "
         f"{args.output_tokens} out, {os.cpu_count()} CPUs"
     )
     for name, (_, *timed) in rates.items():
-        spread = f"{min(timed):.1f} to {max(timed):.1f}"
-        print(f"{name:<13}{statistics.median(timed):7.1f} tokens a second ({spread})")
-    ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)][1:]
-    print(f"{'ratio':<13}{statistics.median(ratios):7.2f} (median of {len(ratios)} pairs)")
-    print(f"{equal} of {args.requests * (args.repeats + 1)} answers were the same on both sides")
+        ratios = [ours / theirs for ours, theirs in zip(timed, rates[BASELINE][1:], strict=True)]
+        print(
+            f"{name:<27}{statistics.median(timed):7.1f} tokens a second ({min(timed):.1f} to "
+            f"{max(timed):.1f}), {statistics.median(ratios):.2f} times generate's in a repeat"
+        )
+    print(f"{equal} of {args.requests * (args.repeats + 1)} answers were the same on all sides")
 
 
 if __name__ == "__main__":

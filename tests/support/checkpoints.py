@@ -135,7 +135,7 @@ def write_model(folder, config, seed=0, shard_bytes=10**9) -> Path:
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if ("norm" in name or "ln_" in name) and not name.endswith("bias"):
+        if ("norm" in name.lower() or "ln_" in name) and not name.endswith("bias"):
             parameter.data = 1 + 0.2 * noise
         else:
             parameter.data = 1.5 * noise / (parameter.shape or [1])[-1] ** 0.5

@@ -19,7 +19,7 @@ from worker_runtime.models.transformers_impl.model import TransformersModel
 _STEPS = ((13, 21), (29, 22), (30, 23), (31, 24))
 # The error that is allowed, as a share of the logits' spread, and the quantile of rows that it is
 # allowed for. In 16 bits, rounding alone can send a token to other experts.
-_TOLERANCES = {torch.float32: (2e-3, 1.0), torch.float16: (0.1, 0.5), torch.bfloat16: (0.25, 0.5)}
+_TOLERANCES = {torch.float32: (5e-4, 1.0), torch.float16: (0.1, 0.5), torch.bfloat16: (0.25, 0.5)}
 
 
 @torch.inference_mode()
