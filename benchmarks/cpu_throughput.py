@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+import psutil
 import torch
 import transformers
 
@@ -67,6 +68,12 @@ def through_transformers(name: str) -> Side:
     return answer
 
 
+def cpu_s() -> float:
+    """Of this process and the clusters. Other load on the machine changes it little."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -86,6 +93,7 @@ def main() -> None:
             sides[f"--model-impl {impl}"] = through_baton(client)
         vocab_size = client.cluster().models[0].vocab_size
         rates: dict[str, list[float]] = {name: [] for name in sides}
+        cpu_rates: dict[str, list[float]] = {name: [] for name in sides}
         equal = 0
         for repeat in range(args.repeats + 1):  # the first warms them up
             # New prompts each time, so that the prefix cache gives Baton nothing.
@@ -94,9 +102,11 @@ def main() -> None:
             ]
             answers = {}
             for name in sorted(sides, reverse=repeat % 2 == 1):
-                started_s = time.perf_counter()
+                started_s, started_cpu_s = time.perf_counter(), cpu_s()
                 answers[name] = sides[name](prompts, args.output_tokens if repeat else 2)
-                rates[name].append(sum(map(len, answers[name])) / (time.perf_counter() - started_s))
+                tokens = sum(map(len, answers[name]))
+                rates[name].append(tokens / (time.perf_counter() - started_s))
+                cpu_rates[name].append(tokens / (cpu_s() - started_cpu_s))
             equal += sum(
                 len(set(map(tuple, each))) == 1 for each in zip(*answers.values(), strict=True)
             )
@@ -109,7 +119,8 @@ def main() -> None:
         ratios = [ours / theirs for ours, theirs in zip(timed, rates[BASELINE][1:], strict=True)]
         print(
             f"{name:<27}{statistics.median(timed):7.1f} tokens a second ({min(timed):.1f} to "
-            f"{max(timed):.1f}), {statistics.median(ratios):.2f} times generate's in a repeat"
+            f"{max(timed):.1f}), {statistics.median(ratios):.2f} times generate's, "
+            f"{statistics.median(cpu_rates[name][1:]):.1f} a CPU second"
         )
     print(f"{equal} of {args.requests * (args.repeats + 1)} answers were the same on all sides")
 

@@ -25,6 +25,8 @@ def _properties(device=None):
         minor=minor,
         multi_processor_count=machine().sms,
         total_memory=memory.total_bytes(),
+        memory_clock_rate=2_619_000,  # transformers chooses how to run experts by these two
+        memory_bus_width=5120,
     )
 
 

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from worker_runtime.backend import LoadError
 from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.memory import Budget
 from worker_runtime.models.model_impl import BuiltModel
-from worker_runtime.models.torch_backend import Platform
+from worker_runtime.models.torch_backend import Platform, Runner
 from worker_runtime.models.transformers_impl import architecture
 from worker_runtime.models.transformers_impl.comparison import compare_with_eager
-from worker_runtime.models.transformers_impl.model import load_weights
+from worker_runtime.models.transformers_impl.model import TransformersModel, load_weights
 from worker_runtime.models.transformers_impl.runner import TransformersRunner
+from worker_runtime.models.transformers_impl.warm_up import warm_up
 from worker_runtime.settings import ModelSettings
 
 
@@ -52,7 +54,14 @@ class TransformersImpl:
             if not platform.attempt(FastPath.TRITON, agrees):
                 agrees()
         progress(f"{model.name} agrees, and is served up to {model.context_tokens} tokens")
-        return BuiltModel(model, model, model.identity, make_runner)
+        return BuiltModel(model, model, model.identity, partial(self._warm_runner, model))
+
+    def _warm_runner(self, model: TransformersModel, platform: Platform, pool: Tensor) -> Runner:
+        runner = TransformersRunner(model, self._settings, platform, pool)
+        if platform.lane:
+            with self._explaining_failures():
+                warm_up(runner, pool, model.context_tokens)
+        return runner
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
