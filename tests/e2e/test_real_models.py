@@ -169,11 +169,13 @@ def test_every_family_answers_as_transformers_does_on_one_scheduler(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", [*checkpoints.OTHER_FAMILIES, "real-gpt2"])
 def test_through_transformers_code(tmp_path, family):
     """Each request is handed off, prompts come in chunks, and answers outrun any window."""
     with Cluster(tmp_path) as cluster:
         rig = Rig(cluster, checkpoint(family, tmp_path), Shape(family, 16, 37))
+        cluster.wait_ready(timeout_s=400)
         test_in_a_batch_and_with_a_cache_hit(rig)
         for mode in ("swap", "recompute"):
             test_across_the_loss_of_its_kv(rig, mode)

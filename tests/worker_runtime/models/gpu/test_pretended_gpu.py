@@ -22,6 +22,7 @@ PROMPT = list(range(3, 14))
     [
         "test_checks.py test_green.py pretended/test_planted_faults.py",
         "pretended --ignore=pretended/test_planted_faults.py",
+        "../transformers_impl/test_gpu.py",
     ],
 )
 def test_the_tests_that_need_a_gpu_pass(pretended_gpu, names):
