@@ -36,10 +36,6 @@ OVERDUE_SAVINGS_S = 0.5
 # Serving by deadline runs everything close to it, where a small error in the outlook would make
 # many late at once. So only this share of a request's spare time is counted on.
 SPARE_TIME_TRUSTED = 0.85
-# A prompt this many times the usual size is put off sooner. If the overload lasts, serving it would
-# cost several others their deadlines, and if it does not, the prompt gets its place back.
-GIANT_PROMPT = 2.0
-SPARE_TIME_TRUSTED_WITH_GIANTS = 0.3
 # The load is judged by this many arrivals: a few seconds' worth on a small cluster.
 RECENT_ARRIVALS = 256
 # However much more urgent work arrives, a priority counts on this share of the prefill capacity.

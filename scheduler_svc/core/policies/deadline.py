@@ -56,7 +56,6 @@ class Deadline(Policy):
         )
         start_ms = outlook.now_s * 1e3 + outlook.start_delay_ms()
         longest: list[tuple[float, int, Request]] = []
-        giant_ms = tuning.GIANT_PROMPT * sum(self._work_ms.values()) / len(self._arrivals)
         for request in group:
             own_ms = outlook.prefill_ms(request)
             spare_ms = _deadline_s(request) * 1e3 - start_ms - own_ms / best
@@ -66,12 +65,7 @@ class Deadline(Policy):
             kept.add(request)
             heappush(longest, (-own_ms, request.serial, request))
             ahead_ms += own_ms
-            trust = (
-                tuning.SPARE_TIME_TRUSTED_WITH_GIANTS
-                if -longest[0][0] > giant_ms
-                else tuning.SPARE_TIME_TRUSTED
-            )
-            if wait_ms > spare_ms * trust:
+            if wait_ms > spare_ms * tuning.SPARE_TIME_TRUSTED:
                 minus_ms, _, put_off = heappop(longest)
                 kept.remove(put_off)
                 ahead_ms += minus_ms
