@@ -33,7 +33,4 @@ def decode_time(view: ClusterView, request: Request, candidate: Candidate) -> fl
 
     # Where steps take about as long at any load, only the slots in use tell workers apart.
     load = worker.slots_used / worker.spec.max_sequences
-    cost_ms = step_ms * (1 + load) + wait_ms / view.settings.grant_tokens
-    if request.attempt.prefetch_target is worker:
-        cost_ms *= tuning.PREFETCH_TARGET_DISCOUNT
-    return cost_ms
+    return step_ms * (1 + load) + wait_ms / view.settings.grant_tokens
