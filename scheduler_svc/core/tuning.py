@@ -58,9 +58,6 @@ NEARLY_FULL = 0.85
 LATE_SHARE_OF_TIME = 0.85
 # A slower worker will do for a prompt if it needs no more than this share of the time left.
 SAFE_SHARE_OF_TIME = 0.5
-# A worker this much slower than the fastest does not ask for prompts, since it would get none and
-# they would only pile up on the others.
-LEAST_USEFUL_SPEED = 0.1
 # A shorter copy is not worth a call of its own.
 LEAST_PREFETCH_MS = 1.0
 # A server has one batch of prompts to work on and one ready. More would be a queue out of reach.

@@ -1,6 +1,5 @@
 """Score: ranks the workers that passed the filter. The scores themselves are in `scores/`."""
 
-from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import Role
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.request import Rank
@@ -18,9 +17,7 @@ def score(view: ClusterView, request: Request, candidates: list[Candidate]) -> l
         candidate.lent = worker.role is Role.DECODE
         candidate.wants_prompt = worker.wants_prompt(request, candidate.ahead, view.now_s)
     if any(candidate.wants_prompt for candidate in candidates):
-        fastest = max(candidate.speed for candidate in add_costs(view, request, candidates))
-        for candidate in candidates:
-            candidate.wants_prompt &= candidate.speed >= tuning.LEAST_USEFUL_SPEED * fastest
+        add_costs(view, request, candidates)
     return candidates
 
 

@@ -29,7 +29,6 @@ class Candidate:
     lent: bool = False  # the phase is not this worker's own
     behind: bool = False  # the worker is not keeping up with the phase
     reusable_tokens: int = 0
-    speed: float = 1.0  # of the prefill beside its decodes, where 1 is as if alone
     late: bool = False  # its first token would miss its target
     good_enough: bool = False  # it has a deadline, and a sooner place would gain it nothing
 

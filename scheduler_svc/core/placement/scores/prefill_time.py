@@ -11,7 +11,7 @@ def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> f
         return 0.0
     worker, timing, ahead = candidate.worker, candidate.worker.timing, candidate.ahead
     slack = recent_slack(worker, view.now_s)
-    candidate.speed = speed = slack.steady_speed(request.urgency)
+    speed = slack.steady_speed(request.urgency)
     candidate.reusable_tokens = worker.reusable_tokens(request)
     own_ms = timing.prefill_ms(candidate.reusable_tokens, request.length)
     ahead_ms = sum(timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
