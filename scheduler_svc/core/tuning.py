@@ -56,8 +56,6 @@ BUSY_SHARE_OF_OTHERS_TARGET = 0.65
 NEARLY_FULL = 0.85
 # Predictions err, so a first token counts as late past this share of the time left.
 LATE_SHARE_OF_TIME = 0.85
-# A slower worker will do for a prompt if it needs no more than this share of the time left.
-SAFE_SHARE_OF_TIME = 0.5
 # A shorter copy is not worth a call of its own.
 LEAST_PREFETCH_MS = 1.0
 # A server has one batch of prompts to work on and one ready. More would be a queue out of reach.

@@ -35,19 +35,7 @@ def shortlist(candidates: list[Candidate]) -> list[Candidate]:
 
 
 def best(candidates: list[Candidate]) -> Candidate:
-    """The cheapest, unless that one is busy and one that would idle does just as well."""
-    candidates = sorted(candidates, key=lambda each: (each.cost_ms, each.worker.kv.used))
-    cheapest = candidates[0]
-    if cheapest.wants_prompt:
-        return cheapest
-    idle = (
-        each
-        for each in candidates
-        if each.wants_prompt
-        and each.good_enough
-        and each.reusable_tokens >= cheapest.reusable_tokens
-    )
-    return next(idle, cheapest)
+    return min(candidates, key=lambda each: (each.cost_ms, each.worker.kv.used))
 
 
 def _prompts_ahead(worker: Worker, rank: Rank) -> list[Request]:

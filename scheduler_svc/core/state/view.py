@@ -28,9 +28,7 @@ class Candidate:
     wants_prompt: bool = True  # the worker could begin it at once
     lent: bool = False  # the phase is not this worker's own
     behind: bool = False  # the worker is not keeping up with the phase
-    reusable_tokens: int = 0
     late: bool = False  # its first token would miss its target
-    good_enough: bool = False  # it has a deadline, and a sooner place would gain it nothing
 
     @classmethod
     def of(cls, request: Request, worker: Worker, decodes: bool) -> "Candidate":

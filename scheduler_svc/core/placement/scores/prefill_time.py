@@ -12,11 +12,10 @@ def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> f
     worker, timing, ahead = candidate.worker, candidate.worker.timing, candidate.ahead
     slack = recent_slack(worker, view.now_s)
     speed = slack.steady_speed(request.urgency)
-    candidate.reusable_tokens = worker.reusable_tokens(request)
-    own_ms = timing.prefill_ms(candidate.reusable_tokens, request.length)
+    own_ms = timing.prefill_ms(worker.reusable_tokens(request), request.length)
     ahead_ms = sum(timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
     wait_ms = max(0.0, worker.free_at_s - view.now_s) * 1e3 + ahead_ms / speed
-    first_token_ms = steady_ms = wait_ms + own_ms / speed
+    first_token_ms = wait_ms + own_ms / speed
     if request.ttft_slo_ms and not ahead:
         first_token_ms = wait_ms + own_ms / slack.burst_speed(request.urgency)
 
@@ -27,5 +26,4 @@ def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> f
     if request.ttft_slo_ms and not request.output:
         left_ms = request.time_left_ms(view.now_s)
         candidate.late = first_token_ms > left_ms * tuning.LATE_SHARE_OF_TIME
-        candidate.good_enough = steady_ms <= tuning.SAFE_SHARE_OF_TIME * left_ms or left_ms < own_ms
     return first_token_ms + own_ms
