@@ -1,10 +1,8 @@
 """The default policy: as many first tokens on time as can be."""
 
-from collections import Counter, deque
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import groupby
-from math import ceil
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.policies.base import Outlook, Policy
@@ -24,12 +22,7 @@ class Deadline(Policy):
 
     name = "deadline"
 
-    def __init__(self) -> None:
-        self._arrivals: deque[tuple[float, int, int]] = deque()
-        self._work_ms: Counter[int] = Counter()  # of those arrivals, by urgency
-
     def key(self, request: Request, outlook: Outlook) -> Key:
-        self._note_arrival(outlook.now_s, request.urgency, ceil(outlook.uncached_ms(request)))
         return _on_time(request) if request.ttft_slo_ms else _LATER
 
     def review(self, requests: Sequence[Request], outlook: Outlook) -> Sequence[Key]:
