@@ -5,7 +5,7 @@ from aiohttp import web
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.errors import StartupError
-from baton_cli.commands.engine import load_vocabulary
+from baton_cli.commands.services.engine import load_vocabulary
 from tests.support import mock_servers as mock
 from tests.support.commands import baton
 

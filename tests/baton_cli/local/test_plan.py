@@ -1,7 +1,7 @@
 import pytest
 
 from baton.cli.service import ProcessSettings
-from baton_cli.commands import up
+from baton_cli.commands.local import up
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.plan import UpSettings, divide_resources, plan_processes

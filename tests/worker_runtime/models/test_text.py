@@ -179,7 +179,7 @@ def test_a_vocabulary_that_cannot_be_read_is_no_tokenizer_and_the_log_says_so(tm
 def test_baton_engine_reads_a_tokenizer_without(tmp_path, missing, tokens):
     code = (
         f"import sys; sys.modules[{missing!r}] = None\n"
-        "from baton_cli.commands.engine import load_vocabulary\n"
+        "from baton_cli.commands.services.engine import load_vocabulary\n"
         "found = load_vocabulary(sys.argv[1])\n"
         "print(found.size, found.tokenizer.special_tokens['boi_token'])"
     )

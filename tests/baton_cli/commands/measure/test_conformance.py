@@ -12,7 +12,7 @@ import pytest
 from tests.support.cluster import BATON, Cluster, wait_until
 from tests.support.commands import baton
 
-ENGINE = Path(__file__).parents[2] / "examples/engine.py"
+ENGINE = Path(__file__).parents[4] / "examples/engine.py"
 
 
 def passed(done):

@@ -1,0 +1,1 @@
+"""Commands that try Baton on this machine."""

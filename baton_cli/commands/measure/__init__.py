@@ -1,0 +1,1 @@
+"""Commands that measure a cluster, or check a worker."""

@@ -1,0 +1,1 @@
+"""Commands that each run one service of a cluster."""
