@@ -19,7 +19,7 @@ from pathlib import Path
 import grpc
 
 from baton.client import AsyncClient
-from baton.net.channels import CHANNEL_OPTIONS
+from baton.net.channels import open_channel
 from baton.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests.support.cluster import Cluster, Part
 
@@ -90,7 +90,7 @@ async def run(clusters: dict[int, Cluster], prompt_tokens: int, probes: int) -> 
         clients = {}
         for size, cluster in clusters.items():
             clients[size] = await stack.enter_async_context(AsyncClient(cluster.address))
-            channel = grpc.aio.insecure_channel(cluster.address, options=CHANNEL_OPTIONS)
+            channel = open_channel(cluster.address)
             backlog = Backlog(await stack.enter_async_context(channel), prompt_tokens)
             tasks.create_task(backlog.read())
             await backlog.grow_to(size + 2 * SLOTS)  # some of them run

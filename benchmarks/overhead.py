@@ -22,12 +22,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-import grpc
 import psutil
 import uvloop
 
 from baton.client import AsyncClient, BatonError
-from baton.net.channels import CHANNEL_OPTIONS
+from baton.net.channels import open_channel
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from benchmarks.backlog import Backlog
@@ -61,7 +60,7 @@ async def bare_server() -> AsyncIterator[tuple[int, SchedulerServiceStub]]:
     )
     try:
         port = int(await server.stdout.readline())
-        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        async with open_channel(f"127.0.0.1:{port}", options=()) as channel:
             yield server.pid, SchedulerServiceStub(channel)
     finally:
         await server.communicate(b"\n")
@@ -166,7 +165,7 @@ async def pauses() -> bool:
     async with (
         toy_cluster(toy_step_ms=10, max_sequences=1) as cluster,
         AsyncClient(cluster.address) as client,
-        grpc.aio.insecure_channel(cluster.address, options=CHANNEL_OPTIONS) as channel,
+        open_channel(cluster.address) as channel,
     ):
         stream = client.generate("Hello", max_tokens=30_000, ignore_eos=True)
 

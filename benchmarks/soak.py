@@ -16,7 +16,7 @@ from collections import Counter
 import grpc
 import psutil
 
-from baton.net.channels import CHANNEL_OPTIONS
+from baton.net.channels import open_channel
 from baton.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests.support.cluster import Cluster
 
@@ -86,24 +86,26 @@ class Soak:
             add_start(starts, serial, fate, self._rng)
         hang_up = index % WAVES_PER_HANG_UP == 1
         address = self._cluster.address
-        async with grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
+        async with open_channel(address) as channel:
             call = scheduler_pb2_grpc.SchedulerServiceStub(channel).GenerateMany(timeout=300)
             await call.write(starts)
-            async for news in call:
-                if cancels := self._take(news, fates):
+            async for response in call:
+                if cancels := self._take(response, fates):
                     await call.write(scheduler_pb2.GenerateManyRequest(cancels=cancels))
-                if kill and news.began:
+                if kill and response.began:
                     self._kill_worker()
                     kill = False
                 if not fates or (hang_up and len(fates) < WAVE_REQUESTS // 2):
                     break
         self.ends["connection closed"] += len(fates)
 
-    def _take(self, news: scheduler_pb2.GenerateManyResponse, fates: dict[int, str]) -> list[int]:
+    def _take(
+        self, response: scheduler_pb2.GenerateManyResponse, fates: dict[int, str]
+    ) -> list[int]:
         """Counts the ends, and returns the requests to cancel."""
-        cancels = [a.handle for a in news.accepted if fates[a.handle] == "cancel when accepted"]
-        cancels += [b.handle for b in news.began if fates[b.handle] == "cancel when begun"]
-        for ended in news.ended:
+        cancels = [a.handle for a in response.accepted if fates[a.handle] == "cancel when accepted"]
+        cancels += [b.handle for b in response.began if fates[b.handle] == "cancel when begun"]
+        for ended in response.ended:
             del fates[ended.handle]
             self.ends[CODES[ended.code]] += 1
         return cancels
