@@ -93,18 +93,6 @@ def open_blocking_channel(
     return grpc.secure_channel(target, certificates.for_channel(), options)
 
 
-def add_port(
-    server: grpc.aio.Server,
-    address: str,
-    certificates: Certificates | None,
-    require_client_cert: bool,
-) -> int:
-    """Returns the port. Raises RuntimeError if it cannot be bound."""
-    if certificates is None:
-        return server.add_insecure_port(address)
-    return server.add_secure_port(address, certificates.for_server(require_client_cert))
-
-
 def stop_writing_at_end(call: grpc.aio.Call, writer: asyncio.Task[None]) -> None:
     """In grpc.aio a write that meets the stream's end sets the status to INTERNAL.
 

@@ -6,21 +6,22 @@ import socket
 import grpc
 
 from baton.errors import StartupError
-from baton.net.channels import add_port, join_address
+from baton.net.channels import join_address
 from baton.net.tls import Certificates
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`flag` is the one that set the port."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def listen(host: str, port: int, port_flag: str, host_flag: str = "--host") -> socket.socket:
+    """The flags are those that an error tells the user to change."""
     try:
+        found = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)
+        family = min(family for family, *_ in found)  # IPv4, if the host has both
         return socket.create_server((host, port), family=family)
     except (OSError, ValueError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number).lower() if number > 0 else "the host is unknown"
-        address = join_address(host, port)
         raise StartupError(
-            f"cannot listen on {address}: {cause}; change {flag} or --host"
+            f"cannot listen on {join_address(host, port)}: {cause}; "
+            f"change {port_flag} or {host_flag}"
         ) from None
 
 
@@ -30,11 +31,15 @@ def listen_grpc(
     port: int,
     certificates: Certificates | None = None,
     require_client_cert: bool = False,
+    port_flag: str = "--port",
+    host_flag: str = "--host",
 ) -> int:
-    """Binds the server's --port, and returns its number."""
-    listen(host, port, "--port").close()  # gRPC does not say why it cannot bind, so ask first
+    """Binds the server's port, and returns its number."""
+    listen(host, port, port_flag, host_flag).close()  # gRPC does not say why it cannot bind
     address = join_address(host, port)
     try:
-        return add_port(server, address, certificates, require_client_cert)
+        if certificates is None:
+            return server.add_insecure_port(address)
+        return server.add_secure_port(address, certificates.for_server(require_client_cert))
     except RuntimeError:
-        raise StartupError(f"cannot listen on {address}; choose another --port") from None
+        raise StartupError(f"cannot listen on {address}; choose another {port_flag}") from None

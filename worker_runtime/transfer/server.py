@@ -4,8 +4,8 @@ import socket
 
 import grpc
 
-from baton.errors import StartupError
-from baton.net.channels import SERVER_OPTIONS, add_port, join_address
+from baton.net.channels import SERVER_OPTIONS, join_address
+from baton.net.listening import listen_grpc
 from baton.net.tls import Certificates
 from worker_runtime.transfer.service import KvService
 
@@ -23,13 +23,9 @@ class KvServer:
     ) -> None:
         self.certificates = certificates
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
-        address = join_address(host, port)
-        try:
-            port = add_port(self._server, address, certificates, require_client_cert)
-        except RuntimeError:
-            raise StartupError(
-                f"cannot serve KV on {address!r}; check --kv-host, or choose another --kv-port"
-            ) from None
+        port = listen_grpc(
+            self._server, host, port, certificates, require_client_cert, "--kv-port", "--kv-host"
+        )
         self.address = advertised_address(host, port, advertise)
 
     async def start(self, service: KvService) -> None:

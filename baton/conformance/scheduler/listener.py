@@ -11,8 +11,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from baton.conformance.scheduler.kv_source import KvSource
-from baton.errors import StartupError
 from baton.net.channels import SERVER_OPTIONS, join_address
+from baton.net.listening import listen_grpc
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
 from baton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
@@ -93,12 +93,7 @@ class Listener(WorkerServiceServicer):
 @contextlib.asynccontextmanager
 async def listen(host: str, port: int) -> AsyncIterator[Listener]:
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    try:
-        port = server.add_insecure_port(join_address(host, port))
-    except RuntimeError:
-        raise StartupError(
-            f"cannot listen on {join_address(host, port)}; check --host, or choose another --port"
-        ) from None
+    port = listen_grpc(server, host, port)
     reachable = socket.gethostname() if host in ("0.0.0.0", "::") else host
     listener = Listener(join_address(reachable, port), KvSource())
     add_WorkerServiceServicer_to_server(listener, server)
