@@ -6,9 +6,8 @@ from urllib.parse import urlsplit
 
 from baton.config.settings import SettingError, option
 from baton.net.keys import secret_option
+from baton.net.protocol import INT32_MAX
 from baton.net.security import TlsSettings
-
-_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,13 +38,13 @@ class EngineSettings(TlsSettings):
         None, "Answers move only among equal values. By default, made from the model's name."
     )
     context_tokens: int | None = option(
-        None, "The longest sequence. By default, the server's.", minimum=2, maximum=_INT32_MAX
+        None, "The longest sequence. By default, the server's.", minimum=2, maximum=INT32_MAX
     )
     max_sequences: int | None = option(
         None, "Sequences that may run at once. By default, the server's.", minimum=1, maximum=65536
     )
     kv_tokens: int | None = option(
-        None, "Tokens of KV that it holds. By default, the server's.", minimum=1, maximum=_INT32_MAX
+        None, "Tokens of KV that it holds. By default, the server's.", minimum=1, maximum=INT32_MAX
     )
     batch_tokens: int = option(
         8192,
@@ -54,7 +53,7 @@ class EngineSettings(TlsSettings):
         maximum=2**24,
     )
     vocab_size: int | None = option(
-        None, "Token ids are below this. By default, the model's.", minimum=1, maximum=_INT32_MAX
+        None, "Token ids are below this. By default, the model's.", minimum=1, maximum=INT32_MAX
     )
     eos_token_id: tuple[int, ...] = option(
         (), "A token that ends an answer. May be repeated. By default, the model's."
@@ -93,8 +92,8 @@ class EngineSettings(TlsSettings):
             raise SettingError("--server-client-cert and --server-client-key go together")
         if (self.server_ca or self.server_client_cert) and not self.is_https:
             raise SettingError("--server-ca and --server-client-cert need an https:// --url")
-        if not all(0 <= token <= _INT32_MAX for token in self.eos_token_id):
-            raise SettingError(f"--eos-token-id must be from 0 to {_INT32_MAX}")
+        if not all(0 <= token <= INT32_MAX for token in self.eos_token_id):
+            raise SettingError(f"--eos-token-id must be from 0 to {INT32_MAX}")
 
     @property
     def base_url(self) -> str:

@@ -15,6 +15,7 @@ from grpc import StatusCode
 from baton.client.results import BatonError, Piece
 from baton.client.state import RequestState
 from baton.net.channels import MAX_MESSAGE_BYTES
+from baton.net.protocol import STATUS_CODES
 from baton.v1 import scheduler_pb2
 
 # The scheduler's own error for a deadline says more, so it gets this long to arrive.
@@ -24,7 +25,6 @@ _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
 _BATCH_BYTES = 2**20
 _MAX_START_BYTES = MAX_MESSAGE_BYTES - 16  # less the framing of a message that holds only it
-_CODES = {code.value[0]: code for code in StatusCode}
 
 
 class Multiplexer:
@@ -193,7 +193,7 @@ class Multiplexer:
 
     def _end(self, state: RequestState, ended: scheduler_pb2.Ended, now_s: float) -> None:
         state.trace_id = ended.trace_id or state.trace_id
-        code = _CODES.get(ended.code, StatusCode.UNKNOWN)
+        code = STATUS_CODES.get(ended.code, StatusCode.UNKNOWN)
         if code is StatusCode.OK:
             state.finish(ended)
             return

@@ -49,6 +49,15 @@ async def serve_http(
         await runner.cleanup()
 
 
+async def healthz(_: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+def readiness(ready: bool) -> web.Response:
+    """The reply to /readyz."""
+    return web.Response(text="ready\n") if ready else web.Response(status=503, text="not ready\n")
+
+
 def _is_server_fault(record: logging.LogRecord) -> bool:
     """What is not HTTP gets a 400. Its traceback would quote it, and so perhaps a key."""
     faults = (HttpProcessingError, web.RequestPayloadError)

@@ -2,13 +2,22 @@
 
 import hashlib
 
+from grpc import StatusCode
+
 from baton.v1 import common_pb2, worker_pb2
 
 PROTOCOL_VERSION = 1
+INT32_MAX = 2**31 - 1
+MAX_NAME_CHARS = 256
 MAX_DURATION_MS = 10_000_000_000  # of a timeout or a target
 MAX_TEMPERATURE = 1_000_000
 MAX_REPETITION_PENALTY = 10
 SEED_BITS = 53  # of a random seed, so that it survives a trip through JSON
+STATUS_CODES = {code.value[0]: code for code in StatusCode}  # by the number in `Ended.code`
+
+
+def is_name(text: str) -> bool:
+    return len(text) <= MAX_NAME_CHARS and text.isprintable()
 
 
 def tokenizer_digest(message: worker_pb2.Tokenizer) -> str:

@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from baton.errors import StartupError
+from baton.net.protocol import INT32_MAX
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.vllm import xargs
@@ -17,7 +18,6 @@ from baton.vllm.settings import PluginSettings
 from baton.worker.identity import identity
 
 TESTED_VERSION = "0.35.0"
-_INT32_MAX = 2**31 - 1
 _NOMINAL_BLOCK_TOKENS = 16
 
 
@@ -60,7 +60,7 @@ def hello(scheduler: Any, settings: PluginSettings) -> pb.Hello:
             block_tokens=block_tokens,
         ),
         budgets=pb.Budgets(
-            kv_blocks=min(max(int(blocks * settings.kv_overcommit), 1), _INT32_MAX),
+            kv_blocks=min(max(int(blocks * settings.kv_overcommit), 1), INT32_MAX),
             max_sequences=scheduler.max_num_active_reqs,
             batch_tokens=scheduler.max_num_scheduled_tokens,
         ),
@@ -78,7 +78,7 @@ def announcement(request: Any, context_tokens: int, tenant: str) -> pb.OwnReques
     return pb.OwnRequest(
         request_id=xargs.public_id(request.request_id),
         tenant=tenant,
-        priority=min(max(request.priority, -_INT32_MAX - 1), _INT32_MAX),
+        priority=min(max(request.priority, -INT32_MAX - 1), INT32_MAX),
         prompt_tokens=max(request.num_prompt_tokens, 1),
         max_tokens=0 if is_open else request.max_tokens,
         ignore_eos=bool(sampling and sampling.ignore_eos),

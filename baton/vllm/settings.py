@@ -11,8 +11,8 @@ from baton.config.parsing import parse_text, without_none
 from baton.config.settings import SettingError, option
 from baton.net.channels import check_address
 from baton.net.keys import rotating_key, secret_option
+from baton.net.protocol import MAX_NAME_CHARS, is_name
 from baton.net.security import TlsSettings
-from baton.vllm.xargs import MAX_NAME_CHARS, is_name
 from baton.worker.connection import SchedulerEndpoint
 
 

@@ -4,20 +4,15 @@ import re
 from collections.abc import Mapping
 from math import nan
 
-from baton.net.protocol import MAX_DURATION_MS
+from baton.net.protocol import MAX_DURATION_MS, MAX_NAME_CHARS, is_name
 from baton.v1 import worker_pb2 as pb
 
-MAX_NAME_CHARS = 256
 _MAX_HEADER_CHARS = 512
 _PREFIX = "baton_"
 
 
 class XargsError(ValueError):
     """The message is for the client. It quotes nothing that the client sent."""
-
-
-def is_name(text: str) -> bool:
-    return len(text) <= MAX_NAME_CHARS and text.isprintable()
 
 
 def from_xargs(xargs: Mapping[str, object] | None) -> pb.OwnRequest:

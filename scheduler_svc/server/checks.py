@@ -9,10 +9,6 @@ from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.limits import MAX_NAME_CHARS
 
 
-def is_name(value: str) -> bool:
-    return len(value) <= MAX_NAME_CHARS and value.isprintable()
-
-
 def name(field: str, value: str, *, required: bool = False) -> str:
     if required and not value:
         raise invalid(f"{field} must not be empty")

@@ -3,7 +3,7 @@
 from baton.net import protocol
 
 # A request
-MAX_NAME_CHARS = 256
+MAX_NAME_CHARS = protocol.MAX_NAME_CHARS
 MAX_PROMPT_TOKENS = 4_194_304
 MAX_PROMPT_CHARS = 33_554_432
 MAX_MESSAGES = 65_536

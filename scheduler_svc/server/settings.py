@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from baton.config.settings import SettingError, Settings, option
 from baton.net.keys import secret_option
+from baton.net.protocol import MAX_NAME_CHARS, is_name
 from baton.net.security import ListenerSettings
 from scheduler_svc.core.settings import CoreSettings
-from scheduler_svc.server.limits import MAX_NAME_CHARS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class ApiKey(Settings):
         if self.role != "tenant":
             if self.tenant is not None or self.most_urgent_priority is not None:
                 raise SettingError(f"the role {self.role} takes no tenant or most_urgent_priority")
-        elif not (self.tenant and self.tenant.isprintable() and len(self.tenant) <= MAX_NAME_CHARS):
+        elif not (self.tenant and is_name(self.tenant)):
             raise SettingError(f"give a tenant of 1 to {MAX_NAME_CHARS} characters, or a role")
 
 

@@ -10,10 +10,9 @@ from baton.adapter.http.client import MAX_REPLY_BYTES, Response, encode
 from baton.adapter.http.errors import RequestRejected, ServerError, from_status
 from baton.adapter.http.sse import EventReader, Json, error_in
 from baton.adapter.settings import EngineSettings
+from baton.net.protocol import INT32_MAX
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-
-_MAX_COUNT = 2**31 - 1
 
 
 def body_of(place: pb.Place, dialect: Dialect) -> tuple[Json, bool]:
@@ -107,4 +106,4 @@ class _UsageCounter:
 
 
 def _count(value: object) -> int:
-    return value if isinstance(value, int) and 0 < value <= _MAX_COUNT else 0
+    return value if isinstance(value, int) and 0 < value <= INT32_MAX else 0

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from baton.gateway.http.errors import invalid
+from baton.net.protocol import INT32_MAX
 
 Json = Mapping[str, Any]
-
-INT32_MAX = 2**31 - 1
 
 
 def integer(body: Json, name: str, least: int, most: int = INT32_MAX) -> int | None:

@@ -7,19 +7,15 @@ import aiohttp
 from aiohttp import web
 
 from baton.client import AsyncClient
+from baton.net.http import healthz, readiness
 
 _TIMEOUT_S = 10.0
 _PROXIED_HEADERS = ("Accept", "Authorization")
 
 
 def gateway_probes(client: AsyncClient, stopping: Callable[[], bool]) -> list[web.RouteDef]:
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
     async def readyz(_: web.Request) -> web.Response:
-        if not stopping() and await client.is_ready(timeout_s=_TIMEOUT_S):
-            return web.Response(text="ready\n")
-        return web.Response(status=503, text="not ready\n")
+        return readiness(not stopping() and await client.is_ready(timeout_s=_TIMEOUT_S))
 
     # Benchmark tools and routers look for /health, which is vLLM's name for it.
     return [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/health", readyz)]

@@ -7,8 +7,9 @@ from typing import Any
 from baton.client import RequestOptions
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
-from baton.gateway.http.fields import INT32_MAX, Json
+from baton.gateway.http.fields import Json
 from baton.net.keys import parse_bearer
+from baton.net.protocol import INT32_MAX
 
 _NUMBER_HEADERS = {
     "priority": "X-Baton-Priority",

@@ -8,9 +8,10 @@ from aiohttp import web
 from baton.client import AsyncStream, Passthrough, Reply, RequestOptions
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import RETRY_AFTER_S, ApiError
-from baton.gateway.http.fields import INT32_MAX, Json, is_list_of
+from baton.gateway.http.fields import Json, is_list_of
 from baton.gateway.http.scheduling import BATON_FIELDS
 from baton.gateway.http.sse import EVENT_STREAM
+from baton.net.protocol import INT32_MAX
 
 # What an image costs depends on the model, and hardly on the size of its file.
 MEDIA_TOKENS = 1024

@@ -4,15 +4,14 @@ It does not listen for gRPC. So a peer that tries each address of a name ends up
 """
 
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton.config.settings import SettingError
 from baton.errors import StartupError
-from baton.net.http import serve_http
+from baton.net.http import healthz, serve_http
 from baton.net.tls import Certificates
 from baton.telemetry.exporters import create_exporter
 from scheduler_svc.core.scheduler import check_plugins
@@ -46,17 +45,15 @@ def check_startup(settings: ServerSettings, core: CoreSettings) -> ssl.SSLContex
         raise StartupError(str(error)) from None
 
 
-@asynccontextmanager
-async def standing_by(
+def standing_by(
     settings: ServerSettings, https: ssl.SSLContext | None
-) -> AsyncIterator[None]:
+) -> AbstractAsyncContextManager[object]:
     """Answers probes and scrapes inside the block. Raises StartupError."""
     app = web.Application()
-    app.router.add_get("/healthz", _respond(200, "ok\n"))
+    app.router.add_get("/healthz", healthz)
     app.router.add_get("/readyz", _respond(503, "standing by\n"))
     app.router.add_get("/metrics", _respond(200, _METRICS))
-    async with serve_http(app, settings.host, settings.http_port, https, grace_s=_HAND_OVER_S):
-        yield
+    return serve_http(app, settings.host, settings.http_port, https, grace_s=_HAND_OVER_S)
 
 
 def _respond(status: int, text: str) -> Handler:

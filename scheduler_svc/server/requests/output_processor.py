@@ -2,6 +2,7 @@
 
 from grpc import StatusCode
 
+from baton.net.protocol import INT32_MAX
 from baton.v1.worker_pb2 import Relayed
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.plan import Plan
@@ -11,7 +12,6 @@ from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTE
 from scheduler_svc.server.requests.pending import End
 from scheduler_svc.server.requests.request import Reply, ServerRequest
 
-_INT32_MAX = 2**31 - 1
 _UNREAD = Status(
     StatusCode.ABORTED,
     f"the client left more than {MAX_UNREAD_REPLY_BYTES:,} bytes of its reply unread, and a "
@@ -72,8 +72,8 @@ def _send_reply(request: ServerRequest, piece: Relayed, end: End) -> None:
     if request.reply is None:
         request.reply = Reply(piece.reply)
     request.reply.data += piece.reply.data
-    request.output_tokens = min(max(request.output_tokens, piece.output_tokens), _INT32_MAX)
-    request.prompt_tokens = min(piece.prompt_tokens or request.prompt_tokens, _INT32_MAX)
+    request.output_tokens = min(max(request.output_tokens, piece.output_tokens), INT32_MAX)
+    request.prompt_tokens = min(piece.prompt_tokens or request.prompt_tokens, INT32_MAX)
     request.notify()
     if len(request.reply.data) > MAX_UNREAD_REPLY_BYTES:
         request.reply.data.clear()

@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 from grpc_health.v1 import health, health_pb2
 
+from baton.net.http import healthz, readiness
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.requests.manager import RequestManager
@@ -20,12 +21,8 @@ _Response = health_pb2.HealthCheckResponse
 
 
 def http_app(pool: WorkerPool) -> web.Application:
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
     async def readyz(_: web.Request) -> web.Response:
-        status, text = (200, "ready\n") if pool.ready else (503, "not ready\n")
-        return web.Response(status=status, text=text)
+        return readiness(pool.ready)
 
     app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
+from baton.net.protocol import STATUS_CODES
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.common_pb2 import StepSample
 from scheduler_svc.server.auth.access import Access
@@ -15,8 +16,6 @@ from scheduler_svc.server.rpc.call import Call
 from scheduler_svc.server.rpc.cluster import describe, offer_of
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, set_status, write
 from scheduler_svc.server.workers.pool import WorkerPool
-
-_CODES = {code.value[0]: code for code in StatusCode}
 
 
 class SchedulerService:
@@ -42,7 +41,7 @@ class SchedulerService:
                     if not await write(context, response):
                         return
                 for ended in message.ended:
-                    code, retry_ms = _CODES[ended.code], ended.retry_after_ms
+                    code, retry_ms = STATUS_CODES[ended.code], ended.retry_after_ms
                     set_status(context, Status(code, ended.message, retry_after_ms=retry_ms))
                     return
             set_status(context, STOPPING)

@@ -5,13 +5,14 @@ import secrets
 from array import array
 from collections.abc import Sequence
 
-from baton.net.protocol import MAX_REPETITION_PENALTY, SEED_BITS
+from baton.net.protocol import INT32_MAX, MAX_REPETITION_PENALTY, SEED_BITS, is_name
 from baton.text import Message
 from baton.v1 import common_pb2, scheduler_pb2
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.requests.params import (
+    BYTES_PER_TOKEN,
     NO_PENALTIES,
     Passthrough,
     Penalties,
@@ -21,7 +22,6 @@ from scheduler_svc.server.requests.params import (
     prompt_bytes,
 )
 
-_INT32_MAX = 2**31 - 1
 _PATHS = ("/v1/chat/completions", "/v1/completions")
 _PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
 
@@ -64,7 +64,7 @@ def parse(
 def salvage(request: scheduler_pb2.GenerateRequest) -> RequestParams:
     """What the trace of a malformed request can safely say about it."""
     names = (request.request_id, request.model)
-    request_id, model = (name if checks.is_name(name) else "" for name in names)
+    request_id, model = (name if is_name(name) else "" for name in names)
     return RequestParams(request_id, model, "", request.priority)
 
 
@@ -98,7 +98,7 @@ def _passthrough(given: common_pb2.Passthrough) -> Passthrough:
     if not (body := given.body):
         raise invalid("passthrough.body must not be empty")
     checks.count("passthrough.body", len(body), limits.MAX_PASSTHROUGH_BYTES, "bytes")
-    tokens = min(given.prompt_tokens or len(body) // 4 + 1, limits.MAX_PROMPT_TOKENS)
+    tokens = min(given.prompt_tokens or len(body) // BYTES_PER_TOKEN + 1, limits.MAX_PROMPT_TOKENS)
     return Passthrough(given.path, body, tokens)
 
 
@@ -121,14 +121,14 @@ def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
 def _read_sampling(sampling: common_pb2.Sampling, params: RequestParams) -> None:
     if sampling.HasField("max_tokens"):
         params.max_tokens = sampling.max_tokens
-        checks.number("sampling.max_tokens", params.max_tokens, 1, _INT32_MAX)
+        checks.number("sampling.max_tokens", params.max_tokens, 1, INT32_MAX)
     if sampling.HasField("top_p"):
         params.top_p = sampling.top_p
         if not 0 < params.top_p <= 1:
             raise invalid(f"sampling.top_p must be above 0 and at most 1, not {params.top_p}")
     params.temperature, params.top_k = sampling.temperature, sampling.top_k
     checks.number("sampling.temperature", params.temperature, 0, limits.MAX_TEMPERATURE)
-    checks.number("sampling.top_k", params.top_k, 0, _INT32_MAX)
+    checks.number("sampling.top_k", params.top_k, 0, INT32_MAX)
     params.seed = sampling.seed if sampling.HasField("seed") else random.getrandbits(SEED_BITS)
 
 

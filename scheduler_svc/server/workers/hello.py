@@ -6,7 +6,12 @@ from dataclasses import fields
 from grpc import StatusCode
 
 from baton.costs import StepCosts
-from baton.net.protocol import PROTOCOL_VERSION, check_sampling_defaults, tokenizer_digest
+from baton.net.protocol import (
+    INT32_MAX,
+    PROTOCOL_VERSION,
+    check_sampling_defaults,
+    tokenizer_digest,
+)
 from baton.text import Codec
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core.messages import Feature, Role, WorkerSpec
@@ -18,8 +23,6 @@ ROLES = {
     common_pb2.ROLE_DECODE: Role.DECODE,
     common_pb2.ROLE_MIXED: Role.MIXED,
 }
-
-_INT32_MAX = 2**31 - 1
 
 
 def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
@@ -92,7 +95,7 @@ def _check_identity(hello: worker_pb2.Hello) -> None:
 def _check_model(model: worker_pb2.ModelInfo) -> None:
     checks.name("model.name", model.name, required=True)
     checks.name("model.weights", model.weights, required=True)
-    checks.number("model.context_tokens", model.context_tokens, 2, _INT32_MAX)
+    checks.number("model.context_tokens", model.context_tokens, 2, INT32_MAX)
     checks.number("model.vocab_size", model.vocab_size, 1, limits.MAX_VOCAB_SIZE)
     checks.number("model.block_tokens", model.block_tokens, 1, limits.MAX_BLOCK_TOKENS)
     eos = checks.token_array("model.eos_token_ids", model.eos_token_ids, limits.MAX_STOP_TOKENS)
@@ -111,7 +114,7 @@ def _check_model(model: worker_pb2.ModelInfo) -> None:
 def _check_budgets(hello: worker_pb2.Hello) -> None:
     budgets = hello.budgets
     for name in ("kv_blocks", "max_sequences", "batch_tokens"):
-        checks.number(f"budgets.{name}", getattr(budgets, name), 1, _INT32_MAX)
+        checks.number(f"budgets.{name}", getattr(budgets, name), 1, INT32_MAX)
     most = limits.MAX_BATCHES_IN_FLIGHT
     checks.number("budgets.batches_in_flight", budgets.batches_in_flight, 0, most)
     checks.count("cached_blocks", len(hello.cached_blocks), budgets.kv_blocks, "blocks")
