@@ -67,14 +67,6 @@ async def _wait_for(
         await asyncio.sleep(RETRY_S)
 
 
-class _Connection(Connection):
-    stopping = False  # the process is, so it will not come back
-
-    def leave(self) -> bool:
-        self.stopping = True
-        return super().leave()
-
-
 class _Attachment:
     """From joining the scheduler to leaving it."""
 
@@ -88,7 +80,7 @@ class _Attachment:
         self._health = HealthMonitor(registration.dialect, self._detach)
         runner = AttemptRunner(registration, settings, self._health)
         self._worker = Worker(registration, runner, tracing)
-        self._connection = _Connection(target, self._worker)
+        self._connection = Connection(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False
 
@@ -109,7 +101,7 @@ class _Attachment:
             self._health.close()
             self._worker.close("")
             shutdown.connections.remove(self._connection)
-        return self._down and not self._connection.stopping
+        return self._down and not self._connection.leaving
 
     def _detach(self, cause: str) -> None:
         """Ends the stream as a dying worker would, since one of the requests may be the cause."""

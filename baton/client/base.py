@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar, Unpack, cast
 
 import grpc
@@ -24,6 +25,8 @@ _STILL_STARTING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDE
 
 
 class BaseClient(ABC, Generic[StreamT]):
+    _lock: AbstractContextManager[object] = nullcontext()  # of the multiplexer, among threads
+
     def __init__(
         self,
         address: str = calls.DEFAULT_ADDRESS,
@@ -71,7 +74,8 @@ class BaseClient(ABC, Generic[StreamT]):
         fields = {"request_id": request_id, "tenant": tenant, "priority": priority}
         request = build_message(scheduler_pb2.SetPriorityRequest, **fields)
         await self._call(self._stub.SetPriority, request, timeout_s)
-        self._reprioritize(request)
+        with self._lock:
+            self._multiplexer.reprioritize(request)
 
     @SyncOrAsync
     async def list_models(
@@ -158,9 +162,6 @@ class BaseClient(ABC, Generic[StreamT]):
             raise calls.call_error(error, self.address, self._certificates) from None
         self._multiplexer.has_connected = True
         return response
-
-    def _reprioritize(self, change: scheduler_pb2.SetPriorityRequest) -> None:
-        self._multiplexer.reprioritize(change)
 
     @abstractmethod
     def _make_waker(self) -> Callable[[], None]:

@@ -74,7 +74,7 @@ class Client(BaseClient[Stream], Blocking):
 
     def _make_waker(self) -> Callable[[], None]:
         # Reentrant, because the garbage collector may drop a stream on a thread that holds it.
-        self._lock = threading.RLock()
+        self._lock: threading.RLock = threading.RLock()
         self._work = threading.Condition(self._lock)
         return self._work.notify_all
 
@@ -89,10 +89,6 @@ class Client(BaseClient[Stream], Blocking):
 
     async def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251  (there is no loop to block)
-
-    def _reprioritize(self, change: scheduler_pb2.SetPriorityRequest) -> None:
-        with self._lock:
-            super()._reprioritize(change)
 
     def _drive(self) -> None:
         while True:

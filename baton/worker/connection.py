@@ -75,7 +75,7 @@ class Connection:
         self._target = target
         self._driver = driver
         self._stream: _Stream | None = None
-        self._leaving = False
+        self.leaving = False  # its process is stopping, so it will not come back
 
     @property
     def welcomed(self) -> bool:
@@ -83,9 +83,9 @@ class Connection:
 
     def leave(self) -> bool:
         """Asks to be drained. False: the worker is not attached, so it has nothing to hand over."""
+        self.leaving = True
         if self._stream is None or not self._stream.welcomed:
             return False
-        self._leaving = True
         self._stream.outbox.put_nowait(pb.AttachRequest(leaving=pb.Leaving()))
         return True
 
@@ -99,7 +99,7 @@ class Connection:
             await asyncio.sleep(backoff_s * random.uniform(0.5, 1))
             started = time.monotonic()
             cause = await stream.run(hello)
-            if cause is None or self._leaving:
+            if cause is None or self.leaving:
                 log.info("drained" if cause is None else "stopping, as the scheduler has gone too")
                 return
             if stream.welcomed:

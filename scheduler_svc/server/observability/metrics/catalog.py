@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 
 Labels = tuple[str, ...]
 
@@ -27,22 +28,16 @@ Readings = dict[Metric, dict[Labels, list[float]]]
 ALL: list[Metric] = []
 
 
-def _define(kind: Kind, name: str, labels: Labels, help: str, *bounds: float) -> Metric:
+def _define(
+    kind: Kind, name: str, labels: Labels, help: str, bounds: tuple[float, ...] = ()
+) -> Metric:
     ALL.append(Metric(name, kind, labels, help, bounds))
     return ALL[-1]
 
 
-def _counter(name: str, labels: Labels, help: str) -> Metric:
-    return _define(Kind.COUNTER, name, labels, help)
-
-
-def _gauge(name: str, labels: Labels, help: str) -> Metric:
-    return _define(Kind.GAUGE, name, labels, help)
-
-
-def _histogram(name: str, labels: Labels, help: str, bounds: tuple[float, ...]) -> Metric:
-    return _define(Kind.HISTOGRAM, name, labels, help, *bounds)
-
+_counter = partial(_define, Kind.COUNTER)
+_gauge = partial(_define, Kind.GAUGE)
+_histogram = partial(_define, Kind.HISTOGRAM)
 
 _MODEL = ("model",)
 _CLASS = ("model", "priority")
