@@ -13,10 +13,7 @@ from baton.worker.connection import Send
 
 log = logging.getLogger(__name__)
 
-_KEPT_UNTIL_RELEASED = (
-    pb.UPDATE_KIND_PREFILLED,
-    pb.UPDATE_KIND_PULL_FAILED,
-)  # they last until released
+_KEPT_UNTIL_RELEASED = (pb.UPDATE_KIND_PREFILLED, pb.UPDATE_KIND_PULL_FAILED)
 
 
 class Worker:

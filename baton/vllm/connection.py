@@ -45,7 +45,7 @@ class SchedulerConnection:
         self._hello = hello
         self._target = settings.target()
         self._silence_timeout_s = settings.silence_timeout_s
-        self._link = Connection(self._target, self)
+        self._connection = Connection(self._target, self)
         self._latest_epoch = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
@@ -78,7 +78,8 @@ class SchedulerConnection:
             runner.run(asyncio.sleep(_CANCEL_DELAY_S))
 
     def _leave(self) -> None:
-        self._loop.call_later(_CLOSE_TIMEOUT_S if self._link.leave() else 0, self._task.cancel)
+        grace_s = _CLOSE_TIMEOUT_S if self._connection.leave() else 0
+        self._loop.call_later(grace_s, self._task.cancel)
 
     def _end_epoch(self) -> None:
         self.epoch = None
@@ -99,9 +100,9 @@ class SchedulerConnection:
 
     async def _attach(self) -> bool:
         """Returns True once drained, and False if the scheduler went silent."""
-        self._link = Connection(self._target, self)
+        self._connection = Connection(self._target, self)
         self._silent = silent = self._loop.create_future()
-        attached = asyncio.create_task(self._link.run())
+        attached = asyncio.create_task(self._connection.run())
         try:
             await asyncio.wait([attached, silent], return_when=asyncio.FIRST_COMPLETED)
             if not silent.done():
@@ -114,7 +115,7 @@ class SchedulerConnection:
 
     async def _watch(self, epoch: Epoch) -> None:
         """Shows the epoch to the engine, from its Welcome until the scheduler goes silent."""
-        while not self._link.welcomed:  # noqa: ASYNC110  (a link does not tell)
+        while not self._connection.welcomed:  # noqa: ASYNC110  (it has no event)
             await asyncio.sleep(_WELCOME_POLL_S)
         self.epoch = epoch
         async with open_channel(self._target.address, self._target.certificates) as channel:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
-# A cluster's parts start and stop at about the same time, so a short absence is no news.
+# A cluster's parts start and stop at about the same time, so a short absence needs no warning.
 _QUIET_S = 5.0
 
 _REFUSALS = (
@@ -71,11 +71,11 @@ class OrderHandler(Protocol):
 
 
 class Connection:
-    def __init__(self, target: SchedulerEndpoint, driver: OrderHandler) -> None:
+    def __init__(self, target: SchedulerEndpoint, handler: OrderHandler) -> None:
         self._target = target
-        self._driver = driver
+        self._handler = handler
         self._stream: _Stream | None = None
-        self.leaving = False  # its process is stopping, so it will not come back
+        self.leaving = False  # it has asked to be drained, so it will not come back
 
     @property
     def welcomed(self) -> bool:
@@ -83,9 +83,9 @@ class Connection:
 
     def leave(self) -> bool:
         """Asks to be drained. False: the worker is not attached, so it has nothing to hand over."""
-        self.leaving = True
         if self._stream is None or not self._stream.welcomed:
             return False
+        self.leaving = True
         self._stream.outbox.put_nowait(pb.AttachRequest(leaving=pb.Leaving()))
         return True
 
@@ -94,8 +94,8 @@ class Connection:
         backoff_s, logged_cause, has_joined = 0.0, "", False
         alone_since_s = time.monotonic()
         while True:
-            self._stream = stream = _Stream(self._target, self._driver, has_joined)
-            hello = await self._driver.begin_epoch(stream.send)
+            self._stream = stream = _Stream(self._target, self._handler, has_joined)
+            hello = await self._handler.begin_epoch(stream.send)
             await asyncio.sleep(backoff_s * random.uniform(0.5, 1))
             started = time.monotonic()
             cause = await stream.run(hello)
@@ -124,7 +124,7 @@ class Connection:
 class _Stream:
     """One call of Attach. It has its own outbox, so no report can stray into another epoch."""
 
-    def __init__(self, target: SchedulerEndpoint, driver: OrderHandler, has_joined: bool) -> None:
+    def __init__(self, target: SchedulerEndpoint, handler: OrderHandler, has_joined: bool) -> None:
         self.welcomed = False
         self.unavailable = False
         # No limit is needed: steps stop when their grants and batches run out.
@@ -132,7 +132,7 @@ class _Stream:
         self._scheduler, self._certificates, self._key = target
         self._early: list[pb.AttachRequest] = []  # reports that must wait for the Welcome
         self._has_joined = has_joined
-        self._driver = driver
+        self._handler = handler
         self._heartbeat_s: float | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -168,9 +168,9 @@ class _Stream:
     def _handle(self, response: pb.AttachResponse, hello: pb.Hello) -> None:
         match response.WhichOneof("message"):
             case "orders":
-                self._driver.deliver(response.orders)
+                self._handler.deliver(response.orders)
             case "tokenizer_wanted":
-                tokenizer = self._driver.tokenizer or pb.Tokenizer()
+                tokenizer = self._handler.tokenizer or pb.Tokenizer()
                 self.outbox.put_nowait(pb.AttachRequest(tokenizer=tokenizer))
             case "welcome":
                 self.welcomed = True

@@ -47,9 +47,7 @@ class Shutdown:
             await asyncio.wait(tasks)
 
     def _drain(self) -> None:
-        if self._drain_timer or not [
-            connection for connection in self.connections if connection.leave()
-        ]:
+        if self._drain_timer or not [each for each in self.connections if each.leave()]:
             self._stop.set()
             return
         log.info("draining, for at most %g s", self._drain_timeout_s)

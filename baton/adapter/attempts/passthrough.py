@@ -69,13 +69,10 @@ async def _relay_stream(attempt: Attempt, response: Response) -> None:
             continue
         held += data
         counter.read(reader.feed(data))
-        if (
-            counter.error
-            and not counter.has_output
-            and not isinstance(counter.error, RequestRejected)
-        ):
-            raise counter.error
-        if counter.has_output or counter.error or len(held) > MAX_REPLY_BYTES // 2:
+        error = counter.error
+        if error and not counter.has_output and not isinstance(error, RequestRejected):
+            raise error
+        if counter.has_output or error or len(held) > MAX_REPLY_BYTES // 2:
             attempt.relay(response.reply(bytes(held)), counter.output_tokens, counter.prompt_tokens)
     if not attempt.has_output:
         raise ServerError("the server's stream ended before it had any output")

@@ -57,10 +57,8 @@ class AttemptRunner:
             path = place.passthrough.path
             body, _ = passthrough.body_of(place, dialect)
         else:
-            path, body = (
-                COMPLETIONS,
-                dialect.body(tokens.engine_request(attempt, list(place.token_ids))),
-            )
+            path = COMPLETIONS
+            body = dialect.body(tokens.engine_request(attempt, list(place.token_ids)))
         timeout_s = self._settings.silence_timeout_s
         return await kv_transfer.prefill(
             dialect.server, path, body, timeout_s, attempt.trace_context

@@ -109,10 +109,8 @@ def _backlog(state: SchedulerState) -> tuple[int, int]:
         if tenant and tenant.backlog.requests:
             needed = tenant.kv_tokens + tenant.backlog.tokens
             if needed > (settings.kv_quota_tokens or 0):
-                requests, tokens = (
-                    requests - tenant.backlog.requests,
-                    tokens - tenant.backlog.tokens,
-                )
+                requests -= tenant.backlog.requests
+                tokens -= tenant.backlog.tokens
     return requests, tokens
 
 

@@ -65,13 +65,8 @@ def phases_of(snapshot: RequestSnapshot) -> list[Phase]:
 
 
 def _stretches(snapshot: RequestSnapshot) -> list[Phase]:
-    phases = [
-        Phase(
-            QUEUE,
-            snapshot.arrival_s,
-            Note(snapshot.pending_reason) if snapshot.pending_reason else None,
-        )
-    ]
+    reason = Note(snapshot.pending_reason) if snapshot.pending_reason else None
+    phases = [Phase(QUEUE, snapshot.arrival_s, reason)]
     for index, record in enumerate(snapshot.history):
         if record.state is State.ENDED:
             break

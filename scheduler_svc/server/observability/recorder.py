@@ -46,10 +46,10 @@ class TraceRecorder:
             return
         if status.code in CUT_OFF or not self._has_room():
             return
+        ran_to_max = request.core_request.ignore_eos and request.output_tokens == params.max_tokens
         optional = {
             "max_tokens": params.max_tokens,
-            "ignore_eos": request.core_request.ignore_eos
-            and request.output_tokens == params.max_tokens,
+            "ignore_eos": ran_to_max,
             "priority": params.priority,
             "tenant": params.tenant,
             "ttft_slo_ms": params.ttft_slo_ms,

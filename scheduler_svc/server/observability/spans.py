@@ -28,15 +28,14 @@ def request_attributes(request: ServerRequest) -> _Values:
         "gen_ai.operation.name": "chat" if params.is_chat else "text_completion",
         "gen_ai.provider.name": "baton",
     }
+    model = request.model.name if request.model else ""
     optional: dict[str, Value | None] = {
-        "gen_ai.request.model": params.model or (request.model.name if request.model else ""),
+        "gen_ai.request.model": params.model or model,
         "gen_ai.request.max_tokens": params.max_tokens,
         "gen_ai.request.top_k": params.top_k,
         "gen_ai.request.presence_penalty": params.penalties.presence,
         "gen_ai.request.frequency_penalty": params.penalties.frequency,
-        "gen_ai.response.model": request.model.name
-        if request.model and request.core_request
-        else "",
+        "gen_ai.response.model": model if request.core_request else "",
     }
     if Feature.TOKENS in params.needs:  # how any other is sampled is between it and its engine
         call["gen_ai.request.temperature"] = params.temperature
@@ -97,7 +96,7 @@ def _spans(phase: Phase, parent: TraceIds, snapshot: RequestSnapshot) -> Iterato
     if snapshot.observed:
         values["baton.observed"] = True
     ids = parent.child()
-    events, links = list(_events(phase)), list(_connections(phase))
+    events, links = list(_events(phase)), list(_links(phase))
     yield Span(phase.name, ids, phase.start_s, phase.end_s, values, events, links)
     for part in phase.parts:
         yield from _spans(part, ids, snapshot)
@@ -146,7 +145,7 @@ def _events(phase: Phase) -> Iterator[tuple[float, str, Attributes]]:
         yield victim.at_s, "baton.displaced", values
 
 
-def _connections(phase: Phase) -> Iterator[_Link]:
+def _links(phase: Phase) -> Iterator[_Link]:
     role, others = "victim", [victim.request for victim in phase.victims]
     if isinstance(phase.reason, Displaced):
         others = list(phase.reason.victims)

@@ -146,9 +146,8 @@ def _story(snapshot: RequestSnapshot) -> pb.Story:
         duration_ms=snapshot.duration_ms,
         ttft_ms=snapshot.ttft_ms,
         tpot_ms=snapshot.tpot_ms,
-        ttft_slo_ms=0
-        if snapshot.resumed
-        else snapshot.ttft_slo_ms,  # another call had the first token
+        # A resumed answer had its first token from another call.
+        ttft_slo_ms=0 if snapshot.resumed else snapshot.ttft_slo_ms,
         tpot_slo_ms=snapshot.tpot_slo_ms,
         missed=snapshot.missed,
         prompt_tokens=snapshot.prompt_tokens,

@@ -149,8 +149,9 @@ class ResponseStream:
             return  # a result waits for the credit to send all of it, and an error does not
         del self.requests[request.handle]
         usage = Usage(prompt_tokens=request.prompt_tokens, output_tokens=request.output_tokens)
-        if scheduled := request.core_request:
-            usage.cached_tokens, usage.preemptions = scheduled.cached_tokens, scheduled.preemptions
+        if core_request := request.core_request:
+            usage.cached_tokens = core_request.cached_tokens
+            usage.preemptions = core_request.preemptions
         message.ended.add(
             handle=request.handle,
             code=status.code.value[0],

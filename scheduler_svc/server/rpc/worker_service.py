@@ -19,8 +19,8 @@ from scheduler_svc.server.limits import HANDSHAKE_TIMEOUT_S
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, read, set_status, write
 from scheduler_svc.server.threads import off_loop
-from scheduler_svc.server.workers import hello as hellos
 from scheduler_svc.server.workers.connection import WorkerConnection
+from scheduler_svc.server.workers.hello import load_codec, worker_spec
 from scheduler_svc.server.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class WorkerService:
 
     async def _handshake(self, context: Context) -> WorkerConnection:
         hello = (await _expect("hello", context)).hello
-        spec, epoch, model = hellos.worker_spec(hello), next(self._epochs), hello.model
+        spec, epoch, model = worker_spec(hello), next(self._epochs), hello.model
         vocabulary = Vocabulary(
             model.vocab_size,
             model.context_tokens,
@@ -86,7 +86,7 @@ class WorkerService:
         wanted = worker_pb2.AttachResponse(tokenizer_wanted=worker_pb2.TokenizerWanted())
         await write(context, wanted)
         message = (await _expect("tokenizer", context)).tokenizer
-        return await off_loop(partial(hellos.load_codec, message, digest))
+        return await off_loop(partial(load_codec, message, digest))
 
     async def _read(self, connection: WorkerConnection, context: Context) -> None:
         status = _CLOSED

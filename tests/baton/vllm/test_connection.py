@@ -1,4 +1,4 @@
-"""The plug-in's admission and network thread, with a real scheduler over mutual TLS."""
+"""The plug-in's admission controller and network thread, with a real scheduler over mutual TLS."""
 
 import subprocess
 import sys

@@ -65,9 +65,7 @@ class Counters:
         """Frees the label and the series of any model that has been forgotten."""
         for gone in self.labels.models.values.difference(names):
             self.labels.models.values.remove(gone)
-            self.labels.label_sets -= {
-                label_set for label_set in self.labels.label_sets if label_set[0] == gone
-            }
+            self.labels.label_sets -= {each for each in self.labels.label_sets if each[0] == gone}
             for series in self._series.values():
                 for labels in [labels for labels in series if labels[:1] == (gone,)]:
                     del series[labels]

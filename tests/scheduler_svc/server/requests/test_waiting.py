@@ -236,7 +236,7 @@ async def test_an_early_request_for_a_model_that_never_comes_is_not_found():
 
 @pytest.fixture
 def gate(monkeypatch):
-    """TokenizerPool a prompt that begins with "slow" lasts until the gate is set."""
+    """Tokenizing a prompt that begins with "slow" lasts until the gate is set."""
     gate, encode = threading.Event(), Codec.encode
 
     def slow_encode(self, text, *args):
