@@ -9,6 +9,7 @@ from scheduler_svc.core.messages import BatchDone, Report, Role, WorkerSpec
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
 from scheduler_svc.core.state.entities import Request
+from scheduler_svc.core.state.plan import Batch
 from scheduler_svc.server.observability.autoscaling import (
     SAMPLES,
     Demand,
@@ -37,13 +38,17 @@ def submit(core, count, **values):
 
 def decoding(core, count, **values):
     submit(core, count, **values)
-    core.plan(0)
     (worker,) = core.workers
-    while worker.batches:
-        chunks = [chunk for _, chunk in worker.batches[0].chunks]
+
+    def new_batches():
+        return [order for order in core.plan(0).orders.get(worker, ()) if isinstance(order, Batch)]
+
+    batches = new_batches()
+    while batches:
+        chunks = batches.pop(0).chunks
         ends, attempts = [c.end for c in chunks], [c.attempt for c in chunks]
         core.report(worker, Report(None, BatchDone(ends, ends), attempts, [0] * len(chunks)), 0)
-        core.plan(0)
+        batches += new_batches()
     assert len(worker.decoding) == count
     return core
 
