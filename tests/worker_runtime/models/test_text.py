@@ -1,5 +1,6 @@
 """Tokens and text against transformers', for tokenizers as checkpoints store them."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -126,6 +127,23 @@ def assert_as_in_transformers(model):
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_tokens_and_text_are_those_of_transformers(tmp_path, kind):
     assert_as_in_transformers(write(tmp_path, CHECKPOINTS[kind]))
+
+
+def test_mistrals_tekken_file_is_a_tokenizer(tmp_path):
+    pieces = [*(bytes([byte]) for byte in range(256)), b"th", b"the"]
+    tekken = {
+        "config": {"pattern": r" ?\w+|\W", "default_num_special_tokens": 3},
+        "vocab": [{"token_bytes": base64.b64encode(piece).decode()} for piece in pieces],
+        "special_tokens": [
+            {"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>"])
+        ],
+    }
+    files = {
+        "config.json": {"model_type": "mistral3"},
+        "tekken.json": tekken,
+        "tokenizer_config.json": {"eos_token": "</s>"},
+    }
+    assert_as_in_transformers(write(tmp_path, files))
 
 
 @pytest.mark.slow

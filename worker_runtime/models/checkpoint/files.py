@@ -16,7 +16,7 @@ from worker_runtime.backend import LoadError
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 VOCABULARY_FILES = (
-    *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt"),
+    *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
 _SMALL_FILES = [

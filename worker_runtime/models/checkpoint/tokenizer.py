@@ -80,7 +80,10 @@ def _load_with_transformers(folder: str, name: str) -> tuple[str, dict[str, str]
     except (ValueError, OSError):  # an architecture that it does not know
         config = PreTrainedConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = name  # by which it corrects some checkpoints' tokenizer class
-    loaded: Any = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    # With mistral-common installed, tekken.json would select a tokenizer that has no JSON form.
+    loaded: Any = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, mistral_format=False
+    )
     if loaded.split_special_tokens:
         log.warning("%s sets split_special_tokens, which Baton does not apply", name)
     return loaded.backend_tokenizer.to_str(), loaded.special_tokens_map
