@@ -69,7 +69,7 @@ class HeadShape(Protocol):
     def head_dim(self) -> int: ...
 
 
-class ModelShape(Protocol):
+class ModelShape(HeadShape, Protocol):
     """The sizes that memory is planned from, whoever's forward pass runs the model."""
 
     @property
@@ -80,15 +80,6 @@ class ModelShape(Protocol):
 
     @property
     def layers(self) -> int: ...
-
-    @property
-    def heads(self) -> int: ...
-
-    @property
-    def kv_heads(self) -> int: ...
-
-    @property
-    def head_dim(self) -> int: ...
 
     @property
     def activations_per_token(self) -> int:

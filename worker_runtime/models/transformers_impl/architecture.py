@@ -50,10 +50,11 @@ def build_skeleton(raw: Mapping[str, Any]) -> Any:
 
 
 def drop_other_modalities(model: Any) -> None:
-    """Takes out the towers for images and sound, which text never enters."""
+    """Takes out the towers for images and sound, and their projector, which text never enters."""
     kept = (type(model.config), type(model.config.get_text_config()))
     for name, module in reversed(list(model.named_modules())):
-        if isinstance(module, transformers.PreTrainedModel) and type(module.config) not in kept:
+        tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) not in kept
+        if tower or name.endswith("multi_modal_projector"):
             model.set_submodule(name, nn.Module())
 
 
@@ -88,7 +89,7 @@ def _read_config(raw: Mapping[str, Any]) -> Any:
     family, named = raw.get("model_type"), raw.get("architectures")
     name = str(named[0] if isinstance(named, list) and named else family)
     known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
-    if raw.get("auto_map") and not (known and (not named or hasattr(transformers, name))):
+    if raw.get("auto_map") and not (known and (not named or _transformers_has(name))):
         raise refusal(name, "it needs the checkpoint's remote code, which Baton never runs")
     if not known:
         raise refusal(name, f"transformers {transformers.__version__} has no model_type {family!r}")
@@ -101,6 +102,12 @@ def _read_config(raw: Mapping[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(raw))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _transformers_has(class_name: str) -> bool:
+    """It may respell a class that it takes in: `PhiMoEForCausalLM` became `PhimoeForCausalLM`."""
+    wanted = class_name.replace("_", "").lower()
+    return any(name.replace("_", "").lower() == wanted for name in dir(transformers))
 
 
 def _unsupported_layers(model: Any) -> str | None:
