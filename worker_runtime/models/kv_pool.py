@@ -31,7 +31,7 @@ def cache_shape(config: ModelShape, blocks: int, block_tokens: int) -> tuple[int
 class Blocks:
     """Reads and writes blocks of `cache`: [layers, blocks, block_tokens, 2, kv_heads, head_dim].
 
-    Layers come first so that one layer's attention stays within few pages. In a parcel blocks
+    Layers come first so that one layer's attention stays within few pages. In a buffer blocks
     come first, so that its bytes can be cut between any two. Every copy is complete on return. On
     a GPU each thread copies on a stream of its own, and so waits for neither a step nor another.
     """
@@ -49,16 +49,16 @@ class Blocks:
     def gather(self, blocks: Sequence[int]) -> Tensor:
         rows = self._rows  # our own reference, in case another thread closes the pool
         with self._copying():
-            parcel = rows.index_select(0, self._index(rows, blocks))
-        return parcel.view(len(blocks), self.planes, rows.shape[1])
+            buffer = rows.index_select(0, self._index(rows, blocks))
+        return buffer.view(len(blocks), self.planes, rows.shape[1])
 
-    def scatter(self, parcel: Tensor, blocks: Sequence[int | None]) -> None:
-        if len(parcel) != len(blocks):
-            raise ValueError(f"a parcel of {len(parcel)} blocks cannot fill {len(blocks)}")
+    def scatter(self, buffer: Tensor, blocks: Sequence[int | None]) -> None:
+        if len(buffer) != len(blocks):
+            raise ValueError(f"a buffer of {len(buffer)} blocks cannot fill {len(blocks)}")
         rows = self._rows
         targets = {index: block for index, block in enumerate(blocks) if block is not None}
         with self._copying():
-            values = parcel.to(self._device)
+            values = buffer.to(self._device)
             if len(targets) < len(values):
                 values = values[list(targets)]
             rows[self._index(rows, list(targets.values()))] = values.flatten(0, 1)
@@ -70,25 +70,25 @@ class Blocks:
                 return torch.empty(shape, dtype=self._rows.dtype, pin_memory=self._rows.is_cuda)
             return self._rows.new_empty(shape)
 
-    def copy(self, parcel: Tensor) -> Tensor:
+    def copy(self, buffer: Tensor) -> Tensor:
         with self._copying():
-            return parcel.clone()
+            return buffer.clone()
 
-    def to_host(self, parcel: Tensor) -> Tensor:
-        if parcel.is_cpu:
-            return parcel
+    def to_host(self, buffer: Tensor) -> Tensor:
+        if buffer.is_cpu:
+            return buffer
         with self._copying():
-            return self.new_buffer(len(parcel), on_host=True).copy_(parcel)
+            return self.new_buffer(len(buffer), on_host=True).copy_(buffer)
 
-    def to_device(self, parcel: Tensor) -> Tensor:
+    def to_device(self, buffer: Tensor) -> Tensor:
         with self._copying():
-            return parcel.to(self._device)
+            return buffer.to(self._device)
 
-    def bytes_of(self, parcel: Tensor) -> memoryview:
-        return parcel.numpy().reshape(-1).view(np.uint8).data
+    def bytes_of(self, buffer: Tensor) -> memoryview:
+        return buffer.numpy().reshape(-1).view(np.uint8).data
 
-    def extent(self, parcel: Tensor | None = None) -> Extent:
-        memory = self._rows if parcel is None else parcel
+    def extent(self, buffer: Tensor | None = None) -> Extent:
+        memory = self._rows if buffer is None else buffer
         return Extent(memory.data_ptr(), memory.nbytes, memory.device.index)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Blocks:
         self.cache = self._rows = self._rows.new_empty(0, self._rows.shape[1])
 
     def _index(self, rows: Tensor, blocks: Sequence[int]) -> Tensor:
-        """The rows of the blocks, in a parcel's order."""
+        """The rows of the blocks, in a buffer's order."""
         # Checked here, because on a GPU a bad index would end the whole process.
         count = len(rows) // self.planes
         if len(blocks) and not 0 <= min(blocks) <= max(blocks) < count:

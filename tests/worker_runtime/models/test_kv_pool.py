@@ -56,25 +56,25 @@ def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, devic
 
 @ON_EACH_DEVICE
 @pytest.mark.parametrize("route", ["direct", "host", "bytes"])
-def test_parcels_are_private_copies_and_none_skips_a_block(checkpoints, device, route):
+def test_buffers_are_private_copies_and_none_skips_a_block(checkpoints, device, route):
     pool = load(checkpoints["qwen3"], device=device, dtype="bfloat16", block_tokens=3).kv
     before = pool.cache.normal_().cpu().clone()
-    parcel = pool.gather([5, 1, 8])
+    buffer = pool.gather([5, 1, 8])
     if route == "host":
-        parcel = pool.to_host(parcel)
-        assert parcel.is_cpu
-        assert device == "cpu" or parcel.is_pinned()
+        buffer = pool.to_host(buffer)
+        assert buffer.is_cpu
+        assert device == "cpu" or buffer.is_pinned()
     elif route == "bytes":
         received = pool.new_buffer(3, on_host=True)
-        pool.bytes_of(received)[:] = pool.bytes_of(pool.to_host(parcel))
-        parcel = pool.to_device(received)
+        pool.bytes_of(received)[:] = pool.bytes_of(pool.to_host(buffer))
+        buffer = pool.to_device(received)
     expected = pool.cache.zero_().cpu().clone()
-    pool.scatter(parcel, [0, None, 2])
+    pool.scatter(buffer, [0, None, 2])
     expected[:, [0, 2]] = before[:, [5, 8]]
     assert torch.equal(pool.cache.cpu(), expected)
 
 
-def test_a_parcels_bytes_can_be_cut_between_blocks(checkpoints):
+def test_a_buffers_bytes_can_be_cut_between_blocks(checkpoints):
     pool = load(checkpoints["qwen2"]).kv
     pool.cache.normal_()
     data = pool.bytes_of(pool.gather([4, 6]))

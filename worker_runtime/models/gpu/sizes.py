@@ -10,7 +10,7 @@ GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of i
 _MAX_PASS_TOKENS = 16384
 _DECODE_ROWS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, GRAPH_TOKENS + 1, 32))
 _MIXED_ROWS = (16, *range(32, GRAPH_TOKENS + 1, 32))
-_RUNTIME_BYTES = 1 << 30  # workspaces, compiled kernels, partial results and parcels
+_RUNTIME_BYTES = 1 << 30  # workspaces, compiled kernels, partial results and buffers
 
 
 def pass_tokens(settings: ModelSettings) -> int:
