@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.gpu.floor import STEPS, Shape, Step, floor_ms
 from benchmarks.gpu.job import Failures, Job
-from benchmarks.gpu.plain_model import Bench, PlainModel
+from benchmarks.gpu.plain.model import Bench, PlainModel
 from worker_runtime import models
 from worker_runtime.backend import Backend, Sampling, Slice
 from worker_runtime.settings import ModelSettings

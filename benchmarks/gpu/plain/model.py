@@ -78,7 +78,7 @@ def gpu_attentions(step: Step) -> Iterator[tuple[str, Attention]]:
     if step.new in (1, step.length):  # in torch, cuDNN has no mask for a chunk after a context
         yield "cuDNN", functools.partial(torch_attention, backend=SDPBackend.CUDNN_ATTENTION)
     if step.new == 1:
-        from benchmarks.gpu.plain_attention import decode_attention
+        from benchmarks.gpu.plain.attention import decode_attention
 
         yield "Triton", decode_attention
 

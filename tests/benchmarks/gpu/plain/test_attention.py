@@ -2,8 +2,8 @@ import pytest
 
 pytest.importorskip("triton")
 
-from benchmarks.gpu.plain_attention import decode_attention
-from benchmarks.gpu.plain_model import torch_attention
+from benchmarks.gpu.plain.attention import decode_attention
+from benchmarks.gpu.plain.model import torch_attention
 from tests.support.kernels import DTYPES, assert_close, randn
 
 

@@ -1,0 +1,1 @@
+"""The plain baseline, which the times of steps are set beside."""
