@@ -9,13 +9,14 @@ import logging
 import os
 import pkgutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
-from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any, cast
 
+from worker_runtime.models.checks.messages import receive, send
 from worker_runtime.models.checks.verdict import CheckError, Outcome, Verdict
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class Child:
 class _Process:
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection, theirs = Pipe()
+        self._socket, theirs = socket.socketpair()
+        self._stream = _stream_of(self._socket)
         self._busy = False
         with theirs:
             self._popen = subprocess.Popen(
@@ -76,25 +78,29 @@ class _Process:
     ) -> Any:
         stage, wait_s, self._busy = "importing torch", max(timeout_s, _IMPORT_S), True
         try:
-            self._connection.send((function, arguments))
-            while self._connection.poll(wait_s):
-                kind, value = self._connection.recv()
+            send(self._stream, function, arguments)
+            while True:
+                self._socket.settimeout(wait_s)
+                kind, value = receive(self._stream)
                 self._busy = kind not in ("returned", "raised")
                 if kind == "returned":
                     return value
                 if kind == "raised":
-                    raise CheckError(value.outcome, self._explain(value, stage))
+                    verdict = Verdict(Outcome(value[0]), value[1])
+                    raise CheckError(verdict.outcome, self._explain(verdict, stage))
                 log.debug("in a child process: %s", value)
                 warnings += [value] if kind == "warning" else []
                 stage, wait_s = value, timeout_s
         except (EOFError, ConnectionError):
             cause = f"{self._how_it_ended()} while {stage}{self._last_error()}"
             raise CheckError(Outcome.CRASHED, cause) from None
-        raise CheckError(Outcome.HUNG, f"no progress for {wait_s:g} s while {stage}")
+        except TimeoutError:
+            raise CheckError(Outcome.HUNG, f"no progress for {wait_s:g} s while {stage}") from None
 
     def end(self) -> None:
         """Waits, since its memory on the GPU is free only once it has gone."""
-        self._connection.close()
+        with self._socket, contextlib.suppress(ConnectionError):  # over a call that was not sent
+            self._stream.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(0 if self._busy else _EXIT_S)
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -121,31 +127,36 @@ class _Process:
 
 
 class _Progress(logging.Handler):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         super().__init__()
-        self._connection = connection
+        self._stream = stream
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = "warning" if record.levelno >= logging.WARNING else "stage"
-        self._connection.send((kind, record.getMessage()))
+        send(self._stream, kind, record.getMessage())
 
 
-def _serve(connection: Connection) -> None:
+def _stream_of(connection: socket.socket) -> IO[bytes]:
+    return cast(IO[bytes], connection.makefile("rwb"))
+
+
+def _serve(stream: IO[bytes]) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     logger = logging.getLogger("worker_runtime")
     logger.setLevel(logging.DEBUG)
-    logger.addHandler(_Progress(connection))
+    logger.addHandler(_Progress(stream))
     while True:
         try:
-            name, arguments = connection.recv()
+            name, arguments = receive(stream)
         except EOFError:
             return
         try:
             function = pkgutil.resolve_name(name)
             logger.info("starting")
-            connection.send(("returned", function(*arguments)))
+            send(stream, "returned", function(*arguments))
         except Exception as error:
-            connection.send(("raised", Verdict.of(error)))
+            verdict = Verdict.of(error)
+            send(stream, "raised", [verdict.outcome.value, verdict.detail])
 
 
 def _exit_with_parent() -> None:
@@ -154,4 +165,4 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(_stream_of(socket.socket(fileno=int(sys.argv[1]))))

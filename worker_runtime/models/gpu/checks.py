@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 PLAIN = f"{__name__}:check_plain"
 PATH = f"{__name__}:check_path"
 
-_SHARED = bytes(range(256))
+_SHARED = list(range(256))
 
 
 def check_plain(case: Case) -> None:
@@ -56,9 +56,9 @@ def check_path(case: Case, path: FastPath, passed: FastPaths) -> str:
     return f"{describe(errors)}, on {lanes[0].sms} and {lanes[1].sms} SMs"
 
 
-def read_shared(device: str, handle: Mapping[str, Any]) -> bytes:
+def read_shared(device: str, handle: Mapping[str, Any]) -> list[int]:
     log.info("mapping another process's memory")
-    return bytes(CudaRegion(1, torch.device(device)).open(handle).tolist())
+    return CudaRegion(1, torch.device(device)).open(handle).tolist()
 
 
 def _enter(case: Case) -> torch.device:
@@ -97,7 +97,7 @@ def _check_lane(case: Case, lane: CudaLane, passed: FastPaths) -> Iterator[float
 def _check_ipc(case: Case, device: torch.device) -> str:
     log.info("sharing memory with another process")
     region = CudaRegion(len(_SHARED), device)
-    region.data.copy_(torch.tensor(list(_SHARED), dtype=torch.uint8))
+    region.data.copy_(torch.tensor(_SHARED, dtype=torch.uint8))
     handle = region.export()
     with Child(case.fast_path_timeout_s) as peer:
         if peer.call(f"{__name__}:read_shared", case.device, handle) != _SHARED:

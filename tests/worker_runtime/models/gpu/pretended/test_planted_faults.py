@@ -56,7 +56,7 @@ def test_a_wrong_result_is_named(gpu, place, path, said):
 
 
 def test_shared_memory_that_reads_wrongly_is_named(monkeypatch):
-    monkeypatch.setattr(checks.Child, "call", lambda *call: b"other bytes")
+    monkeypatch.setattr(checks.Child, "call", lambda *call: [0] * 256)
     assert verdict_of("cuda-ipc").startswith("wrong: another process read other bytes")
 
 
