@@ -17,12 +17,15 @@ ON_EACH_DEVICE = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 PROMPT = random_prompt(40)
+PATHS = "cuda-ipc,packed-weights"  # a pool needs no kernels, which take long to compile
 PREFILL_WORKER = """
 import json, sys
 from tests.support.backends import GREEDY, Slice, load
-backend = load(sys.argv[1], device=sys.argv[2], dtype="float32", kv_tokens=160)
+settings = {"dtype": "float32", "kv_tokens": 160, "fast_paths": sys.argv[4]}
+backend = load(sys.argv[1], device=sys.argv[2], **settings)
 [token] = backend.step([Slice(json.loads(sys.argv[3]), 0, [7, 2, 9], GREEDY)])
-imported = [name for name in ("triton", "transformers") if name in sys.modules]
+slow = ("worker_runtime.kernels", "transformers.modeling_utils")
+imported = [name for name in slow if name in sys.modules]
 print(json.dumps([token, dict(backend.kv.share()), backend.card.weights, imported]), flush=True)
 sys.stdin.read()
 """
@@ -30,7 +33,7 @@ sys.stdin.read()
 
 @contextmanager
 def prefill_worker(root, model, device):
-    command = [sys.executable, "-c", PREFILL_WORKER, str(model), device, json.dumps(PROMPT)]
+    command = [sys.executable, "-c", PREFILL_WORKER, str(model), device, json.dumps(PROMPT), PATHS]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe) as process:
         yield process, json.loads(process.stdout.readline())
@@ -39,7 +42,7 @@ def prefill_worker(root, model, device):
 @ON_EACH_DEVICE
 def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, device):
     model = checkpoints["llama"]
-    backend = load(model, device=device, dtype="float32")
+    backend = load(model, device=device, dtype="float32", fast_paths=PATHS)
     with prefill_worker(pytestconfig.rootpath, model, device) as (process, said):
         first, shared, weights, imported = said
         peer = backend.kv.attach(shared)
@@ -49,7 +52,7 @@ def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, devic
     [second] = backend.step([Slice([first], 40, [30, 31, 4], GREEDY)])
     assert [first, second] == reference_answer(model, PROMPT, 2)
     assert weights == backend.card.weights
-    assert imported == (["triton"] if device == "cuda" else [])
+    assert imported == []
     with pytest.raises(OSError):
         backend.kv.attach(shared)
 
@@ -57,7 +60,9 @@ def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, devic
 @ON_EACH_DEVICE
 @pytest.mark.parametrize("route", ["direct", "host", "bytes"])
 def test_buffers_are_private_copies_and_none_skips_a_block(checkpoints, device, route):
-    pool = load(checkpoints["qwen3"], device=device, dtype="bfloat16", block_tokens=3).kv
+    pool = load(
+        checkpoints["qwen3"], device=device, dtype="bfloat16", block_tokens=3, fast_paths=PATHS
+    ).kv
     before = pool.cache.normal_().cpu().clone()
     buffer = pool.gather([5, 1, 8])
     if route == "host":

@@ -23,7 +23,7 @@ def model(checkpoints):
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, model):
-    return load(model, device=request.param, dtype="float32", max_sequences=4)
+    return load(model, device=request.param, dtype="float32", max_sequences=4, batch_tokens=12)
 
 
 def test_a_step_launched_ahead_is_fed_the_tokens_of_the_one_before(backend, model):
