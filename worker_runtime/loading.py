@@ -31,11 +31,11 @@ def load_backend(settings: WorkerSettings) -> Calibrated:
 
 def load_pair(roles: Mapping[str, WorkerSettings], pair: PairSettings) -> dict[str, Load]:
     """Loads what "decode" and "prefill" share, and returns what loads the rest of each."""
-    shared = WorkerSettings.of(roles["decode"])
-    if shared.model == "toy":
+    model = roles["decode"].model
+    if model == "toy":
         return {role: partial(_load_toy, settings) for role, settings in roles.items()}
-    log.info("loading %s", shared.model)
-    makers = models.load_pair(shared, pair, _progress)
+    log.info("loading %s", model)
+    makers = models.load_pair(roles, pair, _progress)
     return {role: partial(_calibrated, make, roles[role]) for role, make in makers.items()}
 
 

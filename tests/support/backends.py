@@ -6,6 +6,7 @@ import pytest
 
 from worker_runtime import models
 from worker_runtime.backend import LoadError, Sampling, Slice
+from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import ModelSettings
 
 GREEDY = Sampling()
@@ -18,6 +19,11 @@ def settings_for(model, **settings):
 
 def load(model, **settings):
     return models.load(settings_for(model, **settings), lambda stage: None)
+
+
+def pair_makers(decode, prefill):
+    roles = {"decode": decode, "prefill": prefill}
+    return models.load_pair(roles, PairSettings(), lambda stage: None)
 
 
 def assert_refused(model, message, **settings):

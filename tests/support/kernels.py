@@ -81,5 +81,5 @@ def load_with_kernels(model, variants=None, **settings):
     defaults = {"dtype": "float32", "batch_tokens": 12, "max_sequences": 4}
     settings = settings_for(model, **defaults | settings)
     platform = GraphlessPlatform(settings, variants)
-    loaded = load_model(settings, platform, lambda stage: None)
+    loaded = load_model(settings, [platform], lambda stage: None)
     return assemble(settings, platform, loaded, lambda stage: None), platform

@@ -1,7 +1,7 @@
 """Hugging Face checkpoints in torch, behind `worker_runtime.backend.Backend`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from worker_runtime.backend import Backend, LoadError
@@ -17,12 +17,15 @@ def load(settings: ModelSettings, progress: Callable[[str], None]) -> Backend:
 
 
 def load_pair(
-    settings: ModelSettings, pair: PairSettings, progress: Callable[[str], None]
+    roles: Mapping[str, ModelSettings], pair: PairSettings, progress: Callable[[str], None]
 ) -> dict[str, Callable[[], Backend]]:
-    """Loads one copy of the weights. For "decode" and "prefill", returns what makes its backend."""
+    """Loads one copy of the weights. For "decode" and "prefill", returns what makes its backend.
+
+    Their settings differ only in `phases`.
+    """
     with _importing_torch():
         from worker_runtime.models.pair_loader import load_shared
-    return load_shared(settings, pair, progress)
+    return load_shared(roles, pair, progress)
 
 
 @contextmanager

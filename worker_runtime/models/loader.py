@@ -1,6 +1,6 @@
 """Puts a backend together from the settings, with the cheap checks first."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ def load_backend(settings: ModelSettings, progress: Progress) -> TorchBackend:
     device = choose_device(settings.device)
     with explaining_failures(settings, device):
         platform = choose_platform(settings, device)
-        return assemble(settings, platform, load_model(settings, platform, progress), progress)
+        return assemble(settings, platform, load_model(settings, [platform], progress), progress)
 
 
 @contextmanager
@@ -53,21 +53,22 @@ def explaining_failures(settings: ModelSettings, device: torch.device) -> Iterat
 
 
 def load_model(
-    settings: ModelSettings, platform: Platform, progress: Progress, pools: int = 1
+    settings: ModelSettings, platforms: Sequence[Platform], progress: Progress
 ) -> Loaded:
+    """There is a platform for each backend that will share the model."""
     _set_threads(settings)
-    device = platform.device
+    device = platforms[0].device
     dtype = choose_dtype(settings.dtype, device)
     free_bytes = memory.free_bytes(device)  # first of all, before sibling workers take any
     checkpoint, raw = find_model(settings, progress)
     impl = _choose_impl(settings, raw, progress)
-    budget = memory.Budget(settings, platform, dtype, free_bytes, pools)
+    budget = memory.Budget(settings, platforms, dtype, free_bytes)
     impl.check_memory(budget)
     text = read_text_config(checkpoint, raw)
 
     files = checkpoint.weight_files() if checkpoint and not settings.random_weights else None
     progress(f"loading weights on {device} in {_name(dtype)}")
-    built = impl.build(files, platform, dtype, progress)
+    built = impl.build(files, platforms[0], dtype, progress)
     config = built.shape
     fingerprint = f"{xxhash.xxh3_64_hexdigest(built.identity.encode())}-{_name(dtype)}"
     card = ModelCard(fingerprint, config.context_tokens, config.vocab_size, *text)

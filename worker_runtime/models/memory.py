@@ -1,7 +1,7 @@
 """How much memory there is, and how many KV blocks to take from it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,18 +31,18 @@ class Budget(NamedTuple):
     """The memory that one process may spend on a model and its pools."""
 
     settings: ModelSettings
-    platform: Platform
+    platforms: Sequence[Platform]  # of one device, and each with a pool
     dtype: torch.dtype
     free_bytes: int
-    pools: int
 
     def check_weights(self, elements: int) -> None:
-        _check_fits(elements * self.dtype.itemsize, self.platform.device, self.free_bytes)
+        _check_fits(elements * self.dtype.itemsize, self.platforms[0].device, self.free_bytes)
 
     def plan_blocks(self, shape: ModelShape) -> int:
-        settings, platform, dtype, free, pools = self
-        working_bytes = pools * platform.working_bytes(shape, dtype)
-        return plan_blocks(settings, shape, platform.device, dtype, free, working_bytes, pools)
+        settings, platforms, dtype, free = self
+        device, pools = platforms[0].device, len(platforms)
+        working_bytes = sum(platform.working_bytes(shape, dtype) for platform in platforms)
+        return plan_blocks(settings, shape, device, dtype, free, working_bytes, pools)
 
 
 def free_bytes(device: torch.device) -> int:

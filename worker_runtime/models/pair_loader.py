@@ -1,9 +1,7 @@
 """Two backends over one copy of the weights, each with its own pool and its own part of a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-
-import torch
 
 from worker_runtime.backend import Backend
 from worker_runtime.models import loader
@@ -15,12 +13,18 @@ from worker_runtime.settings import ModelSettings
 
 
 def load_shared(
-    settings: ModelSettings, pair: PairSettings, progress: loader.Progress
+    roles: Mapping[str, ModelSettings], pair: PairSettings, progress: loader.Progress
 ) -> dict[str, Callable[[], Backend]]:
+    settings = roles["decode"]
     device = choose_device(settings.device)
     with loader.explaining_failures(settings, device):
-        decode, prefill = _platforms(settings, pair, device, progress)
-        loaded = loader.load_model(settings, decode, progress, pools=2)
+        platforms: Sequence[Platform]
+        if device.type == "cpu":
+            progress("there is no GPU to split, so both workers share the CPU")
+            platforms = [choose_platform(settings, device)] * 2
+        else:
+            platforms = GpuPlatform.split(settings, roles["prefill"], device, pair.decode_sms)
+        loaded = loader.load_model(settings, platforms, progress)
 
     def assemble(platform: Platform, blocks: int) -> Backend:
         with loader.explaining_failures(settings, device):
@@ -29,17 +33,8 @@ def load_shared(
     prefill_blocks = loaded.blocks
     if settings.kv_tokens is None:
         prefill_blocks = max(1, int(2 * loaded.blocks * pair.prefill_kv_share))
+    decode, prefill = platforms
     return {
         "decode": partial(assemble, decode, 2 * loaded.blocks - prefill_blocks),
         "prefill": partial(assemble, prefill, prefill_blocks),
     }
-
-
-def _platforms(
-    settings: ModelSettings, pair: PairSettings, device: torch.device, progress: loader.Progress
-) -> tuple[Platform, Platform]:
-    if device.type == "cpu":
-        progress("there is no GPU to split, so both workers share the CPU")
-        platform = choose_platform(settings, device)
-        return platform, platform
-    return GpuPlatform.split(settings, device, pair.decode_sms)

@@ -64,6 +64,10 @@ class Platform(Protocol):
     def lane(self) -> Stream | None:
         """Where its steps run, on a GPU."""
 
+    @property
+    def pass_tokens(self) -> int:
+        """The most rows of a forward pass that `working_bytes` leaves room for."""
+
     def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
         """Takes away the fast paths that do not work. Call it while memory is still free."""
 

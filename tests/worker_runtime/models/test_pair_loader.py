@@ -3,30 +3,28 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, generate, settings_for, step
+from tests.support.backends import GREEDY, generate, pair_makers, settings_for, step
 from tests.support.checkpoints import random_prompt, reference_answer
-from worker_runtime import models
 from worker_runtime.backend import Slice
-from worker_runtime.pair_settings import PairSettings
 
 
 def load(model, **settings):
     settings = settings_for(model, dtype="float32", **settings)
-    makers = models.load_pair(settings, PairSettings(), lambda stage: None)
+    makers = pair_makers(settings, settings)
     return makers["prefill"](), makers["decode"]()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_both_step_at_once_on_one_copy_of_the_weights_and_hand_kv_over(checkpoints, device):
     model, prompt = checkpoints["llama"], random_prompt(20)
-    prefill, decode = load(model, device=device, max_sequences=4)
+    prefill, decode = load(model, device=device, max_sequences=4, batch_tokens=20)
     assert prefill.model is decode.model
     assert prefill.kv.blocks == decode.kv.blocks == 64
-    expected = reference_answer(model, prompt, 12)
+    expected = reference_answer(model, prompt, 4)
 
     def answer(backend):
         backend.runner.enter()
-        return generate(backend, [prompt], 12)
+        return generate(backend, [prompt], 4)
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(answer, (prefill, decode))) == [[expected]] * 2

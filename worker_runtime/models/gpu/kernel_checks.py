@@ -11,7 +11,7 @@ from triton.runtime.errors import OutOfResources
 
 from worker_runtime.fast_paths import FastPath, FastPaths
 from worker_runtime.kernels import sampling
-from worker_runtime.models.batch import Batch, passes
+from worker_runtime.models.batch import Batch
 from worker_runtime.models.checks.agreement import compare
 from worker_runtime.models.checks.verdict import CheckError, Outcome
 from worker_runtime.models.gpu import sizes, variants
@@ -26,7 +26,6 @@ from worker_runtime.models.sampling import plain as plain_sampling
 log = logging.getLogger(__name__)
 
 _ROWS = 3
-_PLAIN_ATTENTION_ROWS = 128  # bounds the scores that it holds
 
 
 class KernelChecks:
@@ -44,8 +43,7 @@ class KernelChecks:
         if path is FastPath.TRITON:
             yield from self._plain_kernels()
         elif path is FastPath.GRAPHS:
-            if not sizes.decode_graph_rows(self._case):
-                raise CheckError(Outcome.NOT_APPLICABLE, "this worker does not decode")
+            variants.require_decoding(self._case)
             yield from self._steps(self._ops, graphs=True)
         else:
             yield from self._variants(path)
@@ -110,21 +108,14 @@ class KernelChecks:
 
     def _attention(self, what: str, ops: GpuOps, *spans: tuple[int, int]) -> float:
         reference, layer = self._reference, self._reference.cache[0]
-        slices, block_tokens = reference.slices(*spans), layer.shape[1]
-        batch = Batch.of(slices, block_tokens)
+        batch = Batch.of(reference.slices(*spans), layer.shape[1])
         queries = 2 * reference.noise(len(batch.slots), self._config.heads, self._config.head_dim)
-        parts = [Batch.of(part, block_tokens) for part in passes(slices, _PLAIN_ATTENTION_ROWS)]
-        expected = [
-            plain_attention.attend(
-                own,
-                layer.flatten(0, 1),
-                plain_attention.make_groups(part, layer),
-                plain_attention.STANDARD,
-            )
-            for part, own in zip(parts, torch.split(queries, _PLAIN_ATTENTION_ROWS), strict=True)
-        ]
+        groups = plain_attention.make_groups(batch, layer)
+        expected = plain_attention.attend(
+            queries, layer.flatten(0, 1), groups, plain_attention.STANDARD
+        )
         attend = functools.partial(ops.attend, queries, layer, *ops.upload(batch, layer.device))
-        return compare(what, attend, torch.cat(expected))
+        return compare(what, attend, expected)
 
     def _sampling(self) -> None:
         """Rows that are greedy, unfiltered, and hot enough for a lost top-k or top-p to show."""

@@ -21,7 +21,7 @@ from worker_runtime.models.gpu.lane import CudaLane
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.plain.runner import PlainRunner
 from worker_runtime.models.torch_backend import Runner
-from worker_runtime.settings import ModelSettings
+from worker_runtime.settings import ModelSettings, Phase
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +58,27 @@ class GpuPlatform:
 
     @classmethod
     def split(
-        cls, settings: ModelSettings, device: torch.device, decode_sms: int | None
+        cls,
+        decode: ModelSettings,
+        prefill: ModelSettings,
+        device: torch.device,
+        decode_sms: int | None,
     ) -> tuple["GpuPlatform", "GpuPlatform"]:
         """The decode worker's and the prefill worker's. A check of one holds for both."""
-        in_use = PathsInUse(device, parse_fast_paths(settings.fast_paths) & ON_GPU)
+        in_use = PathsInUse(device, parse_fast_paths(decode.fast_paths) & ON_GPU)
         sms = green.choose_decode_sms(device, decode_sms)
         lanes = functools.cache(lambda: green.split_lanes(in_use, sms))
-        decode = cls(settings, in_use, lambda: lanes()[0], sms)
-        return decode, cls(settings, in_use, lambda: lanes()[1], sms)
+        first = cls(decode, in_use, lambda: lanes()[0], sms)
+        return first, cls(prefill, in_use, lambda: lanes()[1], sms)
 
     @property
     def fast_paths(self) -> FastPaths:
         return self._in_use.paths
+
+    @property
+    def pass_tokens(self) -> int:
+        with_triton = FastPath.TRITON in self.fast_paths
+        return sizes.pass_tokens(self._settings) if with_triton else PlainRunner.pass_tokens
 
     @functools.cached_property
     def lane(self) -> CudaLane:
@@ -83,6 +92,8 @@ class GpuPlatform:
         if not self.fast_paths:
             return
         case = Case.of(self._settings, self.device, dtype, _config(shape), self._decode_sms)
+        if self._decode_sms:  # one of a pair, which checks for the other too
+            case = replace(case, prepared=Phase.PREFILL | Phase.DECODE)
         with Child(case.fast_path_timeout_s) as child:
             for path, verdict in check_paths(self.fast_paths, self._checker(case, child)):
                 if verdict.outcome is not Outcome.OK:
@@ -96,12 +107,17 @@ class GpuPlatform:
         return weight
 
     def working_bytes(self, config: ModelShape, dtype: torch.dtype) -> int:
+        if FastPath.TRITON not in self.fast_paths:
+            total_bytes = torch.cuda.get_device_properties(self.device).total_memory
+            return sizes.plain_working_bytes(self._settings, config, dtype, total_bytes)
         graphs = FastPath.GRAPHS in self.fast_paths
         return sizes.working_bytes(self._settings, config, dtype, graphs)
 
     def runner(self, model: Transformer, cache: Tensor) -> Runner:
         torch.cuda.synchronize(self.device)  # the weights were written on another stream
         self.lane.enter()
+        # A path that one worker of a pair has no use for may still serve the other.
+        self._in_use = PathsInUse(self.device, self.fast_paths)
         runner: Runner | None = None
         if FastPath.TRITON in self.fast_paths:
             from worker_runtime.models.gpu.tuning import fastest_runner

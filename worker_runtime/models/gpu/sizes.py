@@ -3,6 +3,8 @@
 import torch
 
 from worker_runtime.models.checkpoint.config import ModelShape
+from worker_runtime.models.plain.attention import attention_bytes
+from worker_runtime.models.plain.runner import PASS_TOKENS
 from worker_runtime.settings import ModelSettings, Phase
 
 GRAPH_TOKENS = 512  # a longer step of a large model outlasts the launching of its kernels
@@ -36,7 +38,21 @@ def working_bytes(
 ) -> int:
     # Graphs keep activations of their own.
     graph_rows = decode_graph_rows(settings) | mixed_graph_rows(settings) if graphs else set()
-    tokens = pass_tokens(settings) + max(graph_rows, default=0)
+    return _pass_bytes(settings, shape, dtype, pass_tokens(settings) + max(graph_rows, default=0))
+
+
+def plain_working_bytes(
+    settings: ModelSettings, shape: ModelShape, dtype: torch.dtype, device_bytes: int
+) -> int:
+    """Without Triton, attention takes memory by the context, which is no longer than the pool."""
+    kv_size = 2 * shape.kv_heads * shape.head_dim
+    pool_tokens = settings.kv_tokens or device_bytes // (shape.layers * kv_size * dtype.itemsize)
+    longest = min(shape.context_tokens, pool_tokens)
+    attending = attention_bytes(PASS_TOKENS, longest, kv_size, dtype.itemsize)
+    return _pass_bytes(settings, shape, dtype, PASS_TOKENS) + attending
+
+
+def _pass_bytes(settings: ModelSettings, shape: ModelShape, dtype: torch.dtype, tokens: int) -> int:
     # Logits, with room for the copies that penalties and logprobs make.
     logit_bytes = settings.max_sequences * shape.vocab_size * (2 * dtype.itemsize + 12)
     return tokens * shape.activations_per_token * dtype.itemsize + logit_bytes + _RUNTIME_BYTES

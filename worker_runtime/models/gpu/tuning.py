@@ -49,13 +49,17 @@ def fastest_runner(
             ops = choose(ops, trial.changes, prepare, time_ms, limit)
         return runner if ops is runner.ops else build(ops)
 
+    def try_a_graph() -> float:
+        """Variants are timed in graphs, and must not be blamed if none can be captured."""
+        variants.require_decoding(settings)
+        one_decode = _step(model, cache, variants.Trial("a step", [], 1, 0, 1))
+        return lane.time_ms(one_decode(plain), graphed=True)
+
     plain = GpuOps.plain(model.config, cache.itemsize, lane.sms)
     runner = in_use.attempt(FastPath.TRITON, lambda: build(plain))
     if runner is None:
         return None
-    # Variants are timed in graphs, and must not be blamed if none can be captured.
-    one_decode = _step(model, cache, variants.Trial("a step", [], 1, 0, 1))
-    in_use.attempt(FastPath.GRAPHS, lambda: lane.time_ms(one_decode(plain), graphed=True))
+    in_use.attempt(FastPath.GRAPHS, try_a_graph)
     for path in variants.PATHS:
         runner = in_use.attempt(path, functools.partial(tuned, path, runner)) or runner
     log.info("kernels: %s", runner.ops)

@@ -40,6 +40,12 @@ class Trial(NamedTuple):
         return Phase.DECODE if self.rows == 1 else Phase.PREFILL
 
 
+def require_decoding(settings: ModelSettings) -> None:
+    """Raises CheckError for a worker that has no use for graphs."""
+    if Phase.DECODE not in settings.phases:
+        raise CheckError(Outcome.NOT_APPLICABLE, "this worker does not decode")
+
+
 def trials(
     path: FastPath, config: ModelConfig, settings: ModelSettings, cache: torch.Tensor
 ) -> list[Trial]:

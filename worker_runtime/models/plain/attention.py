@@ -76,6 +76,15 @@ def attend(queries: Tensor, cache: Tensor, groups: list[Group], scoring: Scoring
     return out
 
 
+def attention_bytes(rows: int, context_tokens: int, kv_size: int, itemsize: int) -> int:
+    """The most that a pass holds at once, if a token has `kv_size` numbers in a layer."""
+    tokens = max(context_tokens, _GROUP_KV_TOKENS)
+    # torch may widen the copy of the KV to float32, and then scales the keys in one more.
+    copy_bytes = tokens * kv_size * (itemsize + 6)
+    # Masks for two windows, with the booleans behind one. A score passes through three float32s.
+    return copy_bytes + rows * tokens * (2 * itemsize + 2) + _SCORES_AT_ONCE * (12 + itemsize)
+
+
 def group_slices(batch: Batch) -> Iterator[Ints]:
     """The indices of each group's slices, in ascending order."""
     lengths = batch.positions[batch.first_rows] + batch.counts
@@ -122,22 +131,38 @@ def _attend(queries: Tensor, cache: Tensor, group: Group, scoring: Scoring) -> T
     kv_heads, head_dim = cache.shape[2:]
     kv = cache.index_select(0, group.slots).view(slices, length, 2, kv_heads, head_dim)
     keys, values = kv.permute(2, 0, 3, 1, 4).unbind()
-    mask, scale = group.mask, scoring.scale
     queries = queries.view(slices, count, -1, head_dim).transpose(1, 2)
-    if scoring.softcap or scoring.sinks is not None:
-        rows = max(1, _SCORES_AT_ONCE // (slices * queries.shape[1] * length))
-        pieces = zip(torch.split(queries, rows, 2), torch.split(mask, rows, 2), strict=True)
-        out = torch.cat([_attend_by_scores(q, keys, values, m, scoring) for q, m in pieces], dim=2)
-    elif count == 1:
-        # The heads that share a KV head pass for its queries, so that it is read once.
-        queries = queries.view(slices, kv_heads, -1, head_dim)
-        out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        return out.reshape(slices, -1)
-    else:
+    by_scores = scoring.softcap or scoring.sinks is not None
+    if cache.is_cpu and count > 1 and not by_scores:  # this kernel holds a tile of scores at a time
         out = F.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=scale, enable_gqa=True
+            queries, keys, values, group.mask, scale=scoring.scale, enable_gqa=True
         )
+    else:
+        each = _attend_by_scores if by_scores else _attend_by_kv_head
+        rows = max(1, _SCORES_AT_ONCE // (slices * queries.shape[1] * length))
+        if rows >= count:
+            out = each(queries, keys, values, group.mask, scoring)
+        else:
+            pieces = zip(
+                torch.split(queries, rows, 2), torch.split(group.mask, rows, 2), strict=True
+            )
+            out = torch.cat([each(q, keys, values, mask, scoring) for q, mask in pieces], dim=2)
     return out.transpose(1, 2).reshape(slices * count, -1)
+
+
+def _attend_by_kv_head(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scoring: Scoring
+) -> Tensor:
+    """The heads that share a KV head pass for its queries, so that it is read once.
+
+    On a GPU, `enable_gqa` with a mask would copy the keys and values for each head.
+    """
+    slices, heads, count, head_dim = queries.shape
+    if count > 1:
+        mask = mask.repeat(1, 1, heads // keys.shape[1], 1)
+    shared = queries.reshape(slices, keys.shape[1], -1, head_dim)
+    out = F.scaled_dot_product_attention(shared, keys, values, mask, scale=scoring.scale)
+    return out.reshape(queries.shape)
 
 
 def _attend_by_scores(

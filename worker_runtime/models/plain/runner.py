@@ -22,6 +22,7 @@ PASS_TOKENS = 512
 class CpuPlatform:
     device = torch.device("cpu")
     lane = None
+    pass_tokens = PASS_TOKENS
 
     def __init__(self, fast_paths: FastPaths = ON_CPU) -> None:
         self._in_use = PathsInUse(self.device, fast_paths)

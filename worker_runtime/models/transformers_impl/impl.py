@@ -43,11 +43,11 @@ class TransformersImpl:
         with self._explaining_failures():
             model = load_weights(self._raw, self._skeleton, files, platform.device, dtype)
             platform.check(model, dtype)
-            make_runner = partial(TransformersRunner, model, settings)
+            make_runner = partial(TransformersRunner, model, platform)
             progress("comparing logits with transformers' eager attention")
 
             def agrees() -> bool:
-                compare_with_eager(model, partial(make_runner, platform), settings.block_tokens)
+                compare_with_eager(model, make_runner, settings.block_tokens)
                 return True
 
             # Its windows and caps compile other kernels than the ones that were checked.
@@ -57,7 +57,7 @@ class TransformersImpl:
         return BuiltModel(model, model, model.identity, partial(self._warm_runner, model))
 
     def _warm_runner(self, model: TransformersModel, platform: Platform, pool: Tensor) -> Runner:
-        runner = TransformersRunner(model, self._settings, platform, pool)
+        runner = TransformersRunner(model, platform, pool)
         if platform.lane:
             with self._explaining_failures():
                 warm_up(runner, pool, model.context_tokens)

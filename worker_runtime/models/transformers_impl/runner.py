@@ -12,13 +12,11 @@ from torch import Tensor
 from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.plain import attention as plain
-from worker_runtime.models.plain.runner import PASS_TOKENS
 from worker_runtime.models.sampling import plain as plain_sampling
 from worker_runtime.models.staging import Staging
 from worker_runtime.models.torch_backend import Platform
 from worker_runtime.models.transformers_impl import interface
 from worker_runtime.models.transformers_impl.model import TransformersModel
-from worker_runtime.settings import ModelSettings
 
 # Takes [rows, heads, head_dim] queries and a layer's part of the pool, which has the rows' KV.
 Attend = Callable[[Tensor, Tensor, plain.Scoring], Tensor]
@@ -27,9 +25,6 @@ Attend = Callable[[Tensor, Tensor, plain.Scoring], Tensor]
 class Kernels(Protocol):
     """What the `triton` fast path changes."""
 
-    @property
-    def pass_tokens(self) -> int: ...
-
     def prepare(self, batch: Batch, staging: Staging) -> Attend: ...
 
     def pick(self, *arguments: Tensor) -> Tensor:
@@ -37,8 +32,6 @@ class Kernels(Protocol):
 
 
 class TorchKernels:
-    pass_tokens = PASS_TOKENS
-
     def __init__(self, pool: Tensor) -> None:
         self._pool = pool
 
@@ -55,9 +48,7 @@ class TorchKernels:
 class TransformersRunner:
     overlaps = False  # model code may wait for the device, as most mixtures of experts do
 
-    def __init__(
-        self, model: TransformersModel, settings: ModelSettings, platform: Platform, pool: Tensor
-    ) -> None:
+    def __init__(self, model: TransformersModel, platform: Platform, pool: Tensor) -> None:
         self._model = model
         self._pool = pool
         self._lane = platform.lane
@@ -68,8 +59,8 @@ class TransformersRunner:
         if self._lane and FastPath.TRITON in platform.fast_paths:
             from worker_runtime.models.transformers_impl.triton_kernels import TritonKernels
 
-            self._kernels = TritonKernels(settings, pool, self._lane.sms)
-        self.pass_tokens = self._kernels.pass_tokens
+            self._kernels = TritonKernels(pool, self._lane.sms)
+        self.pass_tokens = platform.pass_tokens
         self.pick = self._kernels.pick
         self.enter()
 

@@ -9,16 +9,13 @@ from worker_runtime.kernels import sampling
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.gpu.plan import Plan, make_plan, pack, unpack
-from worker_runtime.models.gpu.sizes import pass_tokens
 from worker_runtime.models.plain.attention import Scoring
 from worker_runtime.models.staging import Staging
 from worker_runtime.models.transformers_impl.trace import Layer
-from worker_runtime.settings import ModelSettings
 
 
 class TritonKernels:
-    def __init__(self, settings: ModelSettings, pool: Tensor, sms: int) -> None:
-        self.pass_tokens = pass_tokens(settings)
+    def __init__(self, pool: Tensor, sms: int) -> None:
         self._pool = pool
         self._sms = sms
 

@@ -12,6 +12,7 @@ _CHANGES = {
     "torch": "runtime",
     "triton": "kernels",
     "worker_runtime.models.gpu.ops": "sizes",
+    "worker_runtime.pair": "pair",
 }
 
 

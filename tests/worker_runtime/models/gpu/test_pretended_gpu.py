@@ -21,6 +21,7 @@ PROMPT = list(range(3, 14))
     "names",
     [
         "test_checks.py test_green.py pretended/test_planted_faults.py",
+        "-m gpu test_cuda.py ../test_kv_pool.py ../test_launch.py ../test_pair_loader.py",
         "pretended --ignore=pretended/test_planted_faults.py",
         "../transformers_impl/test_gpu.py",
     ],
@@ -49,6 +50,8 @@ def serve(tiny_model, tmp_path, pretended_gpu):
         flags |= tiny_gpu.SETTINGS | {"device": "auto", "served_model_name": "tiny"}
         with Cluster(tmp_path, env=pretended_gpu(**machine), stall_timeout_s=600) as cluster:
             workers = [cluster.add(role, model=tiny_model, **flags) for role in roles]
+            if roles == ("pair",):  # whose workers have other names than its process
+                cluster.workers = {f"pair-0-{r}-0": workers[0] for r in ("decode", "prefill")}
             cluster.wait_ready(800)
             stream = cluster.client.generate(PROMPT, max_tokens=3, temperature=0, ignore_eos=True)
             assert [token for piece in stream for token in piece.token_ids] == expected
@@ -93,3 +96,12 @@ def test_two_workers_with_no_triton_hand_kv_over_by_ipc(serve):
     log = serve({"missing": ["triton"]}, ("prefill", "decode"), **flags)
     assert dropped(log)["triton"] == "not applicable: Triton is not installed"
     assert log.count("fast paths in use: cuda-ipc\n") == 2
+
+
+def test_a_pair_splits_the_gpu_and_only_its_decode_worker_has_graphs(serve):
+    log = serve({}, ("pair",), dtype="float32", fast_paths="graphs,green-contexts", lending=False)
+    assert "split the GPU: 8 SMs decode and 8 prefill" in log
+    assert sorted(re.findall(r"fast paths in use: (\S+)", log)) == [
+        "triton,graphs,green-contexts",
+        "triton,green-contexts",
+    ]

@@ -6,7 +6,15 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.support.backends import GREEDY, generate, load, logits, settings_for, shuffled_tables
+from tests.support.backends import (
+    GREEDY,
+    generate,
+    load,
+    logits,
+    pair_makers,
+    settings_for,
+    shuffled_tables,
+)
 from tests.support.checkpoints import (
     GPT2,
     OTHER_FAMILIES,
@@ -16,9 +24,7 @@ from tests.support.checkpoints import (
     reference_logits,
     write_checkpoint,
 )
-from worker_runtime import models
 from worker_runtime.backend import Slice
-from worker_runtime.pair_settings import PairSettings
 
 PROMPTS = [random_prompt(length) for length in (1, 7, 17, 90)]
 slow = pytest.mark.slow
@@ -112,7 +118,7 @@ def test_half_precision_is_near_float32(tiny, family, dtype, error):
 
 @slow
 def test_a_pair_steps_one_model_on_two_threads(tiny):
-    makers = models.load_pair(settings_for(tiny("mistral")), PairSettings(), lambda stage: None)
+    makers = pair_makers(*[settings_for(tiny("mistral"))] * 2)
     backends = [make() for make in makers.values()]
     assert backends[0].model is backends[1].model
     with ThreadPoolExecutor(2) as threads:

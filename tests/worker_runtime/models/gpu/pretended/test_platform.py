@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,14 +10,13 @@ import torch
 from decode_worker.settings import DecodeSettings
 from prefill_worker.settings import PrefillSettings
 from tests.support import tiny_gpu
-from tests.support.backends import GREEDY, generate, load, logits, settings_for
+from tests.support.backends import GREEDY, generate, load, logits, pair_makers, settings_for
 from tests.support.pretended_cuda import driver, graphs, streams
 from worker_runtime import models
 from worker_runtime.backend import LoadError, Sampling, Slice
 from worker_runtime.models.checks.verdict import CheckError, Outcome
 from worker_runtime.models.gpu import platform
 from worker_runtime.models.gpu.runner import GpuRunner
-from worker_runtime.pair_settings import PairSettings
 
 PROMPT = list(range(3, 43))
 # Chunks, of which the last has a far context, and then a decode.
@@ -122,17 +122,28 @@ def test_without_ipc_a_pool_is_neither_shared_nor_mapped(gpu, on_gpu, caplog):
     assert caplog.text.count("serving without fast path cuda-ipc (failed") == 1
 
 
-@pytest.mark.parametrize("role", [PrefillSettings, DecodeSettings])
-def test_a_worker_prepares_only_its_phase_and_still_runs_the_other(tiny_model, assert_serves, role):
-    settings = role(model=str(tiny_model), device="cuda", lending=False, **tiny_gpu.SETTINGS)
-    backend = models.load(settings, lambda stage: None)
+@pytest.mark.parametrize("paired", [False, True])
+def test_a_worker_prepares_only_its_phase_and_still_runs_the_other(
+    tiny_model, assert_serves, paired
+):
+    given = {"model": str(tiny_model), "device": "cuda", "lending": False, **tiny_gpu.SETTINGS}
+    roles = [DecodeSettings(**given), PrefillSettings(**given)]
+    makers = [partial(models.load, settings, lambda stage: None) for settings in roles]
+    for settings, make in zip(
+        roles, pair_makers(*roles).values() if paired else makers, strict=True
+    ):
+        backend = make()
+        assert_prepared_for(type(settings), backend)
+        assert_serves(backend)
+
+
+def assert_prepared_for(role, backend):
     runner, ops = backend.runner, backend.runner.ops
     for_decodes = [ops.decode.stages == 5, ops.early, ops.products, runner.graphs]
     for_chunks = [ops.chunk.stages == 5, ops.dense.rows]
     assert set(map(bool, for_decodes)) == {role is DecodeSettings}
     assert set(map(bool, for_chunks)) == {role is PrefillSettings}
     assert not any(graph.room.chunk_parts for graph in runner.graphs)
-    assert_serves(backend)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +160,7 @@ def test_each_of_a_pair_keeps_to_its_sms(
 ):
     gpu.faults, gpu.sms = faults, 24
     settings = settings_for(tiny_model, device="cuda", fast_paths=paths, **tiny_gpu.SETTINGS)
-    makers = models.load_pair(settings, PairSettings(), lambda stage: None)
+    makers = pair_makers(settings, settings)
     with ThreadPoolExecutor(1) as decode, ThreadPoolExecutor(1) as prefill:
         for thread, role, own in zip((decode, prefill), makers, sms, strict=True):
             backend = thread.submit(makers[role]).result()
