@@ -49,8 +49,6 @@ def check_path(case: Case, path: FastPath, passed: FastPaths) -> str:
 def load(settings: ModelSettings) -> str:
     """Loads the model as a worker does, which ends with a few steps."""
     backend = models.load(settings, log.info)
-    kv_tokens, context_tokens = (
-        backend.kv.blocks * settings.block_tokens,
-        backend.card.context_tokens,
-    )
+    kv_tokens = backend.kv.blocks * settings.block_tokens
+    context_tokens = backend.card.context_tokens
     return f"it loads, with KV for {kv_tokens:,} tokens and a context of {context_tokens:,}"

@@ -43,6 +43,8 @@ class Runner(Protocol):
 
 
 class Stream(Protocol):
+    """A stream, and the SMs that serve it."""
+
     @property
     def sms(self) -> int: ...
 
@@ -115,9 +117,6 @@ class TorchBackend:
             return Sampled(on_host.tolist(), [found for _, read in results for found in read()])
 
         return wait
-
-    def step(self, slices: Sequence[Slice]) -> list[int]:
-        return self.launch(slices)().token_ids
 
     @torch.inference_mode()
     def logits(self, slices: Sequence[Slice]) -> list[tuple[list[Slice], Tensor]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, load
+from tests.support.backends import GREEDY, load, step
 from tests.support.checkpoints import random_prompt, reference_answer
 from worker_runtime.backend import Slice
 from worker_runtime.models import kv_pool
@@ -20,10 +20,10 @@ PROMPT = random_prompt(40)
 PATHS = "cuda-ipc,packed-weights"  # a pool needs no kernels, which take long to compile
 PREFILL_WORKER = """
 import json, sys
-from tests.support.backends import GREEDY, Slice, load
+from tests.support.backends import GREEDY, Slice, load, step
 settings = {"dtype": "float32", "kv_tokens": 160, "fast_paths": sys.argv[4]}
 backend = load(sys.argv[1], device=sys.argv[2], **settings)
-[token] = backend.step([Slice(json.loads(sys.argv[3]), 0, [7, 2, 9], GREEDY)])
+[token] = step(backend, [Slice(json.loads(sys.argv[3]), 0, [7, 2, 9], GREEDY)])
 slow = ("worker_runtime.kernels", "transformers.modeling_utils")
 imported = [name for name in slow if name in sys.modules]
 print(json.dumps([token, dict(backend.kv.share()), backend.card.weights, imported]), flush=True)
@@ -49,7 +49,7 @@ def test_another_process_goes_on_from_shared_kv(checkpoints, pytestconfig, devic
         backend.kv.scatter(peer.gather([7, 2, 9]), [30, 31, 4])
         peer.close()
         process.kill()
-    [second] = backend.step([Slice([first], 40, [30, 31, 4], GREEDY)])
+    [second] = step(backend, [Slice([first], 40, [30, 31, 4], GREEDY)])
     assert [first, second] == reference_answer(model, PROMPT, 2)
     assert weights == backend.card.weights
     assert imported == []

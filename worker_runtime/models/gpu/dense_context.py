@@ -54,9 +54,8 @@ class DenseContext(NamedTuple):
         own = queries[run.first_row : run.first_row + run.rows]
         if padding := self._padded(run.rows) - run.rows:
             own = F.pad(own, (0, 0, 0, 0, 0, padding))
-        by_slot = cache.view(-1, cache[0, 0].numel()).view(
-            torch.int64
-        )  # a copy's cost is by element
+        # A copy's cost is by the element, so take the widest.
+        by_slot = cache.view(-1, cache[0, 0].numel()).view(torch.int64)
         done = 0
         for span in self.spans:
             while run.begin - done >= span:

@@ -17,20 +17,15 @@ from worker_runtime.models.gpu.plan import Plan, fits, graph_room, pack, pad_pla
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.sampling import sampler
 from worker_runtime.models.staging import Staging
+from worker_runtime.models.torch_backend import Stream
 from worker_runtime.settings import ModelSettings
 
 _SPLIT_CONTEXT_TOKENS = 1100  # attention over so many is split into parts, and merged
 _GRAPH_PLAN_INTS = 1 << 21  # a step with more blocks than this is far too long to need a graph
 
 
-class Lane(Protocol):
-    """A stream, and the SMs that serve it."""
-
-    @property
-    def sms(self) -> int: ...
-
-    def enter(self) -> None:
-        """Makes it the calling thread's."""
+class Lane(Stream, Protocol):
+    """A stream that can also capture and time."""
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Records a function whose inputs stay at fixed addresses, and returns its replay."""
