@@ -36,10 +36,6 @@ OVERDUE_SAVINGS_S = 0.5
 # Serving by deadline runs everything close to it, where a small error in the outlook would make
 # many late at once. So only this share of a request's spare time is counted on.
 SPARE_TIME_TRUSTED = 0.85
-# The load is judged by this many arrivals: a few seconds' worth on a small cluster.
-RECENT_ARRIVALS = 256
-# However much more urgent work arrives, a priority counts on this share of the prefill capacity.
-LEAST_PREFILL_CAPACITY = 0.05
 
 # Placement
 

@@ -44,9 +44,6 @@ class Deadline(Policy):
     ) -> float:
         """Adds to `kept` from one priority, and returns the work kept so far."""
         total, best = outlook.prefill_capacity(urgency)
-        total = max(
-            total - self._load_above(urgency, outlook.now_s), tuning.LEAST_PREFILL_CAPACITY * total
-        )
         start_ms = outlook.now_s * 1e3 + outlook.start_delay_ms()
         longest: list[tuple[float, int, Request]] = []
         for request in group:
@@ -63,20 +60,6 @@ class Deadline(Policy):
                 kept.remove(put_off)
                 ahead_ms += minus_ms
         return ahead_ms
-
-    def _note_arrival(self, now_s: float, urgency: int, work_ms: int) -> None:
-        self._arrivals.append((now_s, urgency, work_ms))
-        self._work_ms[urgency] += work_ms
-        if len(self._arrivals) > tuning.RECENT_ARRIVALS:
-            _, urgency, work_ms = self._arrivals.popleft()
-            self._work_ms[urgency] -= work_ms
-            if not self._work_ms[urgency]:
-                del self._work_ms[urgency]
-
-    def _load_above(self, urgency: int, now_s: float) -> float:
-        """How many workers the more urgent prompts have lately kept busy, and so will."""
-        work_ms = sum(ms for level, ms in self._work_ms.items() if level < urgency)
-        return work_ms / 1e3 / max(1.0, now_s - self._arrivals[0][0])
 
 
 def _deadline_s(request: Request) -> float:
