@@ -16,7 +16,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contender:
+class PolicyResult:
     """How one policy did. After a search, `summary` is of the run that the search settled on."""
 
     policy: str
@@ -38,7 +38,7 @@ class Result:
     summary: Summary
     by_tenant: bool = False
     required_attainment: float = 0.9
-    contenders: Sequence[Contender] = ()  # the first is the one that `run` belongs to
+    policies: Sequence[PolicyResult] = ()  # the first is the one that `run` belongs to
     warnings: list[str] = field(default_factory=list)
     skipped_rows: int = 0  # of the trace, for having no tokens
 
@@ -51,10 +51,10 @@ def as_json(result: Result) -> str:
         "skipped_rows": result.skipped_rows,
         "warnings": result.warnings,
     }
-    if result.contenders:
-        document["goodput_per_s"] = result.contenders[0].goodput_per_s
-        document["gpus"] = result.contenders[0].gpus
-        document["policies"] = [_contender(contender) for contender in result.contenders]
+    if result.policies:
+        document["goodput_per_s"] = result.policies[0].goodput_per_s
+        document["gpus"] = result.policies[0].gpus
+        document["policies"] = [_policy_json(each) for each in result.policies]
     return json.dumps(document, indent=2)
 
 
@@ -66,9 +66,9 @@ def record_lines(run: Run) -> Iterator[str]:
         yield json.dumps(line) + "\n"
 
 
-def _contender(contender: Contender) -> dict[str, Any]:
+def _policy_json(policy: PolicyResult) -> dict[str, Any]:
     curve = [
         {"rate_per_s": rate, "attainment": s.attainment, "overload": s.overload}
-        for rate, s in contender.curve
+        for rate, s in policy.curve
     ]
-    return dataclasses.asdict(dataclasses.replace(contender, curve=())) | {"curve": curve}
+    return dataclasses.asdict(dataclasses.replace(policy, curve=())) | {"curve": curve}

@@ -87,7 +87,7 @@ class Summary:
 
 
 def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Summary:
-    """Targets are the rows' own. See `shaping.with_defaults` for those of a priority."""
+    """Targets are the rows' own. See `shaping.shape` for those of a priority."""
     records = run.records
     classes = [_class(*item) for item in group_by_class(rows, records, by_tenant).items()]
     start_s = min((record.arrival_s for record in records), default=0.0)

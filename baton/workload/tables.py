@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.workload.results import Contender, Result
+from baton.workload.results import PolicyResult, Result
 from baton.workload.summary import ClassSummary, Percentiles, Summary
 
 _MAX_CLASSES = 40
@@ -61,15 +61,15 @@ def totals(summary: Summary) -> dict[str, str]:
 
 
 def policy_table(result: Result) -> Table:
-    rows = [_policy_cells(contender) for contender in result.contenders]
+    rows = [_policy_cells(each) for each in result.policies]
     headers = [header for header in rows[0] if any(row[header] != _NONE for row in rows)]
     return Table(headers, [[row[header] for header in headers] for row in rows])
 
 
 def findings(result: Result) -> list[str]:
-    named = len(result.contenders) > 1
+    named = len(result.policies) > 1
     return [
-        f"{c.policy}: {c.finding}" if named else c.finding for c in result.contenders if c.finding
+        f"{p.policy}: {p.finding}" if named else p.finding for p in result.policies if p.finding
     ]
 
 
@@ -104,12 +104,12 @@ def _spread(ms: Percentiles | None) -> str:
     return " / ".join(map(figure, (ms.p50, ms.p90, ms.p99))) if ms else _NONE
 
 
-def _policy_cells(contender: Contender) -> dict[str, str]:
-    summary, split = contender.summary, f"{contender.prefill} + {contender.decode}"
+def _policy_cells(policy: PolicyResult) -> dict[str, str]:
+    summary, split = policy.summary, f"{policy.prefill} + {policy.decode}"
     return {
-        "policy": contender.policy,
-        "goodput\na second": figure(contender.goodput_per_s),
-        "GPUs\nprefill + decode": split if contender.gpus else _NONE,
+        "policy": policy.policy,
+        "goodput\na second": figure(policy.goodput_per_s),
+        "GPUs\nprefill + decode": split if policy.gpus else _NONE,
         "met\nworst class": "overloaded" if summary.overload else percent(summary.attainment),
         "TTFT, ms\np50 / p90 / p99": _spread(summary.ttft_ms),
         "TPOT, ms\np50 / p90 / p99": _spread(summary.tpot_ms),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from baton.costs import StepCosts
-from baton.workload.results import Contender, Point
+from baton.workload.results import Point, PolicyResult
 from baton.workload.rows import TraceRow
 from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, arrival_rate, summarize
@@ -18,7 +18,7 @@ from scheduler_svc.sim.run import simulate
 from scheduler_svc.sim.search import FleetSearch, Trial, highest_rate
 from scheduler_svc.sim.settings import ClusterSettings
 
-Answer = tuple[Trial, Contender]
+Conclusion = tuple[Trial, PolicyResult]
 
 _FIRST_STEP = 1.4
 _PRECISION = 1.02
@@ -56,11 +56,11 @@ class Experiment:
     indexes: Sequence[int]  # of the rows in their file
     verbose: bool  # whether to say how each run went
 
-    def once(self) -> Answer:
+    def once(self) -> Conclusion:
         trial = self._measure(self.rows, self.cluster.prefill, self.cluster.decode)
-        return trial, self._contender(trial)
+        return trial, self._policy_result(trial)
 
-    def goodput(self) -> Answer:
+    def goodput(self) -> Conclusion:
         runs = self._runs_at_rates(self.cluster.prefill, self.cluster.decode)
         passed = highest_rate(runs.passes, runs.guess_per_s, _PRECISION, _FIRST_STEP)
         assert runs.best
@@ -76,13 +76,13 @@ class Experiment:
                 f"keeps up and {goal}."
             )
         return runs.best, replace(
-            self._contender(runs.best),
+            self._policy_result(runs.best),
             curve=_curve(runs.summaries),
             goodput_per_s=passed or None,
             finding=finding,
         )
 
-    def fewest_gpus(self, most: int) -> Answer:
+    def fewest_gpus(self, most: int) -> Conclusion:
         prefill_s, decode_s, _ = least_work(self.rows, self.cluster, self.costs)
         search = FleetSearch(
             lambda prefill, decode: self._measure(self.rows, prefill, decode),
@@ -96,11 +96,11 @@ class Experiment:
         goal = f"{percent(self.attainment)} of every class to meet their targets"
         if not trial.summary.sustains(self.attainment):
             finding = f"Even {most} GPUs (--max-gpus) are too few to keep up, and for {goal}."
-            return trial, replace(self._contender(trial), finding=finding)
+            return trial, replace(self._policy_result(trial), finding=finding)
         gpus = trial.prefill + trial.decode
         split = f"{trial.prefill} prefill and {trial.decode} decode"
         finding = f"It takes {count(gpus, 'GPU')}, {split}, for {goal}."
-        return trial, replace(self._contender(trial), gpus=gpus, finding=finding)
+        return trial, replace(self._policy_result(trial), gpus=gpus, finding=finding)
 
     def curve(self, trial: Trial, extra_runs: int) -> list[Point]:
         """The trial, and more runs of its cluster around the rate at which it is full."""
@@ -138,8 +138,8 @@ class Experiment:
             note(f"{label}: {_verdict(summary)}")
         return Trial(rows, prefill, decode, run, summary)
 
-    def _contender(self, trial: Trial) -> Contender:
-        return Contender(self.core.policy, trial.summary, trial.prefill, trial.decode)
+    def _policy_result(self, trial: Trial) -> PolicyResult:
+        return PolicyResult(self.core.policy, trial.summary, trial.prefill, trial.decode)
 
 
 def _curve(summaries: dict[float, Summary]) -> list[Point]:

@@ -38,8 +38,8 @@ def shaped(
 
 def describe(source: str, rows: Sequence[TraceRow]) -> str:
     rate = arrival_rate([row.arrival_s for row in rows])
-    pace = f" at {figure(rate)} a second" if rate else ""
-    return f"{source}, {count(len(rows), 'request')}{pace}"
+    at_rate = f" at {figure(rate)} a second" if rate else ""
+    return f"{source}, {count(len(rows), 'request')}{at_rate}"
 
 
 def read(path: Path, requests: int | None, reading: ReadingSettings) -> Trace:

@@ -108,7 +108,7 @@ def _print(result: Result) -> None:
     say("Simulated run" if result.simulated else "Live run", "bold")
     console.print(_pairs(result.setup))
     contents = [tables.class_table(result.summary)]
-    if len(result.contenders) > 1:
+    if len(result.policies) > 1:
         contents.append(tables.policy_table(result))
     for content in contents:
         for part in _parts(content, console.width):

@@ -19,19 +19,19 @@ from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.sim import invariants
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.clock import Clock, Wire
-from scheduler_svc.sim.server import ModelServer, News
+from scheduler_svc.sim.server import CoreCall, SimulatedServer
 from scheduler_svc.sim.violation import require
-from scheduler_svc.sim.worker import ModelWorker
+from scheduler_svc.sim.worker import SimulatedWorker
 
-Modelled = ModelWorker | ModelServer
+AnyWorker = SimulatedWorker | SimulatedServer
 
 
 @dataclass(eq=False)
 class Stream:
     """One epoch of a worker."""
 
-    worker: Modelled
-    booked: Worker
+    worker: AnyWorker
+    core_worker: Worker  # the core's record of it
     down: Wire
     up: Wire
     open: bool = True
@@ -44,7 +44,7 @@ class Cluster:
         self.profile = profile
         self._attempt_ids = count(1)
         self.core = Scheduler(settings, self._attempt_ids)
-        self.workers: dict[str, Modelled] = {}
+        self.workers: dict[str, AnyWorker] = {}
         self.streams: dict[str, Stream] = {}
         self.live: dict[Client, None] = {}
         self.ended = 0
@@ -53,48 +53,50 @@ class Cluster:
         self.delay_s: Callable[[], float] = lambda: profile.message_ms / 1e3
         self.on_plan: Callable[[Plan], None] = lambda plan: None
         self._check = check
-        self._news = False
+        self._needs_plan = False
         self._timer_s = inf
 
     def run(self, until_s: float = inf, done: Callable[[], bool] = lambda: False) -> None:
         """As in the server, all that happens at one instant leads to one plan."""
         clock = self.clock
         while True:
-            if self._news and clock.next_s > clock.now_s:
+            if self._needs_plan and clock.next_s > clock.now_s:
                 self._plan()
-            if not self._news and done():
+            if not self._needs_plan and done():
                 return
             if clock.next_s > until_s or clock.next_s == inf:
                 clock.now_s = clock.now_s if until_s == inf else until_s
                 return
             clock.tick()
 
-    def tell(self, event: Callable[..., object], *arguments: object) -> None:
+    def notify(self, event: Callable[..., object], *arguments: object) -> None:
         """Calls one of the core's event methods, with the time as its next argument."""
         event(*arguments, self.clock.now_s)
-        self._news = True
+        self._needs_plan = True
 
     # Workers
 
-    def start_worker(self, spec: WorkerSpec) -> Modelled:
-        kind = ModelServer if spec.self_paced else ModelWorker
+    def start_worker(self, spec: WorkerSpec) -> AnyWorker:
+        kind = SimulatedServer if spec.self_paced else SimulatedWorker
         worker = self.workers[spec.name] = kind(spec, self.profile, self.clock)
         self.attach(worker)
         return worker
 
-    def attach(self, worker: Modelled) -> None:
+    def attach(self, worker: AnyWorker) -> None:
         name = worker.spec.name
         if old := self.streams.get(name):
             self.cut(name)
-            self.tell(self.core.leave, old.booked)
-        booked = self.core.join(worker.spec, self.clock.now_s, list(worker.pool.cache))
+            self.notify(self.core.leave, old.core_worker)
+        core_worker = self.core.join(worker.spec, self.clock.now_s, list(worker.pool.cache))
         down, up = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
-        stream = self.streams[name] = booked.payload = Stream(worker, booked, down, up)
-        worker.send = lambda report: stream.up.send(partial(self._hear, stream, report))
-        if isinstance(worker, ModelServer):
-            worker.tell = lambda news: stream.up.send(partial(self._hear_news, stream, news))
+        stream = self.streams[name] = core_worker.payload = Stream(worker, core_worker, down, up)
+        worker.send = lambda report: stream.up.send(partial(self._on_report, stream, report))
+        if isinstance(worker, SimulatedServer):
+            worker.send_own = lambda call: stream.up.send(
+                partial(self._on_own_message, stream, call)
+            )
             worker.wake()
-        self._news = True
+        self._needs_plan = True
 
     def cut(self, name: str, noticed_after_s: float = 0.0) -> None:
         """Breaks a worker's stream. The scheduler may go on ordering it for a while."""
@@ -102,7 +104,7 @@ class Cluster:
         if stream.open:
             stream.open = False
             stream.worker.detach()
-            notice = partial(self.tell, self.core.leave, stream.booked)
+            notice = partial(self.notify, self.core.leave, stream.core_worker)
             self.clock.at(self.clock.now_s + noticed_after_s, notice, work=True)
 
     def restart_scheduler(self) -> None:
@@ -117,19 +119,17 @@ class Cluster:
                 client.request.outcome = Outcome.CUT_OFF
                 self._end(client.request)
             else:
-                self._bank(client)
+                self._save_statistics(client)
                 self.submit(client)
 
-    def _hear(self, stream: Stream, report: Report) -> None:
-        if self.streams.get(stream.booked.name) is stream:
-            self.tell(self.core.report, stream.booked, report)
+    def _on_report(self, stream: Stream, report: Report) -> None:
+        if self.streams.get(stream.core_worker.name) is stream:
+            self.notify(self.core.report, stream.core_worker, report)
 
-    def _hear_news(self, stream: Stream, news: News) -> None:
-        if (
-            self.streams.get(stream.booked.name) is stream
-            and stream.booked in self.core.state.fleet
-        ):
-            self.tell(news, self.core, stream.booked)
+    def _on_own_message(self, stream: Stream, call: CoreCall) -> None:
+        worker = stream.core_worker
+        if self.streams.get(worker.name) is stream and worker in self.core.state.fleet:
+            self.notify(call, self.core, worker)
 
     def _deliver(self, stream: Stream, orders: list[Order]) -> None:
         if stream.open:
@@ -139,14 +139,14 @@ class Cluster:
 
     def submit(self, client: Client) -> None:
         self.live[client] = None
-        self.tell(self.core.submit, client.make_request(self.settings, self.clock.now_s))
+        self.notify(self.core.submit, client.make_request(self.settings, self.clock.now_s))
 
     def cancel(self, client: Client) -> None:
-        self.tell(self.core.end, client.request, Outcome.CANCELLED)
+        self.notify(self.core.end, client.request, Outcome.CANCELLED)
 
     def _plan(self) -> None:
         now_s = self.clock.now_s
-        self._news = False
+        self._needs_plan = False
         plan = self.core.plan(now_s)
         for worker, orders in plan.orders.items():
             worker.payload.down.send(partial(self._deliver, worker.payload, orders))
@@ -167,7 +167,7 @@ class Cluster:
     def _wake(self, at_s: float) -> None:
         if at_s == self._timer_s:
             self._timer_s = inf
-            self._news = True
+            self._needs_plan = True
 
     def _is_quiet(self) -> bool:
         frozen = any(worker.frozen for worker in self.workers.values())
@@ -193,7 +193,7 @@ class Cluster:
         require(client in self.live, f"{client.name} ended twice")
         del self.live[client]
         self.ended += 1
-        self._bank(client)
+        self._save_statistics(client)
         record = client.record
         record.outcome, record.detail = str(request.outcome), request.detail
         record.finish_s = self.clock.now_s + self.profile.message_ms / 1e3
@@ -201,7 +201,7 @@ class Cluster:
         if self._check:
             invariants.check_answer(client, request)
 
-    def _bank(self, client: Client) -> None:
+    def _save_statistics(self, client: Client) -> None:
         """Keeps what only the present scheduler knows of a request."""
         request = client.request
         assert request

@@ -7,7 +7,7 @@ from random import Random
 from scheduler_svc.core.messages import ProtocolViolation, Report, UpdateKind
 from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.sim.client import Client
-from scheduler_svc.sim.cluster import Cluster, Modelled
+from scheduler_svc.sim.cluster import AnyWorker, Cluster
 from scheduler_svc.sim.violation import Violation
 
 _ARRIVALS = (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
@@ -26,7 +26,7 @@ class Faults:
         sim.delay_s = self._delay_s
         sim.on_plan = self._replace_drained
         for worker in sim.workers.values():
-            self._rig(worker)
+            self._install_hooks(worker)
 
     def stop(self) -> None:
         self.active = False
@@ -43,21 +43,21 @@ class Faults:
         worker.frozen = True
         self._later(partial(_thaw, worker), longest_s=3 * self._sim.settings.stall_timeout_s)
 
-    def lie(self, name: str) -> None:
+    def misreport(self, name: str) -> None:
         """It reports a token for a sequence that is not running, and must be found out."""
         sim, stream = self._sim, self._sim.streams.get(name)
         if stream is None or not stream.open or name in self._down:
             return
         idle = [
             attempt.id
-            for attempt in stream.booked.attempts.values()
+            for attempt in stream.core_worker.attempts.values()
             if not attempt.released and (not attempt.has_slot or attempt.awaits in _ARRIVALS)
         ]
         report = Report(attempts=[self._random.choice(idle or [-1])], token_ids=[0])
         try:
-            sim.tell(sim.core.report, stream.booked, report)
+            sim.notify(sim.core.report, stream.core_worker, report)
         except ProtocolViolation:
-            sim.tell(sim.core.leave, stream.booked)
+            sim.notify(sim.core.leave, stream.core_worker)
             self.lose_link(name)
         else:
             raise Violation(f"{name} was believed about attempt {report.attempts[0]}")
@@ -67,7 +67,7 @@ class Faults:
 
     def drain(self, name: str) -> None:
         if stream := self._sim.streams.get(name):
-            self._sim.tell(self._sim.core.drain, stream.booked)
+            self._sim.notify(self._sim.core.drain, stream.core_worker)
 
     def roll_out(self) -> None:
         """Every worker is drained, and from now on comes back with other weights."""
@@ -89,9 +89,9 @@ class Faults:
         self._later(partial(self._set_backpressured, client, False))
 
     def change_priority(self, client: Client) -> None:
-        self._sim.tell(self._sim.core.set_priority, client.request, self._random.randint(-1, 20))
+        self._sim.notify(self._sim.core.set_priority, client.request, self._random.randint(-1, 20))
 
-    def strike(self) -> None:
+    def inject(self) -> None:
         """Injects one fault, of any kind."""
         choose = self._random.choice
         name = choose(list(self._sim.workers))
@@ -99,7 +99,7 @@ class Faults:
             self.crash,
             self.lose_link,
             self.freeze,
-            self.lie,
+            self.misreport,
             self.forget_cache,
             self.drain,
         )
@@ -113,11 +113,11 @@ class Faults:
         else:
             choose(faults)()
 
-    def _rig(self, worker: Modelled) -> None:
+    def _install_hooks(self, worker: AnyWorker) -> None:
         worker.on_poison = partial(self.crash, worker.spec.name)
-        worker.transfer_fate = self._transfer_fate
+        worker.transfer_result = self._transfer_result
 
-    def _transfer_fate(self) -> str:
+    def _transfer_result(self) -> str:
         if not self.active:
             return "ok"
         return self._random.choices(("ok", "fail", "hang"), weights=(18, 1, 1))[0]
@@ -151,16 +151,18 @@ class Faults:
 
     def _restart(self, name: str) -> None:
         spec = self._sim.workers[name].spec
-        self._rig(self._sim.start_worker(replace(spec, weights="new") if self.rolled_out else spec))
+        self._install_hooks(
+            self._sim.start_worker(replace(spec, weights="new") if self.rolled_out else spec)
+        )
 
     def _replace_drained(self, plan: Plan) -> None:
         for worker in plan.drained:
             self.crash(worker.name)
 
     def _set_backpressured(self, client: Client, backpressured: bool) -> None:
-        self._sim.tell(self._sim.core.set_backpressured, client.request, backpressured)
+        self._sim.notify(self._sim.core.set_backpressured, client.request, backpressured)
 
 
-def _thaw(worker: Modelled) -> None:
+def _thaw(worker: AnyWorker) -> None:
     worker.frozen = False
     worker.wake()

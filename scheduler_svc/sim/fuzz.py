@@ -21,7 +21,7 @@ from scheduler_svc.sim import overloads
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults
-from scheduler_svc.sim.server import ModelServer
+from scheduler_svc.sim.server import SimulatedServer
 from scheduler_svc.sim.violation import require
 
 PROFILE = BUILT_IN["h100-llama3-8b"]
@@ -49,7 +49,7 @@ def run_seed(seed: int) -> list[Client]:
     for client in clients:
         sim.clock.at(client.row.arrival_s, partial(sim.submit, client))
     for _ in range(random.randint(0, 14)):
-        sim.clock.at(random.uniform(0, _FAULTY_S), faults.strike)
+        sim.clock.at(random.uniform(0, _FAULTY_S), faults.inject)
     sim.run(until_s=_FAULTY_S)
     settle(sim, faults, clients)
     if seed % _OVERLOADS_EVERY == _OVERLOADS_EVERY - 1:
@@ -77,7 +77,7 @@ def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
         require(excuses[outcome], f"{client.name} ended as {outcome}: {client.record.detail}")
     require(not sim.core.state.requests, f"these never ended: {list(sim.core.state.requests)}")
     for stream in sim.streams.values():
-        require(not stream.worker.pool.used, f"{stream.booked.name} still holds blocks")
+        require(not stream.worker.pool.used, f"{stream.core_worker.name} still holds blocks")
 
 
 def random_settings(random: Random) -> CoreSettings:
@@ -159,21 +159,22 @@ def as_server(spec: WorkerSpec, random: Random) -> WorkerSpec:
 def add_server_traffic(sim: Cluster, clients: list[Client], random: Random) -> None:
     """Makes some clients pass through, and gives the servers requests of their own."""
 
-    def bring(name: str, client: Client, running: bool) -> None:
+    def add_own_request(name: str, client: Client, running: bool) -> None:
         server = sim.workers[name]
-        assert isinstance(server, ModelServer)
-        server.bring(client, running)
+        assert isinstance(server, SimulatedServer)
+        server.add_own_request(client, running)
 
     for client in clients:
         client.poison = False
         if random.random() < 0.4:
             client.needs, client.encoder_spans = frozenset({Feature.PASSTHROUGH}), ()
     specs = (worker.spec for worker in sim.workers.values())
-    homes = [spec.name for spec in specs if spec.self_paced and spec.role is Role.MIXED]
-    for index in range(len(clients), len(clients) + random.randint(0, 16) * bool(homes)):
+    owners = [spec.name for spec in specs if spec.self_paced and spec.role is Role.MIXED]
+    for index in range(len(clients), len(clients) + random.randint(0, 16) * bool(owners)):
         own = random_client(random, index)
         sim.clock.at(
-            own.row.arrival_s, partial(bring, random.choice(homes), own, random.random() < 0.2)
+            own.row.arrival_s,
+            partial(add_own_request, random.choice(owners), own, random.random() < 0.2),
         )
 
 

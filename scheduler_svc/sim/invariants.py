@@ -48,13 +48,13 @@ def _check_budgets(worker: Worker) -> None:
         if attempt.blocks:
             holders.update(attempt.hashes)
             private += attempt.blocks - len(attempt.hashes)
-    for what, booked, real, budget in (
+    for what, counted, real, budget in (
         ("blocks", worker.kv.used, private + len(holders), spec.kv_blocks),
         ("slots", worker.slots_used, sum(a.has_slot for a in attempts), spec.max_sequences),
         ("host blocks", worker.host_used, sum(a.host_blocks for a in attempts), spec.host_blocks),
     ):
-        if booked != real or (real > budget and not worker.own):  # its own are adopted regardless
-            raise Violation(f"{worker.name} has {booked} {what} booked and {real} of {budget} held")
+        if counted != real or (real > budget and not worker.own):  # its own are adopted regardless
+            raise Violation(f"{worker.name} has {real} of {budget} {what}, counted as {counted}")
     require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
 
 

@@ -100,8 +100,8 @@ class _Overload:
         faults = Faults(self.sim, random)
         for _ in range(random.randint(0, 2)):
             fault = choose((faults.crash, faults.lose_link, faults.freeze, faults.forget_cache))
-            strike = partial(fault, choose(list(self.sim.workers)))
-            self.sim.clock.at(random.uniform(0, _FAULTY_S), strike)
+            inject = partial(fault, choose(list(self.sim.workers)))
+            self.sim.clock.at(random.uniform(0, _FAULTY_S), inject)
         self.sim.clock.at(_FAULTY_S, faults.stop)
 
     def send(self, row: TraceRow, streams: bool = True) -> Client:

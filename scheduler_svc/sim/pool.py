@@ -1,4 +1,4 @@
-"""A modelled worker's KV blocks. It shares no code with the ledger that it is a check on."""
+"""A modelled worker's KV blocks. It shares no code with the accounting that it checks."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from scheduler_svc.sim.violation import require
 
 
-class Pool:
+class BlockPool:
     def __init__(self, blocks: int) -> None:
         self._blocks = blocks
         self._private = 0
@@ -18,7 +18,7 @@ class Pool:
     def used(self) -> int:
         return self._private + len(self._holders)
 
-    def hold(self, hashes: Sequence[int], private: int) -> None:
+    def allocate(self, hashes: Sequence[int], private: int) -> None:
         for digest in hashes:
             self._holders[digest] = self._holders.get(digest, 0) + 1
             self.cache.pop(digest, None)
@@ -27,7 +27,7 @@ class Pool:
         if (excess := self.used + len(self.cache) - self._blocks) > 0:
             self.evict(excess)
 
-    def let_go(self, hashes: Sequence[int], private: int) -> None:
+    def free(self, hashes: Sequence[int], private: int) -> None:
         self._private -= private
         for digest in reversed(hashes):
             self._holders[digest] -= 1
@@ -43,7 +43,7 @@ class Pool:
     def write(self, hashes: Sequence[int]) -> None:
         self._written.update(hashes)
 
-    def take_in(self, hashes: Sequence[int]) -> int:
+    def prefetch(self, hashes: Sequence[int]) -> int:
         """Caches those that it lacks, as far as unheld blocks go, and says how many."""
         new = [d for d in hashes if d not in self._written and d not in self._holders]
         new = new[: self._blocks - self.used]

@@ -14,17 +14,17 @@ from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.plan import Evict, Order, Place, Pull, Release, Run
 from scheduler_svc.sim.client import Client, block_hashes, next_token
 from scheduler_svc.sim.clock import Clock
-from scheduler_svc.sim.pool import Pool
+from scheduler_svc.sim.pool import BlockPool
 from scheduler_svc.sim.violation import Violation, require
 
-# What the real server would do with a message of the worker's.
-News = Callable[[Scheduler, Worker, float], None]
+# A message about a request of the server's own, as the call on the core that it leads to.
+CoreCall = Callable[[Scheduler, Worker, float], None]
 
 _TOKENS_A_STEP = 2  # as when two steps' tokens reach a worker together
 
 
 @dataclass(slots=True, eq=False)
-class _Stream:
+class _Sequence:
     place: Place
     client: Client
     written: int
@@ -42,26 +42,26 @@ class _Own:
     request: Request | None = None  # in this epoch
 
 
-class ModelServer:
+class SimulatedServer:
     def __init__(self, spec: WorkerSpec, profile: Profile, clock: Clock) -> None:
         self.spec = spec
-        self.pool = Pool(0)  # its memory is its own business
+        self.pool = BlockPool(0)  # its memory is its own business
         self.marks: list[StepMark] = []
         self.send: Callable[[Report], None] | None = None
-        self.tell: Callable[[News], None] = lambda news: None
+        self.send_own: Callable[[CoreCall], None] = lambda call: None
         self.on_poison: Callable[[], None] = lambda: None
-        self.transfer_fate: Callable[[], str] = lambda: "ok"
+        self.transfer_result: Callable[[], str] = lambda: "ok"
         self.frozen = False
         self.own: list[_Own] = []
         self._clock = clock
         self._step_s = profile.costs.step_ms(StepShape(1)) / 1e3
-        self._streams: dict[int, _Stream] = {}
+        self._sequences: dict[int, _Sequence] = {}
         self._tickets: dict[bytes, Client] = {}
         self._inbox: list[Order] = []
         self._updates: list[Update] = []
         self._busy = False
 
-    def bring(self, client: Client, running: bool) -> None:
+    def add_own_request(self, client: Client, running: bool) -> None:
         self.own.append(_Own(client, running))
         self.wake()
 
@@ -71,8 +71,8 @@ class ModelServer:
 
     def detach(self) -> None:
         """With no scheduler it runs all of its own."""
-        self.send, self.tell = None, lambda news: None
-        for kept in (self._streams, self._tickets, self._inbox, self._updates):
+        self.send, self.send_own = None, lambda call: None
+        for kept in (self._sequences, self._tickets, self._inbox, self._updates):
             kept.clear()
         for own in self.own:
             own.running, own.request = True, None
@@ -80,7 +80,7 @@ class ModelServer:
 
     def lose_memory(self) -> None:
         """It evicts one sequence of each kind unasked."""
-        for attempt in list(self._streams)[-1:]:
+        for attempt in list(self._sequences)[-1:]:
             self._end(attempt, UpdateKind.RELEASED)
         for own in [own for own in self.own if own.running and own.request][-1:]:
             self._stop(own)
@@ -94,13 +94,15 @@ class ModelServer:
                 self._announce(own)
         inbox, self._inbox = self._inbox, []
         for order in inbox:
-            self._obey(order)
+            self._apply_order(order)
         self._report(Report())
-        if any(own.running for own in self.own) or any(not s.waits for s in self._streams.values()):
+        if any(own.running for own in self.own) or any(
+            not s.waits for s in self._sequences.values()
+        ):
             self._busy = True
             self._clock.at(self._clock.now_s + self._step_s, self._step, work=True)
 
-    def _obey(self, order: Order) -> None:
+    def _apply_order(self, order: Order) -> None:
         match order:
             case Place(attempt, request, written):
                 require(request.needs <= self.spec.features, "it was given what it cannot serve")
@@ -108,14 +110,14 @@ class ModelServer:
                 last_token = request.output[written - 1] if written else 0
                 most = request.limit - request.prompt_tokens
                 end = client.answer_tokens if request.opaque else min(most, client.answer_tokens)
-                stream = _Stream(order, client, written, last_token, end, order.awaits_pull)
-                self._streams[attempt] = stream
-                running = sum(not each.waits for each in self._streams.values())
+                sequence = _Sequence(order, client, written, last_token, end, order.awaits_pull)
+                self._sequences[attempt] = sequence
+                running = sum(not each.waits for each in self._sequences.values())
                 require(running <= self.spec.max_sequences, "ordered past its sequence slots")
             case Pull():
                 self._pull(order)
             case Release(attempt):
-                if attempt in self._streams:
+                if attempt in self._sequences:
                     self._end(attempt, UpdateKind.RELEASED)
             case Run(request) | Evict(request):
                 for own in [own for own in self.own if own.request is request]:
@@ -127,15 +129,15 @@ class ModelServer:
                 raise Violation(f"a self-paced worker was ordered {order}")
 
     def _pull(self, order: Pull) -> None:
-        stream = self._streams[order.attempt]
-        source: ModelServer = order.source.payload.worker
+        sequence = self._sequences[order.attempt]
+        source: SimulatedServer = order.source.payload.worker
         require(order.ticket, "a pull has no ticket")
         owner = source._tickets.pop(order.ticket, None)
-        require(owner in (None, stream.client), "a request pulled another's KV")
-        spent = owner is None and order.source_attempt in source._streams
+        require(owner in (None, sequence.client), "a request pulled another's KV")
+        spent = owner is None and order.source_attempt in source._sequences
         require(not spent, "a ticket was used twice")
-        stream.waits = owner is None or self.transfer_fate() != "ok"
-        kind = UpdateKind.PULL_FAILED if stream.waits else UpdateKind.PULLED
+        sequence.waits = owner is None or self.transfer_result() != "ok"
+        kind = UpdateKind.PULL_FAILED if sequence.waits else UpdateKind.PULLED
         self._updates.append(Update(order.attempt, kind))
 
     def _step(self) -> None:
@@ -143,24 +145,26 @@ class ModelServer:
         attempts: list[int] = []
         tokens: list[int] = []
         relayed: list[Relayed] = []
-        for attempt, stream in list(self._streams.items()):
-            if stream.place.hand_off and not stream.waits:
-                stream.waits, ticket = True, b"%d" % attempt
-                self._tickets[ticket] = stream.client
+        for attempt, sequence in list(self._sequences.items()):
+            if sequence.place.hand_off and not sequence.waits:
+                sequence.waits, ticket = True, b"%d" % attempt
+                self._tickets[ticket] = sequence.client
                 self._updates.append(Update(attempt, UpdateKind.PREFILLED, ticket=ticket))
-            for _ in range(0 if stream.waits else min(_TOKENS_A_STEP, stream.end - stream.written)):
-                seed = stream.client.seed(self.spec.weights)
-                stream.last_token = next_token(stream.last_token, seed)
-                stream.written += 1
-                if stream.place.request.opaque:
-                    stream.unsent.append(Relayed(attempt, stream.written, stream.last_token))
+            for _ in range(
+                0 if sequence.waits else min(_TOKENS_A_STEP, sequence.end - sequence.written)
+            ):
+                seed = sequence.client.seed(self.spec.weights)
+                sequence.last_token = next_token(sequence.last_token, seed)
+                sequence.written += 1
+                if sequence.place.request.opaque:
+                    sequence.unsent.append(Relayed(attempt, sequence.written, sequence.last_token))
                 else:
                     attempts.append(attempt)
-                    tokens.append(stream.last_token)
-            if stream.client.streams or stream.written == stream.end:
-                relayed += stream.unsent
-                stream.unsent.clear()
-            if stream.written == stream.end and not stream.waits:
+                    tokens.append(sequence.last_token)
+            if sequence.client.streams or sequence.written == sequence.end:
+                relayed += sequence.unsent
+                sequence.unsent.clear()
+            if sequence.written == sequence.end and not sequence.waits:
                 self._end(attempt, UpdateKind.FINISHED)
         self._report(Report(attempts=attempts, token_ids=tokens, relayed=relayed))
         for own in [own for own in self.own if own.running]:
@@ -168,7 +172,7 @@ class ModelServer:
         self.wake()
 
     def _end(self, attempt: int, kind: UpdateKind) -> None:
-        del self._streams[attempt]
+        del self._sequences[attempt]
         self._tickets.pop(b"%d" % attempt, None)
         self._updates.append(Update(attempt, kind))
 
@@ -191,7 +195,7 @@ class ModelServer:
             needs=frozenset(),
             payload=client,
         )
-        self.tell(partial(_submit, request))
+        self.send_own(partial(_submit, request))
         if own.running:
             self._event(own, OwnEvent.STARTED)
 
@@ -199,7 +203,7 @@ class ModelServer:
         own.written += 1
         if request := own.request:
             counts = [(request, own.written)]
-            self.tell(lambda core, worker, now_s: core.count(worker, counts, now_s))
+            self.send_own(lambda core, worker, now_s: core.count(worker, counts, now_s))
         if own.written >= own.client.answer_tokens:
             self.own.remove(own)
             self._event(own, OwnEvent.FINISHED)
@@ -210,9 +214,9 @@ class ModelServer:
 
     def _event(self, own: _Own, event: OwnEvent) -> None:
         if request := own.request:
-            self.tell(lambda core, _, now_s: core.own_event(request, event, now_s))
+            self.send_own(lambda core, _, now_s: core.own_event(request, event, now_s))
 
 
-def _submit(request: Request, core: Scheduler, home: Worker, now_s: float) -> None:
-    request.owner = home
+def _submit(request: Request, core: Scheduler, owner: Worker, now_s: float) -> None:
+    request.owner = owner
     core.submit(request, now_s)

@@ -26,7 +26,7 @@ from scheduler_svc.core.state.plan import (
 )
 from scheduler_svc.sim.client import Client, next_token
 from scheduler_svc.sim.clock import Clock
-from scheduler_svc.sim.pool import Pool
+from scheduler_svc.sim.pool import BlockPool
 from scheduler_svc.sim.violation import Violation, require
 
 
@@ -56,16 +56,16 @@ class _Work:
     chunks: list[tuple[_Sequence | None, int, int]] | None  # with the range really computed
 
 
-class ModelWorker:
+class SimulatedWorker:
     """It pulls KV during its steps. It swaps between them, which is slower than Baton's own."""
 
     def __init__(self, spec: WorkerSpec, profile: Profile, clock: Clock) -> None:
         self.spec = spec
-        self.pool = Pool(spec.kv_blocks)
+        self.pool = BlockPool(spec.kv_blocks)
         self.marks: list[StepMark] = []
         self.send: Callable[[Report], None] | None = None  # None while it is not attached
         self.on_poison: Callable[[], None] = lambda: None
-        self.transfer_fate: Callable[[], str] = lambda: "ok"  # or "fail", or "hang"
+        self.transfer_result: Callable[[], str] = lambda: "ok"  # or "fail", or "hang"
         self.frozen = False
         self.link_free_s = {"in": 0.0, "out": 0.0}
         self._clock = clock
@@ -82,7 +82,7 @@ class ModelWorker:
         self._epoch = 0
 
     def receive(self, orders: Sequence[Order]) -> None:
-        self._inbox += [partial(self._obey, order) for order in orders]
+        self._inbox += [partial(self._apply_order, order) for order in orders]
         self.wake()
 
     def detach(self) -> None:
@@ -129,7 +129,7 @@ class ModelWorker:
 
     # Orders
 
-    def _obey(self, order: Order) -> None:
+    def _apply_order(self, order: Order) -> None:
         match order:
             case Place():
                 self._place(order)
@@ -141,16 +141,16 @@ class ModelWorker:
                     if sequence := self._sequences.get(attempt):
                         require(not sequence.host_blocks, "a swapped-out sequence got a grant")
                         sequence.grant = position
-                        self._hold(sequence, position)
+                        self._allocate(sequence, position)
             case Prefetch():
                 self._prefetch(order)
             case Pull() | Pause() | SwapOut() | SwapIn() | Release():
                 if sequence := self._sequences.get(order.attempt):
-                    self._command(sequence, order)
+                    self._apply_to_sequence(sequence, order)
             case _:
                 raise Violation(f"a worker with no requests of its own was ordered {order}")
 
-    def _command(self, sequence: _Sequence, order: Order) -> None:
+    def _apply_to_sequence(self, sequence: _Sequence, order: Order) -> None:
         match order:
             case Pull():
                 self._pull(sequence, order)
@@ -163,13 +163,13 @@ class ModelWorker:
                 sequence.host_blocks = self._blocks_for(sequence.computed)
                 self._host_used += sequence.host_blocks
                 require(self._host_used <= self.spec.host_blocks, "ordered past its host memory")
-                self._let_go(sequence)
+                self._free(sequence)
                 self._swap(sequence, UpdateKind.SWAPPED_OUT)
             case SwapIn():
                 require(sequence.host_blocks, "a sequence that is not swapped out was swapped in")
                 self._host_used -= sequence.host_blocks
                 sequence.host_blocks = 0
-                self._hold(sequence, sequence.computed)
+                self._allocate(sequence, sequence.computed)
                 self.pool.write(sequence.hashes)
                 self._swap(sequence, UpdateKind.SWAPPED_IN)
             case Release():
@@ -189,7 +189,7 @@ class ModelWorker:
             end=min(request.limit, request.prompt_tokens + client.answer_tokens),
             last_token=request.output[written - 1] if written else 0,
         )
-        self._hold(sequence, sequence.length)
+        self._allocate(sequence, sequence.length)
 
     def _check_batch(self, chunks: Sequence[Chunk]) -> None:
         spec = self.spec
@@ -217,16 +217,16 @@ class ModelWorker:
         self._updates.append(Update(sequence.id, kind, duration_s * 1e3, sequence.computed))
 
     def _pull(self, sequence: _Sequence, order: Pull) -> None:
-        source: ModelWorker = order.source.payload.worker
+        source: SimulatedWorker = order.source.payload.worker
         require(source.spec.weights == self.spec.weights, "KV was ordered across weights")
         tokens = order.end - self._filled_to(sequence)
-        start_s, end_s = self._book_link(source, tokens)
-        fate = self.transfer_fate()
+        start_s, end_s = self._reserve_link(source, tokens)
+        result = self.transfer_result()
 
         def land(held: bool) -> None:
             if self._sequences.get(sequence.id) is not sequence:
                 return
-            if held and fate == "ok":
+            if held and result == "ok":
                 sequence.computed, sequence.filled = order.end, True
                 self.pool.write(sequence.hashes)
                 update = Update(sequence.id, UpdateKind.PULLED, (end_s - start_s) * 1e3, tokens)
@@ -238,22 +238,22 @@ class ModelWorker:
             self._inbox.append(partial(land, source._holds(order, sequence.client)))
             self.wake()
 
-        if fate != "hang":
+        if result != "hang":
             self._clock.at(end_s + self._round_trip_s, copied, work=True)
 
     def _prefetch(self, order: Prefetch) -> None:
         """The blocks count as cached at once. A later pull still waits for them, on the link."""
         require(self.spec.can_prefetch, "a worker that cannot prefetch was told to")
-        source: ModelWorker = order.source.payload.worker
+        source: SimulatedWorker = order.source.payload.worker
         sequence = source._sequences.get(order.source_attempt)
-        if sequence is None or self.transfer_fate() != "ok":
+        if sequence is None or self.transfer_result() != "ok":
             return
         blocks = range(order.first_block, order.first_block + len(order.block_hashes))
         require(sequence.hashes[blocks.start : blocks.stop] == order.block_hashes, "wrong hashes")
         require(sequence.computed >= blocks.stop * self.spec.block_tokens, "a prefetch is early")
-        self._book_link(source, self.pool.take_in(order.block_hashes) * self.spec.block_tokens)
+        self._reserve_link(source, self.pool.prefetch(order.block_hashes) * self.spec.block_tokens)
 
-    def _book_link(self, source: ModelWorker, tokens: int) -> tuple[float, float]:
+    def _reserve_link(self, source: SimulatedWorker, tokens: int) -> tuple[float, float]:
         start_s = max(self._clock.now_s, self.link_free_s["in"], source.link_free_s["out"])
         end_s = start_s + tokens * self._token_s
         self.link_free_s["in"] = source.link_free_s["out"] = end_s
@@ -272,20 +272,20 @@ class ModelWorker:
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)
 
-    def _hold(self, sequence: _Sequence, tokens: int) -> None:
+    def _allocate(self, sequence: _Sequence, tokens: int) -> None:
         more = self._blocks_for(tokens) - sequence.blocks
         if more > 0:
             hashes = () if sequence.blocks else sequence.hashes
-            self.pool.hold(hashes, more - len(hashes))
+            self.pool.allocate(hashes, more - len(hashes))
             sequence.blocks += more
 
-    def _let_go(self, sequence: _Sequence) -> None:
+    def _free(self, sequence: _Sequence) -> None:
         if sequence.blocks:
-            self.pool.let_go(sequence.hashes, sequence.blocks - len(sequence.hashes))
+            self.pool.free(sequence.hashes, sequence.blocks - len(sequence.hashes))
             sequence.blocks = 0
 
     def _forget(self, sequence: _Sequence) -> None:
-        self._let_go(sequence)
+        self._free(sequence)
         self._host_used -= sequence.host_blocks
         del self._sequences[sequence.id]
 

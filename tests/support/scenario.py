@@ -167,7 +167,7 @@ class Stage:
     def bring(self, name, on, prompt=16, answer=2, running=False, **row):
         trace_row = TraceRow(self.sim.clock.now_s, prompt, answer, max_tokens=answer, **row)
         self._clients[name] = Client(len(self._clients), trace_row, name)
-        self.sim.workers[on].bring(self._clients[name], running)
+        self.sim.workers[on].add_own_request(self._clients[name], running)
 
     def poison(self, name):
         self._clients[name].poison = True
@@ -193,13 +193,13 @@ class Stage:
         self.sim.cancel(self._clients[name])
 
     def hold(self, name):
-        self.sim.tell(self.sim.core.set_backpressured, self._clients[name].request, True)
+        self.sim.notify(self.sim.core.set_backpressured, self._clients[name].request, True)
 
     def read(self, name):
-        self.sim.tell(self.sim.core.set_backpressured, self._clients[name].request, False)
+        self.sim.notify(self.sim.core.set_backpressured, self._clients[name].request, False)
 
     def priority(self, name, value):
-        self.sim.tell(self.sim.core.set_priority, self._clients[name].request, int(value))
+        self.sim.notify(self.sim.core.set_priority, self._clients[name].request, int(value))
 
     def crash(self, name, noticed_ms=0):
         self.sim.cut(name, noticed_ms / 1e3)
@@ -215,11 +215,11 @@ class Stage:
         self.sim.workers[name].lose_memory()
 
     def drain(self, name):
-        self.sim.tell(self.sim.core.drain, self.sim.streams[name].booked)
+        self.sim.notify(self.sim.core.drain, self.sim.streams[name].core_worker)
 
     def transfers(self, fate):
         for worker in self.sim.workers.values():
-            worker.transfer_fate = lambda: fate
+            worker.transfer_result = lambda: fate
 
     def delay(self, ms):
         self.sim.delay_s = lambda: ms / 1e3

@@ -28,8 +28,6 @@ _MAX_ARRIVALS = 4096
 
 
 class ReportArrival(NamedTuple):
-    """A report's arrival."""
-
     silence_s: float  # since the report before it
     step: common_pb2.StepSample | None
 

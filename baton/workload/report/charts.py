@@ -37,7 +37,7 @@ def rate_charts(result: Result) -> str:
     if result.summary.attainment is None:
         tpot = latency("p90 TPOT, ms", lines(lambda f: f.tpot_ms.p90 if f.tpot_ms else None))
         return _side_by_side(met, [ttft, tpot])
-    title = "Targets met" + (", worst class" if len(result.contenders) > 1 else "")
+    title = "Targets met" + (", worst class" if len(result.policies) > 1 else "")
     guides = [shown, Guide("ink", y=100 * result.required_attainment)]
     lowest = min([80.0, 100 * result.required_attainment, *(y for m in met for _, y in m.points)])
     y = Axis(lowest // 20 * 20, 100, suffix="%")
@@ -69,9 +69,9 @@ def latency_charts(result: Result) -> str:
 
 
 def _series(result: Result) -> list[Series]:
-    if len(result.contenders) > 1:
-        return [(contender.policy, contender.curve) for contender in result.contenders]
-    curve, classes = result.contenders[0].curve, result.summary.classes
+    if len(result.policies) > 1:
+        return [(each.policy, each.curve) for each in result.policies]
+    curve, classes = result.policies[0].curve, result.summary.classes
     return [
         (group.name, [(rate, summary.classes[classes.index(group)]) for rate, summary in curve])
         for group in _largest(classes)

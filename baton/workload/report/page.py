@@ -39,10 +39,10 @@ def _sections(result: Result) -> Iterator[str]:
         "A request meets its targets if it finishes with both its TTFT and its TPOT within them.",
         _table(tables.class_table(result.summary)),
     )
-    if len(result.contenders) > 1:
+    if len(result.policies) > 1:
         caption = "The same requests under each policy. The other tables are of the first."
         yield _section("Policies", caption, _table(tables.policy_table(result)))
-    if any(contender.curve for contender in result.contenders):
+    if any(each.curve for each in result.policies):
         yield _rate_section(result)
     caption = "The share of requests at or below each latency. Dashed lines are the targets."
     if len(result.summary.classes) > len(COLOURS):

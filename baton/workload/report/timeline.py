@@ -47,7 +47,7 @@ def timelines(result: Result) -> str:
         marks = [mark for mark in run.preemptions if mark.worker == name]
         shapes = _frame(end_s, most_sequences) + _loads(columns[name], most_sequences, most_prefill)
         parts.append(f"<h3>{escape(name)}<span>{escape(_tally(marks))}</span></h3>")
-        parts.append(picture(name, _WIDTH, _HEIGHT, shapes + _flags(marks, end_s)))
+        parts.append(picture(name, _WIDTH, _HEIGHT, shapes + _markers(marks, end_s)))
     parts.append("</div>")
     if len(names) < len(steps):
         parts.append(f"<p>These are {len(names)} of the {len(steps):,} workers.</p>")
@@ -101,19 +101,19 @@ def _loads(columns: _Columns, most_sequences: float, most_prefill: float) -> lis
     ]
 
 
-def _flags(marks: Sequence[PreemptionMark], end_s: float) -> list[str]:
+def _markers(marks: Sequence[PreemptionMark], end_s: float) -> list[str]:
     by_column = defaultdict(list)
     for mark in marks:
         by_column[min(int(mark.at_s / end_s * _COLUMNS), _COLUMNS - 1)].append(mark)
-    flags = []
+    markers = []
     for column, (first, *others) in sorted(by_column.items()):
-        story = f"{figure(first.at_s)} s: {_tally([first, *others])}"
-        story += f". {first.victim} yielded to {first.winner}" if first.winner else ""
-        flags.append(
+        tooltip = f"{figure(first.at_s)} s: {_tally([first, *others])}"
+        tooltip += f". {first.victim} yielded to {first.winner}" if first.winner else ""
+        markers.append(
             f'<path class="fill bad" d="M{_EDGES_X[column] - 1.5:.1f},3h7l-3.5,11z">'
-            f"<title>{escape(story)}</title></path>"
+            f"<title>{escape(tooltip)}</title></path>"
         )
-    return flags
+    return markers
 
 
 def _tally(marks: Sequence[PreemptionMark]) -> str:

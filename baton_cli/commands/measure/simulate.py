@@ -11,7 +11,7 @@ from baton.workload.results import Result
 from baton.workload.shaping import ShapingSettings
 from baton.workload.summary import has_targets
 from baton.workload.synthetic import mixed_workload
-from baton_cli.runs.experiment import Answer, Experiment
+from baton_cli.runs.experiment import Conclusion, Experiment
 from baton_cli.runs.inputs import WorkloadSettings, describe, generated, read, shaped
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
 from scheduler_svc.core.policies import BUILT_IN, load_policy
@@ -73,9 +73,9 @@ def run(
         rows, cluster, core, costs, search.attainment, output.by_tenant, trace.indexes, verbose
     )
     curve_runs = search.curve_runs if output.report else 0
-    trial, first = _answer(experiment, search, curve_runs)
+    trial, first = _conclude(experiment, search, curve_runs)
     others = [
-        _answer(replace(experiment, core=other), search, curve_runs)[1] for other in cores[1:]
+        _conclude(replace(experiment, core=other), search, curve_runs)[1] for other in cores[1:]
     ]
     result = Result(
         simulated=True,
@@ -85,7 +85,7 @@ def run(
         summary=trial.summary,
         by_tenant=output.by_tenant,
         required_attainment=search.attainment,
-        contenders=[first, *others],
+        policies=[first, *others],
         warnings=[*trace.warnings, *warnings],
         skipped_rows=trace.skipped_rows,
     )
@@ -119,14 +119,14 @@ def _workload(
     return source, generated(mixed_workload(requests, seed, core.higher_priority_first))
 
 
-def _answer(experiment: Experiment, search: SearchSettings, curve_runs: int) -> Answer:
+def _conclude(experiment: Experiment, search: SearchSettings, curve_runs: int) -> Conclusion:
     try:
         if search.goodput:
             return experiment.goodput()
-        trial, contender = (
+        trial, policy = (
             experiment.fewest_gpus(search.max_gpus) if search.fewest_gpus else experiment.once()
         )
-        return trial, replace(contender, curve=experiment.curve(trial, curve_runs))
+        return trial, replace(policy, curve=experiment.curve(trial, curve_runs))
     except Violation as error:
         raise typer.TyperException(f"the scheduler broke an invariant: {error}") from None
 

@@ -3,7 +3,7 @@ from collections import Counter
 from html.parser import HTMLParser
 
 from baton.workload.report import render_report
-from baton.workload.results import Contender, Point, Result
+from baton.workload.results import Point, PolicyResult, Result
 from baton.workload.rows import PreemptionMark, RequestRecord, Run, StepMark, TraceRow
 from baton.workload.summary import summarize
 
@@ -24,10 +24,8 @@ class Page(HTMLParser):
 
 def report(rows, run, name="deadline"):
     summary = summarize(rows, run, by_tenant=True)
-    contender = Contender(name, summary, 1, 1, [Point(1, summary), Point(2, summary)], finding=name)
-    return render_report(
-        Result(True, {"Workload": name}, rows, run, summary, True, 0.9, [contender])
-    )
+    policy = PolicyResult(name, summary, 1, 1, [Point(1, summary), Point(2, summary)], finding=name)
+    return render_report(Result(True, {"Workload": name}, rows, run, summary, True, 0.9, [policy]))
 
 
 def finished(index):

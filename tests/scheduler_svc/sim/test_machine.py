@@ -57,7 +57,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule(
         pick=seeds,
-        fault=st.sampled_from(["crash", "lose_link", "freeze", "lie", "forget_cache", "drain"]),
+        fault=st.sampled_from(
+            ["crash", "lose_link", "freeze", "misreport", "forget_cache", "drain"]
+        ),
     )
     def trouble_a_worker(self, pick, fault):
         getattr(self.faults, fault)(Random(pick).choice(list(self.sim.workers)))

@@ -51,7 +51,7 @@ def test_steps_that_do_nothing_are_no_progress():
     stage.play(["run a=decoding", "freeze m0"])
     (worker,) = stage.sim.core.workers
     for _ in range(40):
-        stage.sim.tell(stage.sim.core.report, worker, Report(Step(StepShape(decodes=1), 10)))
+        stage.sim.notify(stage.sim.core.report, worker, Report(Step(StepShape(decodes=1), 10)))
         stage.play(["run ms=10"])
     assert worker.health == "stalled"
 
