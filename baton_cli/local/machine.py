@@ -1,7 +1,6 @@
 """What this machine has, found without importing torch into this process."""
 
 import contextlib
-import errno
 import importlib.metadata
 import math
 import os
@@ -10,8 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from baton.errors import StartupError
-from baton.net.channels import join_address
+from baton.net.listening import listen
 from worker_runtime.models.checks.isolation import Child
 from worker_runtime.models.checks.verdict import CheckError
 from worker_runtime.models.cuda_driver import find_driver
@@ -52,18 +50,13 @@ def reserve_port(host: str, port: int, flag: str = "--port") -> int:
     Workers must know the port before the scheduler runs, and a restart must keep it. A picked port
     is left in TIME_WAIT, so the kernel gives it to nobody who does not ask for it by number.
     """
-    try:
-        family, *_ = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server((host, port), family=family) as listener:
-            picked: int = listener.getsockname()[1]
-            if not port:
-                with socket.create_connection((reachable(host), picked)):
-                    listener.accept()[0].close()
-            return picked
-    except (OSError, UnicodeError) as error:
-        taken = getattr(error, "errno", None) == errno.EADDRINUSE
-        cause = f"it is in use; choose another with {flag}" if taken else str(error)
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+    with listen(host, port, flag) as listener:
+        picked: int = listener.getsockname()[1]
+        if not port:
+            # If this fails, the port is only less surely kept, and the child says what is wrong.
+            with contextlib.suppress(OSError), socket.create_connection((reachable(host), picked)):
+                listener.accept()[0].close()
+        return picked
 
 
 def reachable(host: str) -> str:

@@ -200,5 +200,7 @@ def test_a_port_in_use_is_refused_before_any_worker_could_join_its_owner():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         done = run_baton("up", "--model=toy", "--port=0", f"--http-port={port}")
-    message = f"cannot listen on 127.0.0.1:{port}: it is in use; choose another with --http-port"
+    message = (
+        f"cannot listen on 127.0.0.1:{port}: address already in use; change --http-port or --host"
+    )
     assert (done.returncode, done.stderr) == (1, f"baton: error: {message}\n")

@@ -71,9 +71,9 @@ class Stream:
 
 
 class Listener(WorkerServiceServicer):
-    def __init__(self, address: str, source: KvSource) -> None:
+    def __init__(self, address: str) -> None:
         self.address = address
-        self.source = source
+        self.source = KvSource()
         self._waiting: Stream | None = None
 
     def take(self) -> Stream | None:
@@ -95,7 +95,7 @@ async def listen(host: str, port: int) -> AsyncIterator[Listener]:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     port = listen_grpc(server, host, port)
     reachable = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    listener = Listener(join_address(reachable, port), KvSource())
+    listener = Listener(join_address(reachable, port))
     add_WorkerServiceServicer_to_server(listener, server)
     add_KvServiceServicer_to_server(listener.source, server)
     await server.start()
