@@ -1,14 +1,11 @@
 """Where a run's result goes: the terminal, and the files that were asked for."""
 
-import io
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -19,6 +16,7 @@ from baton.workload import tables
 from baton.workload.report import render_report
 from baton.workload.results import Result, as_json, record_lines
 from baton_cli.runs.progress import note
+from baton_cli.views.output import open_console
 
 Paths = Mapping[str, Path | None]  # by flag
 
@@ -96,11 +94,7 @@ def _write(path: Path, pieces: Iterable[str]) -> None:
 
 
 def _print(result: Result) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a tenant's name may not fit the locale
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000  # so that a row stays one line
+    console = open_console()
 
     def say(line: str, style: str) -> None:
         console.print(Text(one_line(line), style), soft_wrap=True)

@@ -1,1 +1,1 @@
-"""What `baton status`, `baton top` and `baton explain` show."""
+"""How commands print, and what `baton status`, `baton top` and `baton explain` show."""

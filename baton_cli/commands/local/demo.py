@@ -8,7 +8,8 @@ from rich.live import Live
 
 from baton.cli.flags import Only
 from baton.cli.service import ProcessSettings
-from baton.client import Answer, AsyncClient, BatonError
+from baton.client import Answer, AsyncClient
+from baton_cli.connection import client_errors
 from baton_cli.demo import screen
 from baton_cli.demo.scenario import BACKGROUND, DemoRequest, Scenario
 from baton_cli.local.cluster import LocalCluster
@@ -48,11 +49,9 @@ async def _demo(worker: WorkerSettings, console: Console) -> None:
         await start_with_progress(cluster, console)
         playing = True
         print_line(console, f"{worker.model} is ready on {cluster.address}.\n")
-        try:
+        with client_errors():
             async with AsyncClient(cluster.address) as client:
                 requests, victims = await _play(client, console)
-        except BatonError as error:
-            raise typer.TyperException(str(error)) from None
     print_line(console, "")
     for line in screen.summary(requests, victims):
         print_line(console, line, "bold")

@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import json
 import signal
 import sys
 import textwrap
@@ -13,6 +12,7 @@ import typer
 from baton.cli.terminal import one_line
 from baton.config.settings import Settings, option
 from baton.conformance import Command, ConformanceSettings, Outcome, Result, Verdict, check
+from baton_cli.views.output import print_json
 
 _COLOURS = {Outcome.PASSED: "green", Outcome.FAILED: "red", Outcome.NOT_RUN: "yellow"}
 _INDENT = " " * 16
@@ -41,7 +41,7 @@ def run(
     except asyncio.CancelledError:
         raise typer.Exit(128 + signal.SIGTERM) from None
     if output.json:
-        print(json.dumps({"conforms": verdict.conforms} | dataclasses.asdict(verdict), indent=2))
+        print_json({"conforms": verdict.conforms} | dataclasses.asdict(verdict))
     else:
         counts = [f"{n} {outcome}" for outcome in Outcome if (n := len(verdict.having(outcome)))]
         judged = "conforms" if verdict.conforms else "does not conform"

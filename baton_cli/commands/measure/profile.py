@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import shlex
 import statistics
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from baton_cli.connection import ConnectionSettings
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import check_paths
 from baton_cli.runs.progress import note, progress
+from baton_cli.views.output import print_json
 
 _POOR_FIT = 0.15
 
@@ -56,7 +56,7 @@ def run(connection: ConnectionSettings, settings: ProfileSettings, config: Path 
     if fit.mean_error > _POOR_FIT:
         note("The fit is poor. Profile an idle machine, and with --worker if the devices differ.")
     if settings.json:
-        print(json.dumps(dataclasses.asdict(fit), indent=2))
+        print_json(dataclasses.asdict(fit))
     else:
         _print(fit, settings.output)
 

@@ -7,9 +7,8 @@ import typer
 from baton.client.request import build_message
 from baton.config.settings import SettingError, Settings, option
 from baton.v1 import insight_pb2 as pb
-from baton_cli.connection import ConnectionSettings
+from baton_cli.connection import ConnectionSettings, connect
 from baton_cli.views.explanation import render
-from baton_cli.views.operator import operate
 from baton_cli.views.output import as_dict, open_console, print_json
 from baton_cli.views.times import parse_unix_s
 
@@ -39,12 +38,12 @@ def run(
     if request_id is not None and (settings.since or settings.until):
         raise SettingError("--since and --until go with --slowest, not with an id")
     response: pb.ExplainResponse | pb.ListSlowestResponse
-    with operate(connection) as operator:
+    with connect(connection) as client:
         if request_id is None:
-            response = operator.call(operator.insight.ListSlowest, _search(settings))
+            response = client.call(client.insight.ListSlowest, _search(settings))
         else:
             named = build_message(pb.ExplainRequest, request_id=request_id, tenant=settings.tenant)
-            response = operator.call(operator.insight.Explain, named)
+            response = client.call(client.insight.Explain, named)
     if settings.json:
         print_json(as_dict(response))
         return

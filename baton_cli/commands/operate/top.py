@@ -10,8 +10,7 @@ from baton.cli.terminal import one_line
 from baton.client import BatonError
 from baton.config.settings import Settings, option
 from baton.v1 import insight_pb2, scheduler_pb2
-from baton_cli.connection import ConnectionSettings
-from baton_cli.views.operator import Operator, operate
+from baton_cli.connection import CALL_TIMEOUT_S, ConnectionSettings, OperatorClient, connect
 from baton_cli.views.output import as_dict, open_console, print_json
 from baton_cli.views.screen import frame
 
@@ -30,25 +29,25 @@ class TopSettings(Settings):
 
 def run(connection: ConnectionSettings, settings: TopSettings) -> None:
     console = open_console()
-    with operate(connection) as operator:
-        cluster, activity = snapshot = _poll(operator)
+    with connect(connection) as client:
+        cluster, activity = snapshot = _poll(client)
         if settings.json:
             print_json({"cluster": as_dict(cluster), "activity": as_dict(activity)})
         elif console.is_terminal and not console.is_dumb_terminal:
             with contextlib.suppress(KeyboardInterrupt):
-                _watch(operator, snapshot, console, settings.refresh_s)
+                _watch(client, snapshot, console, settings.refresh_s)
         else:
             console.print(frame(cluster, activity, _ALL_ROWS))
 
 
-def _poll(operator: Operator) -> _Snapshot:
+def _poll(client: OperatorClient) -> _Snapshot:
     return (
-        operator.call(operator.scheduler.GetCluster, scheduler_pb2.GetClusterRequest()),
-        operator.call(operator.insight.GetActivity, insight_pb2.GetActivityRequest()),
+        client.cluster(timeout_s=CALL_TIMEOUT_S),
+        client.call(client.insight.GetActivity, insight_pb2.GetActivityRequest()),
     )
 
 
-def _watch(operator: Operator, snapshot: _Snapshot, console: Console, refresh_s: float) -> None:
+def _watch(client: OperatorClient, snapshot: _Snapshot, console: Console, refresh_s: float) -> None:
     """It outlasts a scheduler's restart, which is when people watch."""
     trouble: list[RenderableType] = []
     with Live(console=console, screen=True, auto_refresh=False) as live:
@@ -56,6 +55,6 @@ def _watch(operator: Operator, snapshot: _Snapshot, console: Console, refresh_s:
             live.update(Group(*trouble, frame(*snapshot, console.height)), refresh=True)
             time.sleep(refresh_s)
             try:
-                snapshot, trouble = _poll(operator), []
+                snapshot, trouble = _poll(client), []
             except BatonError as error:
                 trouble = [Text(f"Out of date: {one_line(str(error))}", "bold red")]
