@@ -6,15 +6,15 @@ from charset_normalizer import from_bytes
 
 _WITH_BOM = ["utf_16", "utf_32"]
 # Any bytes at all are Latin-1, so it takes the few that Windows-1252 leaves undefined.
-_NARROW = ["utf_8", "cp1252", "latin_1"]
+_WINDOWS = ["cp1252", "latin_1"]
 _UTF_16_BY_FIRST_ZERO = {0: ["utf_16_be"], 1: ["utf_16_le"]}
 
 
-def encoding_of(data: bytes) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def encoding_of(data: bytes, windows: bool = True) -> str:
+    """UTF-8, UTF-16, UTF-32 or, with `windows`, Windows-1252, which takes even damaged text."""
     # Left to judge which reading looks most like language, the library takes some valid UTF-8 for
     # Windows text or for UTF-16. With a sample of one byte, the first encoding that fits wins.
-    encodings = _WITH_BOM + _UTF_16_BY_FIRST_ZERO.get(data.find(0), _NARROW)
+    encodings = _WITH_BOM + _UTF_16_BY_FIRST_ZERO.get(data.find(0), ["utf_8", *_WINDOWS * windows])
     match = from_bytes(
         data,
         steps=1,
@@ -28,6 +28,6 @@ def encoding_of(data: bytes) -> str:
     return match.encoding
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, windows: bool = True) -> str:
     """The text, with no byte order mark. Raises UnicodeError."""
-    return data.decode(encoding_of(data)).removeprefix("\ufeff")
+    return data.decode(encoding_of(data, windows)).removeprefix("\ufeff")

@@ -1,9 +1,12 @@
+import io
 import subprocess
 import sys
 
 import pytest
 
+from baton.config.settings import SettingError
 from baton_cli import commands
+from baton_cli.commands.operate import generate
 from baton_cli.main import main
 
 
@@ -49,6 +52,19 @@ def test_up_refuses_an_unknown_policy_before_it_starts_anything(capsys):
     status, _, errors = run_main(capsys, "up", "--model=toy", "--policy=nope")
     assert (status, errors.count("\n")) == (2, 1)
     assert errors.startswith("baton: error: --policy must be one of ")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_piped_prompt_reads_the_same_however_it_was_saved(monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\r\n€5".encode(encoding))))
+    assert generate._read_stdin() == "café\n€5"
+
+
+@pytest.mark.parametrize("data", ["Hi".encode("utf-16")[:-1], "検索".encode("shift_jis")])
+def test_a_piped_prompt_that_is_not_unicode_is_refused(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    with pytest.raises(SettingError, match=r"standard input: .* save it as UTF-8"):
+        generate._read_stdin()
 
 
 def test_the_version_is_shown(capsys):

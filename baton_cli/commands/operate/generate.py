@@ -9,6 +9,7 @@ import typer
 from baton.cli.terminal import printable
 from baton.client import Answer, RequestOptions, Stream
 from baton.config.settings import SettingError, Settings, option
+from baton.encoding import decode
 from baton_cli.connection import ConnectionSettings, connect
 
 
@@ -75,12 +76,10 @@ def run(
 def _read_stdin() -> str:
     if sys.stdin.isatty():
         raise SettingError("give a prompt as an argument, or on standard input")
-    data = sys.stdin.buffer.read()
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SettingError(f"standard input is not UTF-8 at byte {error.start}") from None
-    return text.replace("\r\n", "\n")
+        return decode(sys.stdin.buffer.read(), windows=False).replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise SettingError(f"standard input: {error}") from None
 
 
 def _print_pieces(stream: Stream) -> Answer:
