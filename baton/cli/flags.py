@@ -92,10 +92,7 @@ class Flag:
         if self.repeats:
             return tuple(parse_text(self.kind, item, self.variable) for item in _items(text))
         value = parse_text(self.kind, text, self.variable)
-        try:
-            self.option.check(self.name, value)
-        except SettingError as error:
-            raise SettingError(str(error).replace(self.spelling, self.variable, 1)) from None
+        self.option.check(self.variable, value)
         return value
 
 

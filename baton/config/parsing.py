@@ -62,7 +62,7 @@ class ConfigFile:
         data = self._read()
         self._max_values = len(data) + _MAX_REPEATED_VALUES
         with self._limited():
-            self._root = self._fields(self._compose(data), "the file")
+            self._root = self._entries(self._compose(data), "the file", dash="_")
 
     def keys(self) -> set[str]:
         return set(self._root)
@@ -161,7 +161,7 @@ class ConfigFile:
         return mapping
 
     def _dataclass(self, kind: type, node: yaml.Node, name: str) -> Any:
-        entries = self._fields(node, name)
+        entries = self._entries(node, name, dash="_")
         fields = dataclasses.fields(kind)
         self._refuse_unknown(entries, [field.name for field in fields], f" in {name}")
         for field in fields:
@@ -182,13 +182,10 @@ class ConfigFile:
             values[name] = self._convert(hints[name], node, prefix + name)
             try:
                 if option := options[name]:
-                    option.check(name, values[name])
+                    option.check(prefix + name, values[name])
             except SettingError as error:
-                raise self._error(node, re.sub(r"^--\S+", "", str(error)), prefix + name) from None
+                raise self._error(node, str(error)) from None
         return values
-
-    def _fields(self, node: yaml.Node | None, name: str) -> _Entries:
-        return self._entries(node, name, dash="_")
 
     def _entries(self, node: yaml.Node | None, name: str, dash: str = "-") -> _Entries:
         if node is None or _is_null(node):
@@ -227,8 +224,8 @@ class ConfigFile:
             shown = "(not shown, as it may be a secret)" if "key" in known else repr(key.value[:60])
             raise self._error(key, f"unknown key {shown}{place}; {advice}")
 
-    def _error(self, node: yaml.Node, problem: str, subject: str = "") -> SettingError:
-        return SettingError(f"{self.path}:{node.start_mark.line + 1}: {subject}{problem}")
+    def _error(self, node: yaml.Node, problem: str) -> SettingError:
+        return SettingError(f"{self.path}:{node.start_mark.line + 1}: {problem}")
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -24,17 +24,17 @@ class Option:
     choices: Sequence[str] = ()
 
     def check(self, name: str, value: object) -> None:
-        flag = "--" + name.replace("_", "-")
+        """`name` is what an error calls the value."""
         if self.choices and value not in self.choices:
-            raise SettingError(f"{flag} must be one of {', '.join(self.choices)}, not {value!r}")
+            raise SettingError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}")
         if not isinstance(value, int | float):
             return
         if isinstance(value, float) and not math.isfinite(value):
-            raise SettingError(f"{flag} must be a finite number, not {value}")
+            raise SettingError(f"{name} must be a finite number, not {value}")
         if self.minimum is not None and value < self.minimum:
-            raise SettingError(f"{flag} must be at least {self.minimum}, not {value}")
+            raise SettingError(f"{name} must be at least {self.minimum}, not {value}")
         if self.maximum is not None and value > self.maximum:
-            raise SettingError(f"{flag} must be at most {self.maximum}, not {value}")
+            raise SettingError(f"{name} must be at most {self.maximum}, not {value}")
 
 
 def option(
@@ -56,7 +56,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field, declared in self.options():
-            declared.check(field.name, getattr(self, field.name))
+            declared.check("--" + field.name.replace("_", "-"), getattr(self, field.name))
 
     @classmethod
     def options(cls) -> list[tuple[dataclasses.Field[Any], Option]]:

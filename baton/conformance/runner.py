@@ -8,6 +8,7 @@ from baton.conformance.results import NotApplicable, Outcome, Result, Verdict, V
 from baton.conformance.rules import HANDSHAKE, RULES, Rule
 from baton.conformance.scheduler.harness import Harness
 from baton.conformance.scheduler.listener import listen
+from baton.conformance.scheduler.transcript import transcript_line
 from baton.conformance.settings import ConformanceSettings
 from baton.errors import StartupError
 from baton.net.security import is_loopback
@@ -97,6 +98,6 @@ async def _result(harness: Harness, rule: Rule) -> Result:
         for attempt in harness.epoch.live():
             await harness.release(attempt)
     except Violation as fault:
-        lines = harness.transcript.lines()
+        lines = tuple(map(transcript_line, harness.transcript))
         return Result(rule.name, rule.statement, Outcome.FAILED, str(fault), lines)
     return Result(rule.name, rule.statement, outcome, message)

@@ -35,15 +35,6 @@ def shape(
     settings: ShapingSettings,
     by_priority: Mapping[int, tuple[float, float]],
 ) -> list[TraceRow]:
-    rows = with_defaults(rows, settings, by_priority)
-    return at_rate(rows, settings.rate) if settings.rate else sped_up(rows, settings.speedup or 1)
-
-
-def with_defaults(
-    rows: Sequence[TraceRow],
-    settings: ShapingSettings,
-    by_priority: Mapping[int, tuple[float, float]],
-) -> list[TraceRow]:
     """A row's own TTFT and TPOT targets come first, then its priority's, then the flags."""
 
     def fill(row: TraceRow) -> TraceRow:
@@ -54,20 +45,16 @@ def with_defaults(
             max_tokens=row.max_tokens or settings.max_tokens,
         )
 
-    return [fill(row) for row in rows]
-
-
-def rate_of(rows: Sequence[TraceRow]) -> float:
-    """Requests over the time from the first arrival to the last."""
-    if (rate := arrival_rate([row.arrival_s for row in rows])) is None:
-        raise SettingError("all requests arrive at the same time, so there is no rate to scale")
-    return rate
+    rows = [fill(row) for row in rows]
+    return at_rate(rows, settings.rate) if settings.rate else _sped_up(rows, settings.speedup or 1)
 
 
 def at_rate(rows: Sequence[TraceRow], rate_per_s: float) -> list[TraceRow]:
     """The same pattern of arrivals, stretched or squeezed to this mean rate."""
-    return sped_up(rows, rate_per_s / rate_of(rows))
+    if (rate := arrival_rate([row.arrival_s for row in rows])) is None:
+        raise SettingError("all requests arrive at the same time, so there is no rate to scale")
+    return _sped_up(rows, rate_per_s / rate)
 
 
-def sped_up(rows: Sequence[TraceRow], speedup: float) -> list[TraceRow]:
+def _sped_up(rows: Sequence[TraceRow], speedup: float) -> list[TraceRow]:
     return [row._replace(arrival_s=row.arrival_s / speedup) for row in rows]

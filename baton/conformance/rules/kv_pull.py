@@ -25,7 +25,7 @@ async def _offer(t: Harness) -> Offer:
     whole = whole_range(t.hello.model, next(t.ids), secrets.token_bytes(16), peer.whole.end)
     offer = Offer(whole, t.hello.model.block_tokens, blocks)
     offer.flowing.set()
-    t.listener.source.offers = {offer.attempt: offer}
+    t.listener.source.offer = offer
     return offer
 
 
@@ -116,7 +116,7 @@ async def prefetch(t: Harness) -> None:
         offer.lost_after_blocks, salt = blocks, new_salt(t)
         order = pb.Prefetch(
             source_address=t.listener.address,
-            source_attempt=offer.attempt,
+            source_attempt=offer.whole.attempt,
             source_secret=offer.whole.secret,
             block_hashes=t.attempt(salt=salt).place.block_hashes,
         )

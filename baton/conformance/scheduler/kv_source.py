@@ -25,10 +25,6 @@ class Offer:
     flowing: asyncio.Event = field(default_factory=asyncio.Event)  # a Read waits for it
     reads: list[kv_pb2.KvRange] = field(default_factory=list)
 
-    @property
-    def attempt(self) -> int:
-        return self.whole.attempt
-
 
 def whole_range(model: pb.ModelInfo, attempt: int, secret: bytes, end: int) -> kv_pb2.KvRange:
     block_bytes = model.kv_bytes_per_token * model.block_tokens
@@ -39,7 +35,7 @@ def whole_range(model: pb.ModelInfo, attempt: int, secret: bytes, end: int) -> k
 
 class KvSource(KvServiceServicer):
     def __init__(self) -> None:
-        self.offers: dict[int, Offer] = {}
+        self.offer: Offer | None = None
 
     async def Read(
         self, request: kv_pb2.ReadRequest, context: _Context
@@ -70,8 +66,11 @@ class KvSource(KvServiceServicer):
         return kv_pb2.ConfirmResponse()
 
     async def _find(self, wanted: kv_pb2.KvRange, context: _Context) -> Offer:
-        offer = self.offers.get(wanted.attempt)
-        if offer is None or wanted.secret != offer.whole.secret:
+        offer = self.offer
+        if not offer or (wanted.attempt, wanted.secret) != (
+            offer.whole.attempt,
+            offer.whole.secret,
+        ):
             words = "the range must carry the order's source_attempt and source_secret"
             await context.abort(grpc.StatusCode.NOT_FOUND, words)
         whole = offer.whole

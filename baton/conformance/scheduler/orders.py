@@ -24,7 +24,7 @@ def pull(attempt: Attempt, address: str, offer: Offer) -> pb.Order:
     order = pb.Pull(
         attempt=attempt.id,
         source_address=address,
-        source_attempt=offer.attempt,
+        source_attempt=offer.whole.attempt,
         source_secret=offer.whole.secret,
         end=attempt.length - 1,
     )

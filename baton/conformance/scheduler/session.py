@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import grpc
 from baton.conformance.launcher import Launcher
 from baton.conformance.results import Violation
 from baton.conformance.scheduler.listener import Listener, Received, Stream
-from baton.conformance.scheduler.transcript import Transcript
 from baton.conformance.settings import ConformanceSettings
 from baton.conformance.state.attempt import Attempt
 from baton.conformance.state.epoch import EpochState
@@ -25,6 +25,7 @@ from baton.v1 import worker_pb2 as pb
 HEARTBEAT_S = 0.1
 _POLL_S = 0.01  # for what no message announces: a new stream, an exit, a call on the source
 _MAX_ARRIVALS = 4096
+_MAX_TRANSCRIPT = 8  # messages
 
 
 class ReportArrival(NamedTuple):
@@ -44,7 +45,7 @@ class Session:
         self.attempts: dict[int, Attempt] = {}
         self.epoch = EpochState(self.hello, self.attempts)
         self.stream = Stream()
-        self.transcript = Transcript()
+        self.transcript: deque[pb.AttachRequest | pb.AttachResponse] = deque(maxlen=_MAX_TRANSCRIPT)
         self.leaving = False
         self.arrivals: list[ReportArrival] = []  # of the rule that is being checked
         # Of all rules: the steps that outlast several heartbeats.
@@ -95,7 +96,7 @@ class Session:
         await self.welcome()
 
     def send(self, message: pb.AttachResponse) -> None:
-        self.transcript.add(message)
+        self.transcript.append(message)
         self.stream.send(message)
 
     def order(self, *orders: pb.Order) -> None:
@@ -107,20 +108,18 @@ class Session:
         deadline_s = time.monotonic() + self.settings.patience_s
         while not condition():
             self._check_deadline(deadline_s, what)
-            if received := await self._poll():
-                self._take(received)
+            await self._receive()
 
     async def listen(self, duration_s: float) -> None:
         end_s = time.monotonic() + duration_s
         while time.monotonic() < end_s:
-            if received := await self._poll():
-                self._take(received)
+            await self._receive()
 
     async def _next_of(self, field: str, what: str) -> pb.AttachRequest:
         deadline_s = time.monotonic() + self.settings.patience_s
         while (received := await self._poll()) is None:
             self._check_deadline(deadline_s, what)
-        self.transcript.add(received.message)
+        self.transcript.append(received.message)
         if (found := received.message.WhichOneof("message")) != field:
             raise Violation(
                 f"It sent `{found or 'nothing'}` in place of {what}. Until Welcome, send only "
@@ -142,11 +141,13 @@ class Session:
                 return await self.stream.inbox.get()
         return None
 
-    def _take(self, received: Received) -> None:
+    async def _receive(self) -> None:
+        if not (received := await self._poll()):
+            return
         message, report = received.message, received.message.report
         kind = message.WhichOneof("message")
         if kind != "report" or report.ListFields():
-            self.transcript.add(message)
+            self.transcript.append(message)
         if kind == "leaving":
             self.leaving = True
             return

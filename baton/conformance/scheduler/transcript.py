@@ -1,30 +1,13 @@
 """The last messages of a stream, to show beside a failure."""
 
-from collections import deque
-
 from google.protobuf import text_format
 
 from baton.v1 import worker_pb2 as pb
 
-_MESSAGES = 8
 _LINE_CHARS = 400
 
 
-class Transcript:
-    def __init__(self) -> None:
-        self._messages: deque[pb.AttachRequest | pb.AttachResponse] = deque(maxlen=_MESSAGES)
-
-    def add(self, message: pb.AttachRequest | pb.AttachResponse) -> None:
-        self._messages.append(message)
-
-    def clear(self) -> None:
-        self._messages.clear()
-
-    def lines(self) -> tuple[str, ...]:
-        return tuple(map(_line, self._messages))
-
-
-def _line(message: pb.AttachRequest | pb.AttachResponse) -> str:
+def transcript_line(message: pb.AttachRequest | pb.AttachResponse) -> str:
     brief = type(message).FromString(message.SerializeToString())
     if isinstance(brief, pb.AttachRequest):
         sender = "worker"

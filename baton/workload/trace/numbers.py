@@ -1,6 +1,5 @@
 """Numbers as spreadsheets write them: 12.0, 1e3, 1,234.5, 1.234,5 and 1 234."""
 
-import math
 import re
 from collections.abc import Iterable
 
@@ -19,12 +18,16 @@ _SPELLINGS = {
 }
 
 
-def spelled(text: str, mark: str) -> Number | None:
-    """What `text` means if `mark` is the decimal mark. None: it is no number then."""
+def _readings(text: str) -> dict[str, Number]:
+    """What `text` means with each decimal mark under which it is a number."""
     if len(text) > 60:
-        return None
+        return {}
     if text.isdecimal():
-        return int(text)
+        return dict.fromkeys(_MARKS, int(text))
+    return {mark: number for mark in _MARKS if (number := _spelled(text, mark)) is not None}
+
+
+def _spelled(text: str, mark: str) -> Number | None:
     match = _SPELLINGS[mark].fullmatch(text.replace("\u2212", "-"))
     if not match or not (match["whole"] or match["fraction"]):
         return None
@@ -36,7 +39,7 @@ def spelled(text: str, mark: str) -> Number | None:
 
 def is_number(value: object) -> bool:
     if isinstance(value, str):
-        return any(spelled(value, mark) is not None for mark in _MARKS)
+        return bool(_readings(value))
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
@@ -55,7 +58,7 @@ def infer_mark(counts: Iterable[Cell], others: Iterable[Cell], separator: str) -
 def _only_mark(value: object, whole: bool) -> str | None:
     if not isinstance(value, str) or value.isdecimal():
         return None
-    readings = {mark: n for mark in _MARKS if (n := spelled(value, mark)) is not None}
+    readings = _readings(value)
     if whole and len(readings) > 1:
         readings = {mark: number for mark, number in readings.items() if number % 1 == 0}
     return next(iter(readings)) if len(readings) == 1 else None
@@ -65,7 +68,7 @@ def read_number(cell: Cell, mark: str | None) -> Number:
     value = _from_text(cell, cell.value, mark) if isinstance(cell.value, str) else cell.value
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise cell.error("which is not a number")
-    if not -math.inf < value < math.inf or abs(value) > 1e30:
+    if not abs(value) <= 1e30:  # so written, it refuses NaN too
         raise cell.error("which is not a finite number of a usable size")
     return value
 
@@ -78,9 +81,7 @@ def read_whole(cell: Cell, mark: str | None, least: int, most: int) -> int:
 
 
 def _from_text(cell: Cell, text: str, mark: str | None) -> Number | None:
-    if text.isdecimal():
-        return spelled(text, ".")
-    readings = {m: number for m in _MARKS if (number := spelled(text, m)) is not None}
+    readings = _readings(text)
     if len(set(readings.values())) <= 1:
         return next(iter(readings.values()), None)
     if mark is None:
