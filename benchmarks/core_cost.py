@@ -141,7 +141,7 @@ class Vllm:
     def __init__(self, sequences: int, kv_blocks: int) -> None:
         self.cpu_s = 0.0
         self._ids = count()
-        self._vllm = import_module("tests.support.vllm_config")
+        self._vllm = import_module("tests.support.fakes.vllm_config")
         self._scheduler = self._vllm.make_scheduler(
             kv_blocks=kv_blocks, max_num_seqs=sequences, max_num_batched_tokens=BATCH_TOKENS
         )

@@ -14,8 +14,8 @@ from functools import partial
 
 from baton.client import AsyncClient
 from tests.support.cluster import Part
-from tests.support.control_plane import ControlPlane
-from tests.support.release import Release
+from tests.support.kube.control_plane import ControlPlane
+from tests.support.kube.release import Release
 from tests.support.steady_load import SteadyLoad
 
 FAULTS = {"SIGTERM": Part.stop, "SIGKILL": Part.kill, "SIGSTOP": Part.freeze}

@@ -18,8 +18,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 
 from tests.support.cluster import Cluster
 from tests.support.collector import Collector
-from tests.support.echo_worker import EchoWorker
-from tests.support.server_rig import Rig, ask, until
+from tests.support.fakes.echo_worker import EchoWorker
+from tests.support.rigs.server_rig import Rig, ask, until
 
 WAVE = 128  # requests at once
 MOST_EXTRA_MS = 1.0

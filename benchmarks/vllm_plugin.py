@@ -25,7 +25,7 @@ from time import process_time, thread_time
 from typing import Any, NamedTuple
 
 from tests.support.cluster import Cluster
-from tests.support.vllm_engine import Replica
+from tests.support.fakes.vllm_engine import Replica
 
 MOST_STEPS = 3
 MOST_ADDED = 0.10

@@ -29,7 +29,7 @@ def _source(path):
 
 def _follows_the_device(path):
     """The kernels' tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
-    return "\nfrom tests.support.kernels import" in _source(path)
+    return "\nfrom tests.support.models.kernels import" in _source(path)
 
 
 def _has_gpu_tests(path):

@@ -3,7 +3,7 @@ import gc
 import weakref
 
 from baton import interpreter
-from tests.support.server_rig import until
+from tests.support.rigs.server_rig import until
 
 
 class Cycle:

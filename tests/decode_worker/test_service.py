@@ -4,7 +4,7 @@ import decode_worker
 from baton.v1 import common_pb2
 from decode_worker import DecodeSettings
 from decode_worker.service import service
-from tests.support.worker_script import ScriptedScheduler
+from tests.support.fakes.worker_script import ScriptedScheduler
 from worker_runtime.settings import Phase, WorkerSettings
 from worker_runtime.toy.pool import ToyPool
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from baton.net.tls import Certificates
-from tests.support.secured import Authority
+from tests.support.rigs.secured import Authority
 from worker_runtime.transfer.server import KvServer
 from worker_runtime.transfer.service import KvService
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.support import mock_servers
 from tests.support.cluster import Cluster, Part, as_flags, wait_until
+from tests.support.fakes import mock_servers
 
 # On SIGUSR1, it makes enough live objects for Python to want a full collection.
 PROBE = """

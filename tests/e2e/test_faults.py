@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks import chaos
-from tests.support.checkpoints import SMOLLM2
 from tests.support.cluster import Cluster, read_tokens, run_baton, wait_until
+from tests.support.models.checkpoints import SMOLLM2
 from worker_runtime.toy import reference_answer
 
 PROMPT = "a prompt that fills several blocks of KV, and a little of the next"

@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from baton.client import BatonError
 from tests.support.cluster import Cluster, read_tokens, wait_until
-from tests.support.echo_worker import EchoWorker, hello
+from tests.support.fakes.echo_worker import EchoWorker, hello
 from worker_runtime.toy import reference_answer
 
 pytestmark = pytest.mark.xdist_group("overload")

@@ -7,8 +7,8 @@ import aiohttp
 
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, Part, as_flags
-from tests.support.scripted_scheduler import ScriptedScheduler
-from tests.support.server_rig import until
+from tests.support.fakes.scripted_scheduler import ScriptedScheduler
+from tests.support.rigs.server_rig import until
 
 
 async def test_a_signal_lets_an_answer_go_on_and_a_second_ends_it(tmp_path):

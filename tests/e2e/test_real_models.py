@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import pytest
 
 from baton.client import Stream
-from tests.support import checkpoints
-from tests.support.checkpoints import random_prompt
 from tests.support.cluster import Cluster, read_tokens, wait_until
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import random_prompt
 from worker_runtime.backend import Sampling
 
 pytestmark = pytest.mark.timeout(400)

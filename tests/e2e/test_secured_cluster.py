@@ -19,7 +19,16 @@ from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import BATON, Cluster, as_flags, run_baton, wait_until
 from tests.support.commands import baton
-from tests.support.secured import ACME, GLOBEX, KEYS, OPERATOR, WORKER, Authority, point, tls_flags
+from tests.support.rigs.secured import (
+    ACME,
+    GLOBEX,
+    KEYS,
+    OPERATOR,
+    WORKER,
+    Authority,
+    point,
+    tls_flags,
+)
 from worker_runtime.toy import reference_answer
 
 PROMPT = "my-private-words, which are long enough to fill two blocks"

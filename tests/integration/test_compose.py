@@ -13,8 +13,8 @@ import yaml
 
 from tests.support.cluster import HOST, wait_until
 from tests.support.collector import Collector
-from tests.support.containers import Container
-from tests.support.control_plane import ROOT, tool
+from tests.support.kube.containers import Container
+from tests.support.kube.control_plane import ROOT, tool
 
 pytestmark = pytest.mark.integration
 

@@ -16,9 +16,9 @@ from baton.client import AsyncClient, Tls
 from scheduler_svc.server import LeaseSettings
 from scheduler_svc.server.election.lease import LeaseError, open_lease
 from tests.support.cluster import wait_until
-from tests.support.control_plane import CHART, ControlPlane
-from tests.support.release import Release
-from tests.support.secured import Authority, outcome
+from tests.support.kube.control_plane import CHART, ControlPlane
+from tests.support.kube.release import Release
+from tests.support.rigs.secured import Authority, outcome
 from tests.support.steady_load import SteadyLoad
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("kubernetes")]

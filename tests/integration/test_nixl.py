@@ -12,7 +12,7 @@ import pytest
 
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
-from tests.support.worker_script import ScriptedScheduler, grant, place, pull
+from tests.support.fakes.worker_script import ScriptedScheduler, grant, place, pull
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy import reference_answer
 from worker_runtime.transfer.nixl import NixlTransport

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from tests.support import pretended_cuda, tiny_gpu
+from tests.support import pretended_cuda
+from tests.support.models import tiny_gpu
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import pytest
 
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from tests.support.worker_script import (
+from tests.support.fakes.worker_script import (
     ScriptedScheduler,
     batch,
     block_hashes,

@@ -5,7 +5,14 @@ import itertools
 import random
 
 from baton.v1 import worker_pb2 as pb
-from tests.support.worker_script import ScriptedScheduler, batch, grant, kind_name, place, pull
+from tests.support.fakes.worker_script import (
+    ScriptedScheduler,
+    batch,
+    grant,
+    kind_name,
+    place,
+    pull,
+)
 from worker_runtime.toy import reference_answer
 
 SLOTS, BLOCKS_EACH, REQUESTS_EACH = 4, 4, 12

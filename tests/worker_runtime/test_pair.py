@@ -13,7 +13,7 @@ from baton.config.settings import SettingError
 from baton.errors import StartupError
 from baton.v1 import common_pb2
 from tests.support.cluster import Cluster, wait_until
-from tests.support.worker_script import ScriptedScheduler
+from tests.support.fakes.worker_script import ScriptedScheduler
 from worker_runtime import pair
 from worker_runtime.pair_settings import PairSettings
 from worker_runtime.settings import WorkerSettings

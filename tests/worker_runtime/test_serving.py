@@ -10,8 +10,8 @@ import pytest
 import prefill_worker
 from baton.errors import StartupError
 from baton.v1 import common_pb2
-from tests.support.server_rig import until
-from tests.support.worker_script import ScriptedScheduler, batch, grant, place
+from tests.support.fakes.worker_script import ScriptedScheduler, batch, grant, place
+from tests.support.rigs.server_rig import until
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy import reference_answer
 from worker_runtime.transfer.server import advertised_address

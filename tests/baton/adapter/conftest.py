@@ -2,7 +2,7 @@ import pytest
 
 from baton.adapter import health, serving
 from baton.adapter.attempts import runner
-from tests.support.adapter_rig import engines
+from tests.support.rigs.adapter_rig import engines
 
 
 @pytest.fixture(autouse=True)

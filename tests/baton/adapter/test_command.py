@@ -6,8 +6,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.errors import StartupError
 from baton_cli.commands.services.engine import load_vocabulary
-from tests.support import mock_servers as mock
 from tests.support.commands import baton
+from tests.support.fakes import mock_servers as mock
 
 
 @pytest.fixture

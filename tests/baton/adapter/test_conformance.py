@@ -6,8 +6,8 @@ from baton.adapter import EngineSettings
 from baton.adapter.serving import run_adapter
 from baton.conformance import ConformanceSettings, Outcome, check
 from baton.worker.shutdown import Shutdown
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import load_bytes
+from tests.support.fakes import mock_servers as mock
+from tests.support.rigs.adapter_rig import load_bytes
 
 
 class InProcess:

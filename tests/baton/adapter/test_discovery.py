@@ -9,10 +9,10 @@ from baton.adapter.discovery import discover
 from baton.adapter.http.client import ServerClient
 from baton.config.settings import SettingError
 from baton.errors import StartupError
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import load_bytes
-from tests.support.mock_servers import EOS
-from tests.support.server_rig import until
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.mock_servers import EOS
+from tests.support.rigs.adapter_rig import load_bytes
+from tests.support.rigs.server_rig import until
 
 
 async def hello_of(server, load=load_bytes, **flags):

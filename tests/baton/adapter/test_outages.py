@@ -7,10 +7,10 @@ from baton.adapter.attempts import runner
 from baton.adapter.worker import Worker
 from baton.client import BatonError
 from scheduler_svc.core.tuning import FATAL_DEATHS
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import chat, read_tokens
-from tests.support.mock_servers import reference
-from tests.support.server_rig import until
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.mock_servers import reference
+from tests.support.rigs.adapter_rig import chat, read_tokens
+from tests.support.rigs.server_rig import until
 
 
 async def die(server):

@@ -14,7 +14,7 @@ from baton.client import AsyncClient, BatonError, Client, Passthrough, Piece, Re
 from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.v1 import common_pb2
 from baton.v1 import scheduler_pb2 as pb
-from tests.support.scripted_scheduler import ScriptedScheduler
+from tests.support.fakes.scripted_scheduler import ScriptedScheduler
 
 pytestmark = pytest.mark.timeout(30)
 

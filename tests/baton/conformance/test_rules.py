@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from baton.conformance import RULES, ConformanceSettings, Outcome, check
-from tests.support.flawed_worker import FlawedServer, FlawedWorker
+from tests.support.fakes.flawed_worker import FlawedServer, FlawedWorker
 
 # flaw, the rule that catches it, and words of the message
 FLAWS = [

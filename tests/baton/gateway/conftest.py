@@ -1,8 +1,8 @@
 import pytest
 
 from baton.v1.scheduler_pb2 import ModelOffer
-from tests.support.gateway_rig import gateway
-from tests.support.scripted_scheduler import ScriptedScheduler
+from tests.support.fakes.scripted_scheduler import ScriptedScheduler
+from tests.support.rigs.gateway_rig import gateway
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from baton.errors import StartupError
 from baton.gateway import app
 from baton.gateway.openai import generation
 from scheduler_svc.server.settings import ModelEntry
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import engines
 from tests.support.collector import Collector
-from tests.support.echo_worker import hello
-from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
-from tests.support.secured import ACME, KEYS, Authority, configured
-from tests.support.server_rig import serving, until
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.adapter_rig import engines
+from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
+from tests.support.rigs.secured import ACME, KEYS, Authority, configured
+from tests.support.rigs.server_rig import serving, until
 
 ASK = {"prompt": "ab", "max_tokens": 4}
 TRACE_ID, CALLER_ID = "12" * 16, "34" * 8

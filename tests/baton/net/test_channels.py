@@ -14,8 +14,8 @@ from baton_cli.local.machine import reserve_port
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running
 from scheduler_svc.server.settings import ServerSettings
-from tests.support.secured import Authority, outcome, tls_flags
-from tests.support.server_rig import serving, until
+from tests.support.rigs.secured import Authority, outcome, tls_flags
+from tests.support.rigs.server_rig import serving, until
 
 HOST = "127.0.0.1"
 

@@ -11,12 +11,12 @@ from baton.net import proxy as rules
 from baton.telemetry.tracing import Span, Tracing
 from scheduler_svc.server import LeaseSettings
 from scheduler_svc.server.election.lease import open_lease
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import engines
 from tests.support.collector import Collector
-from tests.support.gateway_rig import TEXT, gateway
-from tests.support.lease_api import LEASE, LeaseApi
-from tests.support.server_rig import until
+from tests.support.fakes import mock_servers as mock
+from tests.support.kube.lease_api import LEASE, LeaseApi
+from tests.support.rigs.adapter_rig import engines
+from tests.support.rigs.gateway_rig import TEXT, gateway
+from tests.support.rigs.server_rig import until
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from baton.client import BatonError, Client, Tls
 from baton.config.settings import SettingError
 from baton.net.tls import Certificates
-from tests.support.secured import Authority, configured, outcome, point, tls_flags
+from tests.support.rigs.secured import Authority, configured, outcome, point, tls_flags
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.vllm import admission
 from baton.vllm.connection import Epoch
 from baton.vllm.settings import PluginSettings
-from tests.support.small_engine import SmallEngine
+from tests.support.fakes.small_engine import SmallEngine
 
 
 class Script:

@@ -14,8 +14,8 @@ from baton.vllm import connection
 from baton.vllm.settings import read_settings
 from baton.worker.identity import identity
 from tests.support.cluster import Cluster, wait_until
-from tests.support.secured import OPERATOR, WORKER, Authority, tls_flags
-from tests.support.small_engine import SmallEngine
+from tests.support.fakes.small_engine import SmallEngine
+from tests.support.rigs.secured import OPERATOR, WORKER, Authority, tls_flags
 
 pytestmark = pytest.mark.xdist_group("vllm-network")
 

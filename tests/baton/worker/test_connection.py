@@ -6,7 +6,7 @@ import logging
 import decode_worker
 from baton.worker import connection
 from baton_cli.local.machine import reserve_port
-from tests.support.server_rig import serving, until
+from tests.support.rigs.server_rig import serving, until
 from worker_runtime.settings import WorkerSettings
 
 

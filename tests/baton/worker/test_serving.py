@@ -9,7 +9,7 @@ import pytest
 from baton.errors import StartupError
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Engine, serve
-from tests.support.worker_script import ScriptedScheduler, batch, grant, place, whole
+from tests.support.fakes.worker_script import ScriptedScheduler, batch, grant, place, whole
 
 POISON = 666
 

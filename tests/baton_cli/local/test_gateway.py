@@ -6,8 +6,8 @@ import pytest
 from baton.gateway import ApiSettings
 from baton_cli.local import gateway
 from scheduler_svc.server.settings import ServerSettings
-from tests.support.secured import Authority, tls_flags
-from tests.support.server_rig import serving
+from tests.support.rigs.secured import Authority, tls_flags
+from tests.support.rigs.server_rig import serving
 
 
 @pytest.mark.parametrize(("insecure", "status"), [(False, 403), (True, 200)])

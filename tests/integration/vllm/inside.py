@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from baton.errors import StartupError
-from tests.support import vllm_config
 from tests.support.cluster import Cluster, wait_until
 from tests.support.collector import Collector
-from tests.support.vllm_engine import Replica
+from tests.support.fakes import vllm_config
+from tests.support.fakes.vllm_engine import Replica
 
 # isort: split
 import vllm

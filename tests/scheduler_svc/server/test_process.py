@@ -17,7 +17,7 @@ from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.settings import ModelEntry, ServerSettings
 from tests.support.cluster import Cluster
 from tests.support.collector import Collector
-from tests.support.server_rig import Rig, ask, serving, until
+from tests.support.rigs.server_rig import Rig, ask, serving, until
 
 
 async def test_ready_needs_the_expected_workers_once_and_a_whole_path_always():

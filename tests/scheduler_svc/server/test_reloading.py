@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from scheduler_svc.server import reloading
-from tests.support.secured import ACME, GLOBEX, KEYS, OPERATOR, configured, outcome, point
-from tests.support.server_rig import until
+from tests.support.rigs.secured import ACME, GLOBEX, KEYS, OPERATOR, configured, outcome, point
+from tests.support.rigs.server_rig import until
 
 
 @pytest.fixture

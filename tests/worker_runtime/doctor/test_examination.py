@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from tests.support import tiny_gpu
 from tests.support.cluster import as_flags, run_baton
+from tests.support.models import tiny_gpu
 from worker_runtime.fast_paths import FastPath
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretended_gpu, pytest.mark.timeout(900)]

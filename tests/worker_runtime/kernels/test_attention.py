@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.kernels import DEVICE, DTYPES, assert_close, randn, torchs_attention
+from tests.support.models.kernels import DEVICE, DTYPES, assert_close, randn, torchs_attention
 from worker_runtime.backend import Slice
 from worker_runtime.models.batch import Batch
 from worker_runtime.models.gpu.dense_context import DenseContext, context_slots

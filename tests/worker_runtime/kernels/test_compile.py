@@ -24,7 +24,7 @@ LLAMA = BUILT_IN["llama3-8b"]
 
 
 def compile_kernels(root, capability, dtype, config, *variants):
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability), dtype]
+    command = [sys.executable, "-m", "tests.support.models.compile_kernels", str(capability), dtype]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     out = subprocess.check_output([*command, json.dumps(config), *variants], cwd=root, env=env)
     report = json.loads(out)

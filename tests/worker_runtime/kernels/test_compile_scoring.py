@@ -11,7 +11,7 @@ SCRIPT = """
 import torch
 from triton.backends.compiler import GPUTarget
 
-from tests.support.compile_kernels import describe, record_launches
+from tests.support.models.compile_kernels import describe, record_launches
 from worker_runtime.kernels import attention
 
 target = GPUTarget("cuda", 90, 32)

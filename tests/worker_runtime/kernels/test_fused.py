@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from tests.support.kernels import DEVICE, DTYPES, assert_close, randn
+from tests.support.models.kernels import DEVICE, DTYPES, assert_close, randn
 from worker_runtime.kernels import activation, cutoffs, norm, rope, sampling, thin
 from worker_runtime.models.gpu.ops import GpuOps
 from worker_runtime.models.native.transformer import Linear

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.models.checkpoints import FAMILIES, write_checkpoint
 
 _PATCHES = pytest.MonkeyPatch()
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables, step
-from tests.support.checkpoints import (
+from tests.support.models.backends import GREEDY, generate, load, logits, shuffled_tables, step
+from tests.support.models.checkpoints import (
     FAMILIES,
     SMOLLM2,
     random_prompt,

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, load, step
-from tests.support.checkpoints import random_prompt, reference_answer
+from tests.support.models.backends import GREEDY, load, step
+from tests.support.models.checkpoints import random_prompt, reference_answer
 from worker_runtime.backend import Slice
 from worker_runtime.models import kv_pool
 
@@ -20,7 +20,7 @@ PROMPT = random_prompt(40)
 PATHS = "cuda-ipc,packed-weights"  # a pool needs no kernels, which take long to compile
 PREFILL_WORKER = """
 import json, sys
-from tests.support.backends import GREEDY, Slice, load, step
+from tests.support.models.backends import GREEDY, Slice, load, step
 settings = {"dtype": "float32", "kv_tokens": 160, "fast_paths": sys.argv[4]}
 backend = load(sys.argv[1], device=sys.argv[2], **settings)
 [token] = step(backend, [Slice(json.loads(sys.argv[3]), 0, [7, 2, 9], GREEDY)])

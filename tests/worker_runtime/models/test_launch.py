@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, load, shuffled_tables, step
-from tests.support.checkpoints import (
+from tests.support.models.backends import GREEDY, load, shuffled_tables, step
+from tests.support.models.checkpoints import (
     VOCAB_SIZE,
     random_prompt,
     reference_answer,

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from baton.v1 import worker_pb2
-from tests.support.backends import assert_refused, generate, load
-from tests.support.checkpoints import (
+from tests.support.models.backends import assert_refused, generate, load
+from tests.support.models.checkpoints import (
     CHAT_TEMPLATE,
     edit,
     edit_weights,
@@ -208,7 +208,7 @@ def test_without_torch_the_error_names_the_extra():
     script = """
 import sys
 sys.modules["torch"] = None
-from tests.support.backends import load
+from tests.support.models.backends import load
 load("any")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -217,7 +217,7 @@ load("any")
 
 @pytest.mark.slow
 def test_the_openmp_runtime_is_told_to_stop_spinning_soon(folder):
-    script = "import sys; from tests.support.backends import load; load(sys.argv[1])"
+    script = "import sys; from tests.support.models.backends import load; load(sys.argv[1])"
     env = {name: value for name, value in os.environ.items() if "OMP_" not in name}
     env["OMP_DISPLAY_ENV"] = "verbose"
     result = subprocess.run([sys.executable, "-c", script, folder], env=env, capture_output=True)

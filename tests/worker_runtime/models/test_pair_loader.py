@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, generate, pair_makers, settings_for, step
-from tests.support.checkpoints import random_prompt, reference_answer
+from tests.support.models.backends import GREEDY, generate, pair_makers, settings_for, step
+from tests.support.models.checkpoints import random_prompt, reference_answer
 from worker_runtime.backend import Slice
 
 

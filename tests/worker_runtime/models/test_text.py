@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from baton.text import Codec, Message
 from baton.v1 import worker_pb2
 from baton.v1.common_pb2 import SamplingDefaults
-from tests.support.checkpoints import SMOLLM2
+from tests.support.models.checkpoints import SMOLLM2
 from worker_runtime.models.checkpoint.files import Checkpoint
 from worker_runtime.models.checkpoint.text import read_text_config
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, assert_refused, load, logits, shuffled_tables
-from tests.support.checkpoints import (
+from tests.support.models.backends import GREEDY, assert_refused, load, logits, shuffled_tables
+from tests.support.models.checkpoints import (
     edit,
     edit_weights,
     random_prompt,

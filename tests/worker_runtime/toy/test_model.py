@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.backends import step
+from tests.support.models.backends import step
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.toy import EOS_TOKEN_ID, ToyModel, reference_answer, reference_logprobs
 from worker_runtime.toy.pool import ToyPool

@@ -6,7 +6,7 @@ import pytest
 
 from baton.costs import StepCosts
 from baton.worker import Sequence, Work
-from tests.support.worker_script import place
+from tests.support.fakes.worker_script import place
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy import ToyModel, paced
 

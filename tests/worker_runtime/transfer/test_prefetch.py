@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from baton.v1 import worker_pb2 as pb
-from tests.support.server_rig import until
-from tests.support.worker_script import (
+from tests.support.fakes.worker_script import (
     SECRET,
     ScriptedScheduler,
     block_hashes,
@@ -15,6 +14,7 @@ from tests.support.worker_script import (
     pull,
     whole,
 )
+from tests.support.rigs.server_rig import until
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy import reference_answer
 from worker_runtime.transfer.service import KvService

@@ -14,8 +14,8 @@ from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
 from baton.v1.kv_pb2_grpc import add_KvServiceServicer_to_server
 from baton.worker import Sequence, SequenceError
-from tests.support.secured import Authority
-from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.fakes.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.rigs.secured import Authority
 from worker_runtime.backend import Slice
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy import ToyModel, reference_answer

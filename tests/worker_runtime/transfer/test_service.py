@@ -12,7 +12,7 @@ from baton.net.channels import open_channel
 from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import Sequence
-from tests.support.worker_script import SECRET, place
+from tests.support.fakes.worker_script import SECRET, place
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy.pool import ToyPool
 from worker_runtime.transfer.server import KvServer

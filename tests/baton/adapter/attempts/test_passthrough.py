@@ -6,10 +6,10 @@ import pytest
 from aiohttp import web
 
 from baton.client import BatonError, Passthrough
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import chat, engines
-from tests.support.mock_servers import reference
-from tests.support.server_rig import until
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.mock_servers import reference
+from tests.support.rigs.adapter_rig import chat, engines
+from tests.support.rigs.server_rig import until
 
 LIMITS = {"context_tokens": 1024, "max_sequences": 1}
 

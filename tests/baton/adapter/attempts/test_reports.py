@@ -1,7 +1,7 @@
 from baton.adapter.attempts.reports import ReportBatcher
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
-from tests.support.server_rig import until
+from tests.support.rigs.server_rig import until
 
 
 async def test_the_output_of_many_streams_is_one_report_and_a_large_reply_is_several():

@@ -4,12 +4,12 @@ import grpc
 import pytest
 
 from baton.client import BatonError
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import engines, read_tokens
 from tests.support.collector import Collector
-from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
-from tests.support.mock_servers import EOS, reference
-from tests.support.server_rig import until
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.mock_servers import EOS, reference
+from tests.support.rigs.adapter_rig import engines, read_tokens
+from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
+from tests.support.rigs.server_rig import until
 
 KINDS = [mock.Vllm, mock.Sglang, mock.IncrementalSglang, mock.Llama]
 

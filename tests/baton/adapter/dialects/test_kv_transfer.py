@@ -3,9 +3,9 @@ import json
 import pytest
 
 from baton.errors import StartupError
-from tests.support import mock_servers as mock
-from tests.support.adapter_rig import chat, engines
-from tests.support.mock_servers import reference
+from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.mock_servers import reference
+from tests.support.rigs.adapter_rig import chat, engines
 
 FIELD = "kv_transfer_params"
 

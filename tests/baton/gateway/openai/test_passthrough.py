@@ -9,7 +9,7 @@ from baton.gateway import catalog
 from baton.gateway.openai import generation
 from baton.gateway.openai.passthrough import MEDIA_TOKENS
 from baton.v1.scheduler_pb2 import ModelOffer
-from tests.support.gateway_rig import CHAT, HI, TEXT
+from tests.support.rigs.gateway_rig import CHAT, HI, TEXT
 
 TOOLS = {"model": "served", "messages": HI, "tools": [{"type": "function"}]}
 

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton.gateway.openai import generation
 from baton.v1 import scheduler_pb2 as pb
-from tests.support.gateway_rig import CHAT, HI, TEXT
+from tests.support.rigs.gateway_rig import CHAT, HI, TEXT
 
 # The openai package marks /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

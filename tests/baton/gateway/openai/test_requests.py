@@ -10,7 +10,7 @@ from baton.gateway import ApiSettings
 from baton.gateway.http import limits
 from baton.v1.common_pb2 import Sampling
 from baton.v1.scheduler_pb2 import ModelOffer
-from tests.support.gateway_rig import CHAT, HI, TEXT, gateway
+from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
 
 
 async def sent(caller, scheduler, path, body, headers=None, count=1):

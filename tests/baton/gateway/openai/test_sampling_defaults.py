@@ -3,9 +3,9 @@
 import pytest
 
 from baton.v1.common_pb2 import SamplingDefaults
-from tests.support.echo_worker import hello
-from tests.support.gateway_rig import TEXT, gateway
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.gateway_rig import TEXT, gateway
+from tests.support.rigs.server_rig import ask, serving, until
 
 
 @pytest.mark.parametrize("penalties", [True, False])

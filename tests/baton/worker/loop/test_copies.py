@@ -5,7 +5,7 @@ import contextlib
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Engine, SequenceError, serve
-from tests.support.worker_script import ScriptedScheduler, place, pull
+from tests.support.fakes.worker_script import ScriptedScheduler, place, pull
 
 
 class Stubborn(Engine):

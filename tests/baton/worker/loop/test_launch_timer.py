@@ -4,7 +4,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.worker import Sequence, Work
 from baton.worker.loop.launch_timer import LaunchTimer
 from baton.worker.loop.step import Step
-from tests.support.worker_script import place
+from tests.support.fakes.worker_script import place
 
 
 def chunk_step(*, samples=False, took_s=0.0):

@@ -6,8 +6,8 @@ import pytest
 
 from baton.v1 import worker_pb2 as pb
 from tests.support.collector import Collector
-from tests.support.server_rig import until
-from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.fakes.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.rigs.server_rig import until
 
 PROMPT = list(range(50))
 TRACE_ID, PARENT_ID = f"{7:032x}", f"{9:016x}"

@@ -8,8 +8,8 @@ import pytest
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Engine, Output, serve
-from tests.support.server_rig import until
-from tests.support.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.fakes.worker_script import ScriptedScheduler, batch, grant, place, pull, whole
+from tests.support.rigs.server_rig import until
 
 POISON = 666
 

@@ -4,7 +4,7 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu.plain.attention import decode_attention
 from benchmarks.gpu.plain.model import torch_attention
-from tests.support.kernels import DTYPES, assert_close, randn
+from tests.support.models.kernels import DTYPES, assert_close, randn
 
 
 @pytest.mark.parametrize("length", [1, 150])

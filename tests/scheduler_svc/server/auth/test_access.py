@@ -12,9 +12,9 @@ from baton.v1 import insight_pb2
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.insight_pb2_grpc import InsightServiceStub
 from tests.support.collector import Collector
-from tests.support.echo_worker import hello
-from tests.support.secured import ACME, GLOBEX, KEYS, OPERATOR, WORKER, configured, outcome
-from tests.support.server_rig import ask, until
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.secured import ACME, GLOBEX, KEYS, OPERATOR, WORKER, configured, outcome
+from tests.support.rigs.server_rig import ask, until
 
 NO_KEY, BAD_KEY = "UNAUTHENTICATED: a key is needed", "UNAUTHENTICATED: the key is unknown"
 DENIED = "PERMISSION_DENIED"

@@ -21,9 +21,9 @@ from scheduler_svc.server.election.leadership import run_with_election
 from scheduler_svc.server.election.lease import open_lease
 from tests.support.cluster import HOST, Cluster
 from tests.support.commands import baton
-from tests.support.lease_api import LEASE, TOKEN, LeaseApi, write_kubeconfig
-from tests.support.secured import outcome
-from tests.support.server_rig import Rig, ask, until
+from tests.support.kube.lease_api import LEASE, TOKEN, LeaseApi, write_kubeconfig
+from tests.support.rigs.secured import outcome
+from tests.support.rigs.server_rig import Rig, ask, until
 
 
 @pytest.fixture

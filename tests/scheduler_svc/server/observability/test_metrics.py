@@ -15,7 +15,7 @@ from scheduler_svc.server.observability.metrics.counters import Counters
 from scheduler_svc.server.settings import ApiKey, ModelEntry
 from tests.support.collector import Collector
 from tests.support.observability import scrape
-from tests.support.server_rig import ask, serving, until
+from tests.support.rigs.server_rig import ask, serving, until
 
 
 async def scraped(rig, condition):

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from tests.support.collector import Collector
-from tests.support.echo_worker import hello
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.server_rig import ask, serving, until
 
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 

@@ -4,8 +4,8 @@ import pytest
 from grpc import StatusCode
 
 from baton.v1 import scheduler_pb2 as pb
-from tests.support.echo_worker import EOS
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import EOS
+from tests.support.rigs.server_rig import ask, serving, until
 
 
 def resumed(request, token_ids=(), text="", weights="v1"):

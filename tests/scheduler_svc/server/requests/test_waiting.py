@@ -12,7 +12,7 @@ from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from scheduler_svc.server import limits
 from scheduler_svc.server.settings import ModelEntry
-from tests.support.server_rig import Many, ask, serving, until
+from tests.support.rigs.server_rig import Many, ask, serving, until
 
 LISTED = {"echo": ModelEntry(aliases=("parrot",))}
 

@@ -9,8 +9,8 @@ from grpc import StatusCode
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from scheduler_svc.server import limits
-from tests.support.echo_worker import EOS
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import EOS
+from tests.support.rigs.server_rig import ask, serving, until
 
 STOP, LENGTH = pb.FINISH_REASON_STOP, pb.FINISH_REASON_LENGTH
 

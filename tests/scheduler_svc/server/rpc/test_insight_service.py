@@ -20,7 +20,7 @@ from scheduler_svc.server.rpc import responses
 from scheduler_svc.server.settings import ApiKey
 from tests.support.cluster import BATON
 from tests.support.commands import baton
-from tests.support.server_rig import ask, serving
+from tests.support.rigs.server_rig import ask, serving
 
 
 async def run(rig, *arguments):

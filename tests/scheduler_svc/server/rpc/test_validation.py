@@ -15,8 +15,8 @@ from baton.v1 import scheduler_pb2 as pb
 from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.rpc import validation
-from tests.support.echo_worker import BYTES
-from tests.support.server_rig import ask, serving
+from tests.support.fakes.echo_worker import BYTES
+from tests.support.rigs.server_rig import ask, serving
 
 USER = {"role": "user", "content": "hi"}
 

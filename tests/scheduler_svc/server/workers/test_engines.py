@@ -6,8 +6,8 @@ from grpc import StatusCode
 from baton.v1 import common_pb2, scheduler_pb2
 from baton.v1 import worker_pb2 as pb
 from scheduler_svc.server.requests import output_processor
-from tests.support.echo_worker import hello
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.server_rig import ask, serving, until
 
 CHAT = {"path": "/v1/chat/completions", "body": b'{"tools": []}'}
 FINISHED, RELEASED = pb.UPDATE_KIND_FINISHED, pb.UPDATE_KIND_RELEASED

@@ -12,7 +12,7 @@ from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.plan import Batch
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.workers.hello import worker_spec
-from tests.support.echo_worker import hello
+from tests.support.fakes.echo_worker import hello
 
 PARTS = ("model", "budgets", "abilities", "step_costs")
 COUNTS = st.sampled_from([0, 1, 2, 3, 64, 65_536, 2**31 - 1, 2**32 - 1])

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1 import worker_pb2
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
-from tests.support.echo_worker import hello
-from tests.support.server_rig import ask, serving, until
+from tests.support.fakes.echo_worker import hello
+from tests.support.rigs.server_rig import ask, serving, until
 
 
 def changed(path, value, **identity):

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-from tests.support import tiny_gpu
+from tests.support.models import tiny_gpu
 from tests.support.pretended_cuda import is_pretended
 from worker_runtime.fast_paths import ON_GPU, FastPath
 from worker_runtime.models.checkpoint.config import BUILT_IN, parse_config

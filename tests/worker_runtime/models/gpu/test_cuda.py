@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables
-from tests.support.checkpoints import (
+from tests.support.models.backends import GREEDY, generate, load, logits, shuffled_tables
+from tests.support.models.checkpoints import (
     FAMILIES,
     random_prompt,
     reference_answer,

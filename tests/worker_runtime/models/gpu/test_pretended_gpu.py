@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tiny_gpu
-from tests.support.backends import generate, load
 from tests.support.cluster import Cluster
+from tests.support.models import tiny_gpu
+from tests.support.models.backends import generate, load
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretended_gpu, pytest.mark.timeout(900)]
 

@@ -5,13 +5,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.support.backends import GREEDY, generate, load, logits, shuffled_tables, step
-from tests.support.checkpoints import (
+from tests.support.models.backends import GREEDY, generate, load, logits, shuffled_tables, step
+from tests.support.models.checkpoints import (
     random_prompt,
     reference_answer,
     reference_logits,
 )
-from tests.support.kernels import load_with_kernels, torchs_attention
+from tests.support.models.kernels import load_with_kernels, torchs_attention
 from worker_runtime.backend import Sampling, Slice
 from worker_runtime.models.gpu import runner as gpu_runner
 from worker_runtime.models.gpu.dense_context import DenseContext

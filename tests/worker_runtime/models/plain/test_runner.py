@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.support.backends import generate, load
-from tests.support.tiny_gpu import SETTINGS
+from tests.support.models.backends import generate, load
+from tests.support.models.tiny_gpu import SETTINGS
 from worker_runtime.models.plain import ops, runner
 
 

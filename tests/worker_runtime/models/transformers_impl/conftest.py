@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.models.checkpoints import write_checkpoint
 
 
 @pytest.fixture(scope="session")

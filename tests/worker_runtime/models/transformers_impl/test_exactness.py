@@ -6,7 +6,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from tests.support.backends import (
+from tests.support.models.backends import (
     GREEDY,
     generate,
     load,
@@ -15,7 +15,7 @@ from tests.support.backends import (
     settings_for,
     shuffled_tables,
 )
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     GPT2,
     OTHER_FAMILIES,
     WINDOW_TOKENS,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.backends import assert_refused, generate, load
-from tests.support.checkpoints import random_prompt, reference_answer
+from tests.support.models.backends import assert_refused, generate, load
+from tests.support.models.checkpoints import random_prompt, reference_answer
 
 pytestmark = pytest.mark.gpu
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from tests.support.backends import assert_refused, generate, load, settings_for
-from tests.support.checkpoints import edit, edit_weights, random_prompt, write_checkpoint
+from tests.support.models.backends import assert_refused, generate, load, settings_for
+from tests.support.models.checkpoints import edit, edit_weights, random_prompt, write_checkpoint
 from worker_runtime import models
 
 PROMPTS = [random_prompt(30)]
@@ -31,7 +31,9 @@ def test_the_log_says_whose_code_runs_and_why(folder):
 def test_the_fingerprint_follows_the_weights_and_the_config_alone(tiny, tmp_path, pytestconfig):
     folder = write_checkpoint(tmp_path / "shards", "mistral", shard_bytes=50_000)
     edit(folder / "config.json", _name_or_path="elsewhere", transformers_version="5.0.0")
-    script = "import sys, tests.support.backends as b; print(b.load(sys.argv[1]).card.weights)"
+    script = (
+        "import sys, tests.support.models.backends as b; print(b.load(sys.argv[1]).card.weights)"
+    )
     there = subprocess.check_output(
         [sys.executable, "-c", script, folder], cwd=pytestconfig.rootpath, text=True
     )

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support.backends import generate, load
-from tests.support.checkpoints import random_prompt, reference_answer
+from tests.support.models.backends import generate, load
+from tests.support.models.checkpoints import random_prompt, reference_answer
 
 pytestmark = pytest.mark.slow
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from transformers.models.mistral import modeling_mistral
 
-from tests.support.architectures import write_small
-from tests.support.backends import assert_refused, load
-from tests.support.checkpoints import edit, edit_weights, write_checkpoint
+from tests.support.models.architectures import write_small
+from tests.support.models.backends import assert_refused, load
+from tests.support.models.checkpoints import edit, edit_weights, write_checkpoint
 from worker_runtime.models.plain import attention
 
 NORM = "model.norm.weight"

@@ -6,7 +6,7 @@ import sys
 import pytest
 from triton.runtime.errors import OutOfResources
 
-from tests.support import tiny_gpu
+from tests.support.models import tiny_gpu
 from worker_runtime.fast_paths import NEEDS, FastPath, parse_fast_paths
 from worker_runtime.models.checkpoint.config import parse_config
 from worker_runtime.models.checks.case import Case

@@ -9,8 +9,8 @@ import torch
 
 from decode_worker.settings import DecodeSettings
 from prefill_worker.settings import PrefillSettings
-from tests.support import tiny_gpu
-from tests.support.backends import GREEDY, generate, load, logits, pair_makers, settings_for
+from tests.support.models import tiny_gpu
+from tests.support.models.backends import GREEDY, generate, load, logits, pair_makers, settings_for
 from tests.support.pretended_cuda import driver, graphs, streams
 from worker_runtime import models
 from worker_runtime.backend import LoadError, Sampling, Slice

@@ -9,8 +9,8 @@ from baton.adapter.serving import run_adapter
 from baton.client import AsyncClient, Passthrough
 from baton.v1 import worker_pb2
 from baton.worker.shutdown import Shutdown
-from tests.support.mock_servers import EOS, MODEL
-from tests.support.server_rig import serving, until
+from tests.support.fakes.mock_servers import EOS, MODEL
+from tests.support.rigs.server_rig import serving, until
 
 
 def load_bytes(source):

@@ -15,7 +15,7 @@ from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running
 from scheduler_svc.server.settings import ServerSettings
-from tests.support.echo_worker import BYTES, EchoWorker, hello
+from tests.support.fakes.echo_worker import BYTES, EchoWorker, hello
 
 _SAMPLING = set(pb.GenerateRequest().sampling.DESCRIPTOR.fields_by_name)
 _CODES = {code.value[0]: code for code in grpc.StatusCode}

@@ -1,6 +1,6 @@
 """Tries architectures of the installed transformers, each as a tiny random checkpoint.
 
-    python -m tests.support.architectures [MODEL_TYPE ...]
+    python -m tests.support.models.architectures [MODEL_TYPE ...]
 
 With no names, it tries every causal language model. It prints a line for each.
 """
@@ -11,7 +11,7 @@ import tempfile
 import torch
 import transformers
 
-from tests.support import backends, checkpoints
+from tests.support.models import backends, checkpoints
 from worker_runtime.backend import LoadError
 
 EXACT = "exact"

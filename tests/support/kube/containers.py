@@ -7,7 +7,7 @@ import sys
 
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, Part, wait_until
-from tests.support.control_plane import ROOT
+from tests.support.kube.control_plane import ROOT
 
 _PROBE_EVERY_S = 0.5
 _PORTS = ("50051", "50052", "8000", "8080")

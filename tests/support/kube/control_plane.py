@@ -15,10 +15,10 @@ from pathlib import Path
 
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, as_flags, wait_until
-from tests.support.lease_api import write_kubeconfig
-from tests.support.secured import Authority
+from tests.support.kube.lease_api import write_kubeconfig
+from tests.support.rigs.secured import Authority
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 CHART = ROOT / "deploy/helm/baton"
 
 

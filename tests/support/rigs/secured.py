@@ -14,8 +14,8 @@ from baton.net.keys import bearer
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.app import running
 from scheduler_svc.server.settings import ServerSettings, Source
-from tests.support.echo_worker import EchoWorker
-from tests.support.server_rig import Rig
+from tests.support.fakes.echo_worker import EchoWorker
+from tests.support.rigs.server_rig import Rig
 
 ACME, GLOBEX, WORKER, OPERATOR = (f"sk-{n}-5e1f7c" for n in ("acme", "globex", "worker", "op"))
 KEYS = {

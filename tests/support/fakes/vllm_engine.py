@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from tests.support import vllm_config as base
 from tests.support.cluster import wait_until
+from tests.support.fakes import vllm_config as base
 
 # isort: split
 from vllm.v1.engine import EngineCoreRequestType

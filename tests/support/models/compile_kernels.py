@@ -1,6 +1,6 @@
 """Compiles, with no GPU, each kernel that the GPU runner launches for a model's shape.
 
-    python -m tests.support.compile_kernels CAPABILITY DTYPE CONFIG_JSON [FAST_PATHS]
+    python -m tests.support.models.compile_kernels CAPABILITY DTYPE CONFIG_JSON [FAST_PATHS]
 
 It runs apart from the tests because a process cannot both interpret and compile. Launches are
 recorded and not run. It prints what was compiled, and what serving would have compiled later.

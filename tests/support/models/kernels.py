@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from tests.support.backends import settings_for
+from tests.support.models.backends import settings_for
 from worker_runtime.fast_paths import FastPath
 from worker_runtime.models.gpu.dense_context import cudnn_attention
 from worker_runtime.models.gpu.ops import GpuOps

@@ -11,7 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.support.cluster import HOST, wait_until
-from tests.support.containers import Container
+from tests.support.kube.containers import Container
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/{}/leases/baton-scheduler"
 
