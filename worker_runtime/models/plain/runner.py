@@ -7,7 +7,7 @@ from torch import Tensor
 
 from worker_runtime.fast_paths import ON_CPU, FastPath, FastPaths
 from worker_runtime.models.batch import Batch
-from worker_runtime.models.checkpoint.config import ModelShape
+from worker_runtime.models.checkpoint.config import ModelConfig, ModelShape
 from worker_runtime.models.checks.in_use import PathsInUse, T
 from worker_runtime.models.native.transformer import Transformer
 from worker_runtime.models.plain.attention import GatheredAttention
@@ -33,7 +33,10 @@ class CpuPlatform:
 
     def check(self, shape: ModelShape, dtype: torch.dtype) -> None:
         """In this process, since a child would double the time that start-up takes."""
-        self._in_use.attempt(FastPath.PACKED_WEIGHTS, lambda: check_packing(dtype))
+        if isinstance(shape, ModelConfig):
+            self._in_use.attempt(FastPath.PACKED_WEIGHTS, lambda: check_packing(dtype))
+        else:  # transformers' model code keeps its own weights
+            self._in_use.paths -= {FastPath.PACKED_WEIGHTS}
 
     def attempt(self, path: FastPath, prepare: Callable[[], T]) -> T | None:
         return self._in_use.attempt(path, prepare)
