@@ -31,7 +31,7 @@ def test_a_removed_name_argument_or_member_is_caught(release, edited):
         ("baton/client/sync.py", "def wait_ready(", "def wait("),
         ("baton/vllm/scheduler.py", "class BatonScheduler", "class Scheduler"),
         ("prefill_worker/__init__.py", "def serve(settings", "def serve(options"),
-        ("scheduler_svc/core/state/request.py", "    tenant: str", "    owner: str"),
+        ("scheduler_svc/core/request.py", "    tenant: str", "    owner: str"),
     )
     found = "\n".join(python_api.breakages(release, tree))
     assert "baton.profile.save_profile: Public object was removed" in found
@@ -43,8 +43,8 @@ def test_a_removed_name_argument_or_member_is_caught(release, edited):
 
 def test_private_names_may_change_and_public_ones_may_become_aliases(release, edited):
     tree = edited(
-        ("scheduler_svc/core/state/entities.py", "    nominated: ", "    promised: "),
-        ("scheduler_svc/core/state/scheduler_state.py", "class SchedulerState", "class Store"),
+        ("scheduler_svc/core/request.py", "    claim: ", "    nominated: "),
+        ("scheduler_svc/core/books.py", "class Books", "class SchedulerState"),
         ("baton/profile.py", "def save_profile(", "save_profile = write\ndef write("),
     )
     assert python_api.breakages(release, tree) == []
