@@ -20,6 +20,7 @@ from baton.workload.reading import read_trace
 from baton.workload.rows import TraceRow
 from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, summarize
+from scheduler_svc.core import tuning
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.run import simulate
 from scheduler_svc.sim.search import highest_rate
@@ -116,7 +117,19 @@ def main() -> None:
     parser.add_argument("--guess", type=float, help="the rate at which to begin the search")
     parser.add_argument("--precision", type=float, default=1.02, help="a ratio of two rates")
     parser.add_argument("--rate", type=float, help="run once at this rate, with no search")
+    parser.add_argument(
+        "--tune",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="change a constant of scheduler_svc/core/tuning.py",
+    )
     arguments = parser.parse_args()
+    for name, value in arguments.tune:
+        if not hasattr(tuning, name):
+            parser.error(f"tuning.py has no constant {name}")
+        setattr(tuning, name, int(value) if value.isdigit() else float(value))
     if unknown := set(arguments.suites) - {*SUITES, "flood"}:
         parser.error(f"no suite is called {unknown.pop()}: choose from {', '.join(SUITES)}, flood")
     for name in arguments.suites:
