@@ -16,7 +16,7 @@ from worker_runtime.models.checkpoint.text import read_text_config
 from worker_runtime.models.devices import choose_device, choose_dtype, choose_platform
 from worker_runtime.models.kv_pool import PagedKvPool
 from worker_runtime.models.model_impl import BuiltModel, ModelImpl
-from worker_runtime.models.native.impl import NativeImpl
+from worker_runtime.models.native_impl import NativeImpl
 from worker_runtime.models.torch_backend import Platform, TorchBackend
 from worker_runtime.settings import ModelSettings
 
