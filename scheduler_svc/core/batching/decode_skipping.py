@@ -63,6 +63,8 @@ def _in_the_way(worker: Worker) -> dict[Attempt, None]:
     for request in (attempt.request for attempt in worker.decoding):
         if 0 < request.tpot_slo_ms < targets_ms.get(request.urgency, inf):
             targets_ms[request.urgency] = request.tpot_slo_ms
+    if not targets_ms:
+        return {}
     running, step_ms, skipping = _running(worker), worker.timing.step_ms, worker.grants.skipping
     decodes, context_tokens = len(running), sum(attempt.request.length for attempt in running)
     chosen: dict[Attempt, None] = {}
