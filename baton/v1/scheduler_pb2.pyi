@@ -46,7 +46,9 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """One request. Exactly one of `prompt`, `prompt_token_ids`, `messages` and `passthrough` is set."""
+    """One request. Exactly one of `prompt`, `prompt_token_ids`, `packed_prompt`, `messages` and
+    `passthrough` is set.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -63,6 +65,8 @@ class GenerateRequest(_message.Message):
     ENCODER_SPANS_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
+    PACKED_PROMPT_FIELD_NUMBER: _builtins.int
+    FRONT_END_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request within its tenant. Empty: the scheduler picks one. An id that is live gets
     ALREADY_EXISTS, unless `resume` is set.
@@ -81,6 +85,8 @@ class GenerateRequest(_message.Message):
     """Target for the time to the first token. 0: the priority's default, if it has one."""
     tpot_slo_ms: _builtins.float
     """Target for the mean time of each later token. 0: the priority's default, if it has one."""
+    packed_prompt: _builtins.bytes
+    """Like `prompt_token_ids`, as little-endian 32-bit integers, which cost nothing to read."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens to continue, used as they are."""
@@ -109,6 +115,12 @@ class GenerateRequest(_message.Message):
         `sampling` only `max_tokens` is read, for the KV budget. `model` may name an adapter.
         """
 
+    @_builtins.property
+    def front_end(self) -> Global___FrontEnd:
+        """Set by a caller that does its own text work. The prompt is then tokens, `sampling.stop` is
+        empty, and the answer has no text. In GenerateMany most of its tokens come in `runs`.
+        """
+
     def __init__(
         self,
         *,
@@ -125,16 +137,51 @@ class GenerateRequest(_message.Message):
         encoder_spans: _abc.Iterable[_common_pb2.EncoderSpan] | None = ...,
         resume: Global___Resume | None = ...,
         passthrough: _common_pb2.Passthrough | None = ...,
+        packed_prompt: _builtins.bytes = ...,
+        front_end: Global___FrontEnd | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "front_end", b"front_end", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "encoder_spans", b"encoder_spans", "messages", b"messages", "model", b"model", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "encoder_spans", b"encoder_spans", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class FrontEnd(_message.Message):
+    """What a caller that tokenizes and detokenizes for itself says about a request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_DIGEST_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
+    MAY_FINISH_FIELD_NUMBER: _builtins.int
+    text_digest: _builtins.str
+    """The `ModelOffer.text_digest` of the tokenizer that made the prompt. If the model has another
+    by now, the request gets FAILED_PRECONDITION. An answer that has begun may still be resumed
+    if its ids mean the same.
+    """
+    chat: _builtins.bool
+    """The prompt was a conversation, which its trace then says."""
+    may_finish: _builtins.bool
+    """The caller may end the answer with Finish, as at a stop string."""
+    def __init__(
+        self,
+        *,
+        text_digest: _builtins.str = ...,
+        chat: _builtins.bool = ...,
+        may_finish: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "may_finish", b"may_finish", "text_digest", b"text_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrontEnd: _TypeAlias = FrontEnd  # noqa: Y015
 
 @_typing.final
 class ChatMessage(_message.Message):
@@ -309,6 +356,7 @@ class GenerateManyRequest(_message.Message):
     STARTS_FIELD_NUMBER: _builtins.int
     CREDITS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    FINISHES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Requests to begin."""
@@ -321,20 +369,53 @@ class GenerateManyRequest(_message.Message):
     def cancels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Handles of requests to cancel. One that has already ended is ignored."""
 
+    @_builtins.property
+    def finishes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finish]:
+        """Answers in which a front end has found their end."""
+
     def __init__(
         self,
         *,
         starts: _abc.Iterable[Global___Start] | None = ...,
         credits: _abc.Iterable[Global___Credit] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        finishes: _abc.Iterable[Global___Finish] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "credits", b"credits", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "credits", b"credits", "finishes", b"finishes", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateManyRequest: _TypeAlias = GenerateManyRequest  # noqa: Y015
+
+@_typing.final
+class Finish(_message.Message):
+    """Ends an answer with FINISH_REASON_STOP. Unlike a cancel, it counts as a success."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    handle: _builtins.int
+    """The request. One that has no `front_end`, or whose end has been sent, is ignored."""
+    output_tokens: _builtins.int
+    """The answer's length, for its usage. It is held to at most the tokens that have been sent, and
+    to at least 1,024 fewer.
+    """
+    def __init__(
+        self,
+        *,
+        handle: _builtins.int = ...,
+        output_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "output_tokens", b"output_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 @_typing.final
 class Start(_message.Message):
@@ -420,6 +501,7 @@ class GenerateManyResponse(_message.Message):
 
     ACCEPTED_FIELD_NUMBER: _builtins.int
     BEGAN_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
     HANDLES_FIELD_NUMBER: _builtins.int
     TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
@@ -433,6 +515,10 @@ class GenerateManyResponse(_message.Message):
     @_builtins.property
     def began(self) -> _containers.RepeatedCompositeFieldContainer[Global___Began]:
         """Requests whose first tokens are in this message."""
+
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenRun]:
+        """New tokens of requests that have `front_end`, and whose answers began in an earlier message."""
 
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -465,6 +551,7 @@ class GenerateManyResponse(_message.Message):
         *,
         accepted: _abc.Iterable[Global___Accepted] | None = ...,
         began: _abc.Iterable[Global___Began] | None = ...,
+        runs: _abc.Iterable[Global___TokenRun] | None = ...,
         handles: _abc.Iterable[_builtins.int] | None = ...,
         token_counts: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
@@ -474,11 +561,45 @@ class GenerateManyResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "began", b"began", "ended", b"ended", "extras", b"extras", "handles", b"handles", "texts", b"texts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "began", b"began", "ended", b"ended", "extras", b"extras", "handles", b"handles", "runs", b"runs", "texts", b"texts", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateManyResponse: _TypeAlias = GenerateManyResponse  # noqa: Y015
+
+@_typing.final
+class TokenRun(_message.Message):
+    """The same number of new tokens for each of some requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLES_FIELD_NUMBER: _builtins.int
+    TOKENS_EACH_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    tokens_each: _builtins.int
+    """How many tokens each has here."""
+    token_ids: _builtins.bytes
+    """Those of the first request, then those of the second and so on, as little-endian 32-bit
+    integers.
+    """
+    @_builtins.property
+    def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The requests."""
+
+    def __init__(
+        self,
+        *,
+        handles: _abc.Iterable[_builtins.int] | None = ...,
+        tokens_each: _builtins.int = ...,
+        token_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "token_ids", b"token_ids", "tokens_each", b"tokens_each"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenRun: _TypeAlias = TokenRun  # noqa: Y015
 
 @_typing.final
 class Extra(_message.Message):
@@ -718,12 +839,17 @@ class ListModelsRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    TENANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """The tenant that the caller's requests would claim."""
     def __init__(
         self,
+        *,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -736,22 +862,64 @@ class ListModelsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODELS_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelOffer]:
         """Every known model, by name."""
+
+    @_builtins.property
+    def caller(self) -> Global___Caller:
+        """Who asked."""
 
     def __init__(
         self,
         *,
         models: _abc.Iterable[Global___ModelOffer] | None = ...,
+        caller: Global___Caller | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListModelsResponse: _TypeAlias = ListModelsResponse  # noqa: Y015
+
+@_typing.final
+class Caller(_message.Message):
+    """How the requests of one caller are treated."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    TENANT_IS_FIXED_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    MOST_URGENT_PRIORITY_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Their tenant."""
+    tenant_is_fixed: _builtins.bool
+    """The key decides the tenant, so what a request claims is ignored."""
+    weight: _builtins.float
+    """That tenant's share, relative to others."""
+    most_urgent_priority: _builtins.int
+    """The most urgent priority that the key may use. Unset: any."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        tenant_is_fixed: _builtins.bool = ...,
+        weight: _builtins.float = ...,
+        most_urgent_priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_most_urgent_priority", b"_most_urgent_priority", "most_urgent_priority", b"most_urgent_priority"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_most_urgent_priority", b"_most_urgent_priority", "most_urgent_priority", b"most_urgent_priority", "tenant", b"tenant", "tenant_is_fixed", b"tenant_is_fixed", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__most_urgent_priority: _TypeAlias = _typing.Literal["most_urgent_priority"]  # noqa: Y015
+    _WhichOneofArgType__most_urgent_priority: _TypeAlias = _typing.Literal["_most_urgent_priority", b"_most_urgent_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__most_urgent_priority) -> _WhichOneofReturnType__most_urgent_priority | None: ...
+
+Global___Caller: _TypeAlias = Caller  # noqa: Y015
 
 @_typing.final
 class ModelOffer(_message.Message):
@@ -773,6 +941,9 @@ class ModelOffer(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PENALTIES_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    TEXT_DIGEST_FIELD_NUMBER: _builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's name."""
     ready: _builtins.bool
@@ -791,6 +962,10 @@ class ModelOffer(_message.Message):
     """It takes `sampling.logprobs`."""
     penalties: _builtins.bool
     """It takes the three penalties."""
+    text_digest: _builtins.str
+    """Names its tokenizer and chat template. Empty: it has no tokenizer."""
+    vocab_size: _builtins.int
+    """Token ids are below this."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
@@ -802,6 +977,10 @@ class ModelOffer(_message.Message):
     @_builtins.property
     def sampling_defaults(self) -> _common_pb2.SamplingDefaults:
         """The sampling that its checkpoint recommends. Generate does not apply it: a front end does."""
+
+    @_builtins.property
+    def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that end an answer, and add no text."""
 
     def __init__(
         self,
@@ -818,14 +997,143 @@ class ModelOffer(_message.Message):
         logprobs: _builtins.bool = ...,
         penalties: _builtins.bool = ...,
         sampling_defaults: _common_pb2.SamplingDefaults | None = ...,
+        text_digest: _builtins.str = ...,
+        vocab_size: _builtins.int = ...,
+        eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "sampling_defaults", b"sampling_defaults", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "sampling_defaults", b"sampling_defaults", "text", b"text", "text_digest", b"text_digest", "tokens", b"tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelOffer: _TypeAlias = ModelOffer  # noqa: Y015
+
+@_typing.final
+class GetTokenizerRequest(_message.Message):
+    """Names the model whose tokenizer is wanted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in GenerateRequest."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTokenizerRequest: _TypeAlias = GetTokenizerRequest  # noqa: Y015
+
+@_typing.final
+class GetTokenizerResponse(_message.Message):
+    """A model's tokenizer and chat template."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_DIGEST_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
+    text_digest: _builtins.str
+    """Its `ModelOffer.text_digest`, which may be newer than the caller's."""
+    tokenizer: _builtins.bytes
+    """A serialized Tokenizer message of worker.proto."""
+    def __init__(
+        self,
+        *,
+        text_digest: _builtins.str = ...,
+        tokenizer: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text_digest", b"text_digest", "tokenizer", b"tokenizer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetTokenizerResponse: _TypeAlias = GetTokenizerResponse  # noqa: Y015
+
+@_typing.final
+class GetLoadRequest(_message.Message):
+    """Describes a request that may be sent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in GenerateRequest. NOT_FOUND if the scheduler does not know it."""
+    priority: _builtins.int
+    """As in GenerateRequest."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        priority: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "model", b"model", "priority", b"priority"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+
+Global___GetLoadRequest: _TypeAlias = GetLoadRequest  # noqa: Y015
+
+@_typing.final
+class GetLoadResponse(_message.Message):
+    """What a new request of that model and priority would find. It is an estimate, and soon stale."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    READY_FIELD_NUMBER: _builtins.int
+    WAITING_AHEAD_FIELD_NUMBER: _builtins.int
+    BACKLOG_MS_FIELD_NUMBER: _builtins.int
+    BACKLOG_MS_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    FREE_SLOTS_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_SLOTS_FIELD_NUMBER: _builtins.int
+    ROOM_TOKENS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bool
+    """Whether the healthy workers can serve a request. If not, the rest is 0."""
+    waiting_ahead: _builtins.int
+    """Requests that wait, and would go before it."""
+    backlog_ms: _builtins.float
+    """The time until a worker could begin it, given room: that of the prompts ahead of it."""
+    backlog_ms_per_token: _builtins.float
+    """The time that each further prompt token ahead of it would add to that."""
+    free_slots: _builtins.int
+    """Decode slots that are free, and not spoken for by prompts under way."""
+    preemptible_slots: _builtins.int
+    """Further decode slots that it could take from less urgent requests."""
+    room_tokens: _builtins.int
+    """The longest prompt that one worker has room for, if less urgent requests yield."""
+    slots: _builtins.int
+    """All decode slots of the healthy workers."""
+    def __init__(
+        self,
+        *,
+        ready: _builtins.bool = ...,
+        waiting_ahead: _builtins.int = ...,
+        backlog_ms: _builtins.float = ...,
+        backlog_ms_per_token: _builtins.float = ...,
+        free_slots: _builtins.int = ...,
+        preemptible_slots: _builtins.int = ...,
+        room_tokens: _builtins.int = ...,
+        slots: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "backlog_ms_per_token", b"backlog_ms_per_token", "free_slots", b"free_slots", "preemptible_slots", b"preemptible_slots", "ready", b"ready", "room_tokens", b"room_tokens", "slots", b"slots", "waiting_ahead", b"waiting_ahead"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetLoadResponse: _TypeAlias = GetLoadResponse  # noqa: Y015
 
 @_typing.final
 class GetClusterRequest(_message.Message):

@@ -64,6 +64,16 @@ class SchedulerServiceStub:
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.GetTokenizer = channel.unary_unary(
+                '/baton.v1.SchedulerService/GetTokenizer',
+                request_serializer=baton_dot_v1_dot_scheduler__pb2.GetTokenizerRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_scheduler__pb2.GetTokenizerResponse.FromString,
+                _registered_method=True)
+        self.GetLoad = channel.unary_unary(
+                '/baton.v1.SchedulerService/GetLoad',
+                request_serializer=baton_dot_v1_dot_scheduler__pb2.GetLoadRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_scheduler__pb2.GetLoadResponse.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/baton.v1.SchedulerService/GetCluster',
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.GetClusterRequest.SerializeToString,
@@ -125,6 +135,21 @@ class SchedulerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTokenizer(self, request, context):
+        """Returns what a front end needs in order to turn a model's text into tokens and back.
+        FAILED_PRECONDITION if the model has no tokenizer, or none of its workers has joined.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetLoad(self, request, context):
+        """Says how soon a new request would start, so that a caller can choose among schedulers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCluster(self, request, context):
         """Describes the models, their queues and their workers. For operators.
         """
@@ -174,6 +199,16 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.FromString,
                     response_serializer=baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'GetTokenizer': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenizer,
+                    request_deserializer=baton_dot_v1_dot_scheduler__pb2.GetTokenizerRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_scheduler__pb2.GetTokenizerResponse.SerializeToString,
+            ),
+            'GetLoad': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLoad,
+                    request_deserializer=baton_dot_v1_dot_scheduler__pb2.GetLoadRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_scheduler__pb2.GetLoadResponse.SerializeToString,
             ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
@@ -331,6 +366,60 @@ class SchedulerService:
             '/baton.v1.SchedulerService/ListModels',
             baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.SerializeToString,
             baton_dot_v1_dot_scheduler__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.SchedulerService/GetTokenizer',
+            baton_dot_v1_dot_scheduler__pb2.GetTokenizerRequest.SerializeToString,
+            baton_dot_v1_dot_scheduler__pb2.GetTokenizerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLoad(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.SchedulerService/GetLoad',
+            baton_dot_v1_dot_scheduler__pb2.GetLoadRequest.SerializeToString,
+            baton_dot_v1_dot_scheduler__pb2.GetLoadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,6 +50,12 @@ class SchedulerServiceStub:
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]
     """Names the models, and says what each can be asked for."""
+    GetTokenizer: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetTokenizerRequest, _scheduler_pb2.GetTokenizerResponse]
+    """Returns what a front end needs in order to turn a model's text into tokens and back.
+    FAILED_PRECONDITION if the model has no tokenizer, or none of its workers has joined.
+    """
+    GetLoad: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetLoadRequest, _scheduler_pb2.GetLoadResponse]
+    """Says how soon a new request would start, so that a caller can choose among schedulers."""
     GetCluster: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetClusterRequest, _scheduler_pb2.GetClusterResponse]
     """Describes the models, their queues and their workers. For operators."""
     ListSteps: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]
@@ -81,6 +87,12 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
     ListModels: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Names the models, and says what each can be asked for."""
+    GetTokenizer: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetTokenizerRequest, _scheduler_pb2.GetTokenizerResponse]  # type: ignore[assignment]
+    """Returns what a front end needs in order to turn a model's text into tokens and back.
+    FAILED_PRECONDITION if the model has no tokenizer, or none of its workers has joined.
+    """
+    GetLoad: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetLoadRequest, _scheduler_pb2.GetLoadResponse]  # type: ignore[assignment]
+    """Says how soon a new request would start, so that a caller can choose among schedulers."""
     GetCluster: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetClusterRequest, _scheduler_pb2.GetClusterResponse]  # type: ignore[assignment]
     """Describes the models, their queues and their workers. For operators."""
     ListSteps: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListStepsRequest, _scheduler_pb2.ListStepsResponse]  # type: ignore[assignment]
@@ -139,6 +151,24 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_scheduler_pb2.ListModelsResponse, _abc.Awaitable[_scheduler_pb2.ListModelsResponse]]:
         """Names the models, and says what each can be asked for."""
+
+    @_abc_1.abstractmethod
+    def GetTokenizer(
+        self,
+        request: _scheduler_pb2.GetTokenizerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.GetTokenizerResponse, _abc.Awaitable[_scheduler_pb2.GetTokenizerResponse]]:
+        """Returns what a front end needs in order to turn a model's text into tokens and back.
+        FAILED_PRECONDITION if the model has no tokenizer, or none of its workers has joined.
+        """
+
+    @_abc_1.abstractmethod
+    def GetLoad(
+        self,
+        request: _scheduler_pb2.GetLoadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.GetLoadResponse, _abc.Awaitable[_scheduler_pb2.GetLoadResponse]]:
+        """Says how soon a new request would start, so that a caller can choose among schedulers."""
 
     @_abc_1.abstractmethod
     def GetCluster(

@@ -393,6 +393,7 @@ class Abilities(_message.Message):
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
     NO_TOKENS_FIELD_NUMBER: _builtins.int
     NO_LENDING_FIELD_NUMBER: _builtins.int
+    PACKED_TOKENS_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bool
     """It can compute a prompt in several chunks."""
     transfer: _builtins.bool
@@ -418,6 +419,8 @@ class Abilities(_message.Message):
     """It takes no `Place.token_ids`, only a Passthrough or its own requests. Needs `self_paced`."""
     no_lending: _builtins.bool
     """It is never lent to the other role's phase, whatever the scheduler's own setting."""
+    packed_tokens: _builtins.bool
+    """It reads `Place.packed_token_ids`."""
     def __init__(
         self,
         *,
@@ -432,10 +435,11 @@ class Abilities(_message.Message):
         passthrough: _builtins.bool = ...,
         no_tokens: _builtins.bool = ...,
         no_lending: _builtins.bool = ...,
+        packed_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "packed_tokens", b"packed_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -569,19 +573,25 @@ class Welcome(_message.Message):
 
     EPOCH_FIELD_NUMBER: _builtins.int
     HEARTBEAT_MS_FIELD_NUMBER: _builtins.int
+    REPORT_STEPS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """Names this stream. It never repeats, even across schedulers."""
     heartbeat_ms: _builtins.float
     """The worker sends a Report at least this often, also in the middle of a step."""
+    report_steps: _builtins.int
+    """The most steps that a worker should hold back for one report, so that grants are renewed in
+    time. 0: the scheduler does not read `Report.runs`.
+    """
     def __init__(
         self,
         *,
         epoch: _builtins.int = ...,
         heartbeat_ms: _builtins.float = ...,
+        report_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "heartbeat_ms", b"heartbeat_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "heartbeat_ms", b"heartbeat_ms", "report_steps", b"report_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -746,6 +756,7 @@ class Place(_message.Message):
     AWAITS_PULL_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     TRACESTATE_FIELD_NUMBER: _builtins.int
+    PACKED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -764,6 +775,10 @@ class Place(_message.Message):
     """Which of `ModelInfo.adapters` the Passthrough is for. Empty: the model itself."""
     tracestate: _builtins.str
     """W3C trace state that goes with `traceparent`."""
+    packed_token_ids: _builtins.bytes
+    """With `abilities.packed_tokens` it takes the place of `token_ids`, as little-endian 32-bit
+    integers.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -806,10 +821,11 @@ class Place(_message.Message):
         awaits_pull: _builtins.bool = ...,
         adapter: _builtins.str = ...,
         tracestate: _builtins.str = ...,
+        packed_token_ids: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "packed_token_ids", b"packed_token_ids", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1007,13 +1023,17 @@ Global___Prefetch: _TypeAlias = Prefetch  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """What happened on a worker, to be read in the order of the fields. One is sent after each step,
-    and at once when there are updates between steps.
+    """What happened on a worker, to be read in the order of the fields.
+
+    One may be sent after each step. Steps that only decode may also be held back for some tens of
+    milliseconds, and sent together as `runs`. A finished Batch or an update goes at once, with all
+    tokens before it, and so do those tokens when the worker has nothing more to step.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
@@ -1023,7 +1043,11 @@ class Report(_message.Message):
     OWN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def step(self) -> _common_pb2.StepSample:
-        """The step, if one ran."""
+        """The last step, if any ran."""
+
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeRun]:
+        """Tokens that were decoded under grants, oldest first. Not for a self-paced worker."""
 
     @_builtins.property
     def batch(self) -> Global___BatchDone:
@@ -1031,7 +1055,9 @@ class Report(_message.Message):
 
     @_builtins.property
     def attempts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Sequences that sampled a token. Each appears once, unless the worker is self-paced."""
+        """Sequences that sampled a token in the last step, unless `runs` has it. Each appears once,
+        unless the worker is self-paced.
+        """
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -1039,7 +1065,9 @@ class Report(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
-        """For each of those tokens whose sequence has `sampling.logprobs`, in the same order."""
+        """For each token in `runs` and then in `token_ids` whose sequence has `sampling.logprobs`, in the
+        same order.
+        """
 
     @_builtins.property
     def relayed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Relayed]:
@@ -1057,6 +1085,7 @@ class Report(_message.Message):
         self,
         *,
         step: _common_pb2.StepSample | None = ...,
+        runs: _abc.Iterable[Global___DecodeRun] | None = ...,
         batch: Global___BatchDone | None = ...,
         attempts: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
@@ -1067,11 +1096,43 @@ class Report(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "own", b"own", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "logprobs", b"logprobs", "own", b"own", "relayed", b"relayed", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "logprobs", b"logprobs", "own", b"own", "relayed", b"relayed", "runs", b"runs", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class DecodeRun(_message.Message):
+    """Steps in a row that decoded the same sequences."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    attempts: _builtins.bytes
+    """The sequences, each once, as little-endian 64-bit integers."""
+    steps: _builtins.int
+    """How many steps, at least 1."""
+    token_ids: _builtins.bytes
+    """The tokens of the first sequence, then those of the second and so on, as little-endian 32-bit
+    integers.
+    """
+    def __init__(
+        self,
+        *,
+        attempts: _builtins.bytes = ...,
+        steps: _builtins.int = ...,
+        token_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "steps", b"steps", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeRun: _TypeAlias = DecodeRun  # noqa: Y015
 
 @_typing.final
 class Relayed(_message.Message):
