@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from math import inf
 
+from baton.fair_queue import Flow
 from scheduler_svc.core.settings import TenantSettings
-from scheduler_svc.core.state.fair_queue import Flow
 
 
 @dataclass(slots=True)

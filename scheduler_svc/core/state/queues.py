@@ -5,9 +5,9 @@ from heapq import merge
 from itertools import islice
 from math import ceil, inf
 
+from baton.fair_queue import FairQueue, FlowQueue
 from scheduler_svc.core import tuning
 from scheduler_svc.core.state.entities import Request, Worker
-from scheduler_svc.core.state.fair_queue import FairQueue, FlowQueue
 from scheduler_svc.core.state.flows import Tenant
 from scheduler_svc.core.state.request import Kind
 

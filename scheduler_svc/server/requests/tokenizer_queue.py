@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from scheduler_svc.core.state.fair_queue import FairQueue, Flow
+from baton.fair_queue import FairQueue, Flow
 from scheduler_svc.server.requests.request import ServerRequest
 
 
