@@ -1,11 +1,11 @@
 """How decode steps are gathered into reports. Workers and their simulation share it."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-T = TypeVar("T")
+import numpy as np
 
 REPORT_INTERVAL_MS = 25.0
 
@@ -49,11 +49,16 @@ class ReportBatcher:
         runs, self._runs, self.steps = self._runs, [], 0
         self._due_s = now_s + self._interval_s
         return [
-            DecodeRun(array("Q", attempts), len(steps), array("i", [*by_sequence(steps)]))
+            DecodeRun(array("Q", attempts), len(steps), _by_sequence(steps))
             for attempts, steps in runs
         ]
 
 
-def by_sequence(steps: Sequence[Sequence[T]]) -> Iterator[T]:
-    """What is listed step by step, in the order of a run."""
-    return chain.from_iterable(zip(*steps, strict=True))
+def split(token_ids: "array[int]", tokens_each: int) -> list[bytes]:
+    """The packed tokens of each sequence."""
+    pieces: list[bytes] = np.frombuffer(token_ids, f"V{tokens_each * token_ids.itemsize}").tolist()
+    return pieces
+
+
+def _by_sequence(steps: Sequence[Sequence[int]]) -> "array[int]":
+    return array("i", [*chain.from_iterable(zip(*steps, strict=True))])

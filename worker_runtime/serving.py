@@ -56,7 +56,12 @@ async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
     try:
         target = SchedulerEndpoint.of(settings.scheduler, tls, key)
         await run_worker(
-            lambda: _engine(service, load, server), target, settings.name, service.role, shutdown
+            partial(_engine, service, load, server),
+            target,
+            settings.name,
+            service.role,
+            shutdown,
+            settings.report_interval_ms,
         )
     finally:
         await server.stop()

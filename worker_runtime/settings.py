@@ -7,6 +7,7 @@ from enum import Flag, auto
 from typing import Self
 
 from baton.config.settings import SettingError, Settings, option
+from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.net.security import ListenerSettings, is_loopback
 from worker_runtime.fast_paths import parse_fast_paths
 
@@ -103,6 +104,12 @@ class WorkerSettings(ListenerSettings, ModelSettings):
     )
     overlap: bool = option(
         True, "Launch each step while the one before still runs, on a GPU or toy."
+    )
+    report_interval_ms: float = option(
+        REPORT_INTERVAL_MS,
+        "Steps that only decode are reported together, this often. 0 reports each.",
+        minimum=0,
+        maximum=1000,
     )
     chunking: bool = option(True, "Let the scheduler split a prompt over several steps.")
     batches_in_flight: int = option(

@@ -31,6 +31,9 @@ class Worker:
         self._reports = ReportBatcher(send)
         return self._hello
 
+    def welcome(self, welcome: pb.Welcome) -> None:
+        """A self-paced worker needs nothing of it."""
+
     def deliver(self, orders: pb.Orders) -> None:
         for order in orders.orders:
             match order.WhichOneof("order"):

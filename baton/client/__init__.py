@@ -1,7 +1,7 @@
 """The Python client. Many requests share one stream, and answers survive a lost scheduler."""
 
 from baton.client.aio import AsyncClient, AsyncStream
-from baton.client.request import EncoderSpan, Passthrough, RequestOptions
+from baton.client.request import EncoderSpan, FrontEnd, Passthrough, RequestOptions
 from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
 from baton.client.sync import Client, Stream
 from baton.net.tls import Tls
@@ -14,6 +14,7 @@ __all__ = [
     "Candidate",
     "Client",
     "EncoderSpan",
+    "FrontEnd",
     "Logprobs",
     "Passthrough",
     "Piece",

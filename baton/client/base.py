@@ -86,6 +86,38 @@ class BaseClient(ABC, Generic[StreamT]):
         return list((await self._call(self._stub.ListModels, request, timeout_s, api_key)).models)
 
     @SyncOrAsync
+    async def list_offers(
+        self, *, tenant: str = "", api_key: str | None = None, timeout_s: float = 10
+    ) -> scheduler_pb2.ListModelsResponse:
+        """The models, and how requests with this key that claim this tenant are treated."""
+        request = build_message(scheduler_pb2.ListModelsRequest, tenant=tenant)
+        response = await self._call(self._stub.ListModels, request, timeout_s, api_key)
+        return cast(scheduler_pb2.ListModelsResponse, response)
+
+    @SyncOrAsync
+    async def get_tokenizer(
+        self, model: str = "", *, api_key: str | None = None, timeout_s: float = 60
+    ) -> scheduler_pb2.GetTokenizerResponse:
+        """What a front end needs for the model's text."""
+        request = build_message(scheduler_pb2.GetTokenizerRequest, model=model)
+        response = await self._call(self._stub.GetTokenizer, request, timeout_s, api_key)
+        return cast(scheduler_pb2.GetTokenizerResponse, response)
+
+    @SyncOrAsync
+    async def get_load(
+        self,
+        model: str = "",
+        priority: int | None = None,
+        *,
+        api_key: str | None = None,
+        timeout_s: float = 10,
+    ) -> scheduler_pb2.GetLoadResponse:
+        """What a new request of that model and priority would find."""
+        request = build_message(scheduler_pb2.GetLoadRequest, model=model, priority=priority)
+        response = await self._call(self._stub.GetLoad, request, timeout_s, api_key)
+        return cast(scheduler_pb2.GetLoadResponse, response)
+
+    @SyncOrAsync
     async def cluster(
         self, max_requests: int = 0, *, timeout_s: float = 10
     ) -> scheduler_pb2.GetClusterResponse:

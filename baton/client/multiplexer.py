@@ -7,6 +7,7 @@ what `commands` returns, and pass on what they read.
 import heapq
 import itertools
 import random
+from array import array
 from collections import deque
 from collections.abc import Callable
 
@@ -50,6 +51,7 @@ class Multiplexer:
         self._sent: dict[int, RequestState] = {}
         self._credits: list[scheduler_pb2.Credit] = []
         self._cancels: list[int] = []
+        self._finishes: list[scheduler_pb2.Finish] = []
         self._failed_calls = 0
         self._connect_at_s = 0.0
 
@@ -78,6 +80,15 @@ class Multiplexer:
 
     def cancel(self, state: RequestState) -> None:
         self._abort(state, StatusCode.CANCELLED, "the request was cancelled by its client")
+
+    def finish(self, state: RequestState, output_tokens: int) -> None:
+        state.cut_short(output_tokens)
+        if state.handle in self._sent:
+            finish = scheduler_pb2.Finish(handle=state.handle, output_tokens=output_tokens)
+            self._finishes.append(finish)
+            self._wake()
+        else:
+            state.finish_alone()
 
     def expire(self, state: RequestState) -> None:
         message = "timeout_s passed with no word from the scheduler"
@@ -121,9 +132,12 @@ class Multiplexer:
     def commands(self, now_s: float) -> scheduler_pb2.GenerateManyRequest | None:
         # Cancels go first and alone: a start in the same message would be applied before them,
         # and find its request id still taken.
-        if self._credits or self._cancels:
-            credits, cancels, self._credits, self._cancels = self._credits, self._cancels, [], []
-            return scheduler_pb2.GenerateManyRequest(credits=credits, cancels=cancels)
+        if self._credits or self._cancels or self._finishes:
+            commands = scheduler_pb2.GenerateManyRequest(
+                credits=self._credits, cancels=self._cancels, finishes=self._finishes
+            )
+            self._credits, self._cancels, self._finishes = [], [], []
+            return commands
         self._release_due(now_s)
         starts = self._next_starts(now_s)
         return scheduler_pb2.GenerateManyRequest(starts=starts) if starts else None
@@ -138,6 +152,12 @@ class Multiplexer:
         for began in response.began:
             if state := find(began.handle):
                 state.weights = began.weights
+        for run in response.runs:
+            token_ids, count = array("i", run.token_ids).tolist(), run.tokens_each
+            for end, handle in enumerate(run.handles, 1):
+                if state := find(handle):
+                    state.token_ids += token_ids[(end - 1) * count : end * count]
+                    state.wake()
         token_ids, end = list(response.token_ids), 0
         outputs = zip(response.handles, response.token_counts, response.texts, strict=False)
         for handle, count, text in outputs:
@@ -156,7 +176,7 @@ class Multiplexer:
     def call_ended(self, error: BatonError, now_s: float) -> None:
         self._release_due(now_s)
         sent, unsent, self._sent, self._unsent = self._sent, self._unsent, {}, deque()
-        self._credits, self._cancels = [], []
+        self._credits, self._cancels, self._finishes = [], [], []
         self._failed_calls += 1
         self._connect_at_s = now_s + _backoff_s(self._failed_calls)
         for state in (*sent.values(), *unsent):
@@ -211,6 +231,9 @@ class Multiplexer:
         self, state: RequestState, error: BatonError, now_s: float, queue_full: bool = False
     ) -> bool:
         """Whether to send the request again. If not, it fails with the error."""
+        if state.finish_at is not None:
+            state.finish_alone()
+            return False
         timeout_s = self._resume_timeout_s if self.has_connected else self._connect_timeout_s
         is_transient = queue_full or error.code is StatusCode.UNAVAILABLE
         if is_transient and state.replies:

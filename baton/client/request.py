@@ -1,8 +1,10 @@
 """Turns the arguments of `generate` into a message."""
 
+import contextlib
 import math
 import secrets
 import sys
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
@@ -37,11 +39,20 @@ class Passthrough(NamedTuple):
     prompt_tokens: int = 0  # an estimate, for the KV budget; 0 goes by the size of the body
 
 
+class FrontEnd(NamedTuple):
+    """For a caller that tokenizes and detokenizes for itself. Its answers have no text."""
+
+    text_digest: str  # of the tokenizer that made the prompt
+    chat: bool = False  # the prompt was a conversation
+    may_finish: bool = False  # the caller may end the answer with `finish`
+
+
 class RequestOptions(TypedDict, total=False):
     """The keywords of `generate`. None is the same as leaving one out."""
 
     messages: Sequence[Mapping[str, str]] | None
     passthrough: Passthrough | None
+    front_end: FrontEnd | None
     model: str | None
     priority: int | None
     tenant: str | None
@@ -91,7 +102,10 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
         raise _invalid("the prompt must be text or token ids, not bytes")
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         raise _invalid("the prompt must be text or token ids; give a chat as messages=[...]")
-    if prompt is not None:
+    if "front_end" in fields:
+        fields["front_end"] = _front_end_message(fields["front_end"])
+        fields["packed_prompt"] = _packed(prompt)
+    elif prompt is not None:
         fields["prompt" if isinstance(prompt, str) else "prompt_token_ids"] = prompt
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
@@ -119,6 +133,8 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
 
 def build_message(kind: type[M], **fields: Any) -> M:
     """Builds a message, or names the field that cannot hold its value."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return kind(**fields)
     message = kind()
     for name, value in fields.items():
         try:
@@ -149,6 +165,19 @@ def _passthrough_message(passthrough: object) -> common_pb2.Passthrough:
     if not isinstance(passthrough, Passthrough):
         raise _invalid("passthrough must be a Passthrough(path, body, prompt_tokens)")
     return build_message(common_pb2.Passthrough, **passthrough._asdict())
+
+
+def _front_end_message(front_end: object) -> scheduler_pb2.FrontEnd:
+    if not isinstance(front_end, FrontEnd):
+        raise _invalid("front_end must be a FrontEnd(text_digest, chat, may_finish)")
+    return build_message(scheduler_pb2.FrontEnd, **front_end._asdict())
+
+
+def _packed(prompt: Any) -> bytes:
+    try:
+        return array("i", prompt).tobytes()
+    except (TypeError, OverflowError):
+        raise _invalid("with front_end, the prompt must be token ids below 2**31") from None
 
 
 def _timeout_ms(timeout_s: object) -> float:

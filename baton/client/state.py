@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 
 from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
 from baton.v1 import common_pb2, scheduler_pb2
@@ -21,6 +22,7 @@ class RequestState:
         self.logprobs: list[Logprobs] = []
         self.replies: list[common_pb2.Reply] = []
         self.outcome: Answer | BatonError | None = None
+        self.finish_at: int | None = None  # the length at which its reader has ended it
         self.credit_owed = 0
         self.retries = 0
         self._tokens_read = 0
@@ -88,7 +90,8 @@ class RequestState:
             self.credit_owed += len(self.replies) - self._replies_read
             self._replies_read = len(self.replies)
             return Piece([], "", (), reply)
-        if self._texts_read == len(self.texts):
+        all_read = self._tokens_read == len(self.token_ids) and self._texts_read == len(self.texts)
+        if all_read or self.finish_at is not None:
             return None
         piece = Piece(
             self.token_ids[self._tokens_read :],
@@ -99,8 +102,27 @@ class RequestState:
         self._tokens_read, self._texts_read = len(self.token_ids), len(self.texts)
         return piece
 
+    def cut_short(self, output_tokens: int) -> None:
+        if not self.start.request.HasField("front_end"):
+            raise ValueError("only a request with front_end can be finished; cancel any other")
+        if not 0 <= output_tokens <= len(self.token_ids):
+            received = len(self.token_ids)
+            raise ValueError(f"output_tokens must be from 0 to {received}, not {output_tokens}")
+        self.finish_at = output_tokens
+
+    def finish_alone(self) -> None:
+        """Completes an answer that was cut short, when no scheduler has more to say of it."""
+        usage = scheduler_pb2.Usage(prompt_tokens=len(self.start.request.packed_prompt) // 4)
+        if isinstance(self.outcome, Answer):
+            usage = scheduler_pb2.Usage(**asdict(self.outcome.usage))
+        self.finish(scheduler_pb2.Ended(usage=usage))
+
     def finish(self, ended: scheduler_pb2.Ended) -> None:
         usage = ended.usage
+        if self.finish_at is not None:  # the scheduler may have ended it before it heard
+            del self.token_ids[self.finish_at :], self.logprobs[self.finish_at :]
+            usage.output_tokens = self.finish_at
+            ended.finish_reason = scheduler_pb2.FINISH_REASON_STOP
         self.outcome = Answer(
             request_id=self.start.request.request_id,
             trace_id=self.trace_id,

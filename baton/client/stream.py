@@ -65,6 +65,11 @@ class BaseStream(ABC):
             self.cancel()
         return self._state.result()
 
+    def finish(self, output_tokens: int) -> None:
+        """Ends a `front_end` answer at that many tokens, with success. Then call `result`."""
+        with self._lock:
+            self._multiplexer.finish(self._state, output_tokens)
+
     def cancel(self) -> None:
         with self._lock:
             self._multiplexer.cancel(self._state)

@@ -12,6 +12,7 @@ MAX_NAME_CHARS = 256
 MAX_DURATION_MS = 10_000_000_000  # of a timeout or a target
 MAX_TEMPERATURE = 1_000_000
 MAX_REPETITION_PENALTY = 10
+FINISH_WINDOW_TOKENS = 1_024  # how far below what was sent a front end may end an answer
 SEED_BITS = 53  # of a random seed, so that it survives a trip through JSON
 STATUS_CODES = {code.value[0]: code for code in StatusCode}  # by the number in `Ended.code`
 

@@ -584,7 +584,7 @@ class TokenRun(_message.Message):
     """
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The requests."""
+        """The requests. One may appear more than once."""
 
     def __init__(
         self,

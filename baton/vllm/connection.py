@@ -68,6 +68,9 @@ class SchedulerConnection:
         self._watching = asyncio.create_task(self._watch(self._latest_epoch))
         return self._hello
 
+    def welcome(self, welcome: pb.Welcome) -> None:
+        """A self-paced worker needs nothing of it."""
+
     def deliver(self, orders: pb.Orders) -> None:
         self._latest_epoch.orders.extend(orders.orders)
         self.has_orders.set()

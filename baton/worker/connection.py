@@ -67,6 +67,9 @@ class OrderHandler(Protocol):
     async def begin_epoch(self, send: Send) -> pb.Hello:
         """Ends the last epoch. Reports of the new one go to `send`, from any thread."""
 
+    def welcome(self, welcome: pb.Welcome) -> None:
+        """The epoch has opened."""
+
     def deliver(self, orders: pb.Orders) -> None: ...
 
 
@@ -174,6 +177,7 @@ class _Stream:
                 self.outbox.put_nowait(pb.AttachRequest(tokenizer=tokenizer))
             case "welcome":
                 self.welcomed = True
+                self._handler.welcome(response.welcome)
                 # Half the interval leaves room for a late timer.
                 self._heartbeat_s = max((response.welcome.heartbeat_ms or 1000) / 2000, 0.001)
                 for report in self._early or [pb.AttachRequest(report=pb.Report())]:

@@ -10,6 +10,7 @@ from baton.worker.connection import Send
 from baton.worker.engine import Engine
 from baton.worker.identity import identity
 from baton.worker.loop.epoch import Epoch
+from baton.worker.loop.reporting import Reporter
 from baton.worker.loop.spans import AttemptSpans
 from baton.worker.loop.step_loop import StepLoop
 from baton.worker.loop.thread import ModelThread
@@ -23,6 +24,7 @@ class Driver:
         name: str | None,
         role: "common_pb2.Role.ValueType",
         tracing: Tracing,
+        report_interval_ms: float,
     ) -> None:
         self.tokenizer = engine.tokenizer
         self._engine = engine
@@ -30,11 +32,18 @@ class Driver:
         self._spans = AttemptSpans(tracing, self._identity.name)
         self._thread = thread
         self._loop = asyncio.get_running_loop()
+        self._report_interval_s = report_interval_ms / 1000
         self._epoch: Epoch | None = None
+        self._reporter: Reporter | None = None
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
         """Returns once every sequence has been dropped. Only later reports go to `send`."""
         return await self._thread.call(partial(self._begin_epoch, send))
+
+    def welcome(self, welcome: pb.Welcome) -> None:
+        if self._reporter and welcome.report_steps:
+            hold = self._reporter.hold_decodes
+            self._thread.post(partial(hold, self._report_interval_s, welcome.report_steps))
 
     def deliver(self, orders: pb.Orders) -> None:
         self._thread.post(partial(self._apply, orders))
@@ -50,8 +59,11 @@ class Driver:
         hello = pb.Hello()
         hello.CopyFrom(self._engine.describe())
         hello.MergeFrom(self._identity)
+        hello.abilities.packed_tokens = True
         self._epoch = Epoch(self._engine, hello.model, self._spans, self._thread, self._loop)
-        self._thread.keep_stepping(StepLoop(self._epoch, hello.step_costs, self._thread, send).tick)
+        self._reporter = Reporter(self._epoch, send)
+        steps = StepLoop(self._epoch, hello.step_costs, self._thread, self._reporter)
+        self._thread.keep_stepping(steps.tick)
         return hello
 
     def _apply(self, orders: pb.Orders) -> None:

@@ -1,5 +1,7 @@
 """One attempt at a request, as a worker holds it."""
 
+from array import array
+
 from baton.v1 import common_pb2, worker_pb2
 
 
@@ -21,6 +23,9 @@ class Sequence:
     )
 
     def __init__(self, place: worker_pb2.Place, context_tokens: int) -> None:
+        if place.packed_token_ids:  # an engine reads only the plain field
+            place.token_ids.extend(array("i", place.packed_token_ids).tolist())
+            place.ClearField("packed_token_ids")
         self.place = place
         self.attempt = place.attempt
         self.token_ids = list(place.token_ids)  # the prompt, then the answer so far

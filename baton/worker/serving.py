@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.interpreter import collect_only_garbage, tune_interpreter
 from baton.net.tls import Tls
 from baton.telemetry.tracing import Tracing
@@ -28,16 +29,18 @@ async def serve(
     drain_timeout_s: float = 30.0,
     tls: Tls | None = None,
     key: Key = None,
+    report_interval_ms: float = REPORT_INTERVAL_MS,
 ) -> None:
     """Makes an engine with `load`, on the model's thread, and serves the scheduler at HOST:PORT.
 
     It returns once drained, by an operator or after SIGTERM, and at once on SIGINT or a second
     SIGTERM. It raises StartupError if the scheduler refuses the worker or the device breaks.
     A `key` that is a function is called for each attempt to attach, so that it can be rotated.
+    Steps that only decode are reported together, about every `report_interval_ms`.
     """
     target, shutdown = SchedulerEndpoint.of(scheduler, tls, key), Shutdown(drain_timeout_s)
     with shutdown.handling_signals():
-        await run_worker(load, target, name, role, shutdown)
+        await run_worker(load, target, name, role, shutdown, report_interval_ms)
 
 
 async def run_worker(
@@ -46,6 +49,7 @@ async def run_worker(
     name: str | None,
     role: "common_pb2.Role.ValueType",
     shutdown: Shutdown,
+    report_interval_ms: float,
 ) -> None:
     """`serve` without the signals, so that one process can run several workers."""
     thread = ModelThread()
@@ -56,7 +60,7 @@ async def run_worker(
         nonlocal engine
         engine = await thread.call(load)
         await engine.start()
-        driver = Driver(engine, thread, name, role, tracing)
+        driver = Driver(engine, thread, name, role, tracing, report_interval_ms)
         connection = Connection(target, driver)
         shutdown.connections.append(connection)
         tune_interpreter()

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 from baton.costs import StepCosts, StepShape
+from baton.decode_runs import DecodeRun
 
 
 class ProtocolViolation(Exception):
@@ -112,3 +113,4 @@ class Report(NamedTuple):
     token_ids: Sequence[int] = ()
     updates: Sequence[Update] = ()
     relayed: Sequence[Relayed] = ()
+    runs: Sequence[DecodeRun] = ()

@@ -8,6 +8,7 @@ from scheduler_svc.core import tuning
 from scheduler_svc.core.batching import grants
 from scheduler_svc.core.batching.decode_throttle import DecodeThrottle
 from scheduler_svc.core.messages import Feature, OwnEvent, Report, WorkerSpec
+from scheduler_svc.core.placement.load import Load, load_at
 from scheduler_svc.core.placement.scores import load_scores
 from scheduler_svc.core.policies import Policy, load_policy
 from scheduler_svc.core.preemption import modes, quota
@@ -194,6 +195,9 @@ class Scheduler:
         queued = (r for queue in (*queues, *waiting.own.values()) for r in islice(queue, most))
         found = {*placed, *nominated, *queued, *self.state.overdue.members}
         return sorted(found, key=Request.rank)[:most]
+
+    def load(self, priority: int, now_s: float) -> Load:
+        return load_at(self._at(now_s), self.state.settings.urgency(priority))
 
     def why_waiting(self, request: Request) -> Wait | None:
         if request.state not in WAITING:

@@ -100,6 +100,11 @@ class CoreSettings(Settings):
         if not self.policy:
             raise SettingError("--policy must name a policy, such as deadline or fcfs")
 
+    @property
+    def report_steps(self) -> int:
+        """The most steps in one report. A grant is renewed when twice as many are left."""
+        return max(1, self.grant_tokens // 4)
+
     def urgency(self, priority: int) -> int:
         """The priority with the direction flag applied: lower is always more urgent."""
         return -priority if self.higher_priority_first else priority

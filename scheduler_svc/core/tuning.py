@@ -23,6 +23,8 @@ REVIEW_S_A_REQUEST = 0.0004
 JOIN_GRACE_S = 3.0
 # A full queue looks at this many unschedulable requests for one to shed, so a refusal stays cheap.
 SHED_SEARCH_REQUESTS = 64
+# An estimate of the load counts the requests of this many flows at the front.
+COUNTED_FLOWS = 256
 
 # The overdue lane
 

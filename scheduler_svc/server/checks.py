@@ -39,6 +39,20 @@ def token_array(field: str, token_ids: Sequence[int], most: int) -> "array[int]"
     return array("i", values.tobytes())[:]  # the copy has no room to grow, so it is 6% smaller
 
 
+def unpack(field: str, data: bytes, typecode: str) -> "array[int]":
+    values: array[int] = array(typecode)
+    if len(data) % values.itemsize:
+        raise invalid(f"{field} has {len(data)} bytes, which is no multiple of {values.itemsize}")
+    return array(typecode, data)
+
+
+def packed_in_vocabulary(field: str, token_ids: "array[int]", vocab_size: int) -> None:
+    """Read without a sign, a negative id is a high one."""
+    values = np.frombuffer(token_ids, np.uint32)
+    if token_ids and values[at := values.argmax()] >= vocab_size:
+        raise invalid(f"{field} has {token_ids[at]}, and token ids are from 0 to {vocab_size - 1}")
+
+
 def in_vocabulary(field: str, token_ids: Sequence[int], vocab_size: int) -> None:
     if token_ids and (highest := np.asarray(token_ids).max()) >= vocab_size:
         raise invalid(f"{field} has {highest}, and the model's token ids are below {vocab_size}")

@@ -7,13 +7,14 @@ from functools import partial
 from itertools import count
 from math import inf
 
+from baton.decode_runs import split
 from baton.profile import Profile
 from baton.workload.rows import PreemptionMark
 from scheduler_svc.core.messages import Report, WorkerSpec
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Request, Worker
-from scheduler_svc.core.state.plan import Order, Plan
+from scheduler_svc.core.state.plan import Advance, Order, Plan
 from scheduler_svc.core.state.reasons import Preempted
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.sim import invariants
@@ -173,20 +174,21 @@ class Cluster:
         frozen = any(worker.frozen for worker in self.workers.values())
         return not (self.clock.work_in_flight or frozen)
 
-    def _relay(self, advanced: list[Request], now_s: float) -> None:
+    def _relay(self, advanced: list[Advance], now_s: float) -> None:
+        """A gap is between two events of a client, which may each have several tokens."""
         add_gap, now_ms = self.gaps_ms.append, now_s * 1e3
-        for request in advanced:
-            client: Client = request.payload
-            if client.weights:
-                add_gap(now_ms - client.last_token_ms)
-            else:
-                client.record.first_token_s = now_s
-                client.weights = request.weights
-            client.last_token_ms = now_ms
-        if self._check:  # otherwise the request's own output stands for what was received
-            for request in advanced:
-                received = request.payload.received
-                received.append(request.output[len(received)])
+        for requests, tokens_each, token_ids in advanced:
+            for request in requests:
+                client: Client = request.payload
+                if not client.weights:
+                    client.record.first_token_s = now_s
+                    client.weights = request.weights
+                elif now_ms > client.last_token_ms:
+                    add_gap(now_ms - client.last_token_ms)
+                client.last_token_ms = now_ms
+            if self._check:  # otherwise the request's own output stands for what was received
+                for request, piece in zip(requests, split(token_ids, tokens_each), strict=True):
+                    request.payload.received.frombytes(piece)
 
     def _end(self, request: Request) -> None:
         client: Client = request.payload

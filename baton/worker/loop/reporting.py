@@ -1,26 +1,96 @@
-"""Enters a step's result in the sequences, and makes its report."""
+"""Enters each step's result in the sequences, and reports it when that is due."""
 
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from itertools import compress
 
+from baton.decode_runs import ReportBatcher
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
+from baton.worker.connection import Send
 from baton.worker.engine import Output, Work, shape_of
 from baton.worker.loop.epoch import Epoch
 from baton.worker.loop.step import Step
 
 
-def report_step(epoch: Epoch, step: Step, done: list[Work], output: Output) -> pb.Report:
-    """`step` is the oldest under way. `done` is its work, less any that failed."""
-    epoch.barrier.open()
-    if [item for item in done if not item.sequence.live]:
-        done, output = _without_ended(done, output)
-    report = pb.Report(token_ids=output.token_ids, logprobs=output.logprobs)
-    # The time of a step that had to be run again says nothing about what steps cost.
-    if done and not step.failed:
-        shape = step.shape if len(done) == len(step.work) else shape_of(done)
-        duration_ms = (step.ended_s - step.started_s) * 1000
-        report.step.CopyFrom(common_pb2.StepSample(duration_ms=duration_ms, **shape._asdict()))
+class Reporter:
+    """Each step has a report of its own, until a scheduler says that it reads runs."""
 
+    def __init__(self, epoch: Epoch, send: Send) -> None:
+        self._epoch = epoch
+        self._send = send
+        self._batcher: ReportBatcher | None = None
+        self._sample: common_pb2.StepSample | None = None  # of the last step, if it is unreported
+        self._logprobs: defaultdict[int, deque[common_pb2.Logprobs]] = defaultdict(deque)
+
+    def hold_decodes(self, interval_s: float, most_steps: int) -> None:
+        self._batcher = ReportBatcher(interval_s, most_steps)
+
+    def send_updates(self) -> None:
+        if updates := self._epoch.take_updates():
+            self._flush(pb.Report(updates=updates))
+
+    def before_step(self, step: Step | None) -> None:
+        """Tokens wait only for a step that decodes. Its chunks could make it long."""
+        if self._batcher and self._batcher.steps and (step is None or step.batch is not None):
+            self._flush(pb.Report())
+
+    def after_step(self, step: Step, done: list[Work], output: Output) -> None:
+        """`step` is the oldest under way. `done` is its work, less any that failed."""
+        epoch, batcher = self._epoch, self._batcher
+        epoch.barrier.open()
+        if [item for item in done if not item.sequence.live]:
+            done, output = _without_ended(done, output)
+        self._sample = _sample_of(step, done)
+        report, token_ids = pb.Report(), output.token_ids
+        attempts = _enter(epoch, step, done, token_ids, report)
+        if output.logprobs:
+            asking = (item.sequence.attempt for item in done if _asks_for_logprobs(item))
+            for attempt, entry in zip(asking, output.logprobs, strict=False):
+                self._logprobs[attempt].append(entry)
+        # Decodes come first in a step.
+        held = len(attempts) - sum(map(step.chunks.__contains__, attempts)) if batcher else 0
+        if batcher and held:
+            batcher.add(attempts[:held], token_ids[:held])
+        report.attempts.extend(attempts[held:])
+        report.token_ids.extend(token_ids[held:])
+        report.updates.extend(epoch.take_updates())
+        if report.ByteSize() or (batcher and held and batcher.is_due(time.monotonic())):
+            self._flush(report)
+
+    def _flush(self, report: pb.Report) -> None:
+        """Sends it, with all that was held back."""
+        if self._sample:
+            report.step.CopyFrom(self._sample)
+            self._sample = None
+        runs = self._batcher.take(time.monotonic()) if self._batcher else []
+        for attempts, steps, token_ids in runs:
+            report.runs.add(attempts=attempts.tobytes(), steps=steps, token_ids=token_ids.tobytes())
+            self._take_logprobs(attempts, steps, report)
+        self._take_logprobs(report.attempts, 1, report)
+        self._logprobs.clear()
+        self._send(report)
+
+    def _take_logprobs(self, attempts: Sequence[int], steps: int, report: pb.Report) -> None:
+        for attempt in attempts if self._logprobs else ():
+            if entries := self._logprobs.get(attempt):
+                report.logprobs.extend([entries.popleft() for _ in range(min(steps, len(entries)))])
+
+
+def _sample_of(step: Step, done: list[Work]) -> common_pb2.StepSample | None:
+    """The time of a step that had to be run again says nothing about what steps cost."""
+    if not done or step.failed:
+        return None
+    shape = step.shape if len(done) == len(step.work) else shape_of(done)
+    duration_ms = (step.ended_s - step.started_s) * 1000
+    return common_pb2.StepSample(duration_ms=duration_ms, **shape._asdict())
+
+
+def _enter(
+    epoch: Epoch, step: Step, done: list[Work], token_ids: list[int], report: pb.Report
+) -> list[int]:
+    """Advances the sequences, and adds any batch to the report. Returns who sampled."""
     epoch.engine.written(done)
     for item in done:
         item.sequence.computed = item.end
@@ -28,22 +98,23 @@ def report_step(epoch: Epoch, step: Step, done: list[Work], output: Output) -> p
     epoch.steps.popleft()
     if step.batch is not None:
         report.batch.CopyFrom(_batch_done(epoch, step))
-
     sampled = [item.sequence for item in done if item.samples]
-    report.attempts.extend([sequence.attempt for sequence in sampled])
-    for sequence, token_id in zip(sampled, output.token_ids, strict=True):
+    for sequence, token_id in zip(sampled, token_ids, strict=True):
         if sequence.append(token_id):
             epoch.end(sequence, pb.UPDATE_KIND_FINISHED)
     epoch.apply_deferred()
-    report.updates.extend(epoch.take_updates())
-    return report
+    return [sequence.attempt for sequence in sampled]
+
+
+def _asks_for_logprobs(item: Work) -> bool:
+    return item.samples and item.sequence.place.sampling.HasField("logprobs")
 
 
 def _without_ended(work: list[Work], output: Output) -> tuple[list[Work], Output]:
     """Drops what was computed for sequences that the step before turned out to finish."""
     sampled = [item.sequence for item in work if item.samples]
     token_ids = compress(output.token_ids, (sequence.live for sequence in sampled))
-    asking = (sequence for sequence in sampled if sequence.place.sampling.HasField("logprobs"))
+    asking = (item.sequence for item in work if _asks_for_logprobs(item))
     logprobs = compress(output.logprobs, (sequence.live for sequence in asking))
     return [item for item in work if item.sequence.live], Output(list(token_ids), list(logprobs))
 

@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from baton.v1 import worker_pb2 as pb
-from baton.worker.connection import Send
-from baton.worker.engine import Output, Work
+from baton.worker.engine import Output
 from baton.worker.loop.bisection import checked, run_bisecting
 from baton.worker.loop.epoch import Epoch
 from baton.worker.loop.errors import require_device
 from baton.worker.loop.launch_timer import LaunchTimer
 from baton.worker.loop.planning import plan_step
-from baton.worker.loop.reporting import report_step
+from baton.worker.loop.reporting import Reporter
 from baton.worker.loop.step import Step
 from baton.worker.loop.thread import ModelThread
 
@@ -22,37 +21,41 @@ from baton.worker.loop.thread import ModelThread
 class StepLoop:
     """Another thread waits for the device, so orders are applied while a step runs."""
 
-    def __init__(self, epoch: Epoch, costs: pb.StepCosts, thread: ModelThread, send: Send) -> None:
+    def __init__(
+        self, epoch: Epoch, costs: pb.StepCosts, thread: ModelThread, reporter: Reporter
+    ) -> None:
         self._epoch = epoch
         self._steps = epoch.steps
         self._launch_timer = LaunchTimer(costs)
         self._thread = thread
-        self._send = send
+        self._reporter = reporter
 
     def tick(self) -> float | None:
         """Does all that is due, and returns the seconds until more is. None: until a job comes."""
         epoch = self._epoch
-        if updates := epoch.take_updates():
-            self._send(pb.Report(updates=updates))
+        self._reporter.send_updates()
         if not epoch.engine.overlaps:
-            # A step would take this thread, and whoever waits for the swap would wait for both.
-            return None if epoch.swaps else self._run_next()
+            return self._run_next()
         while self._steps and self._steps[0].ended.is_set():
             if self._steps[0].failed and not self._steps[-1].ended.is_set():
                 return None
             self._report_oldest()
-        return None if len(self._steps) > 1 else self._launch_next()
+        wait_s = None if len(self._steps) > 1 else self._launch_next()
+        self._reporter.before_step(self._steps[0] if self._steps else None)
+        return wait_s
 
     def _run_next(self) -> float | None:
         started_s = time.monotonic()
-        step = plan_step(self._epoch, None)
+        # A step would take this thread, and whoever waits for a swap would wait for both.
+        step = None if self._epoch.swaps else plan_step(self._epoch, None)
+        self._reporter.before_step(step)
         if step is None:
             return None
         self._steps.append(step)
         done, output, at_once = run_bisecting(self._epoch, step.work)
         step.started_s = started_s
         step.end(output if at_once else None)
-        self._report(step, done, output)
+        self._reporter.after_step(step, done, output)
         return 0.0
 
     def _launch_next(self) -> float | None:
@@ -91,7 +94,7 @@ class StepLoop:
         self._launch_timer.note_end(step)
         if len(self._steps) > 1:
             self._steps[1].started_s = max(self._steps[1].started_s, step.ended_s)
-        self._report(step, step.work, step.output)
+        self._reporter.after_step(step, step.work, step.output)
 
     def _run_again(self, step: Step) -> None:
         if len(self._steps) > 1:
@@ -100,9 +103,4 @@ class StepLoop:
         work = [replace(item, fed_from=None) for item in step.work if item.sequence.live]
         done, output, _ = run_bisecting(self._epoch, work)
         step.ended_s = time.monotonic()
-        self._report(step, done, output)
-
-    def _report(self, step: Step, done: list[Work], output: Output) -> None:
-        report = report_step(self._epoch, step, done, output)
-        if report.ByteSize():
-            self._send(report)
+        self._reporter.after_step(step, done, output)

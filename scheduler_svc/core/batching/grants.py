@@ -38,7 +38,7 @@ def _extend(attempt: Attempt, wanted: int) -> bool:
     affordable = (attempt.blocks + max(0, worker.free_blocks)) * worker.spec.block_tokens
     position = min(wanted, affordable)
     if position > attempt.granted:
-        worker.grant(attempt, position)
+        worker.grant([attempt], [position])
     if position < wanted and position - (request.length - 1) <= tuning.EVICTION_LEAD_TOKENS:
         worker.grants.out_of_blocks.append(attempt)
     return position == wanted

@@ -20,7 +20,7 @@ def bind(state: SchedulerState, request: Request, worker: Worker, decodes: bool)
     worker.occupy(attempt, decodes)
     state.next.note_ran(attempt)
     if decodes:
-        worker.grant(attempt, worker.next_grant(request))
+        worker.grant([attempt], [worker.next_grant(request)])
     state.set_state(request, status)
     if before is None and not worker.stepped:  # there will be no chunks to count
         state.overdue.charge_prefill(request, worker.timing.prefill_ms(0, request.length) / 1e3)

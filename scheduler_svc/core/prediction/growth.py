@@ -29,8 +29,8 @@ class GrowthForecast:
         else:
             self._possible_tokens += tokens
 
-    def went_well(self) -> None:
-        self.ratio = max(tuning.LEAST_GROWTH_RATIO, self.ratio * tuning.GROWTH_RATIO_DECAY)
+    def went_well(self, steps: int = 1) -> None:
+        self.ratio = max(tuning.LEAST_GROWTH_RATIO, self.ratio * tuning.GROWTH_RATIO_DECAY**steps)
 
     def forced_eviction(self) -> None:
         self.ratio = min(1.0, self.ratio + tuning.GROWTH_RATIO_RISE)

@@ -366,8 +366,8 @@ class Worker(ABC):
         """Has a new attempt prefill, or pull the KV of its request's `source`."""
 
     @abstractmethod
-    def grant(self, attempt: Attempt, position: int) -> None:
-        """Lets it decode up to there, and gives it the blocks."""
+    def grant(self, attempts: Sequence[Attempt], positions: list[int]) -> None:
+        """Lets each decode up to its position, and gives it the blocks."""
 
     def revoke(self, attempt: Attempt) -> None:
         """Has it skip steps until its next grant. Only for a worker that can pause."""

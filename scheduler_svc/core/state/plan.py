@@ -1,5 +1,6 @@
 """What comes out of the core. The orders mirror worker.proto, where each field is explained."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,7 +76,16 @@ class Evict(NamedTuple):
     request: Request
 
 
-Order = Place | Batch | Grants | Pull | Prefetch | Pause | SwapOut | SwapIn | Release | Run | Evict
+Command = Batch | Grants | Pull | Prefetch | Pause | SwapOut | SwapIn | Release | Run | Evict
+Order = Place | Command
+
+
+class Advance(NamedTuple):
+    """Tokens that were added to the `output` of some requests, the same number for each."""
+
+    requests: Sequence[Request]
+    tokens_each: int
+    token_ids: "array[int]"  # request by request
 
 
 class Copy(NamedTuple):
@@ -91,7 +101,7 @@ class Plan:
     """All that the driver has to do since the last plan, in the order of the fields."""
 
     orders: dict[Worker, list[Order]] = field(default_factory=dict)
-    advanced: list[Request] = field(default_factory=list)  # once for each new token in `output`
+    advanced: list[Advance] = field(default_factory=list)
     relayed: list[tuple[Request, Any]] = field(default_factory=list)
     ended: list[Request] = field(default_factory=list)  # every request, exactly once
     drained: list[Worker] = field(default_factory=list)
@@ -130,13 +140,13 @@ class PlanBuilder:
     def order(self, worker: Worker, order: Order) -> None:
         self.plan.orders.setdefault(worker, []).append(order)
 
-    def order_grant(self, attempt: Attempt, position: int) -> None:
-        orders = self.plan.orders.get(attempt.worker)
+    def order_grants(self, worker: Worker, attempts: list[int], positions: list[int]) -> None:
+        orders = self.plan.orders.get(worker)
         if orders and isinstance(last := orders[-1], Grants):
-            last.attempts.append(attempt.id)
-            last.positions.append(position)
+            last.attempts.extend(attempts)
+            last.positions.extend(positions)
         else:
-            self.order(attempt.worker, Grants([attempt.id], [position]))
+            self.order(worker, Grants(attempts, positions))
 
     def order_stop(self, attempt: Attempt, order: Order) -> None:
         """Also takes back any grant that has not been sent yet."""

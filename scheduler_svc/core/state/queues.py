@@ -8,7 +8,7 @@ from math import ceil, inf
 from baton.fair_queue import FairQueue, FlowQueue
 from scheduler_svc.core import tuning
 from scheduler_svc.core.state.entities import Request, Worker
-from scheduler_svc.core.state.flows import Tenant
+from scheduler_svc.core.state.flows import Backlog, Tenant
 from scheduler_svc.core.state.request import Kind
 
 # Requests that can be skipped together: those of a kind, and of a tenant if it has a quota.
@@ -17,7 +17,7 @@ _Group = tuple[Tenant | None, Kind]
 
 class Queue:
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens = self._requests = 0
         self._groups: dict[_Group, FairQueue[Request]] = {}
 
     def __bool__(self) -> bool:
@@ -31,6 +31,7 @@ class Queue:
             self._groups[group] = FairQueue(key=Request.rank_in_flow)
         self._groups[group].add(request.flow, request)
         self.tokens += request.length
+        self._requests += 1
 
     def remove(self, request: Request) -> None:
         group = self._group_of(request)
@@ -38,6 +39,7 @@ class Queue:
         if not self._groups[group]:
             del self._groups[group]
         self.tokens -= request.length
+        self._requests -= 1
 
     def first(
         self, skip: Container[Tenant | Kind] = (), passed: Container[Request] = ()
@@ -54,6 +56,12 @@ class Queue:
         """Up to `most` requests, shared among the first few flows."""
         flows = list(islice(self._flows(), tuning.REVIEW_FLOWS))
         return [request for flow in flows for request in islice(flow.items, most // len(flows))]
+
+    def ahead_of(self, urgency: int) -> Backlog:
+        """Roughly what would go before a new request. Past some hundred flows, that is plenty."""
+        flows = islice(self._flows(), tuning.COUNTED_FLOWS)
+        requests = sum(len(flow.items) for flow in flows if flow.flow.urgency <= urgency)
+        return Backlog(requests, requests and requests * self.tokens // self._requests)
 
     def last_unstarted(self, less_urgent_than: int, tenant: Tenant | None) -> Iterator[Request]:
         """From the back, of one tenant or of all."""

@@ -1,7 +1,7 @@
 """What all kinds of worker share: orders to stop, and the reading of reports."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from scheduler_svc.core.cache.ledger import KvLedger
 from scheduler_svc.core.messages import ProtocolViolation, Report, Update, UpdateKind, WorkerSpec
@@ -40,17 +40,18 @@ class BaseWorker(Worker):
             pull = Pull(attempt.id, source.worker, source.id, request.length - 1, source.ticket)
             state.next.order(self, pull)
 
-    def grant(self, attempt: Attempt, position: int) -> None:
-        request = attempt.request
-        if attempt.prefilled and attempt.granted < request.length:
-            self.slack_cache.stale = True
-        self._hold(attempt, position)
-        attempt.granted = position
-        if request.flow.tenant.settings.kv_quota_tokens:
-            self._state.tenants.charge(request, True)
-        self._forecast(attempt, True)
-        if attempt.prefilled and not attempt.awaits:
-            self._watch_grant(attempt)
+    def grant(self, attempts: Sequence[Attempt], positions: list[int]) -> None:
+        for attempt, position in zip(attempts, positions, strict=True):
+            request = attempt.request
+            if attempt.prefilled and attempt.granted < request.length:
+                self.slack_cache.stale = True
+            self._hold(attempt, position)
+            attempt.granted = position
+            if request.flow.tenant.settings.kv_quota_tokens:
+                self._state.tenants.charge(request, True)
+            self._forecast(attempt, True)
+            if attempt.prefilled and not attempt.awaits:
+                self._watch_grant(attempt)
 
     def order(self, attempt: Attempt, confirmation: UpdateKind) -> None:
         attempt.awaits = confirmation
@@ -112,7 +113,7 @@ class BaseWorker(Worker):
             for request in completed:  # normally the worker has said so by now
                 if request.state is not State.ENDED:
                     self._state.end(request, Outcome.FINISHED)
-        if report.attempts or report.relayed or report.step is not None or report.batch is not None:
+        if report.runs or report.attempts or report.relayed or report.step or report.batch:
             self._read_step(report)
 
     @abstractmethod

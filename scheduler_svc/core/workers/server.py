@@ -4,6 +4,7 @@ It obeys no grants. Each sequence still has one, as an account of the KV ahead o
 admission and preemption work as for any other worker.
 """
 
+from array import array
 from collections.abc import Sequence
 from itertools import repeat
 from math import inf
@@ -12,6 +13,7 @@ from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import Feature, ProtocolViolation, Report, UpdateKind
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
+from scheduler_svc.core.state.plan import Advance
 from scheduler_svc.core.workers.base import BaseWorker
 
 
@@ -54,9 +56,14 @@ class ServerWorker(BaseWorker):
         self._require_known({*report.attempts, *(piece.attempt for piece in report.relayed)})
         if report.batch is not None:
             raise ProtocolViolation("a report has a batch, and none was ordered")
+        if report.runs:
+            raise ProtocolViolation("a report has runs, and the worker is self-paced")
 
     def _read_output(self, report: Report, completed: list[Request]) -> None:
         plan = self._state.next.plan
+        advanced: list[Request] = []
+        token_ids = array("i")
+        plan.advanced.append(Advance(advanced, 1, token_ids))
         for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
             attempt = self._writing(attempt_id, Feature.TOKENS)
             request = attempt.request
@@ -65,7 +72,8 @@ class ServerWorker(BaseWorker):
             if request.length >= request.limit:
                 raise ProtocolViolation(f"attempt {attempt_id} has a token past its max_tokens")
             request.output.append(token)
-            plan.advanced.append(request)
+            advanced.append(request)
+            token_ids.append(token)
             self._advanced(attempt, 1)
             if request.length == request.limit:
                 completed.append(request)

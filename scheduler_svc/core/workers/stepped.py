@@ -1,19 +1,23 @@
 """A worker that runs the batches and the grants that it is given, as Baton's own do."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
+from baton.decode_runs import DecodeRun, split
 from scheduler_svc.core import tuning
 from scheduler_svc.core.batching.chunks import BatchBuilder, next_batch
 from scheduler_svc.core.messages import BatchDone, ProtocolViolation, Report, UpdateKind, WorkerSpec
 from scheduler_svc.core.placement import prefetch
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
-from scheduler_svc.core.state.plan import Batch, Chunk, Prefetch
+from scheduler_svc.core.state.plan import Advance, Batch, Chunk, Prefetch
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.state.view import recent_slack
 from scheduler_svc.core.workers.base import BaseWorker
+from scheduler_svc.core.workers.running_batch import RunningBatch
 
 
 class _PendingBatch(NamedTuple):
@@ -28,10 +32,17 @@ class SteppedWorker(BaseWorker):
         super().__init__(spec, state, cached)
         self._batches: deque[_PendingBatch] = deque()
         self._batches_done = 0
+        self._running: RunningBatch | None = None
 
     def forget(self) -> None:
         super().forget()
         self._batches.clear()
+        self._running = None
+
+    def reindex(self, attempt: Attempt) -> None:
+        super().reindex(attempt)
+        if attempt.prefilled and attempt.decodes:
+            self._running = None
 
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         if not ahead or self.batches_in_flight >= self.spec.batches_in_flight:
@@ -61,15 +72,17 @@ class SteppedWorker(BaseWorker):
 
     # Orders
 
-    def grant(self, attempt: Attempt, position: int) -> None:
-        super().grant(attempt, position)
-        self._state.next.order_grant(attempt, position)
+    def grant(self, attempts: Sequence[Attempt], positions: list[int]) -> None:
+        super().grant(attempts, positions)
+        self._state.next.order_grants(self, [attempt.id for attempt in attempts], positions)
+        if self._running:
+            self._running.grants_changed()
 
     def revoke(self, attempt: Attempt) -> None:
         attempt.revoked, attempt.granted = max(attempt.revoked, attempt.granted), 0
         self.grants.skipping[attempt] = None
         self.slack_cache.stale = True
-        self._state.next.order_grant(attempt, 0)
+        self._state.next.order_grants(self, [attempt.id], [0])
 
     def order_batches(self) -> None:
         state = self._state
@@ -128,9 +141,8 @@ class SteppedWorker(BaseWorker):
     def _check(self, report: Report) -> None:
         if report.relayed:
             raise ProtocolViolation("a report has relayed output, and the worker is not self-paced")
-        if len(attempt_ids := set(report.attempts)) != len(report.attempts):
-            raise ProtocolViolation("a report has two tokens for one attempt")
-        self._require_known(attempt_ids)
+        if report.attempts:
+            self._require_distinct(report.attempts)
         if report.batch is None:
             return
         if not self._batches:
@@ -143,43 +155,66 @@ class SteppedWorker(BaseWorker):
         if any(fresh > size for size, fresh in zip(sizes, report.batch.fresh, strict=True)):
             raise ProtocolViolation("a chunk is reported with more fresh tokens than it has")
 
+    def _require_distinct(self, attempt_ids: Sequence[int]) -> None:
+        if len(distinct := set(attempt_ids)) != len(attempt_ids):
+            raise ProtocolViolation("a report has two tokens for one attempt")
+        self._require_known(distinct)
+
     def _read_output(self, report: Report, completed: list[Request]) -> None:
+        for run in report.runs:
+            completed += self._read_run(run)
         chunks: Sequence[tuple[Attempt, Chunk]] = ()
         if report.batch is not None:
             chunks = self._batches.popleft().chunks
             self.batches_in_flight -= 1
             self._batches_done += 1
-        completed += self._read_tokens(report, chunks)
-        self._state.next.plan.output_tokens += len(report.attempts)
+        if report.attempts:
+            self._read_last_step(report, chunks, completed)
         if report.batch is not None:
             self._read_batch(chunks, report.batch, report.attempts)
 
-    def _read_tokens(
-        self, report: Report, chunks: Sequence[tuple[Attempt, Chunk]]
-    ) -> list[Request]:
-        """Returns the requests that reached their limit. This loop runs once for every token."""
-        attempts, advanced = self.attempts, self._state.next.plan.advanced
-        watched: list[tuple[Attempt, int]] = []
-        for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
-            attempt = attempts[attempt_id]
-            request = attempt.request
-            if len(request.output) < attempt.renew_at:
+    def _read_last_step(
+        self, report: Report, chunks: Sequence[tuple[Attempt, Chunk]], completed: list[Request]
+    ) -> None:
+        """The first tokens of prompts, and the decodes of a worker that sends no runs."""
+        tokens = dict(zip(report.attempts, report.token_ids, strict=True))
+        firsts = [
+            (each, tokens.pop(each.id))
+            for each, chunk in chunks
+            if each.id in tokens and not each.prefilled and chunk.end == each.request.length
+        ]
+        if tokens:
+            run = DecodeRun(array("Q", [*tokens]), 1, array("i", [*tokens.values()]))
+            completed += self._read_run(run)
+        plan = self._state.next.plan
+        plan.output_tokens += len(firsts)
+        for attempt, token in firsts:
+            if _counts(attempt):
+                _require_running(attempt)
+                request = attempt.request
                 request.output.append(token)
-                flow = request.flow
-                flow.served += flow.token_cost
-                advanced.append(request)
-            elif request.attempt is attempt or not attempt.released:
-                watched.append((attempt, token))
+                request.flow.serve(1)
+                plan.advanced.append(Advance([request], 1, array("i", [token])))
+                completed += [request] * (request.length >= request.limit)
 
-        for attempt, _ in watched:
-            _check_token(attempt, chunks)
-        for attempt, token in watched:
-            attempt.request.output.append(token)
-            attempt.request.flow.serve(1)
-            advanced.append(attempt.request)
-            if attempt in self.decoding:
-                self.grants.due[attempt] = None
-        return [a.request for a, _ in watched if a.request.length >= a.request.limit]
+    def _read_run(self, run: DecodeRun) -> list[Request]:
+        """Returns the requests that reached their limit."""
+        if self._running is None or self._running.ids != run.attempts:
+            self._require_distinct(ids := run.attempts.tolist())
+            self._running = RunningBatch(run.attempts, [*map(self.attempts.__getitem__, ids)])
+        due = self._running.due_within(run.steps)
+        if not all(map(_counts, due)):
+            rest = _keeping(run, [_counts(self.attempts[each]) for each in run.attempts])
+            return self._read_run(rest) if rest.attempts else []
+        for attempt in due:
+            _check_decode(attempt, run.steps)
+        plan = self._state.next.plan
+        plan.advanced.append(self._running.advance(run))
+        plan.output_tokens += len(run.token_ids)
+        if not due:
+            return []
+        self.grants.due.update(dict.fromkeys(filter(self.decoding.__contains__, due)))
+        return [a.request for a in due if a.request.length >= a.request.limit]
 
     def _read_batch(
         self, chunks: Sequence[tuple[Attempt, Chunk]], done: BatchDone, sampled: Sequence[int]
@@ -226,14 +261,15 @@ class SteppedWorker(BaseWorker):
             state.set_state(request, State.PREFILLED)
 
     def _may_finish(self, attempt: Attempt, report: Report) -> bool:
-        return attempt.id in report.attempts
+        in_runs = any(attempt.id in run.attempts for run in report.runs)
+        return in_runs or attempt.id in report.attempts
 
     def _read_step(self, report: Report) -> None:
         """Also works out when a batch ordered now would start."""
         super()._read_step(report)
         step = report.step
         if step is not None and step.shape.decodes and not self.grants.out_of_blocks:
-            self.growth.went_well()
+            self.growth.went_well(sum([run.steps for run in report.runs]) or 1)
         ahead_ms = [batch.predicted_ms for batch in self._batches]
         if not ahead_ms and self.decoding and step is not None:  # it has begun a step without us
             ahead_ms = [self.timing.step_ms(step.shape._replace(chunk_tokens=0, chunk_pairs=0.0))]
@@ -241,13 +277,25 @@ class SteppedWorker(BaseWorker):
         self.free_at_s = self._state.now_s + sum(ahead_ms) / 1e3
 
 
-def _check_token(attempt: Attempt, chunks: Sequence[tuple[Attempt, Chunk]]) -> None:
-    length = attempt.request.length
+def _counts(attempt: Attempt) -> bool:
+    """Tokens that crossed the order to release are dropped, once the request has moved on."""
+    return attempt.request.attempt is attempt or not attempt.released
+
+
+def _keeping(run: DecodeRun, kept: list[bool]) -> DecodeRun:
+    token_ids = b"".join(compress(split(run.token_ids, run.steps), kept))
+    return DecodeRun(array("Q", compress(run.attempts, kept)), run.steps, array("i", token_ids))
+
+
+def _require_running(attempt: Attempt) -> None:
     arriving = attempt.awaits in (UpdateKind.PULLED, UpdateKind.SWAPPED_IN)
     if arriving or not (attempt.has_slot and attempt.current):
         raise ProtocolViolation(f"attempt {attempt.id} has a token, and is not running")
-    if attempt.prefilled:
-        if length > max(attempt.granted, attempt.revoked):
-            raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")
-    elif not any(other is attempt and chunk.end == length for other, chunk in chunks):
+
+
+def _check_decode(attempt: Attempt, steps: int) -> None:
+    _require_running(attempt)
+    if not attempt.prefilled:
         raise ProtocolViolation(f"attempt {attempt.id} has a token before its last chunk")
+    if attempt.request.length + steps - 1 > max(attempt.granted, attempt.revoked):
+        raise ProtocolViolation(f"attempt {attempt.id} has a token past its grant")

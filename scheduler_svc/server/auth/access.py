@@ -14,7 +14,7 @@ _CLIENTS = ("tenant", "operator")
 _ROLES = {
     "Attach": ("worker",),
     **dict.fromkeys(("Generate", "GenerateMany", "Cancel", "SetPriority"), _CLIENTS),
-    **dict.fromkeys(("ListModels", "Check"), _CLIENTS),
+    **dict.fromkeys(("ListModels", "GetTokenizer", "GetLoad", "Check"), _CLIENTS),
 }
 
 
@@ -37,8 +37,7 @@ class Access:
 
     def authorize(self, key: str, tenant: str, priority: int | None = None) -> Authorization:
         """What a request gets, given what it claims. Only a tenant is not taken at its word."""
-        principal = self._principal("Generate", key)
-        if principal is None or principal.role != "tenant":
+        if (principal := self.tenant_of(key)) is None:
             return Authorization(checks.name("tenant", tenant), priority or 0)
         limit = principal.most_urgent_priority
         if priority is None:
@@ -47,6 +46,11 @@ class Access:
             message = f"priority {priority} is more urgent than this key allows, which is {limit}"
             raise refusal(StatusCode.PERMISSION_DENIED, message)
         return Authorization(principal.tenant, priority)
+
+    def tenant_of(self, key: str) -> Principal | None:
+        """None if the caller may claim any tenant."""
+        principal = self._principal("Generate", key)
+        return principal if principal and principal.role == "tenant" else None
 
     def _principal(self, method: str, key: str) -> Principal | None:
         if not self.keyring:

@@ -1,16 +1,19 @@
-"""Where a token reaches its client: each is detokenized and put on the stream of its call."""
+"""Where a token reaches its client. A front end gets it packed, and anyone else with its text."""
+
+from array import array
 
 from grpc import StatusCode
 
+from baton.decode_runs import split
 from baton.net.protocol import INT32_MAX
 from baton.v1.worker_pb2 import Relayed
 from scheduler_svc.core.state.entities import Request
-from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.plan import Advance, Plan
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import LENGTH, STOP, Status, overloaded
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
 from scheduler_svc.server.requests.pending import End
-from scheduler_svc.server.requests.request import Reply, ServerRequest
+from scheduler_svc.server.requests.request import Outbox, OutputStream, Reply, ServerRequest
 
 _UNREAD = Status(
     StatusCode.ABORTED,
@@ -29,7 +32,8 @@ _CODES = {
 
 
 def process_outputs(plan: Plan, end: End) -> None:
-    _send_tokens(plan.advanced, end)
+    for advance in plan.advanced:
+        _send_tokens(advance, end)
     for core_request, piece in plan.relayed:
         _send_reply(core_request.payload, piece, end)
     for core_request in plan.ended:
@@ -39,31 +43,56 @@ def process_outputs(plan: Plan, end: End) -> None:
             end(request, _status_of(core_request, request.output_tokens))
 
 
-def _send_tokens(advanced: list[Request], end: End) -> None:
-    """This loop runs once for every token, so the usual token costs it no call."""
-    stream = None
-    for core_request in advanced:
+def _send_tokens(advance: Advance, end: End) -> None:
+    """This loop runs for each sequence of each report, so the usual one costs it few calls."""
+    core_requests, count, token_ids = advance
+    seen = set(token_ids)
+    outboxes: dict[OutputStream | None, Outbox | None] = {None: None}
+    for core_request, piece in zip(core_requests, split(token_ids, count), strict=True):
         request: ServerRequest = core_request.payload
         detokenizer = request.detokenizer
-        if detokenizer is None:  # it has ended since the core took this token
+        if detokenizer is None:  # it has ended since the core took these tokens
             continue
-        token_id = core_request.output[request.output_tokens]
-        request.output_tokens += 1
-        text = detokenizer.at_once.get(token_id)
-        if text is None:
-            text = detokenizer.push(token_id)
-        if request.stream is not stream and (stream := request.stream):
-            singles, most = stream.single_tokens()
-        if request.streaming and request.credit and not request.texts and len(singles) < most:
-            request.credit -= 1
-            singles.append((request.handle, token_id, text))
+        if (stream := request.stream) and stream not in outboxes:
+            outboxes[stream] = stream.open_outbox(count)
+        outbox = outboxes[stream]
+        usual = request.streaming and request.credit >= count and not request.texts
+        stop_ids = detokenizer.stop_ids
+        stops = not stop_ids.isdisjoint(seen) and not stop_ids.isdisjoint(array("i", piece))
+        if stops or not (usual and outbox):
+            _queue_tokens(request, array("i", piece), end)
+            continue
+        if request.params.front_end:
+            run = outbox.runs[-1]
+            run.handles.append(request.handle)
+            run.pieces.append(piece)
         else:
-            request.texts.append(text)
-            request.notify()
-            if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.backpressured:
-                request.set_backpressured(True)
+            new_ids = array("i", piece)
+            try:
+                text = "".join([detokenizer.at_once[token_id] for token_id in new_ids])
+            except KeyError:
+                _queue_tokens(request, new_ids, end)
+                continue
+            outbox.texts.append((request.handle, new_ids, text))
+        outbox.entries += 1
+        request.credit -= count
+        request.output_tokens += count
+
+
+def _queue_tokens(request: ServerRequest, token_ids: "array[int]", end: End) -> None:
+    """For tokens that may end the answer, or may have to wait."""
+    detokenizer = request.detokenizer
+    assert detokenizer is not None
+    for token_id in token_ids:
+        text = detokenizer.at_once.get(token_id)
+        request.texts.append(detokenizer.push(token_id) if text is None else text)
+        request.output_tokens += 1
         if detokenizer.stopped:
             end(request, STOP)
+            return
+    request.notify()
+    if len(request.texts) >= HOLD_AHEAD_TOKENS and not request.backpressured:
+        request.set_backpressured(True)
 
 
 def _send_reply(request: ServerRequest, piece: Relayed, end: End) -> None:

@@ -29,6 +29,11 @@ class Penalties(NamedTuple):
 NO_PENALTIES = Penalties()
 
 
+class FrontEnd(NamedTuple):
+    text_digest: str
+    may_finish: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Resume:
     token_ids: "array[int]"
@@ -58,9 +63,15 @@ class RequestParams:
     stop: tuple[str, ...] = ()
     encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
     resume: Resume | None = None
+    front_end: FrontEnd | None = None
     is_chat: bool = False
     needs: frozenset[Feature] = ORDINARY
     adapter: str = ""
+
+    @property
+    def runs_to_limit(self) -> bool:
+        may_finish = self.front_end is not None and self.front_end.may_finish
+        return self.ignore_eos and not (self.stop or self.stop_token_ids or may_finish)
 
     def extra_tokens(self) -> int:
         """The memory that a request takes beside its prompt."""

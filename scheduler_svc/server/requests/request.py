@@ -1,11 +1,13 @@
 """The server's side of one request: its parameters, where it is, and its unsent output."""
 
+from array import array
 from asyncio import TimerHandle
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from baton.net.protocol import FINISH_WINDOW_TOKENS
 from baton.telemetry.tracing import TraceIds
 from baton.v1 import common_pb2
 from scheduler_svc.core.state.entities import Request
@@ -24,7 +26,20 @@ from scheduler_svc.server.requests.params import (
 UNLIMITED = 2**62
 _REPLY_PIECE_BYTES = 2**18
 
-SingleToken = tuple[int, int, str]  # a request's handle, a token and its text
+
+class TokenRun(NamedTuple):
+    tokens_each: int
+    handles: list[int]
+    pieces: list[bytes]
+
+
+@dataclass(slots=True)
+class Outbox:
+    """The new tokens of a call's requests that have nothing else to send."""
+
+    runs: list[TokenRun] = field(default_factory=list)
+    texts: list[tuple[int, "array[int]", str]] = field(default_factory=list)  # by handle
+    entries: int = 0  # in both, counting one for each handle
 
 
 class OutputStream(Protocol):
@@ -35,8 +50,8 @@ class OutputStream(Protocol):
     def notify(self, request: "ServerRequest") -> None:
         """The request has something to send."""
 
-    def single_tokens(self) -> tuple[list[SingleToken], int]:
-        """A list for tokens of requests with nothing else to send, and how long it may get."""
+    def open_outbox(self, tokens_each: int) -> Outbox | None:
+        """Its last run takes that many tokens of each request. None: the client is behind."""
 
 
 class Reply:
@@ -122,7 +137,7 @@ class ServerRequest:
             priority=params.priority,
             tenant=params.tenant,
             max_tokens=params.max_tokens,
-            ignore_eos=params.ignore_eos and not params.stop and not params.stop_token_ids,
+            ignore_eos=params.runs_to_limit,
             ttft_slo_ms=params.ttft_slo_ms,
             tpot_slo_ms=params.tpot_slo_ms,
             needs=params.needs,
@@ -148,6 +163,12 @@ class ServerRequest:
         self.backpressured = backpressured
         self.model.core.set_backpressured(self.core_request, backpressured, monotonic())
         self.model.plan_soon()
+
+    def cut_short(self, output_tokens: int) -> None:
+        """Drops what is unsent, and takes a front end's word for the length, within a window."""
+        sent = self.output_tokens - len(self.texts)
+        self.output_tokens = min(max(output_tokens, sent - FINISH_WINDOW_TOKENS), sent)
+        self.texts.clear()
 
     def flush_text(self) -> None:
         """Adds what the detokenizer held back, now that the answer is complete."""

@@ -4,11 +4,13 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from grpc import StatusCode
+
 from baton.text import ChatError, Codec, TokenizerError, TooManyTokens
 from baton.text.decoders import NOTHING
 from baton.v1.common_pb2 import SamplingDefaults
 from scheduler_svc.server import checks, limits
-from scheduler_svc.server.errors import LENGTH, STOP, Refusal, Status, invalid
+from scheduler_svc.server.errors import LENGTH, STOP, Refusal, Status, invalid, refusal
 from scheduler_svc.server.requests.detokenizer import Detokenizer
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, Resume
 
@@ -23,6 +25,12 @@ class Vocabulary:
     digest: str
     codec: Codec | None  # None: the model takes and returns token ids only
     sampling_defaults: SamplingDefaults
+    tokenizer: bytes = b""  # the worker's Tokenizer message
+
+    @property
+    def text_digest(self) -> str:
+        """What the ids mean, and then how text becomes them."""
+        return f"{self.codec.fingerprint[:16]}-{self.digest}" if self.codec else ""
 
     def same_tokens(self, other: "Vocabulary") -> bool:
         """Whether an id means the same in both. New weights often bring a new chat template."""
@@ -33,14 +41,23 @@ class Vocabulary:
     def detokenizer(self, params: RequestParams, prompt: "array[int]") -> Detokenizer:
         eos = frozenset() if params.ignore_eos else self.eos_token_ids
         stop_ids = eos.union(params.stop_token_ids) if params.stop_token_ids else eos
-        decoder = self.codec.decoder(prompt) if self.codec else _NoText()
+        decoder = self.codec.decoder(prompt) if self.codec and not params.front_end else _NoText()
         return Detokenizer(decoder, stop_ids, params.stop)
 
     def check(self, params: RequestParams, token_ids: "array[int]") -> None:
+        if params.front_end and not self._is_current(params.front_end.text_digest, params.resume):
+            message = "front_end.text_digest is not the model's; get its tokenizer again"
+            raise refusal(StatusCode.FAILED_PRECONDITION, message)
         checks.in_vocabulary("prompt_token_ids", token_ids, self.size)
         checks.in_vocabulary("sampling.stop_token_ids", params.stop_token_ids, self.size)
         if params.stop and self.codec is None:
             raise invalid("sampling.stop needs a tokenizer, and the model has none")
+
+    def _is_current(self, text_digest: str, resume: Resume | None) -> bool:
+        """An answer that has begun keeps its prompt, though the template may have changed."""
+        if resume and resume.token_ids:
+            return text_digest.partition("-")[0] == self.text_digest.partition("-")[0]
+        return text_digest == self.text_digest
 
 
 class _NoText:

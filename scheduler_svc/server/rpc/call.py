@@ -13,6 +13,7 @@ from scheduler_svc.server import checks, limits
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import (
     CANCELLED,
+    STOP,
     STOPPING,
     TIMED_OUT,
     Refusal,
@@ -111,6 +112,17 @@ class Call:
         for handle in commands.cancels:
             self._cancel(handle)
             yield
+        for finish in commands.finishes:
+            self._finish(finish)
+            yield
+
+    def _finish(self, finish: scheduler_pb2.Finish) -> None:
+        request = self.stream.requests.get(finish.handle)
+        if request and request.params.front_end:
+            request.cut_short(finish.output_tokens)
+            self._manager.end(request, STOP)
+            request.status = STOP  # even if it had ended otherwise, past the front end's end
+            request.notify()
 
     def _cancel(self, handle: int) -> None:
         request = self.stream.requests.get(handle)

@@ -24,6 +24,8 @@ def offer_of(model: Model) -> pb.ModelOffer:
     offer = pb.ModelOffer(name=model.name, aliases=model.aliases, ready=model.core.ready)
     if vocabulary := model.vocabulary:
         offer.context_tokens = vocabulary.context_tokens
+        offer.text_digest, offer.vocab_size = vocabulary.text_digest, vocabulary.size
+        offer.eos_token_ids.extend(sorted(vocabulary.eos_token_ids))
         offer.sampling_defaults.CopyFrom(vocabulary.sampling_defaults)
         offer.adapters.extend(sorted(model.adapters))
         for feature in Feature:

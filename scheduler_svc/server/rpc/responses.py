@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from baton.v1.common_pb2 import Logprobs
 from baton.v1.scheduler_pb2 import GenerateManyResponse, Usage
 from scheduler_svc.server.errors import Status, printable
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_UPDATES
-from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest, SingleToken
+from scheduler_svc.server.requests.request import UNLIMITED, Outbox, ServerRequest, TokenRun
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_REQUESTS = 1024
 _MESSAGE_UNITS = 2**18  # tokens and characters
+_PARTS = ("runs", "handles", "accepted", "extras", "ended")
+_OUTBOX_REPORTS = 4
 
 
 class ResponseStream:
@@ -21,7 +23,7 @@ class ResponseStream:
         self.requests: dict[int, ServerRequest] = {}  # by handle, until their end has been sent
         self.status: Status | None = None  # of the whole call
         self._changed: dict[ServerRequest, None] = {}
-        self._singles: list[SingleToken] = []
+        self._outbox = Outbox()
         self._more_to_come = True
         self._wake = asyncio.Event()
         self._packed = asyncio.Event()
@@ -31,12 +33,19 @@ class ResponseStream:
             self._wake.set()
         self._changed[request] = None
 
-    def single_tokens(self) -> tuple[list[SingleToken], int]:
-        """They go first in the next message. Past the length the client is behind, and each
-        request keeps its own tokens, so that they are merged and it can be paused.
+    def open_outbox(self, tokens_each: int) -> Outbox | None:
+        """It goes first in the next message. Once the client is a few reports behind, each request
+        keeps its own tokens, so that they are merged and it can be paused.
         """
         self._wake.set()
-        return self._singles, 2 * len(self.requests)
+        outbox = self._outbox
+        if outbox.entries > _OUTBOX_REPORTS * len(self.requests):
+            return None
+        if outbox.runs and not outbox.runs[-1].handles:
+            outbox.runs.pop()
+        if not outbox.runs or outbox.runs[-1].tokens_each != tokens_each:
+            outbox.runs.append(TokenRun(tokens_each, [], []))
+        return outbox
 
     def add_credit(self, request: ServerRequest, tokens: int) -> None:
         request.credit += tokens
@@ -58,7 +67,7 @@ class ResponseStream:
     def clear(self) -> None:
         self.requests.clear()
         self._changed.clear()
-        self._singles.clear()
+        self._outbox = Outbox()
 
     async def wait_for_room(self) -> None:
         """Holds back a client that sends and does not read, so that its refusals cannot pile up."""
@@ -69,9 +78,9 @@ class ResponseStream:
     async def next_message(self) -> GenerateManyResponse | None:
         """Waits for something to send. None: the call is over."""
         while True:
-            while self._changed or self._singles:
+            while self._changed or self._outbox.entries:
                 message = self._pack()
-                if message.handles or message.accepted or message.extras or message.ended:
+                if any(getattr(message, part) for part in _PARTS):
                     return message
             if self.status or not (self.requests or self._more_to_come):
                 return None
@@ -80,12 +89,15 @@ class ResponseStream:
 
     def _pack(self) -> GenerateManyResponse:
         message = GenerateManyResponse()
-        if self._singles:
-            handles, token_ids, texts = zip(*self._singles, strict=True)
-            self._singles.clear()
-            message.handles.extend(handles)
-            message.token_counts.extend([1] * len(handles))
-            message.token_ids.extend(token_ids)
+        outbox, self._outbox = self._outbox, Outbox()
+        for count, handles, pieces in outbox.runs:
+            if handles:
+                message.runs.add(handles=handles, tokens_each=count, token_ids=b"".join(pieces))
+        if outbox.texts:
+            text_handles, token_ids, texts = zip(*outbox.texts, strict=True)
+            message.handles.extend(text_handles)
+            message.token_counts.extend(map(len, token_ids))
+            message.token_ids.extend(chain.from_iterable(token_ids))
             message.texts.extend(texts)
         room = _MESSAGE_UNITS
         for request in self._next_requests():

@@ -1,17 +1,21 @@
 """SchedulerService: what clients and operators call."""
 
 import asyncio
+from array import array
 from collections.abc import AsyncIterator
+from time import monotonic
 
 from grpc import StatusCode
 
 from baton.net.protocol import STATUS_CODES
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.common_pb2 import StepSample
+from scheduler_svc.server import checks
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import CANCELLED, STOPPING, Refusal, Status, refusal
 from scheduler_svc.server.limits import MAX_DURATION_MS
 from scheduler_svc.server.requests.manager import RequestManager
+from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.rpc.call import Call
 from scheduler_svc.server.rpc.cluster import describe, offer_of
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, set_status, write
@@ -74,8 +78,35 @@ class SchedulerService:
         self._manager.set_priority(self._manager.find(tenant, request.request_id), priority)
         return pb.SetPriorityResponse()
 
-    async def ListModels(self, _: pb.ListModelsRequest, __: Context) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(offer_of, self._manager.models))
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
+        key = bearer_key(context)
+        tenant, _ = self._access.authorize(key, request.tenant)
+        caller = pb.Caller(tenant=tenant, weight=self._manager.core_settings.tenant(tenant).weight)
+        if principal := self._access.tenant_of(key):
+            caller.tenant_is_fixed = True
+            caller.most_urgent_priority = principal.most_urgent_priority
+        return pb.ListModelsResponse(models=map(offer_of, self._manager.models), caller=caller)
+
+    async def GetTokenizer(
+        self, request: pb.GetTokenizerRequest, _: Context
+    ) -> pb.GetTokenizerResponse:
+        model = self._find_model(request.model)
+        if (vocabulary := model.vocabulary) is None or vocabulary.codec is None:
+            why = "has no tokenizer" if vocabulary else "has had no worker yet"
+            raise refusal(StatusCode.FAILED_PRECONDITION, f"model {model.name!r} {why}")
+        return pb.GetTokenizerResponse(
+            text_digest=vocabulary.text_digest, tokenizer=vocabulary.tokenizer
+        )
+
+    async def GetLoad(self, request: pb.GetLoadRequest, context: Context) -> pb.GetLoadResponse:
+        claimed = request.priority if request.HasField("priority") else None
+        _, priority = self._access.authorize(bearer_key(context), "", claimed)
+        if self._manager.stopping:
+            raise Refusal(STOPPING)
+        load = self._find_model(request.model).core.load(priority, monotonic())
+        return pb.GetLoadResponse(**load._asdict())
 
     async def GetCluster(self, request: pb.GetClusterRequest, _: Context) -> pb.GetClusterResponse:
         return describe(self._manager, request.max_requests)
@@ -102,6 +133,12 @@ class SchedulerService:
             )
         return pb.DrainWorkerResponse()
 
+    def _find_model(self, name: str) -> Model:
+        models = self._manager.models
+        if not models:
+            raise refusal(StatusCode.NOT_FOUND, "no model is known yet, as no worker has joined")
+        return models.with_adapter(checks.name("model", name)) or models.find(name)
+
     def _open(self, method: str, context: Context) -> Call:
         if self._manager.stopping:
             raise Refusal(STOPPING)
@@ -124,7 +161,9 @@ def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
         pb.GenerateResponse(request_id=first.request_id, trace_id=first.trace_id, seed=first.seed)
         for first in message.accepted
     ]
-    response = pb.GenerateResponse(token_ids=message.token_ids, text="".join(message.texts))
+    packed = array("i", b"".join(run.token_ids for run in message.runs))
+    token_ids = [*packed, *message.token_ids]
+    response = pb.GenerateResponse(token_ids=token_ids, text="".join(message.texts))
     for began in message.began:
         response.weights = began.weights
     for extra in message.extras:
@@ -135,5 +174,5 @@ def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
         if ended.finish_reason:
             response.finish_reason = ended.finish_reason
             response.usage.CopyFrom(ended.usage)
-    has_output = message.handles or message.extras or response.finish_reason
+    has_output = token_ids or message.handles or message.extras or response.finish_reason
     return [*responses, response] if has_output else responses

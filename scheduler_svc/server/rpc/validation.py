@@ -14,6 +14,7 @@ from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.requests.params import (
     BYTES_PER_TOKEN,
     NO_PENALTIES,
+    FrontEnd,
     Passthrough,
     Penalties,
     Prompt,
@@ -45,6 +46,11 @@ def parse(
     checks.number("tpot_slo_ms", params.tpot_slo_ms, 0, limits.MAX_DURATION_MS)
     _read_sampling(request.sampling, params)
     prompt = _prompt(request)
+    if request.HasField("front_end"):
+        if request.sampling.stop or not isinstance(prompt, array):
+            raise invalid("front_end needs a prompt of tokens, and no sampling.stop")
+        digest = checks.name("front_end.text_digest", request.front_end.text_digest)
+        params.front_end = FrontEnd(digest, request.front_end.may_finish)
     if isinstance(prompt, Passthrough):
         if request.encoder_spans or request.resume.token_ids:
             raise invalid("a passthrough takes no encoder_spans, and no tokens to resume from")
@@ -53,9 +59,10 @@ def parse(
         return params, prompt
     _read_stops(request.sampling, params)
     _read_extras(request.sampling, params)
-    params.is_chat = isinstance(prompt, tuple)
+    params.is_chat = isinstance(prompt, tuple) or request.front_end.chat
     if request.encoder_spans:
-        params.encoder_spans = _spans(request.encoder_spans, len(request.prompt_token_ids))
+        prompt_tokens = len(prompt) if isinstance(prompt, array) else 0
+        params.encoder_spans = _spans(request.encoder_spans, prompt_tokens)
     if request.HasField("resume"):
         params.resume = _resume(request.resume, params.max_tokens)
     return params, prompt
@@ -70,14 +77,19 @@ def salvage(request: scheduler_pb2.GenerateRequest) -> RequestParams:
 
 def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
     text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
-    passes = request.HasField("passthrough")
-    if (given := bool(text) + bool(token_ids) + bool(messages) + passes) != 1:
+    passes, packed = request.HasField("passthrough"), request.packed_prompt
+    if (given := bool(text) + bool(token_ids) + bool(packed) + bool(messages) + passes) != 1:
         raise invalid(
-            "exactly one of prompt, prompt_token_ids, messages and passthrough must be set and "
-            f"not empty, and {given} are"
+            "exactly one of prompt, prompt_token_ids, packed_prompt, messages and passthrough must "
+            f"be set and not empty, and {given} are"
         )
     if passes:
         return _passthrough(request.passthrough)
+    if packed:
+        unpacked = checks.unpack("packed_prompt", packed, "i")
+        checks.count("packed_prompt", len(unpacked), limits.MAX_PROMPT_TOKENS, "tokens")
+        checks.packed_in_vocabulary("packed_prompt", unpacked, limits.MAX_VOCAB_SIZE)
+        return unpacked[:]  # with no room to grow
     if token_ids:
         return checks.token_array("prompt_token_ids", token_ids, limits.MAX_PROMPT_TOKENS)
     if text:

@@ -68,25 +68,30 @@ class WorkerService:
     async def _handshake(self, context: Context) -> WorkerConnection:
         hello = (await _expect("hello", context)).hello
         spec, epoch, model = worker_spec(hello), next(self._epochs), hello.model
+        codec, tokenizer = await self._tokenizer(model.tokenizer_digest, context)
         vocabulary = Vocabulary(
             model.vocab_size,
             model.context_tokens,
             frozenset(model.eos_token_ids),
             model.tokenizer_digest,
-            await self._codec(model.tokenizer_digest, context) if model.tokenizer_digest else None,
+            codec,
             copy(model.sampling_defaults),  # or it would keep the whole Hello alive
+            tokenizer,
         )
         # Joining takes a name from its holder, which a key revoked meanwhile must not do.
         self._access.admit("Attach", bearer_key(context))
         return await self._pool.join(hello, epoch, spec, vocabulary)
 
-    async def _codec(self, digest: str, context: Context) -> Codec:
-        if codec := self._pool.known_codec(digest):
-            return codec
+    async def _tokenizer(self, digest: str, context: Context) -> tuple[Codec | None, bytes]:
+        """Loaded, and as it is passed on to front ends."""
+        if not digest:
+            return None, b""
+        if known := self._pool.with_tokenizer(digest):
+            return known.codec, known.tokenizer
         wanted = worker_pb2.AttachResponse(tokenizer_wanted=worker_pb2.TokenizerWanted())
         await write(context, wanted)
         message = (await _expect("tokenizer", context)).tokenizer
-        return await off_loop(partial(load_codec, message, digest))
+        return await off_loop(partial(load_codec, message, digest)), message.SerializeToString()
 
     async def _read(self, connection: WorkerConnection, context: Context) -> None:
         status = _CLOSED

@@ -48,6 +48,7 @@ class WorkerConnection:
         self.empty = asyncio.Event()  # it has been drained, or is gone
         self._unsent: deque[tuple[worker_pb2.AttachResponse, int]] = deque()
         self._unsent_bytes = 0
+        self._packs_tokens = hello.abilities.packed_tokens
         self._own = OwnRequests(self.worker, model, observer)
         self._wake = asyncio.Event()
         model.plan_soon()
@@ -65,7 +66,7 @@ class WorkerConnection:
         if self._unsent_bytes > MAX_UNSENT_ORDER_BYTES:
             self.close(_NOT_READING)
             return
-        for message in serialization.write_orders(orders, self.vocabulary):
+        for message in serialization.write_orders(orders, self.vocabulary, self._packs_tokens):
             self.send(message)
 
     async def next_message(self) -> worker_pb2.AttachResponse:
@@ -82,7 +83,7 @@ class WorkerConnection:
         if self.status is not None:
             return
         if message.logprobs or self.worker.with_logprobs:
-            logprobs.store(message, self.worker, self.vocabulary)
+            logprobs.store(message.logprobs, report, self.worker, self.vocabulary)
         if any(report):  # not just a heartbeat
             self.model.plan_soon()
             self.model.core.report(self.worker, report, monotonic())

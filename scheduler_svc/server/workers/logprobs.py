@@ -1,7 +1,9 @@
 """Log-probabilities go from a report to their requests beside the core, which never sees them."""
 
-from baton.v1 import worker_pb2
-from scheduler_svc.core.messages import Feature
+from collections.abc import Sequence
+
+from baton.v1.common_pb2 import Logprobs
+from scheduler_svc.core.messages import Report
 from scheduler_svc.core.state.entities import Attempt, Worker
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid
@@ -9,19 +11,24 @@ from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 
 
-def store(report: worker_pb2.Report, worker: Worker, vocabulary: Vocabulary) -> None:
+def store(
+    entries: Sequence[Logprobs], report: Report, worker: Worker, vocabulary: Vocabulary
+) -> None:
     """Call it before the core takes the report's tokens. Raises Refusal."""
+    parts = [*((run.attempts, run.steps) for run in report.runs), (report.attempts, 1)]
     asking = [
         attempt
-        for attempt in map(worker.attempts.get, report.attempts)
-        if attempt and Feature.LOGPROBS in attempt.request.needs
+        for attempt_ids, tokens_each in parts
+        for attempt in map(worker.attempts.get, attempt_ids)
+        if attempt and attempt in worker.with_logprobs
+        for _ in range(tokens_each)
     ]
-    if len(asking) != len(report.logprobs):
-        counts = f"{len(report.logprobs)} logprobs, and {len(asking)} of its tokens ask for them"
+    if len(asking) != len(entries):
+        counts = f"{len(entries)} logprobs, and {len(asking)} of its tokens ask for them"
         raise invalid(f"report has {counts}")
     codec = vocabulary.codec
     positions: dict[Attempt, int] = {}
-    for attempt, entry in zip(asking, report.logprobs, strict=True):
+    for attempt, entry in zip(asking, entries, strict=True):
         request: ServerRequest | None = attempt.request.payload
         if request is None or not attempt.current:
             continue

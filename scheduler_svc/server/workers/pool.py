@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
-from baton.text import Codec
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Incompatible, WorkerSpec
 from scheduler_svc.server import checks
@@ -49,10 +48,10 @@ class WorkerPool:
             raise refusal(StatusCode.NOT_FOUND, f"no worker is named {name!r}; there are: {names}")
         return connection
 
-    def known_codec(self, digest: str) -> Codec | None:
+    def with_tokenizer(self, digest: str) -> Vocabulary | None:
         known = [connection.vocabulary for connection in self._connections.values()]
         known += [model.vocabulary for model in self._manager.models if model.vocabulary]
-        return next((each.codec for each in known if each.digest == digest), None)
+        return next((each for each in known if each.digest == digest), None)
 
     async def join(
         self, hello: worker_pb2.Hello, epoch: int, spec: WorkerSpec, vocabulary: Vocabulary
@@ -133,6 +132,7 @@ class WorkerPool:
             self._expected_names.add(connection.name)
         heartbeat_ms = self._settings.worker_timeout_s * 1000 / _HEARTBEATS_PER_TIMEOUT
         welcome = worker_pb2.Welcome(epoch=connection.epoch, heartbeat_ms=heartbeat_ms)
+        welcome.report_steps = connection.model.settings.report_steps
         connection.send(worker_pb2.AttachResponse(welcome=welcome))
         if self._draining.pop(connection.name, None) == connection.instance:
             self.drain(connection)

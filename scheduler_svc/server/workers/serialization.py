@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import assert_never
 
 from baton.costs import StepShape
+from baton.decode_runs import DecodeRun
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core import messages
 from scheduler_svc.core.state import plan
@@ -31,21 +32,24 @@ def kv_secret(attempt: int) -> bytes:
 
 
 def write_orders(
-    orders: Sequence[plan.Order], vocabulary: Vocabulary
+    orders: Sequence[plan.Order], vocabulary: Vocabulary, packs_tokens: bool
 ) -> Iterator[worker_pb2.AttachResponse]:
     message, placed_bytes = worker_pb2.AttachResponse(), 0
     for order in orders:
-        places = isinstance(order, plan.Place)
-        if places and placed_bytes > _MESSAGE_BYTES:
+        if isinstance(order, plan.Place) and placed_bytes > _MESSAGE_BYTES:
             yield message
             message, placed_bytes = worker_pb2.AttachResponse(), 0
-        _write_order(order, vocabulary, out := message.orders.orders.add())
-        placed_bytes += out.ByteSize() if places else 0
+        out = message.orders.orders.add()
+        if isinstance(order, plan.Place):
+            _write_place(order, vocabulary, packs_tokens, out.place)
+            placed_bytes += out.ByteSize()
+        else:
+            _write_order(order, out)
     if orders:
         yield message
 
 
-def _write_order(order: plan.Order, vocabulary: Vocabulary, out: worker_pb2.Order) -> None:
+def _write_order(order: plan.Command, out: worker_pb2.Order) -> None:
     match order:
         case plan.Grants():
             out.grants.SetInParent()
@@ -55,8 +59,6 @@ def _write_order(order: plan.Order, vocabulary: Vocabulary, out: worker_pb2.Orde
             out.batch.SetInParent()
             for attempt, start, end, encode in order.chunks:
                 out.batch.chunks.add(attempt=attempt, start=start, end=end, encode=encode)
-        case plan.Place():
-            _write_place(order, vocabulary, out.place)
         case plan.Pull() if order.source.spec.self_paced:
             out.pull.attempt, out.pull.end, out.pull.ticket = order.attempt, order.end, order.ticket
         case plan.Pull():
@@ -86,7 +88,9 @@ def _write_order(order: plan.Order, vocabulary: Vocabulary, out: worker_pb2.Orde
             assert_never(order)
 
 
-def _write_place(order: plan.Place, vocabulary: Vocabulary, out: worker_pb2.Place) -> None:
+def _write_place(
+    order: plan.Place, vocabulary: Vocabulary, packs_tokens: bool, out: worker_pb2.Place
+) -> None:
     core_request = order.request
     request: ServerRequest = core_request.payload
     out.attempt, out.kv_secret = order.attempt, kv_secret(order.attempt)
@@ -103,7 +107,11 @@ def _write_place(order: plan.Place, vocabulary: Vocabulary, out: worker_pb2.Plac
     assert isinstance(request.prompt, array)
     if request.detokenizer is None:  # made only now, as a request that waits needs none
         request.detokenizer = vocabulary.detokenizer(request.params, request.prompt)
-    out.token_ids.extend((request.prompt + core_request.output[: order.output_tokens]).tolist())
+    token_ids = request.prompt + core_request.output[: order.output_tokens]
+    if packs_tokens:
+        out.packed_token_ids = token_ids.tobytes()
+    else:
+        out.token_ids.extend(token_ids.tolist())
     out.block_hashes.extend(order.block_hashes)
     _write_sampling(request.params, out.sampling)
     out.sampling.max_tokens = core_request.limit - core_request.prompt_tokens
@@ -134,7 +142,18 @@ def read_report(report: worker_pb2.Report, vocab_size: int) -> messages.Report:
         token_ids,
         [_read_update(update) for update in report.updates],
         [messages.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
+        [_read_run(run, vocab_size) for run in report.runs],
     )
+
+
+def _read_run(run: worker_pb2.DecodeRun, vocab_size: int) -> DecodeRun:
+    attempts = checks.unpack("report.runs.attempts", run.attempts, "Q")
+    token_ids = checks.unpack("report.runs.token_ids", run.token_ids, "i")
+    checks.packed_in_vocabulary("report.runs.token_ids", token_ids, vocab_size)
+    if not 0 < len(attempts) * run.steps == len(token_ids):
+        counts = f"{len(attempts)} attempts, {run.steps} steps and {len(token_ids)} token_ids"
+        raise invalid(f"report.runs has one with {counts}")
+    return DecodeRun(attempts, run.steps, token_ids)
 
 
 def _read_step(step: common_pb2.StepSample) -> messages.Step:

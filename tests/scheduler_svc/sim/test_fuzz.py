@@ -12,6 +12,7 @@ from scheduler_svc.core.prediction.slack import Slack
 from scheduler_svc.core.state import fleet
 from scheduler_svc.core.state.entities import Attempt
 from scheduler_svc.core.state.overdue import OverdueLane
+from scheduler_svc.core.state.plan import Advance
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.workers.stepped import SteppedWorker
 from scheduler_svc.sim import fuzz, overloads
@@ -66,18 +67,18 @@ def skip_the_release_of_a_transfers_source(patch):
 
 
 def believe_the_tokens_of_an_old_attempt(patch):
-    read = SteppedWorker._read_tokens
+    read = SteppedWorker._read_run
 
-    def credulous(worker, report, chunks):
-        for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
+    def credulous(worker, run):
+        for attempt_id, token in zip(run.attempts, run.token_ids[:: run.steps], strict=True):
             request, state = worker.attempts[attempt_id].request, worker._state
             moved = request.attempt and request.attempt.id != attempt_id
             if moved and state.queues.holding(request) is None:
                 request.output.append(token)
-                state.next.plan.advanced.append(request)
-        return read(worker, report, chunks)
+                state.next.plan.advanced.append(Advance([request], 1, request.output[-1:]))
+        return read(worker, run)
 
-    patch.setattr(SteppedWorker, "_read_tokens", credulous)
+    patch.setattr(SteppedWorker, "_read_run", credulous)
 
 
 def ignore_the_weights_of_a_transfers_ends(patch):

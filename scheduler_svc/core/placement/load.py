@@ -1,0 +1,61 @@
+"""What a new request would find here, for a caller that chooses among schedulers."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.state.entities import Worker
+from scheduler_svc.core.state.view import ClusterView
+
+
+class Load(NamedTuple):
+    """See GetLoadResponse in scheduler.proto."""
+
+    ready: bool = False
+    waiting_ahead: int = 0
+    backlog_ms: float = 0.0
+    backlog_ms_per_token: float = 0.0
+    free_slots: int = 0
+    preemptible_slots: int = 0
+    room_tokens: int = 0
+    slots: int = 0
+
+
+def load_at(view: ClusterView, urgency: int) -> Load:
+    fleet = view.fleet
+    if not fleet.ready:
+        return Load()
+    cutoff = view.settings.preemptible_above(urgency)
+    ahead = [queue.ahead_of(urgency) for queue in (view.queues.new, view.queues.recompute)]
+    prefillers = list(islice(fleet.prefillers, tuning.REVIEW_REQUESTS))
+    ms_per_token = prefillers[0].timing.prefill_ms(0, 1) / fleet.capacity.prefillers
+    queued_ms = ms_per_token * sum(backlog.tokens for backlog in ahead)
+    slots = sum(w.spec.max_sequences for w in fleet.healthy if fleet._decodes(w))
+    takers = [(p, n) for w in fleet.healthy for p, n in w.holders.items()]
+    kept = min(slots, sum(count for priority, count in takers if priority <= cutoff))
+    free_slots = max(0, slots - sum(count for _, count in takers))
+    return Load(
+        ready=True,
+        waiting_ahead=sum(backlog.requests for backlog in ahead),
+        backlog_ms=queued_ms + min(_busy_ms(worker, urgency, view.now_s) for worker in prefillers),
+        backlog_ms_per_token=ms_per_token,
+        free_slots=free_slots,
+        preemptible_slots=slots - kept - free_slots,
+        room_tokens=max(_room_tokens(worker, cutoff) for worker in prefillers),
+        slots=slots,
+    )
+
+
+def _busy_ms(worker: Worker, urgency: int, now_s: float) -> float:
+    ahead = (a.request for a in worker.prefilling if a.request.urgency <= urgency)
+    ahead_ms = sum(worker.timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
+    return max(0.0, worker.free_at_s - now_s) * 1e3 + ahead_ms
+
+
+def _room_tokens(worker: Worker, cutoff: float) -> int:
+    freed = worker.returning_blocks()
+    for attempt in worker.attempts.values():
+        if attempt.blocks and not attempt.leaving and attempt.request.victim_priority > cutoff:
+            freed.add(attempt.hashes, attempt.blocks)
+    blocks = max(0, worker.free_blocks + freed.blocks)
+    return min(worker.max_length, blocks * worker.spec.block_tokens)
