@@ -1,0 +1,1 @@
+"""The fleet run: a real scheduler process among pretended workers and gateways."""
