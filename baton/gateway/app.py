@@ -61,8 +61,10 @@ async def running(
             probes = gateway_probes(client, lambda: middleware.stopping)
             if exposed:
                 await _check_exposure(settings, catalog)
+        openai = OpenAiApi(api, client, catalog, limiter)
+        stack.callback(openai.close)
         app = web.Application()
-        app.add_routes([*probes, *OpenAiApi(api, client, catalog, limiter).routes(middleware)])
+        app.add_routes([*probes, *openai.routes(middleware)])
         _allow_many_connections()
         address = (settings.host, settings.http_port)
         port, site = await stack.enter_async_context(

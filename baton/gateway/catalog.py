@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from grpc import StatusCode
 
 from baton.client import AsyncClient, BatonError
 from baton.gateway.http.errors import ApiError
-from baton.v1.scheduler_pb2 import ModelOffer
+from baton.net.protocol import is_name
+from baton.v1.scheduler_pb2 import Caller, ModelOffer
 
 FRESH_S = 1.0
 MAX_REMEMBERED_KEYS = 4096
@@ -16,6 +18,15 @@ _TIMEOUT_S = 5.0
 _JOINING_S = 5.0  # a model's first worker is kept waiting while queued prompts are tokenized
 _POLL_S = 0.05
 _OUTAGES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
+
+
+@dataclass(slots=True)
+class _Lookup:
+    """The latest question about one key, and a tenant that it claims."""
+
+    asked_s: float
+    task: asyncio.Task[BatonError | None]
+    caller: Caller | None  # from the latest answer, which may be to an earlier question
 
 
 class ModelCatalog:
@@ -30,7 +41,7 @@ class ModelCatalog:
         self._has_keys: bool | None = None
         self._offers: dict[str, ModelOffer] = {}  # by every name, of models that have had a worker
         self._joining: set[str] = set()  # names of models whose first worker is on its way in
-        self._lookups: dict[str, tuple[float, asyncio.Task[BatonError | None]]] = {}  # by key
+        self._lookups: dict[tuple[str, str], _Lookup] = {}  # by key and claimed tenant
 
     async def authenticate(self, key: str) -> None:
         """Turns a bad key away before its body is read. The scheduler checks it again."""
@@ -42,6 +53,18 @@ class ModelCatalog:
         error = await self._refresh(key)
         if error and error.code not in _OUTAGES:
             raise BatonError(error.code, error.message, error.retry_after_s)
+
+    async def caller(self, key: str, tenant: str = "") -> Caller | None:
+        """Whose the requests of an authenticated key are, if they claim this tenant.
+
+        None: no scheduler has said. Release 0.1.0 never does.
+        """
+        caller = self._last_caller(key, "")
+        if caller is None or caller.tenant_is_fixed or not tenant:
+            return caller
+        if is_name(tenant):
+            await self._refresh(key, tenant=tenant)
+        return self._last_caller(key, tenant)
 
     async def scheduler_has_keys(self) -> bool | None:
         """As last heard. None: it has never answered."""
@@ -68,28 +91,41 @@ class ModelCatalog:
         return self.find(name)
 
     def close(self) -> None:
-        for _, task in self._lookups.values():
-            task.cancel()
+        for lookup in self._lookups.values():
+            lookup.task.cancel()
 
-    async def _refresh(self, key: str, fresh_s: float | None = None) -> BatonError | None:
+    def _last_caller(self, key: str, tenant: str) -> Caller | None:
+        lookup = self._lookups.get((key, tenant))
+        return lookup.caller if lookup else None
+
+    async def _refresh(
+        self, key: str, fresh_s: float | None = None, tenant: str = ""
+    ) -> BatonError | None:
         now_s = time.monotonic()
         fresh_s = FRESH_S if fresh_s is None else fresh_s
-        lookup = self._lookups.get(key)
-        if lookup is None or (lookup[1].done() and now_s - lookup[0] > fresh_s):
-            self._lookups.pop(key, None)
+        lookup = self._lookups.get((key, tenant))
+        if lookup is None or (lookup.task.done() and now_s - lookup.asked_s > fresh_s):
+            caller = self._last_caller(key, tenant)
+            self._lookups.pop((key, tenant), None)
             if len(self._lookups) >= MAX_REMEMBERED_KEYS:
                 del self._lookups[next(iter(self._lookups))]
-            lookup = self._lookups[key] = (now_s, asyncio.create_task(self._fetch(key)))
-        return await asyncio.shield(lookup[1])  # others may wait for it when this caller has left
+            task = asyncio.create_task(self._fetch(key, tenant))
+            lookup = self._lookups[key, tenant] = _Lookup(now_s, task, caller)
+        return await asyncio.shield(lookup.task)  # others may wait for it when this caller has left
 
-    async def _fetch(self, key: str) -> BatonError | None:
+    async def _fetch(self, key: str, tenant: str = "") -> BatonError | None:
         try:
-            offers = await self._client.list_models(api_key=key, timeout_s=_TIMEOUT_S)
+            response = await self._client.list_offers(
+                tenant=tenant, api_key=key, timeout_s=_TIMEOUT_S
+            )
         except BatonError as error:
             self._has_keys = error.code is StatusCode.UNAUTHENTICATED or self._has_keys
             return error
         if not key:
             self._has_keys = False
+        if lookup := self._lookups.get((key, tenant)):
+            lookup.caller = response.caller if response.HasField("caller") else None
+        offers = response.models
         joining = [offer for offer in offers if offer.context_tokens and not _is_known(offer)]
         self._joining = {name for offer in joining for name in ("", *names_of(offer))}
         # A scheduler that has just restarted knows less than this does.

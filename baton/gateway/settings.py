@@ -36,6 +36,10 @@ class ApiSettings(Settings):
         60.0, "How long an HTTP request waits for a scheduler that went away.", minimum=0
     )
 
+    def urgency(self, priority: int) -> int:
+        """Lower is more urgent, whichever way priorities run."""
+        return -priority if self.higher_priority_first else priority
+
     def tier_priorities(self) -> dict[str, int | None]:
         """By `service_tier`. None leaves the priority to the scheduler."""
         urgent = _TIER_STEP if self.higher_priority_first else -_TIER_STEP

@@ -9,6 +9,7 @@ from baton.v1 import common_pb2, worker_pb2
 PROTOCOL_VERSION = 1
 INT32_MAX = 2**31 - 1
 MAX_NAME_CHARS = 256
+MAX_ERROR_CHARS = 512
 MAX_DURATION_MS = 10_000_000_000  # of a timeout or a target
 MAX_TEMPERATURE = 1_000_000
 MAX_REPETITION_PENALTY = 10
@@ -19,6 +20,13 @@ STATUS_CODES = {code.value[0]: code for code in StatusCode}  # by the number in 
 
 def is_name(text: str) -> bool:
     return len(text) <= MAX_NAME_CHARS and text.isprintable()
+
+
+def printable(text: str) -> str:
+    """Someone else's words as one short line, safe in a status, a log or a span."""
+    if len(text) > MAX_ERROR_CHARS:
+        text = text[: MAX_ERROR_CHARS - 3] + "..."
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def tokenizer_digest(message: worker_pb2.Tokenizer) -> str:

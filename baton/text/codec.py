@@ -4,12 +4,14 @@ import hashlib
 import re
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tokenizers import Tokenizer, decoders
 
+from baton.text.cache import TenantCache
 from baton.text.chat import ChatError, ChatTemplate, Message
 from baton.text.decoders import ByteDecoder, ByteTable, Decoder, WindowDecoder, byte_level_table
+from baton.text.segments import Segmenter, special_affixes
 from baton.v1 import worker_pb2
 
 # Ordinary text has about four characters a token.
@@ -41,6 +43,10 @@ class Codec:
         self.fingerprint = _fingerprint(self._tokenizer)
         template = message.chat_template.removeprefix("\ufeff")
         self._template = ChatTemplate(template, message.special_tokens) if template else None
+        self._affixes = special_affixes(self._tokenizer) if self._tokenizer else None
+        written = " ".join([template, *message.special_tokens.values()])
+        self._segmenter = Segmenter(self._tokenizer, written) if self._tokenizer else None
+        self._cache_key = object()  # not itself, or a cache would keep it in memory
 
     @property
     def chats(self) -> bool:
@@ -70,33 +76,41 @@ class Codec:
         once, twice = (self._tokenizer.decode([token_id] * n, False) for n in (1, 2))
         return str(twice[len(once) :]).encode()
 
-    def encode(self, text: str, most_tokens: int = sys.maxsize) -> "array[int]":
-        """Adds the tokenizer's own special tokens, such as BOS.
+    def encode(
+        self, text: str, most_tokens: int = sys.maxsize, cache: TenantCache | None = None
+    ) -> "array[int]":
+        """Adds the tokenizer's own special tokens, such as BOS. A cache never changes the result.
 
         Raises TooManyTokens rather than spend seconds on a text that is far over `most_tokens`.
         One that is only somewhat over is returned, so that the caller can say by how much.
         """
-        return self._encode_within(text, most_tokens, add_special_tokens=True)
+        return _within(most_tokens, text, lambda part: self._encode(part, True, cache))
 
     def encode_chat(
-        self, messages: Sequence[Message], most_tokens: int = sys.maxsize
+        self,
+        messages: Sequence[Message],
+        most_tokens: int = sys.maxsize,
+        cache: TenantCache | None = None,
     ) -> "array[int]":
         """Like `encode`, but special tokens are the template's to write. Raises ChatError."""
         if self._template is None:
             raise ChatError("the model has none; send prompt or prompt_token_ids")
         text = self._template.render(messages)
-        return self._encode_within(text, most_tokens, add_special_tokens=False)
+        return _within(most_tokens, text, lambda part: self._encode(part, False, cache))
 
-    def _encode_within(self, text: str, most_tokens: int, add_special_tokens: bool) -> "array[int]":
-        too_many = most_tokens + _PROBE_MARGIN_TOKENS
-        probe_chars = too_many * _PROBE_CHARS_PER_TOKEN
-        while probe_chars < len(text):
-            if len(self._encode(text[:probe_chars], add_special_tokens)) > too_many:
-                raise TooManyTokens(f"more than {most_tokens:,} tokens")
-            probe_chars *= 4
-        return self._encode(text, add_special_tokens)
+    def _encode(
+        self, text: str, add_special_tokens: bool, cache: TenantCache | None
+    ) -> "array[int]":
+        if cache is None or self._segmenter is None or self._affixes is None:
+            return self._encode_whole(text, add_special_tokens)
+        if len(segments := self._segmenter.split(text)) == 1:
+            return self._encode_whole(text, add_special_tokens)
+        keys = [(self._cache_key, segment) for segment in segments]
+        packed = cache.get_or_make(keys, lambda new: self._encode_whole(new, False).tobytes())
+        before, after = self._affixes if add_special_tokens else ([], [])
+        return array("i", before) + array("i", b"".join(packed)) + array("i", after)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> "array[int]":
+    def _encode_whole(self, text: str, add_special_tokens: bool) -> "array[int]":
         try:
             if self._tokenizer is None:
                 return array("i", memoryview(text.encode()))
@@ -105,6 +119,16 @@ class Codec:
             return array("i", batch[0].ids)
         except Exception as error:  # the library has no error type of its own
             raise TokenizerError(str(error)) from None
+
+
+def _within(most_tokens: int, text: str, encode: Callable[[str], "array[int]"]) -> "array[int]":
+    too_many = most_tokens + _PROBE_MARGIN_TOKENS
+    probe_chars = too_many * _PROBE_CHARS_PER_TOKEN
+    while probe_chars < len(text):
+        if len(encode(text[:probe_chars])) > too_many:
+            raise TooManyTokens(f"more than {most_tokens:,} tokens")
+        probe_chars *= 4
+    return encode(text)
 
 
 def _load(source: str) -> Tokenizer:

@@ -17,6 +17,7 @@ from baton.interpreter import collect_only_garbage
 from baton.net.channels import SERVER_OPTIONS, join_address
 from baton.net.http import serve_http
 from baton.net.listening import listen_grpc
+from baton.net.protocol import printable
 from baton.net.security import is_loopback
 from baton.net.tls import Certificates
 from baton.telemetry.tracing import Tracing
@@ -26,7 +27,6 @@ from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.auth.keyring import Keyring
-from scheduler_svc.server.errors import printable
 from scheduler_svc.server.observability.metrics.otlp import exporting_metrics
 from scheduler_svc.server.observability.metrics.prometheus import PrometheusEndpoint
 from scheduler_svc.server.observability.metrics.queue_stats import QueueStats

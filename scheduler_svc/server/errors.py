@@ -5,7 +5,6 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from baton.v1 import scheduler_pb2
-from scheduler_svc.server.limits import MAX_ERROR_CHARS
 
 
 class Status(NamedTuple):
@@ -41,10 +40,3 @@ def invalid(message: str) -> Refusal:
 
 def overloaded(message: str) -> Status:
     return Status(StatusCode.RESOURCE_EXHAUSTED, message, retry_after_ms=RETRY_AFTER_MS)
-
-
-def printable(text: str) -> str:
-    """Someone else's words as one short line, safe in a status, a log or a span."""
-    if len(text) > MAX_ERROR_CHARS:
-        text = text[: MAX_ERROR_CHARS - 3] + "..."
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

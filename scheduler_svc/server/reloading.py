@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from baton.config.settings import SettingError
 from baton.net.tls import Certificates
+from baton.threads import off_loop
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.settings import ServerSettings, Source
-from scheduler_svc.server.threads import off_loop
 
 log = logging.getLogger(__name__)
 

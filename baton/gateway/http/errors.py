@@ -19,6 +19,7 @@ _STATUSES = {
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_exceeded"),
     StatusCode.CANCELLED: (499, "cancelled"),  # a 5xx would be sent again
     StatusCode.ABORTED: (502, "answer_lost"),
+    StatusCode.FAILED_PRECONDITION: (502, "answer_lost"),  # its token ids mean something else now
     StatusCode.UNAVAILABLE: (503, "unavailable"),
     StatusCode.DEADLINE_EXCEEDED: (504, "timeout"),
 }
@@ -43,6 +44,10 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self._retry_after_s = retry_after_s
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It may come from the process that parses big bodies."""
+        return ApiError, (self.status, self.code, self.message), vars(self)
 
     def fields(self) -> dict[str, Any]:
         default = "invalid_request_error" if self.status < 500 else "server_error"

@@ -1,8 +1,6 @@
 """Bounds the open requests and the memory that their bodies take."""
 
 import asyncio
-import json
-from typing import Any, NoReturn
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -41,7 +39,8 @@ class RequestLimiter:
     def count_open(self) -> int:
         return len(self._open)
 
-    async def read_body(self, context: RequestContext) -> dict[str, Any]:
+    async def read_body(self, context: RequestContext) -> list[bytes]:
+        """In the pieces that it came in, since joining a big one would hold up the loop."""
         self._check_size(context.request.content_length or 0, "the body")
         pieces = []
         try:
@@ -55,7 +54,7 @@ class RequestLimiter:
             raise ApiError(408, "body_timeout", message) from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise ApiError(400, "invalid_body", "the body is not encoded as it says") from None
-        return _parse(b"".join(pieces))
+        return pieces
 
     def reserve_choices(
         self, context: RequestContext, prompts: int, n: int, options: RequestOptions
@@ -82,19 +81,3 @@ class RequestLimiter:
 
 def _busy(cause: str) -> ApiError:
     return ApiError(429, "rate_limit_exceeded", f"{cause}; retry later")
-
-
-def _parse(data: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(data)  # which takes UTF-16 and a byte order mark too
-    except json.JSONDecodeError as error:
-        _refuse(f"is not JSON: {error.msg} at line {error.lineno}, column {error.colno}")
-    except UnicodeDecodeError as error:
-        _refuse(f"is not UTF-8 at byte {error.start}")
-    except (ValueError, RecursionError):
-        _refuse("has a number that is too long, or is nested too deeply")
-    return body if isinstance(body, dict) else _refuse("must be a JSON object")
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise ApiError(400, "invalid_json", f"the body {problem}") from None

@@ -29,6 +29,12 @@ def bearer_key(headers: Mapping[str, str]) -> str:
     return key if len(key) <= _MAX_KEY_CHARS and re.fullmatch("[!-~]*", key) else ""
 
 
+def scheduling_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those that `read_scheduling_options` reads, as plain data."""
+    names = (*_NUMBER_HEADERS.values(), *_TEXT_HEADERS.values())
+    return {name: headers[name] for name in names if name in headers}
+
+
 def read_scheduling_options(
     body: Json, headers: Mapping[str, str], tiers: Mapping[str, int | None]
 ) -> RequestOptions:

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from baton.client import Answer, AsyncStream
+from baton.client import Answer
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.sse import EVENT_STREAM, dumps
 from baton.gateway.openai.serializers import Serializer
+from baton.gateway.text.streams import TextStream
 
 T = TypeVar("T")
 
@@ -18,14 +19,14 @@ KEEP_ALIVE_S = 10.0
 
 
 async def generate_full(
-    context: RequestContext, streams: Sequence[AsyncStream], serializer: Serializer
+    context: RequestContext, streams: Sequence[TextStream], serializer: Serializer
 ) -> web.Response:
     answers = await _gather([stream.result() for stream in streams])
     return context.json(serializer.full_response(answers) | {"trace_id": context.trace_id})
 
 
 async def generate_stream(
-    context: RequestContext, streams: Sequence[AsyncStream], serializer: Serializer
+    context: RequestContext, streams: Sequence[TextStream], serializer: Serializer
 ) -> web.StreamResponse:
     for stream in streams:
         await stream.accepted()
@@ -66,7 +67,7 @@ class _EventWriter:
 
 
 async def _relay(
-    stream: AsyncStream, index: int, serializer: Serializer, events: _EventWriter
+    stream: TextStream, index: int, serializer: Serializer, events: _EventWriter
 ) -> Answer:
     """A caller that reads slowly holds up `send`, and so the scheduler pauses its answer."""
     first, write_logprobs = serializer.first_event(index), serializer.logprobs_writer()

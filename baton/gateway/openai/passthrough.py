@@ -1,6 +1,5 @@
 """Sends a request as it is to a server that Baton schedules, and brings its reply back."""
 
-import json
 from typing import Any
 
 from aiohttp import web
@@ -9,6 +8,7 @@ from baton.client import AsyncStream, Passthrough, Reply, RequestOptions
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import RETRY_AFTER_S, ApiError
 from baton.gateway.http.fields import Json, is_list_of
+from baton.gateway.http.json_body import serialize
 from baton.gateway.http.scheduling import BATON_FIELDS
 from baton.gateway.http.sse import EVENT_STREAM
 from baton.net.protocol import INT32_MAX
@@ -23,14 +23,13 @@ _PROMPT_FIELDS = ("messages", "prompt", "suffix", "tools", "functions", "documen
 
 def as_passthrough(path: str, body: Json) -> RequestOptions:
     """Only the server knows what is valid, so a field that makes no sense counts for nothing."""
-    sent = {name: value for name, value in body.items() if name not in BATON_FIELDS}
     try:
-        data = json.dumps(sent, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-        estimate = sum(_tokens(sent[name]) for name in _PROMPT_FIELDS if name in sent)
+        data = serialize(body, (name for name in body if name not in BATON_FIELDS))
+        estimate = sum(_tokens(body[name]) for name in _PROMPT_FIELDS if name in body)
     except (ValueError, RecursionError):
         message = "the body has a number that is not finite, half a character, or too many levels"
         raise ApiError(400, "invalid_json", message) from None
-    return {"passthrough": Passthrough(path, data, estimate), "max_tokens": _output_tokens(sent)}
+    return {"passthrough": Passthrough(path, data, estimate), "max_tokens": _output_tokens(body)}
 
 
 async def relay_reply(context: RequestContext, stream: AsyncStream) -> web.StreamResponse:

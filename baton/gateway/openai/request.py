@@ -1,11 +1,16 @@
 """Parses a completion or chat request into the arguments of the client's `generate`."""
 
-from typing import NamedTuple
+from array import array
+from collections import ChainMap
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
 
 from baton.client import RequestOptions
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import Json, is_list_of
+from baton.text import Message, prompts
+from baton.text.prompts import InvalidField, TextPrompt
 from baton.v1.scheduler_pb2 import ModelOffer
 
 MAX_CHOICES = 1024
@@ -17,22 +22,21 @@ _COMPLETION_TOKENS = 16
 _MAX_TOP_LOGPROBS = 20
 _SEED_SPAN = 2**63
 
-Prompt = str | list[int]
+Prompt: TypeAlias = "TextPrompt | array[int]"
 
 
 class CompletionRequest(NamedTuple):
-    """`n` choices for each prompt. A chat has one, None, and its messages among the options."""
+    """`n` choices for each prompt. A chat has one prompt, which is its messages."""
 
-    prompts: list[Prompt] | list[None]
+    prompts: list[Prompt]
     n: int
     options: RequestOptions
     stream: bool
     include_usage: bool
 
-    def choices(self) -> list[tuple[Prompt | None, RequestOptions]]:
-        """The arguments of each `generate`, in the order of the choices' indexes."""
-        each = [self.options | {"seed": self._seed(index)} for index in range(self.n)]
-        return [(prompt, options) for prompt in self.prompts for options in each]
+    def choices(self) -> list[RequestOptions]:
+        """The options of each choice of one prompt, in the order of their indexes."""
+        return [self.options | {"seed": self._seed(index)} for index in range(self.n)]
 
     def _seed(self, index: int) -> int | None:
         """With one seed, all choices would be the same."""
@@ -41,25 +45,22 @@ class CompletionRequest(NamedTuple):
 
 
 def parse_request(body: Json, chat: bool, offer: ModelOffer | None) -> CompletionRequest:
+    """Raises ApiError, and InvalidField for what is over the scheduler's limits."""
     options = _sampling(_with_defaults(body, offer)) | _ending(body, chat)
-    prompts: list[Prompt] | list[None]
+    n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
+    given: list[Prompt]
     if chat:
-        prompts = [None]
-        options |= {"messages": _messages(body.get("messages")), "logprobs": _chat_logprobs(body)}
+        given = [_messages(body.get("messages"))]
+        options["logprobs"] = _chat_logprobs(body)
     else:
-        prompts = _prompts(body.get("prompt"))
+        given = _prompts(body.get("prompt"), n)
         if body.get("logprobs") is not False:
             options["logprobs"] = fields.integer(body, "logprobs", 0, _MAX_TOP_LOGPROBS)
-    n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
-    if n * len(prompts) > MAX_CHOICES:
-        raise invalid(
-            "prompt", f"times n makes {n * len(prompts):,} choices; the limit is {MAX_CHOICES:,}"
-        )
     stream_options = body.get("stream_options") or {}
     if not isinstance(stream_options, dict):
         raise invalid("stream_options", "must be an object")
     include_usage = fields.flag(stream_options, "include_usage")
-    return CompletionRequest(prompts, n, options, fields.flag(body, "stream"), include_usage)
+    return CompletionRequest(given, n, options, fields.flag(body, "stream"), include_usage)
 
 
 def max_tokens(body: Json) -> int | None:
@@ -74,7 +75,8 @@ def _with_defaults(body: Json, offer: ModelOffer | None) -> Json:
     defaults = {field.name: value for field, value in offer.sampling_defaults.ListFields()}
     if not offer.penalties:
         defaults.pop("repetition_penalty", None)
-    return dict(body) | {name: v for name, v in defaults.items() if body.get(name) is None}
+    unset = {name: value for name, value in defaults.items() if body.get(name) is None}
+    return ChainMap(unset, body) if unset else body  # type: ignore[arg-type]
 
 
 def _sampling(body: Json) -> RequestOptions:
@@ -99,11 +101,18 @@ def _ending(body: Json, chat: bool) -> RequestOptions:
         raise invalid("stop", "must be a string or a list of strings")
     if token_ids is not None and not is_list_of(int, token_ids):
         raise invalid("stop_token_ids", "must be a list of token ids")
+    stops = [each for each in stops if each]
+    prompts.check_count(
+        "sampling.stop_token_ids", len(token_ids or ()), prompts.MAX_STOP_TOKENS, "tokens"
+    )
+    prompts.check_stops(stops)
+    if not _is_unicode(stops):
+        raise InvalidField("stop must be a list in which each item is valid Unicode text")
     # As in vLLM, a max_tokens of null asks for no limit.
     default = None if chat or "max_tokens" in body else _COMPLETION_TOKENS
     return {
         "max_tokens": max_tokens(body) or default,
-        "stop": [each for each in stops if each],
+        "stop": stops,
         "stop_token_ids": token_ids,
         "ignore_eos": fields.flag(body, "ignore_eos"),
     }
@@ -118,21 +127,41 @@ def _chat_logprobs(body: Json) -> int | None:
     return None
 
 
-def _prompts(prompt: object) -> list[Prompt]:
+def _prompts(prompt: object, n: int) -> list[Prompt]:
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    prompts: list[Prompt] = prompt if several else [prompt]  # type: ignore[assignment,list-item]
-    if not all(each and (isinstance(each, str) or is_list_of(int, each)) for each in prompts):
+    given: list[str | list[int]] = prompt if several else [prompt]  # type: ignore[assignment,list-item]
+    if not all(each and (isinstance(each, str) or is_list_of(int, each)) for each in given):
         raise invalid("prompt", "must be text, token ids, or a list of either, and not empty")
-    return prompts
+    if (choices := n * len(given)) > MAX_CHOICES:
+        raise invalid("prompt", f"times n makes {choices:,} choices; the limit is {MAX_CHOICES:,}")
+    if not _is_unicode(each for each in given if isinstance(each, str)):
+        raise InvalidField("prompt must be valid Unicode text")
+    return [each if isinstance(each, str) else _token_ids(each) for each in given]
 
 
-def _messages(messages: object) -> list[dict[str, str]]:
+def _token_ids(given: list[int]) -> "array[int]":
+    try:
+        packed = array("i", given)
+    except OverflowError:
+        each = "each item is an integer from -2**31 to 2**31 - 1"
+        raise InvalidField(f"prompt_token_ids must be a list in which {each}") from None
+    return prompts.token_array("prompt_token_ids", packed, prompts.MAX_PROMPT_TOKENS)
+
+
+def _messages(messages: object) -> tuple[Message, ...]:
     if not (isinstance(messages, list) and messages and is_list_of(dict, messages)):
         raise invalid("messages", "must be a list of at least one object with a role and content")
-    return [_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+    prompts.check_count("messages", len(messages), prompts.MAX_MESSAGES, "entries")
+    chat = tuple(_message(each, f"messages[{index}]") for index, each in enumerate(messages))
+    if not _is_unicode(text for message in chat for text in message):
+        each = "each item is role (valid Unicode text) and content (valid Unicode text)"
+        raise InvalidField(f"messages must be a list in which {each}")
+    for role in dict.fromkeys(message.role for message in chat):
+        prompts.check_name("messages.role", role)
+    return chat
 
 
-def _message(message: Json, name: str) -> dict[str, str]:
+def _message(message: Json, name: str) -> Message:
     role, content = message.get("role"), message.get("content")
     if not (role and isinstance(role, str)):
         raise invalid(f"{name}.role", "must be a string, such as 'system', 'user' or 'assistant'")
@@ -141,7 +170,18 @@ def _message(message: Json, name: str) -> dict[str, str]:
     if not isinstance(content, str):
         raise invalid(f"{name}.content", "must be a string or a list of text parts")
     # Open models' templates know OpenAI's newer name for it by the older one.
-    return {"role": "system" if role == "developer" else role, "content": content}
+    return Message("system" if role == "developer" else role, content)
+
+
+def _is_unicode(texts: Iterable[str]) -> bool:
+    """JSON can spell half a character."""
+    try:
+        for text in texts:
+            if not text.isascii():
+                text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
 
 
 def _is_text_part(part: object) -> bool:

@@ -54,8 +54,8 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
 def first_unsupported(body: Json, chat: bool, offer: ModelOffer | None) -> str | None:
     """The name of a field, if any. What is merely malformed is left to whoever reads it."""
     known = _CHAT_FIELDS if chat else _COMPLETION_FIELDS
-    for name, value in body.items():
-        if name not in known and value is not None and value not in _NO_OP_VALUES.get(name, ()):
+    for name in body:  # a large value is parsed only if it is looked at
+        if name not in known and body[name] not in (None, *_NO_OP_VALUES.get(name, ())):
             return shortened(name)
     if chat and (name_in_chat := next(_in_messages(body.get("messages")), None)):
         return name_in_chat

@@ -17,8 +17,8 @@ from math import inf
 from time import monotonic
 
 from baton.errors import StartupError
+from baton.net.protocol import printable
 from scheduler_svc.server.election.lease import Lease, LeaseError, LeaseRecord
-from scheduler_svc.server.errors import printable
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import yaml
 
 from baton.errors import StartupError
+from baton.net.protocol import printable
 from baton.net.proxy import must_bypass_proxy
 from scheduler_svc.server.election.settings import LeaseSettings
-from scheduler_svc.server.errors import printable
 
 try:
     from kubernetes_asyncio import client, config

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from baton.durations import in_words
+from baton.net.protocol import printable
 from baton.v1 import insight_pb2 as pb
 from scheduler_svc.core.state.reasons import Cause, Displaced, Mode, Preempted, Wait
-from scheduler_svc.server.errors import printable
 from scheduler_svc.server.observability import phases
 from scheduler_svc.server.observability.phases import Phase
 from scheduler_svc.server.observability.snapshot import RequestSnapshot

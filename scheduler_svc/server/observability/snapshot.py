@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
+from baton.net.protocol import printable
 from baton.telemetry.tracing import TraceIds
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.state.lifecycle import WAITING, State
 from scheduler_svc.core.state.reasons import Cause, Displaced, Preempted, Record, RequestRef, Wait
-from scheduler_svc.server.errors import Status, printable
+from scheduler_svc.server.errors import Status
 from scheduler_svc.server.requests.request import ServerRequest
 
 # Their clients resume them, and that is when their answers count.

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from baton.net.protocol import printable
 from baton.telemetry.tracing import Attributes, Span, TraceIds, Value
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.state.reasons import Displaced, Preempted, Wait
-from scheduler_svc.server.errors import printable
 from scheduler_svc.server.observability.explain import why_it_waited
 from scheduler_svc.server.observability.phases import QUEUE, Phase, phases_of
 from scheduler_svc.server.observability.snapshot import RequestSnapshot

@@ -1,44 +1,39 @@
 """Takes one model's requests to its core. Text is tokenized on the way, off the loop.
 
-Prompts are sorted into lanes by length, and each lane runs one thread at a time. So a flood on one
-model leaves the others their share of the CPU, and a short prompt never waits behind a huge one.
+Each model has its own lanes, so a flood on one leaves the others their share of the CPU.
 """
 
-import asyncio
 import logging
 from array import array
-from bisect import bisect_left
+from concurrent.futures import Future
 from functools import partial
 
 from grpc import StatusCode
 
 from baton.hashing import block_hashes
+from baton.text.cache import SegmentCache
+from baton.text.lanes import Job, Lanes, Share
 from scheduler_svc.server.errors import Refusal, Status
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
 from scheduler_svc.server.requests.request import ServerRequest
-from scheduler_svc.server.requests.tokenizer_queue import TokenizerQueue
-from scheduler_svc.server.requests.vocabulary import Prepared, Vocabulary, prepare
-from scheduler_svc.server.threads import off_loop
+from scheduler_svc.server.requests.vocabulary import Prepared, prepare
 
 log = logging.getLogger(__name__)
-
-_LANE_TOKENS = (2_048, 32_768)  # the longest prompts of each lane but the last
-_BATCH_TOKENS = 4_096
-_BATCH_REQUESTS = 32
 
 _BROKEN = Status(StatusCode.INTERNAL, "the model's tokenizer failed on this request")
 
 
 class InputProcessor:
-    def __init__(self, model: Model, cache_secret: str, end: End) -> None:
+    def __init__(self, model: Model, cache_secret: str, segments: SegmentCache, end: End) -> None:
         self.pending = PendingRequests(end)
         self._model = model
         self._cache_secret = cache_secret
         self._end = end
-        self._lanes = [TokenizerQueue() for _ in range(len(_LANE_TOKENS) + 1)]
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._segments = segments
+        self._lanes = Lanes()
+        self._jobs: dict[ServerRequest, Job] = {}
 
     def add(self, request: ServerRequest) -> None:
         """Raises Refusal."""
@@ -61,35 +56,46 @@ class InputProcessor:
 
     def tokenize(self, request: ServerRequest) -> None:
         """Queues a pending request. The model must have its vocabulary."""
-        lane = bisect_left(_LANE_TOKENS, request.estimated_tokens())
-        self._lanes[lane].add(request, self._model.settings.urgency(request.params.priority))
-        if lane not in self._tasks:
-            self._tasks[lane] = asyncio.create_task(self._run(lane))
+        settings, params = self._model.settings, request.params
+        weight = settings.tenant(params.tenant).weight
+        job = self._jobs[request] = Job(
+            partial(self._prepare, params, request.prompt),
+            partial(self._on_prepared, request),
+            Share(params.tenant, weight, settings.urgency(params.priority)),
+            request.estimated_tokens(),
+        )
+        self._lanes.add(job)
+
+    def discard(self, request: ServerRequest) -> bool:
+        """Whether it was queued to be tokenized, and now is not."""
+        job = self._jobs.pop(request, None)
+        return job is not None and self._lanes.discard(job)
 
     def reprioritize(self, request: ServerRequest) -> None:
-        if any(lane.discard(request) for lane in self._lanes):
+        if self.discard(request):
             self.tokenize(request)
 
     async def wait_idle(self, timeout_s: float) -> None:
-        """Waits for the lanes that are busy now to be empty."""
-        if self._tasks:
-            await asyncio.wait(list(self._tasks.values()), timeout=timeout_s)
+        await self._lanes.wait_idle(timeout_s)
 
-    async def _run(self, lane: int) -> None:
+    def _prepare(self, params: RequestParams, prompt: Prompt) -> Prepared | Status:
+        """On a thread."""
+        assert self._model.vocabulary is not None
         try:
-            while requests := _next_batch(self._lanes[lane]):
-                assert self._model.vocabulary is not None
-                inputs = [(request.params, request.prompt) for request in requests]
-                results = await off_loop(partial(_prepare_all, self._model.vocabulary, inputs))
-                for request, result in zip(requests, results, strict=True):
-                    if request.status is None:
-                        self._on_prepared(request, result)
-        finally:
-            del self._tasks[lane]
+            return prepare(self._model.vocabulary, params, prompt, self._segments)
+        except Refusal as refused:
+            return refused.status
+        except BaseException as error:  # a panic in the tokenizer's Rust is no Exception
+            # Only the type is logged, because the message may quote the prompt.
+            log.error("%s while tokenizing request %s", type(error).__name__, params.request_id)
+            return _BROKEN
 
-    def _on_prepared(self, request: ServerRequest, result: Prepared | Status) -> None:
+    def _on_prepared(self, request: ServerRequest, outcome: "Future[Prepared | Status]") -> None:
+        self._jobs.pop(request, None)
+        if request.status is not None:
+            return
         self.pending.remove(request)
-        if isinstance(result, Status):
+        if isinstance(result := outcome.result(), Status):
             self._end(request, result)
             return
         request.prompt, request.detokenizer, request.late_text, status = result
@@ -110,30 +116,3 @@ class InputProcessor:
         if resume := params.resume:
             core_request.output, core_request.weights = resume.token_ids, resume.weights
         request.submit(core_request)
-
-
-def _next_batch(lane: TokenizerQueue) -> list[ServerRequest]:
-    requests: list[ServerRequest] = []
-    tokens = 0
-    while lane and tokens < _BATCH_TOKENS and len(requests) < _BATCH_REQUESTS:
-        request = lane.pop()
-        if request.status is None:
-            requests.append(request)
-            tokens += request.estimated_tokens()
-    return requests
-
-
-def _prepare_all(
-    vocabulary: Vocabulary, inputs: list[tuple[RequestParams, Prompt]]
-) -> list[Prepared | Status]:
-    results: list[Prepared | Status] = []
-    for params, prompt in inputs:
-        try:
-            results.append(prepare(vocabulary, params, prompt))
-        except Refusal as refused:
-            results.append(refused.status)
-        except BaseException as error:  # a panic in the tokenizer's Rust is no Exception
-            # Only the type is logged, because the message may quote the prompt.
-            log.error("%s while tokenizing request %s", type(error).__name__, params.request_id)
-            results.append(_BROKEN)
-    return results

@@ -12,6 +12,7 @@ from typing import Protocol
 from grpc import StatusCode
 
 from baton.telemetry.tracing import TraceIds
+from baton.text.cache import SegmentCache
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.core.state.request import Outcome
@@ -63,10 +64,11 @@ class RequestManager:
         self._loop = asyncio.get_running_loop()
         attempt_ids = count(time_ns())  # from the time, so none repeats even across schedulers
         execute = partial(execute_plan, self)
+        cache_secret, segments = settings.cache_secret or "", SegmentCache()
 
         def new_model(name: str, aliases: tuple[str, ...]) -> Model:
             model = Model(name, aliases, self.core_settings, attempt_ids, execute, crash)
-            self.inputs[model] = InputProcessor(model, settings.cache_secret or "", self.end)
+            self.inputs[model] = InputProcessor(model, cache_secret, segments, self.end)
             return model
 
         self.models = ModelRegistry(settings.models, new_model)
@@ -97,6 +99,8 @@ class RequestManager:
         self._set_timer(request)  # which only cancels it now
         if request.pending:
             self.pending(request.model).remove(request)
+            if request.model:
+                self.inputs[request.model].discard(request)
         if status.finish_reason:
             request.flush_text()
         if worth_recording:

@@ -4,10 +4,9 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from baton.text import Message
+from baton.text.lanes import BYTES_PER_TOKEN
+from baton.text.prompts import TextPrompt, count_chars
 from scheduler_svc.core.messages import ORDINARY, Feature
-
-BYTES_PER_TOKEN = 4
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -17,7 +16,7 @@ class Passthrough:
     prompt_tokens: int
 
 
-Prompt: TypeAlias = "array[int] | str | tuple[Message, ...] | Passthrough"
+Prompt: TypeAlias = "array[int] | TextPrompt | Passthrough"
 
 
 class Penalties(NamedTuple):
@@ -85,6 +84,4 @@ def prompt_bytes(prompt: Prompt) -> int:
     """Roughly the memory that it takes, at four bytes a token either way."""
     if isinstance(prompt, Passthrough):
         return len(prompt.body)
-    if isinstance(prompt, tuple):
-        return sum(len(message.role) + len(message.content) for message in prompt)
-    return len(prompt) * (1 if isinstance(prompt, str) else prompt.itemsize)
+    return len(prompt) * prompt.itemsize if isinstance(prompt, array) else count_chars(prompt)

@@ -9,15 +9,15 @@ from typing import NamedTuple, Protocol
 
 from baton.net.protocol import FINISH_WINDOW_TOKENS
 from baton.telemetry.tracing import TraceIds
+from baton.text.detokenizer import Detokenizer
+from baton.text.lanes import BYTES_PER_TOKEN
 from baton.v1 import common_pb2
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import Status
-from scheduler_svc.server.requests.detokenizer import Detokenizer
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import (
-    BYTES_PER_TOKEN,
     Prompt,
     RequestParams,
     prompt_bytes,

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.text import ChatError, Codec, TokenizerError, TooManyTokens
+from baton.text import Codec
+from baton.text.cache import SegmentCache, TenantCache
 from baton.text.decoders import NOTHING
+from baton.text.detokenizer import Detokenizer
+from baton.text.prompts import field_of, tokenize
 from baton.v1.common_pb2 import SamplingDefaults
 from scheduler_svc.server import checks, limits
-from scheduler_svc.server.errors import LENGTH, STOP, Refusal, Status, invalid, refusal
-from scheduler_svc.server.requests.detokenizer import Detokenizer
+from scheduler_svc.server.errors import LENGTH, STOP, Status, invalid, refusal
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, Resume
 
 
@@ -77,43 +79,26 @@ class Prepared(NamedTuple):
     status: Status | None = None  # if those tokens were all of it
 
 
-def prepare(vocabulary: Vocabulary, params: RequestParams, prompt: Prompt) -> Prepared:
+def prepare(
+    vocabulary: Vocabulary, params: RequestParams, prompt: Prompt, cache: SegmentCache
+) -> Prepared:
     """Tokenizes a prompt and replays a resumed answer. Slow, so not for the loop."""
-    token_ids = _tokenize(vocabulary, prompt)
+    token_ids = _tokenize(vocabulary, prompt, cache.of(params.tenant))
     vocabulary.check(params, token_ids)
     if params.resume is None or not params.resume.token_ids:
         return Prepared(token_ids)
     return _replay(vocabulary, params, token_ids, params.resume)
 
 
-def _tokenize(vocabulary: Vocabulary, prompt: Prompt) -> "array[int]":
+def _tokenize(vocabulary: Vocabulary, prompt: Prompt, cache: TenantCache) -> "array[int]":
     assert not isinstance(prompt, Passthrough), "it goes straight to the core"
     if isinstance(prompt, array):
         return prompt
-    field = "prompt" if isinstance(prompt, str) else "messages"
-    codec, most = vocabulary.codec, min(vocabulary.context_tokens, limits.MAX_PROMPT_TOKENS)
-    if codec is None:
+    if (codec := vocabulary.codec) is None:
+        field = field_of(prompt)
         raise invalid(f"{field} needs a tokenizer, and the model has none; send prompt_token_ids")
-    try:
-        if isinstance(prompt, str):
-            token_ids = codec.encode(prompt, most)
-        else:
-            token_ids = codec.encode_chat(prompt, most)
-    except TooManyTokens:
-        raise invalid(f"{field} has more tokens than the model's context of {most}") from None
-    except ChatError as error:
-        raise _quoting(f"messages cannot be rendered by the chat template: {error}") from None
-    except TokenizerError as error:
-        raise _quoting(f"{field} cannot be tokenized: {error}") from None
-    if not token_ids:
-        raise invalid(f"{field} makes no tokens, and at least 1 is needed")
-    checks.count(field, len(token_ids), limits.MAX_PROMPT_TOKENS, "tokens")
-    checks.in_vocabulary(field, token_ids, vocabulary.size)
-    return token_ids
-
-
-def _quoting(message: str) -> Refusal:
-    return Refusal(invalid(message).status._replace(quotes_prompt=True))
+    sizes = (vocabulary.context_tokens, vocabulary.size)
+    return checks.refusing(tokenize)(codec, prompt, *sizes, cache)
 
 
 def _replay(
@@ -123,14 +108,13 @@ def _replay(
     checks.in_vocabulary("resume.token_ids", received, vocabulary.size)
     length = len(prompt) + len(received)
     checks.count("resume with its prompt", length, vocabulary.context_tokens, "tokens")
-    detokenizer, pieces = vocabulary.detokenizer(params, prompt), []
-    for index, token_id in enumerate(received):
-        if detokenizer.stopped:
-            raise invalid(f"resume.token_ids goes on after the answer stopped, at {index} tokens")
-        pieces.append(detokenizer.push(token_id))
+    detokenizer = vocabulary.detokenizer(params, prompt)
+    text, count = detokenizer.push_many(received)
+    if count < len(received):
+        raise invalid(f"resume.token_ids goes on after the answer stopped, at {count} tokens")
     full = len(received) == params.max_tokens or length == vocabulary.context_tokens
     status = STOP if detokenizer.stopped else LENGTH if full else None
-    text = "".join(pieces) + (detokenizer.flush() if status else "")
+    text += detokenizer.flush() if status else ""
     return Prepared(prompt, detokenizer, _after(text, resume.text_bytes), status)
 
 

@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from baton.net.keys import parse_bearer
+from baton.net.protocol import printable
 from scheduler_svc.server.auth.access import Access
-from scheduler_svc.server.errors import Refusal, Status, invalid, printable
+from scheduler_svc.server.errors import Refusal, Status, invalid
 
 Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Message)

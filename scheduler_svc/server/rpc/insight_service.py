@@ -7,6 +7,7 @@ from time import monotonic, time
 
 from grpc import StatusCode
 
+from baton.threads import off_loop
 from baton.v1 import insight_pb2 as pb
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid, refusal
@@ -19,7 +20,6 @@ from scheduler_svc.server.observability.snapshot import RequestSnapshot, snapsho
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.rpc.handlers import Context
-from scheduler_svc.server.threads import off_loop
 
 _Score = Callable[[RequestSnapshot], float | None]  # None rules a request out
 _Known = RequestSnapshot | ServerRequest

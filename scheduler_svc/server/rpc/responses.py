@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Iterable
 from itertools import chain, islice
 
+from baton.net.protocol import printable
 from baton.v1.common_pb2 import Logprobs
 from baton.v1.scheduler_pb2 import GenerateManyResponse, Usage
-from scheduler_svc.server.errors import Status, printable
+from scheduler_svc.server.errors import Status
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_UPDATES
 from scheduler_svc.server.requests.request import UNLIMITED, Outbox, ServerRequest, TokenRun
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from baton.net.protocol import INT32_MAX, MAX_REPETITION_PENALTY, SEED_BITS, is_name
 from baton.text import Message
+from baton.text.lanes import BYTES_PER_TOKEN
 from baton.v1 import common_pb2, scheduler_pb2
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.requests.params import (
-    BYTES_PER_TOKEN,
     NO_PENALTIES,
     FrontEnd,
     Passthrough,
@@ -149,12 +149,9 @@ def _read_stops(sampling: common_pb2.Sampling, params: RequestParams) -> None:
     if token_ids := sampling.stop_token_ids:
         field = "sampling.stop_token_ids"
         params.stop_token_ids = tuple(checks.token_array(field, token_ids, limits.MAX_STOP_TOKENS))
-    checks.count("sampling.stop", len(sampling.stop), limits.MAX_STOP_STRINGS, "strings")
-    params.stop = tuple(sampling.stop)
-    for index, stop in enumerate(params.stop):
-        if not stop:
-            raise invalid(f"sampling.stop[{index}] must not be empty")
-        checks.count(f"sampling.stop[{index}]", len(stop), limits.MAX_STOP_CHARS, "characters")
+    if sampling.stop:
+        checks.stops(sampling.stop)
+        params.stop = tuple(sampling.stop)
 
 
 def _spans(

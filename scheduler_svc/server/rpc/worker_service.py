@@ -10,15 +10,16 @@ from time import time_ns
 
 from grpc import StatusCode
 
+from baton.net.protocol import printable
 from baton.text import Codec
+from baton.threads import off_loop
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import ProtocolViolation
 from scheduler_svc.server.auth.access import Access
-from scheduler_svc.server.errors import Refusal, Status, invalid, printable, refusal
+from scheduler_svc.server.errors import Refusal, Status, invalid, refusal
 from scheduler_svc.server.limits import HANDSHAKE_TIMEOUT_S
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, read, set_status, write
-from scheduler_svc.server.threads import off_loop
 from scheduler_svc.server.workers.connection import WorkerConnection
 from scheduler_svc.server.workers.hello import load_codec, worker_spec
 from scheduler_svc.server.workers.pool import WorkerPool

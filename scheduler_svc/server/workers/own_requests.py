@@ -7,11 +7,12 @@ from time import monotonic
 from grpc import StatusCode
 
 from baton.hashing import rechain
+from baton.net.protocol import printable
 from baton.v1 import worker_pb2 as pb
 from scheduler_svc.core.messages import OwnEvent
 from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.server import checks, limits
-from scheduler_svc.server.errors import invalid, printable, refusal
+from scheduler_svc.server.errors import invalid, refusal
 from scheduler_svc.server.requests.manager import Observer
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import RequestParams, Resume

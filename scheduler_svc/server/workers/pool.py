@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from grpc import StatusCode
 
+from baton.net.protocol import printable
 from baton.v1 import worker_pb2
 from scheduler_svc.core.messages import Incompatible, WorkerSpec
 from scheduler_svc.server import checks
-from scheduler_svc.server.errors import STOPPING, Refusal, Status, printable, refusal
+from scheduler_svc.server.errors import STOPPING, Refusal, Status, refusal
 from scheduler_svc.server.limits import MAX_REMEMBERED_DRAINS
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model

@@ -8,11 +8,12 @@ from typing import assert_never
 
 from baton.costs import StepShape
 from baton.decode_runs import DecodeRun
+from baton.net.protocol import printable
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core import messages
 from scheduler_svc.core.state import plan
 from scheduler_svc.server import checks
-from scheduler_svc.server.errors import invalid, printable
+from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
 from scheduler_svc.server.requests.params import Passthrough, RequestParams
 from scheduler_svc.server.requests.request import ServerRequest

@@ -9,9 +9,9 @@ from typing import Any
 from opentelemetry.sdk.metrics import export as otel
 
 from baton.telemetry.exporters import SCOPE, create_exporter, create_resource, env_int
+from baton.threads import off_loop
 from scheduler_svc.server.observability.metrics.catalog import Kind, Labels, Metric, Readings
 from scheduler_svc.server.observability.metrics.reader import MetricsReader
-from scheduler_svc.server.threads import off_loop
 
 _LAST_PUSH_S = 1.0
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE

@@ -10,11 +10,11 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 
 from baton.net.keys import parse_bearer
+from baton.threads import off_loop
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Refusal
 from scheduler_svc.server.observability.metrics.catalog import Kind, Labels, Metric, Readings
 from scheduler_svc.server.observability.metrics.reader import MetricsReader, without_tenants
-from scheduler_svc.server.threads import off_loop
 
 _HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 

@@ -195,7 +195,7 @@ async def test_a_body_is_limited_however_it_comes(scheduler):
             (chunked(), None),
             (gzip.compress(large), {"Content-Encoding": "gzip"}),
             ({"prompt": "x" * 2**12, "n": 2**9}, None),
-            ({"prompt": ["x"] * 2**9, "stop": "x" * 2**12}, None),
+            ({"prompt": ["x"] * 2**9, "stop": ["x" * 2**10] * 4}, None),
             ({"prompt": ["x"] * 2**9, "tenant": "x" * 2**12}, None),
             (b"{}", {"Content-Length": str(2**21)}),
         ]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from baton.text import Decoder, StopFilter
-from baton.text.decoders import NOTHING
+from baton.text.decoders import NOTHING, Decoder
+from baton.text.stops import StopFilter
 
 
 class Detokenizer:
@@ -29,6 +29,16 @@ class Detokenizer:
             text = self._filter.push(text)
             self.stopped = self._filter.matched
         return text
+
+    def push_many(self, token_ids: Sequence[int]) -> tuple[str, int]:
+        """Their text, and how many of them belong to the answer: fewer if it stops among them."""
+        text = ""
+        for count, token_id in enumerate(token_ids, 1):
+            piece = self.at_once.get(token_id)
+            text += self.push(token_id) if piece is None else piece
+            if self.stopped:
+                return text, count
+        return text, len(token_ids)
 
     def flush(self) -> str:
         """The text that was held back, now that the answer is complete."""

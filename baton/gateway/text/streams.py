@@ -1,0 +1,38 @@
+"""Reads an answer that comes as token ids as if it came with its text."""
+
+from dataclasses import replace
+
+from baton.client import Answer, AsyncStream, Piece
+from baton.text.detokenizer import Detokenizer
+
+
+class DetokenizedStream:
+    """It reads like the `AsyncStream` inside it, and ends that at a stop string."""
+
+    def __init__(self, stream: AsyncStream, detokenizer: Detokenizer) -> None:
+        self.accepted = stream.accepted
+        self._stream = stream
+        self._detokenizer = detokenizer
+        self._texts: list[str] = []
+        self._tokens = 0
+
+    async def read(self) -> Piece | None:
+        piece = await self._stream.read()
+        if piece is None:
+            self._texts.append(text := self._detokenizer.flush())
+            return Piece([], text) if text else None
+        text, count = self._detokenizer.push_many(piece.token_ids)
+        self._tokens += count
+        self._texts.append(text)
+        if self._detokenizer.stopped:
+            self._stream.finish(self._tokens)
+        return Piece(piece.token_ids[:count], text, piece.logprobs[:count])
+
+    async def result(self) -> Answer:
+        while await self.read():
+            pass
+        return replace(await self._stream.result(), text="".join(self._texts))
+
+
+#: An answer with its text, whoever makes that.
+TextStream = AsyncStream | DetokenizedStream

@@ -1,0 +1,85 @@
+"""The tokenizers that schedulers have supplied, and the prompts that wait for them."""
+
+import asyncio
+import logging
+from array import array
+from collections import OrderedDict
+from functools import partial
+
+from baton.client import AsyncClient, BatonError, RequestOptions
+from baton.text import Codec, TokenizerError
+from baton.text.cache import SegmentCache
+from baton.text.detokenizer import Detokenizer
+from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
+from baton.text.prompts import TextPrompt, count_chars, tokenize
+from baton.threads import off_loop
+from baton.v1 import worker_pb2
+from baton.v1.scheduler_pb2 import ModelOffer
+
+log = logging.getLogger(__name__)
+
+MAX_TOKENIZERS = 32
+
+
+class ModelText:
+    """One tokenizer with its template. It has its own lanes, so a flood on it spares others."""
+
+    def __init__(self, codec: Codec, cache: SegmentCache) -> None:
+        self._codec = codec
+        self._cache = cache
+        self._lanes = Lanes()
+
+    async def tokenize(self, prompt: TextPrompt, offer: ModelOffer, share: Share) -> "array[int]":
+        """Raises InvalidField."""
+        limits = (offer.context_tokens, offer.vocab_size)
+        work = partial(tokenize, self._codec, prompt, *limits, self._cache.of(share.tenant))
+        return await self._lanes.run(work, share, count_chars(prompt) // BYTES_PER_TOKEN + 1)
+
+    def detokenizer(
+        self, prompt: "array[int]", offer: ModelOffer, options: RequestOptions
+    ) -> Detokenizer:
+        eos = () if options.get("ignore_eos") else offer.eos_token_ids
+        stop_ids = frozenset((*eos, *(options.get("stop_token_ids") or ())))
+        return Detokenizer(self._codec.decoder(prompt), stop_ids, options.get("stop") or ())
+
+
+class Tokenizers:
+    """Kept by digest, so one is fetched and loaded once, whichever models or schedulers have it."""
+
+    def __init__(self) -> None:
+        self._cache = SegmentCache()
+        self._loads: OrderedDict[str, asyncio.Task[ModelText | None]] = OrderedDict()
+
+    async def find(self, offer: ModelOffer, client: AsyncClient, key: str) -> ModelText | None:
+        """None: there is none to be had, so the text work is the scheduler's."""
+        if not (digest := offer.text_digest):
+            return None
+        if (load := self._loads.get(digest)) is None:
+            load = self._loads[digest] = asyncio.create_task(self._load(offer, client, key))
+            if len(self._loads) > MAX_TOKENIZERS:
+                self._loads.popitem(last=False)
+        self._loads.move_to_end(digest)
+        return await asyncio.shield(load)  # others may wait for it when this caller has left
+
+    def close(self) -> None:
+        for load in self._loads.values():
+            load.cancel()
+
+    async def _load(self, offer: ModelOffer, client: AsyncClient, key: str) -> ModelText | None:
+        try:
+            response = await client.get_tokenizer(offer.name, api_key=key)
+        except BatonError:
+            response = None
+        if response is None or response.text_digest != offer.text_digest:
+            self._loads.pop(offer.text_digest, None)  # the next request tries again
+            return None
+        try:
+            codec = await off_loop(
+                lambda: Codec(worker_pb2.Tokenizer.FromString(response.tokenizer))
+            )
+        except TokenizerError as error:  # the scheduler may have a newer `tokenizers` package
+            log.warning(
+                "cannot load the tokenizer of %s, so it is sent text: %s", offer.name, error
+            )
+            return None
+        return ModelText(codec, self._cache)
