@@ -1,4 +1,5 @@
 # Each alert compares a recorded series with a threshold. docs/operating.md says what to do.
+# A job is one cell: a scheduler and its standbys.
 groups:
   - name: baton-records
     rules:
@@ -45,7 +46,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The workers of {{ $labels.model }} cannot serve a request from start to end.
+          summary: The workers of {{ $labels.model }} in {{ $labels.job }} cannot serve a request from start to end.
       - alert: BatonNoModel
         # A model has no series until a worker has named it, nor once it has been forgotten.
         expr: baton:models_known:count < 1
@@ -58,13 +59,13 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail or time out."
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} in {{ $labels.job }} fail or time out."
       - alert: BatonQueueFull
         expr: baton:requests_refused:rate5m > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Requests for {{ $labels.model }} are refused because a queue is full.
+          summary: Requests for {{ $labels.model }} are refused because a queue of {{ $labels.job }} is full.
       - alert: BatonTargetsMissed
         expr: baton:targets_missed:ratio_rate5m > 0.05
         for: 10m
@@ -72,7 +73,7 @@ groups:
         annotations:
           summary: >-
             {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} at priority
-            {{ $labels.priority }} miss their {{ $labels.latency }} target.
+            {{ $labels.priority }} miss their {{ $labels.latency }} target in {{ $labels.job }}.
       - alert: BatonLongWait
         expr: max by (job, model, priority) (baton_queue_age_seconds) > 300
         for: 5m
@@ -80,34 +81,34 @@ groups:
         annotations:
           summary: >-
             A request for {{ $labels.model }} at priority {{ $labels.priority }} has waited
-            {{ $value | humanizeDuration }}.
+            {{ $value | humanizeDuration }} in {{ $labels.job }}.
       - alert: BatonTooFewWorkers
         expr: baton:workers_lacking:count > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model }} wants {{ $value }} more {{ $labels.role }} workers."
+          summary: "{{ $labels.model }} wants {{ $value }} more {{ $labels.role }} workers in {{ $labels.job }}."
       - alert: BatonWorkerStalled
         expr: sum by (job, model, role) (baton_workers{health="stalled"}) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A {{ $labels.role }} worker of {{ $labels.model }} is connected and makes no progress.
+          summary: A {{ $labels.role }} worker of {{ $labels.model }} in {{ $labels.job }} is connected and makes no progress.
       - alert: BatonWorkWasted
         expr: baton:tokens_wasted:ratio_rate5m > 0.2
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the prefill for {{ $labels.model }} is done twice."
+          summary: "{{ $value | humanizePercentage }} of the prefill for {{ $labels.model }} in {{ $labels.job }} is done twice."
       - alert: BatonTransfersFailing
         expr: baton:pulls_failed:ratio_rate5m > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the KV pulls for {{ $labels.model }} fail."
+          summary: "{{ $value | humanizePercentage }} of the KV pulls for {{ $labels.model }} in {{ $labels.job }} fail."
       - alert: BatonSchedulerLagging
         expr: baton:loop_lag_seconds:p99_5m > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The scheduler runs {{ $value | humanizeDuration }} late, and so do the tokens that it relays.
+          summary: The scheduler of {{ $labels.job }} runs {{ $value | humanizeDuration }} late, and so do the tokens that it relays.

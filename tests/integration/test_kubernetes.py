@@ -15,6 +15,7 @@ import yaml
 from baton.client import AsyncClient, Tls
 from scheduler_svc.server import LeaseSettings
 from scheduler_svc.server.election.lease import LeaseError, open_lease
+from tests.compatibility.release import extract
 from tests.support.cluster import wait_until
 from tests.support.kube.control_plane import CHART, ControlPlane
 from tests.support.kube.release import Release
@@ -51,6 +52,13 @@ LARGEST = {
     "autoscaling": {"with": "hpa"},
     "networkPolicy": {"clients": [], "monitoring": []},
 }
+WATCHED = {
+    "autoscaling": {"with": "keda", "prometheusUrl": "http://prometheus:9090"},
+    "serviceMonitor": {"enabled": True, "byTenant": True},
+    "tls": {"existingSecret": "links"},
+    "scheduler": {"settings": {"higher-priority-first": True, "lending": False}},
+    "gateway": {"settings": {"max-body-mib": 1}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +67,8 @@ def plane(tmp_path_factory):
         yield plane
 
 
-def render(plane, values) -> dict:
-    done = plane.helm("template", "baton", CHART, "-n", "llm", values=values)
+def render(plane, values, chart=CHART) -> dict:
+    done = plane.helm("template", "baton", chart, "-n", "llm", values=values)
     assert done.returncode == 0, done.stderr
     found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
     return {f"{each['kind']}/{each['metadata']['name']}": each for each in found}
@@ -173,9 +181,84 @@ def test_only_a_change_that_needs_it_restarts_the_schedulers(plane):
     assert before == tenants != policy
 
 
+def test_a_released_values_file_installs_what_it_did(plane, tmp_path):
+    released = extract(tmp_path) / "deploy/helm/baton"
+    defaults = yaml.safe_load((released / "values.yaml").read_text())
+    for values in ({}, defaults, SECURED, SMALLEST, LARGEST, WATCHED):
+        before, after = render(plane, values, released), render(plane, values)
+        for objects in (before, after):
+            if keys := objects.get("Secret/baton-keys"):
+                keys["data"] = list(keys["data"])  # the values are random
+        assert after == before
+
+
+def settings_of(objects, part):
+    return yaml.safe_load(objects[f"ConfigMap/baton-{part}"]["data"]["baton.yaml"])
+
+
+def test_a_cell_overrides_the_values_for_itself_alone(plane):
+    own = {
+        "name": "b",
+        "model": "other",
+        "scheduler": {"replicas": 1, "settings": {"lending": True}},
+        "workers": {"gpu": "", "settings": {"max-sequences": 2}},
+        "prefill": {"replicas": 0},
+    }
+    shared = {"workers": {"settings": {"max_sequences": 8}}, "prefill": {"replicas": 2}}
+    objects = render(plane, WATCHED | shared | {"cells": [own, {"name": "a"}]})
+    deployments = {name.partition("-")[2] for name in objects if name.startswith("Deployment")}
+    assert deployments == {
+        *("gateway", "a-scheduler", "a-prefill", "a-decode", "b-scheduler", "b-decode")
+    }
+    a, b = (settings_of(objects, f"{cell}-decode") for cell in "ab")
+    assert a == {"device": "cuda", "kv_transport": "grpc", "lending": False, "max_sequences": 8}
+    assert b == {"device": "cpu", "kv_transport": "grpc", "lending": True, "max_sequences": 2}
+    (worker,) = pod_of(objects, "b-decode")["spec"]["containers"]
+    assert {"--model=other", "--mixed"} <= {*worker["args"]}
+    assert {"name": "BATON_SCHEDULER", "value": "baton-b-scheduler:50051"} in worker["env"]
+    (scheduler,) = pod_of(objects, "a-scheduler")["spec"]["containers"]
+    assert "--lease=llm/baton-a-scheduler" in scheduler["args"]
+    assert objects["Role/baton-a-scheduler"]["rules"][0]["resourceNames"] == ["baton-a-scheduler"]
+    (trigger,) = objects["ScaledObject/baton-b-decode"]["spec"]["triggers"]
+    assert 'service="baton-b-scheduler"' in trigger["metadata"]["query"]
+    assert {"ServiceMonitor/baton-a-scheduler", "ServiceMonitor/baton-b-scheduler"} <= {*objects}
+    assert '["b-prefill", "b-decode"]' in json.dumps(objects["NetworkPolicy/baton-b-decode"])
+
+
+def test_cells_are_added_and_drained_with_no_restart_and_select_only_their_own_pods(plane):
+    plane.add_namespace("cells")
+    first, second = {"name": ""}, {"name": "b"}
+    pods, lists = [], []
+    for cells in ([], [first], [first, second], [first | {"draining": True}, second]):
+        plane.install("cells", {"cells": cells})
+        found = plane.objects("cells", "deployments", "apps/v1")
+        pods.append({name: each["spec"]["template"] for name, each in found.items()})
+        file = plane.objects("cells", "configmaps")["baton-gateway"]["data"]["baton.yaml"]
+        lists.append(yaml.safe_load(file).get("cell"))
+    old, new = "baton-scheduler:50051", "baton-b-scheduler:50051"
+    assert lists == [None, [old], [old, new], [new]]
+    assert [name for name in pods[0] if pods[0][name] != pods[1][name]] == ["baton-gateway"]
+    assert pods[1].items() <= pods[2].items() and pods[2] == pods[3] and len(pods[3]) == 7
+    for name, deployment in found.items():
+        wanted = deployment["spec"]["selector"]["matchLabels"].items()
+        assert [n for n, pod in pods[3].items() if wanted <= pod["metadata"]["labels"].items()] == [
+            name
+        ]
+
+
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
+        ({"cells": [{"name": "a"}, {"name": "a"}]}, 'two cells are named "a"'),
+        ({"cells": [{"name": "A b"}]}, "/cells/0/name"),
+        ({"cells": [{"name": "a" * 50}]}, "is over 63 characters"),
+        ({"cells": [{"name": "a", "decode": {"replica": 2}}]}, "replica"),
+        ({"cells": [{"name": "a", "draining": True}]}, "every cell is draining"),
+        (
+            {"cells": [{"name": "a", "scheduler": {"settings": {"higher-priority-first": True}}}]},
+            "must read priorities the same way",
+        ),
+        ({"gateway": {"settings": {"cell": ["a:1"]}}}, "the chart sets cell itself"),
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": 0}}, "/decode/replicas"),
         ({"scheduler": {"settings": {"http-port": 1}}}, "the chart sets http_port itself"),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import string
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
@@ -39,7 +40,8 @@ def queries():
     panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
     drawn = [target["expr"] for panel in panels for target in panel["targets"]]
     watched = [re.sub(r" [<>] [\d.]+$", "", r["expr"]) for n, r in rules().items() if n != DOWN]
-    return watched + [q.replace("$model", "toy").replace("$__rate_interval", "1m") for q in drawn]
+    chosen = {"cell": "baton", "model": "toy", "__rate_interval": "1m"}
+    return watched + [string.Template(query).substitute(chosen) for query in drawn]
 
 
 @contextlib.contextmanager

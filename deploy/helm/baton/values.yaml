@@ -103,6 +103,15 @@ autoscaling:
   # How long fewer workers must have been wanted before one is removed.
   scaleDownAfterSeconds: 600
 
+# Each cell is a scheduler, its standby and its workers, and the gateways spread work over them.
+# A cell may override `model`, `images`, `env`, `scheduler`, `workers`, `prefill`, `decode` and
+# `autoscaling`, as a second values file would. With no list there is one cell, whose name is "".
+cells: []
+#  - name: a
+#  - name: b
+#    decode: {replicas: 8}
+#    draining: true  # it still runs, and the gateways send it nothing new
+
 # For the Prometheus Operator.
 serviceMonitor:
   enabled: false

@@ -7,7 +7,7 @@ replicas. These take a part, with the `role` that the metric gives its workers.
 {{- if lt (int .values.maxReplicas) (int .values.replicas) }}
 {{- fail (printf "%s.maxReplicas is less than %s.replicas; raise it" .name .name) }}
 {{- end }}
-{{- $release := dict "namespace" .root.Release.Namespace "service" (print (include "baton.name" .root) "-scheduler") }}
+{{- $release := dict "namespace" .root.Release.Namespace "service" (include "baton.scheduler" .root) }}
 {{- $model := get .settings "served_model_name" | default .root.Values.model }}
 {{- $series := merge (dict "role" .role "model" $model) (.root.Values.autoscaling.labels | default $release) }}
 {{- include (print "baton." .root.Values.autoscaling.with) (set . "series" $series) }}

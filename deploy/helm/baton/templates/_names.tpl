@@ -18,15 +18,24 @@ app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* These take a part: the chart's context as `root`, the part's `name`, and its `values`. */}}
-
-{{- define "baton.partName" -}}
-{{ include "baton.name" .root }}-{{ .name }}
+{{/* Takes a cell. */}}
+{{- define "baton.scheduler" -}}
+{{ include "baton.partName" (dict "root" . "name" "scheduler") }}
 {{- end }}
 
+{{/* These take a part: its cell or the chart's context as `root`, its `name`, and its `values`. */}}
+
+{{- define "baton.partName" -}}
+{{ include "baton.name" .root }}-{{ .root.prefix }}{{ .name }}
+{{- end }}
+
+{{/* The cell is in the component, or the selectors of a cell with no name would match all cells. */}}
 {{- define "baton.selector" -}}
 {{ include "baton.release" .root }}
-app.kubernetes.io/component: {{ .name }}
+app.kubernetes.io/component: {{ .root.prefix }}{{ .name }}
+{{- with .root.cell }}
+baton.dev/cell: {{ quote . }}
+{{- end }}
 {{- end }}
 
 {{- define "baton.metadata" -}}

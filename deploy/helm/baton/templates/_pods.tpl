@@ -5,7 +5,7 @@ labels:
   {{- include "baton.selector" . | nindent 2 }}
 annotations:
   # So that a change which needs a restart gets one.
-  checksum/settings: {{ .fixed | default .settings | toJson | sha256sum }}
+  checksum/settings: {{ hasKey . "fixed" | ternary .fixed .settings | toJson | sha256sum }}
   {{- with .values.podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -58,7 +58,11 @@ securityContext:
 
 {{/* Variables and not flags, so that a command run with `kubectl exec` gets them too. */}}
 {{- define "baton.env" -}}
-- {name: BATON_SCHEDULER, value: "{{ include "baton.name" .root }}-scheduler:50051"}
+{{- if .settings.cell -}}
+- {name: BATON_CONFIG, value: /etc/baton/config/baton.yaml}
+{{- else -}}
+- {name: BATON_SCHEDULER, value: "{{ include "baton.scheduler" .root }}:50051"}
+{{- end }}
 - {name: BATON_LOG_FORMAT, value: {{ .root.Values.logFormat }}}
 {{- if .root.Values.tls.existingSecret }}
 - {name: BATON_TLS_CA, value: /etc/baton/tls/ca.crt}
@@ -115,7 +119,7 @@ twice, and merging would not see that two spellings are one key.
 {{/* The objects that go with every Deployment. */}}
 {{- define "baton.companions" -}}
 {{- range $key, $_ := .values.settings }}
-{{- if regexMatch `^(host|port|http_port|scheduler|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret|log_format)$` $key }}
+{{- if regexMatch `^(host|port|http_port|scheduler|cell|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret|log_format)$` $key }}
 {{- fail (printf "the chart sets %s itself; take it out of the settings of %s, and see values.yaml" $key $.name) }}
 {{- end }}
 {{- end -}}

@@ -1,9 +1,22 @@
 {{- $values := .Values.gateway }}
 {{- $scheme := empty $values.httpsSecret | ternary "HTTP" "HTTPS" }}
-{{- include "baton.respell" $values.settings }}
-{{- include "baton.respell" .Values.scheduler.settings }}
+{{- include "baton.findCells" . }}
 {{- $shared := pick .Values.scheduler.settings "higher_priority_first" }}
-{{- $part := dict "root" . "name" "gateway" "values" $values "settings" (mergeOverwrite $shared $values.settings) -}}
+{{- $settings := mergeOverwrite $shared $values.settings }}
+{{- /* A gateway takes on a new list of cells while it runs. */}}
+{{- $part := dict "root" . "name" "gateway" "values" $values "settings" $settings "fixed" (deepCopy $settings) }}
+{{- if .Values.cells }}
+{{- $addresses := list }}
+{{- range .cells }}
+{{- if not .draining }}
+{{- $addresses = append $addresses (print (include "baton.scheduler" .) ":50051") }}
+{{- end }}
+{{- end }}
+{{- if not $addresses }}
+{{- fail "every cell is draining, so the gateways would have none; add one first" }}
+{{- end }}
+{{- $_ := set $settings "cell" $addresses }}
+{{- end -}}
 
 apiVersion: apps/v1
 kind: Deployment

@@ -1,21 +1,23 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $release := include "baton.release" . | fromYaml }}
 {{- $own := dict "podSelector" (dict "matchLabels" $release) }}
-{{- $roles := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "prefill" "decode") }}
-{{- $workers := list (dict "podSelector" (dict "matchLabels" $release "matchExpressions" (list $roles))) }}
 {{- $clients := .Values.networkPolicy.clients }}
 
 {{- /* For each part, who may call each of its ports. */}}
-{{- $callers := dict
-  "scheduler" (dict "grpc" (prepend $clients $own) "http" .Values.networkPolicy.monitoring)
-  "gateway" (dict "http" $clients)
-  "prefill" (dict "kv" $workers)
-  "decode" (dict "kv" $workers)
-}}
-{{- range $name, $ports := $callers }}
-{{- $part := dict "root" $ "name" $name }}
+{{- $parts := list (dict "root" . "name" "gateway" "callers" (dict "http" $clients)) }}
+{{- include "baton.findCells" . }}
+{{- range .cells }}
+{{- $roles := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list (print .prefix "prefill") (print .prefix "decode")) }}
+{{- $workers := list (dict "podSelector" (dict "matchLabels" $release "matchExpressions" (list $roles))) }}
+{{- $parts = concat $parts (list
+  (dict "root" . "name" "scheduler" "callers" (dict "grpc" (prepend $clients $own) "http" .Values.networkPolicy.monitoring))
+  (dict "root" . "name" "prefill" "callers" (dict "kv" $workers))
+  (dict "root" . "name" "decode" "callers" (dict "kv" $workers))
+) }}
+{{- end }}
+{{- range $part := $parts }}
 {{- $rules := list }}
-{{- range $port, $from := $ports }}
+{{- range $port, $from := .callers }}
 {{- /* A rule with nobody in it would let everybody in. */}}
 {{- if $from }}
 {{- $rules = append $rules (dict "ports" (list (dict "port" $port)) "from" $from) }}

@@ -1,5 +1,8 @@
+{{- include "baton.findCells" . }}
+{{- range $cell := .cells }}
 {{- $part := dict "root" . "name" "scheduler" }}
-{{- $name := include "baton.partName" $part -}}
+{{- $name := include "baton.partName" $part }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -27,4 +30,5 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
 {{- end }}

@@ -1,8 +1,9 @@
+{{- include "baton.findCells" . }}
+{{- range $cell := .cells }}
 {{- $values := .Values.scheduler }}
 {{- $elects := gt (int $values.replicas) 1 }}
 {{- $scheme := empty .Values.tls.existingSecret | ternary "HTTP" "HTTPS" }}
 
-{{- include "baton.respell" $values.settings }}
 {{- $settings := deepCopy $values.settings }}
 {{- $keys := $settings.api_keys | default list }}
 {{- range $tenant, $key := .Values.keys.tenants }}
@@ -16,8 +17,8 @@
 {{- $part := dict "root" . "name" "scheduler" "values" $values "settings" $settings "fixed" (list $fixed) }}
 
 {{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (include "baton.partName" $part) }}
-{{- $elected := dig "spec" "template" "spec" "automountServiceAccountToken" true $running -}}
-
+{{- $elected := dig "spec" "template" "spec" "automountServiceAccountToken" true $running }}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -108,3 +109,4 @@ spec:
     - {name: http, port: 8000, targetPort: http}
 ---
 {{ include "baton.companions" $part }}
+{{- end }}

@@ -1,5 +1,8 @@
+{{- include "baton.findCells" . }}
+{{- range $cell := .cells }}
 {{- if .Values.serviceMonitor.enabled }}
-{{- $part := dict "root" . "name" "scheduler" "labels" .Values.serviceMonitor.labels -}}
+{{- $part := dict "root" . "name" "scheduler" "labels" .Values.serviceMonitor.labels }}
+---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
@@ -18,8 +21,9 @@ spec:
       {{- with .Values.tls.existingSecret }}
       scheme: https
       tlsConfig:
-        serverName: {{ include "baton.serverName" $ | quote }}
+        serverName: {{ include "baton.serverName" $cell | quote }}
         ca:
           secret: {name: {{ quote . }}, key: ca.crt}
       {{- end }}
+{{- end }}
 {{- end }}

@@ -1,9 +1,8 @@
-{{- range list .Values.workers .Values.prefill .Values.decode }}
-{{- include "baton.respell" (.settings | default dict) }}
-{{- end }}
+{{- include "baton.findCells" . }}
+{{- range $cell := .cells }}
 {{- $mixed := eq (int (dig "replicas" .Values.workers.replicas .Values.prefill)) 0 }}
 {{- range $name := $mixed | ternary (list "decode") (list "prefill" "decode") }}
-{{- $values := mergeOverwrite (deepCopy $.Values.workers) (deepCopy (get $.Values $name)) }}
+{{- $values := mergeOverwrite (deepCopy $cell.Values.workers) (deepCopy (get $cell.Values $name)) }}
 {{- with $values.gpu }}
 {{- $_ := mergeOverwrite $values (dict "resources" (dict "limits" (dict . 1))) }}
 {{- $toleration := dict "key" . "operator" "Exists" "effect" "NoSchedule" }}
@@ -12,10 +11,10 @@
 {{- /* Pods cannot map each other's memory. */}}
 {{- $defaults := dict "device" (empty $values.gpu | ternary "cpu" "cuda") "kv_transport" "grpc" }}
 {{- /* A worker that the scheduler will never lend need not prepare for it. */}}
-{{- if hasKey ($.Values.scheduler.settings | default dict) "lending" }}
-{{- $_ := set $defaults "lending" $.Values.scheduler.settings.lending }}
+{{- if hasKey ($cell.Values.scheduler.settings | default dict) "lending" }}
+{{- $_ := set $defaults "lending" $cell.Values.scheduler.settings.lending }}
 {{- end }}
-{{- $part := dict "root" $ "name" $name "values" $values "settings" (mergeOverwrite $defaults $values.settings) }}
+{{- $part := dict "root" $cell "name" $name "values" $values "settings" (mergeOverwrite $defaults $values.settings) }}
 {{- $probe := dict "command" (list "python" "/opt/baton/worker_probe.py" "50052") | toJson }}
 ---
 apiVersion: apps/v1
@@ -23,7 +22,7 @@ kind: Deployment
 metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  {{- if eq $.Values.autoscaling.with "none" }}
+  {{- if eq $cell.Values.autoscaling.with "none" }}
   replicas: {{ $values.replicas }}
   {{- else }}
   {{- /* An upgrade that left the field out would reset it to 1, so it repeats the present number. */}}
@@ -50,12 +49,12 @@ spec:
       terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
       containers:
         - name: {{ $name }}
-          image: {{ $.Values.images.worker | quote }}
+          image: {{ $cell.Values.images.worker | quote }}
           {{- include "baton.container" $part | nindent 10 }}
           args:
             - {{ $name }}
             - --config=/etc/baton/config/baton.yaml
-            - {{ print "--model=" $.Values.model | quote }}
+            - {{ print "--model=" $cell.Values.model | quote }}
             - --name=$(POD_NAME)
             - --kv-host=0.0.0.0
             - --kv-port=50052
@@ -100,8 +99,9 @@ spec:
         {{- include "baton.volumes" $part | nindent 8 }}
 ---
 {{ include "baton.companions" $part }}
-{{- if ne $.Values.autoscaling.with "none" }}
+{{- if ne $cell.Values.autoscaling.with "none" }}
 ---
 {{ include "baton.autoscaler" (set $part "role" ($mixed | ternary "mixed" $name)) }}
+{{- end }}
 {{- end }}
 {{- end }}
