@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import re
+from collections.abc import Sequence
 
 import grpc
 
@@ -70,6 +71,16 @@ def check_address(address: str, name: str) -> None:
     if url := re.match(r"(https?|grpcs?|tcp)://", address, re.IGNORECASE):
         raise SettingError(f"{name} must be HOST:PORT; leave out {url[0]}")
     _split(address, name)
+
+
+def check_cells(addresses: Sequence[str]) -> None:
+    """Raises SettingError."""
+    for index, address in enumerate(addresses):
+        if not address.strip():
+            raise SettingError("--cell must be HOST:PORT, and is empty")
+        check_address(address, "--cell")
+        if address in addresses[:index]:
+            raise SettingError(f"--cell names {address} twice")
 
 
 def open_channel(

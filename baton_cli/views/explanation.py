@@ -10,19 +10,20 @@ from rich.text import Text
 from baton.cli.terminal import one_line
 from baton.durations import in_words
 from baton.v1 import insight_pb2 as pb
+from baton_cli.views.output import in_cell
 
 _STYLES = {"baton.queue": "yellow", "baton.preemption": "magenta"}
 _NOTABLE_SHARE = 0.1  # of a request's time
 
 
-def render(story: pb.Story) -> Iterator[RenderableType]:
+def render(story: pb.Story, cell: str) -> Iterator[RenderableType]:
     summary = story.summary
     tenant = f", tenant {summary.tenant}" if summary.tenant else ""
     arrived = datetime.fromtimestamp(summary.arrival_unix_s).isoformat(" ", "milliseconds")
     about = f"({summary.model or 'no model'}, priority {summary.priority}{tenant})"
     yield Text.assemble(
         (one_line(summary.request_id) or "a request with no id", "bold"),
-        f" {one_line(about)} arrived at {arrived}, trace {summary.trace_id}",
+        f" {one_line(about)} arrived{in_cell(cell)} at {arrived}, trace {summary.trace_id}",
     )
     yield Text(_outcome(summary), "red" if summary.missed else "")
     lines = Table(box=None, padding=(0, 0, 0, 2), show_header=False)

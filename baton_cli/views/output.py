@@ -40,12 +40,20 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     return made
 
 
-def headline(model: scheduler_pb2.ModelState) -> Text:
+def in_cell(cell: str) -> str:
+    return f" in cell {one_line(cell)}" if cell else ""
+
+
+def no_workers(cell: str) -> Text:
+    return Text(f"No worker has joined yet{in_cell(cell)}.")
+
+
+def headline(model: scheduler_pb2.ModelState, cell: str) -> Text:
     summary = (
         f": {'ready' if model.ready else 'not ready'}, {model.running} running, "
         f"{model.waiting} waiting, {model.preemptions} preemptions, policy {model.policy}"
     )
-    return Text.assemble((one_line(model.name), "bold"), one_line(summary))
+    return Text.assemble((one_line(model.name), "bold"), in_cell(cell), one_line(summary))
 
 
 def role_of(worker: scheduler_pb2.WorkerState) -> str:

@@ -1,7 +1,8 @@
 """One frame of `baton top`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -9,34 +10,62 @@ from rich.text import Text
 from baton.durations import in_words
 from baton.v1 import insight_pb2 as pb
 from baton.v1 import scheduler_pb2
-from baton_cli.views.output import headline, role_of, table
+from baton_cli.views.output import headline, no_workers, role_of, table
 
 _BAR_CELLS = 10
 _FULL_SHARE = 0.9
 _GOOD_ATTAINMENT = 0.99
 _LEAST_ROWS = 3
 _LINES_BESIDE_ROWS = 14  # of one model
+_OVERVIEW = ("cell", "model", "workers", "running", "waiting", "longest wait", "tokens/s")
 
 Row = tuple[object, ...]
 
 
-def frame(
-    cluster: scheduler_pb2.GetClusterResponse, activity: pb.GetActivityResponse, height: int
-) -> Group:
-    if not cluster.models:
-        return Group(Text("No worker has joined yet."))
-    known = {model.name: model for model in activity.models}
-    rows = height // len(cluster.models) - _LINES_BESIDE_ROWS
+class Snapshot(NamedTuple):
+    cluster: scheduler_pb2.GetClusterResponse
+    activity: pb.GetActivityResponse
+
+    def models(self) -> list[tuple[scheduler_pb2.ModelState, pb.ModelActivity]]:
+        known = {model.name: model for model in self.activity.models}
+        return [(each, known.get(each.name, pb.ModelActivity())) for each in self.cluster.models]
+
+
+def frame(cells: Mapping[str, Snapshot], height: int) -> Group:
+    """Several cells get a row each on top, since the screen may end before their details do."""
+    overview = [_overview(cell, *model) for cell, each in cells.items() for model in each.models()]
     parts: list[RenderableType] = []
-    for state in cluster.models:
-        parts += _model(state, known.get(state.name, pb.ModelActivity()), activity.window_s, rows)
+    if len(cells) > 1:
+        parts.append(table(_OVERVIEW, overview))
+        height -= 1 + 2 * len(overview)
+    rows = height // max(1, len(overview)) - _LINES_BESIDE_ROWS
+    for cell, snapshot in cells.items():
+        if len(cells) > 1:
+            parts.append(Text())
+        if not snapshot.cluster.models:
+            parts.append(no_workers(cell))
+        for state, activity in snapshot.models():
+            parts.append(headline(state, cell))
+            parts += _model(state, activity, snapshot.activity.window_s, rows)
     return Group(*parts)
+
+
+def _overview(cell: str, state: scheduler_pb2.ModelState, activity: pb.ModelActivity) -> Row:
+    waits_ms = [queue.oldest_ms for queue in activity.queues if queue.waiting]
+    return (
+        cell,
+        state.name,
+        len(state.workers) if state.ready else Text("not ready", "red"),
+        f"{state.running:,}",
+        f"{state.waiting:,}",
+        in_words(max(waits_ms)) if waits_ms else "-",
+        f"{activity.output_tokens_per_s:,.0f}",
+    )
 
 
 def _model(
     state: scheduler_pb2.ModelState, activity: pb.ModelActivity, window_s: float, rows: int
 ) -> Iterator[RenderableType]:
-    yield headline(state)
     yield Text(
         f"last {window_s:g} s: {activity.requests_per_s:,.1f} requests/s, "
         f"{activity.prompt_tokens_per_s:,.0f} prompt tokens/s, "

@@ -1,16 +1,22 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated
 
 import typer
+from grpc import StatusCode
 
+from baton.cli.flags import Origin
 from baton.client.request import build_message
 from baton.config.settings import SettingError, Settings, option
 from baton.v1 import insight_pb2 as pb
-from baton_cli.connection import ConnectionSettings, connect
+from baton_cli.cells import CellsSettings, polling
+from baton_cli.connection import OperatorClient
 from baton_cli.views.explanation import render
 from baton_cli.views.output import as_dict, open_console, print_json
 from baton_cli.views.times import parse_unix_s
+
+_Response = pb.ExplainResponse | pb.ListSlowestResponse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +33,9 @@ class ExplainSettings(Settings):
 
 
 def run(
-    connection: ConnectionSettings,
+    connection: CellsSettings,
     settings: ExplainSettings,
+    origin: Origin,
     request_id: Annotated[
         str | None, typer.Argument(help="A request's id, or its trace's.", show_default=False)
     ] = None,
@@ -37,22 +44,51 @@ def run(
         raise SettingError("give either a request's id or --slowest")
     if request_id is not None and (settings.since or settings.until):
         raise SettingError("--since and --until go with --slowest, not with an id")
-    response: pb.ExplainResponse | pb.ListSlowestResponse
-    with connect(connection) as client:
-        if request_id is None:
-            response = client.call(client.insight.ListSlowest, _search(settings))
-        else:
-            named = build_message(pb.ExplainRequest, request_id=request_id, tenant=settings.tenant)
-            response = client.call(client.insight.Explain, named)
+    with polling(connection, origin, _question(request_id, settings)) as cells:
+        answers = cells.poll_all()
+    # A request is in few of the cells, and the others have nothing to complain of.
+    answers.errors = {
+        cell: error
+        for cell, error in answers.errors.items()
+        if error.code is not StatusCode.NOT_FOUND
+    }
+    stories = _in_order(answers.values, settings)
     if settings.json:
-        print_json(as_dict(response))
+        print_json(answers.as_json(as_dict))
         return
     console = open_console()
-    if not response.stories:
+    if not stories:
         console.print("No live or recent request matches.")
-    for index, story in enumerate(response.stories):
+    for index, (story, cell) in enumerate(stories):
         console.line(min(index, 1))
-        console.print(*render(story), sep="\n")
+        console.print(*render(story, cell), sep="\n")
+    for complaint in answers.complaints():
+        console.print(complaint)
+
+
+def _question(
+    request_id: str | None, settings: ExplainSettings
+) -> Callable[[OperatorClient], _Response]:
+    if request_id is None:
+        search = _search(settings)
+        return lambda client: client.call(client.insight.ListSlowest, search)
+    named = build_message(pb.ExplainRequest, request_id=request_id, tenant=settings.tenant)
+    return lambda client: client.call(client.insight.Explain, named)
+
+
+def _in_order(cells: dict[str, _Response], settings: ExplainSettings) -> list[tuple[pb.Story, str]]:
+    """The slowest of all cells, or one request's stories as it moved from cell to cell."""
+    stories = [(story, cell) for cell, response in cells.items() for story in response.stories]
+    if not settings.slowest:
+        return sorted(stories, key=lambda each: each[0].summary.arrival_unix_s)
+    stories.sort(key=lambda each: -_slowness_ms(each[0].summary, settings.by))
+    return stories[: settings.count]
+
+
+def _slowness_ms(summary: pb.RequestSummary, by: str) -> float:
+    if by == "tpot":
+        return summary.tpot_ms
+    return summary.ttft_ms if by == "ttft" and summary.HasField("ttft_ms") else summary.duration_ms
 
 
 def _search(settings: ExplainSettings) -> pb.ListSlowestRequest:

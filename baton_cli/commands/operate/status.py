@@ -2,10 +2,19 @@ from dataclasses import dataclass
 
 from rich.console import Console
 
+from baton.cli.flags import Origin
 from baton.config.settings import Settings, option
 from baton.v1 import scheduler_pb2
-from baton_cli.connection import ConnectionSettings, connect
-from baton_cli.views.output import as_dict, headline, open_console, print_json, role_of, table
+from baton_cli.cells import CellsSettings, polling
+from baton_cli.views.output import (
+    as_dict,
+    headline,
+    no_workers,
+    open_console,
+    print_json,
+    role_of,
+    table,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,21 +25,24 @@ class StatusSettings(Settings):
     json: bool = option(False, "Print JSON.")
 
 
-def run(connection: ConnectionSettings, settings: StatusSettings) -> None:
-    with connect(connection) as client:
-        cluster = client.cluster(settings.max_requests)
+def run(connection: CellsSettings, settings: StatusSettings, origin: Origin) -> None:
+    with polling(connection, origin, lambda client: client.cluster(settings.max_requests)) as cells:
+        answers = cells.poll_all()
     if settings.json:
-        print_json(as_dict(cluster))
+        print_json(answers.as_json(as_dict))
         return
     console = open_console()
-    if not cluster.models:
-        console.print("No worker has joined yet.")
-    for model in cluster.models:
-        _show(model, console)
+    for cell, cluster in answers.values.items():
+        if not cluster.models:
+            console.print(no_workers(cell))
+        for model in cluster.models:
+            _show(model, cell, console)
+    for complaint in answers.complaints():
+        console.print(complaint)
 
 
-def _show(model: scheduler_pb2.ModelState, console: Console) -> None:
-    console.print(headline(model))
+def _show(model: scheduler_pb2.ModelState, cell: str, console: Console) -> None:
+    console.print(headline(model, cell))
     if model.workers:
         headers = ("worker", "role", "health", "sequences", "KV tokens")
         console.print(table(headers, map(_worker_row, model.workers)))
