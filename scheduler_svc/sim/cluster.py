@@ -22,7 +22,7 @@ from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.clock import Clock, Wire
 from scheduler_svc.sim.server import CoreCall, SimulatedServer
 from scheduler_svc.sim.violation import require
-from scheduler_svc.sim.worker import SimulatedWorker
+from scheduler_svc.sim.worker import DEFAULT_LOOP, LoopSettings, SimulatedWorker
 
 AnyWorker = SimulatedWorker | SimulatedServer
 
@@ -46,6 +46,7 @@ class Cluster:
         self._attempt_ids = count(1)
         self.core = Scheduler(settings, self._attempt_ids)
         self.workers: dict[str, AnyWorker] = {}
+        self.loops: dict[str, LoopSettings] = {}
         self.streams: dict[str, Stream] = {}
         self.live: dict[Client, None] = {}
         self.ended = 0
@@ -77,9 +78,13 @@ class Cluster:
 
     # Workers
 
-    def start_worker(self, spec: WorkerSpec) -> AnyWorker:
-        kind = SimulatedServer if spec.self_paced else SimulatedWorker
-        worker = self.workers[spec.name] = kind(spec, self.profile, self.clock)
+    def start_worker(self, spec: WorkerSpec, loop: LoopSettings = DEFAULT_LOOP) -> AnyWorker:
+        worker = (
+            SimulatedServer(spec, self.profile, self.clock)
+            if spec.self_paced
+            else SimulatedWorker(spec, self.profile, self.clock, loop, self.settings.report_steps)
+        )
+        self.workers[spec.name], self.loops[spec.name] = worker, loop
         self.attach(worker)
         return worker
 

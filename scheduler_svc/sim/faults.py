@@ -151,9 +151,8 @@ class Faults:
 
     def _restart(self, name: str) -> None:
         spec = self._sim.workers[name].spec
-        self._install_hooks(
-            self._sim.start_worker(replace(spec, weights="new") if self.rolled_out else spec)
-        )
+        spec = replace(spec, weights="new") if self.rolled_out else spec
+        self._install_hooks(self._sim.start_worker(spec, self._sim.loops[name]))
 
     def _replace_drained(self, plan: Plan) -> None:
         for worker in plan.drained:

@@ -23,6 +23,7 @@ from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults
 from scheduler_svc.sim.server import SimulatedServer
 from scheduler_svc.sim.violation import require
+from scheduler_svc.sim.worker import LoopSettings
 
 PROFILE = BUILT_IN["h100-llama3-8b"]
 _FAULTY_S = 0.8
@@ -40,8 +41,10 @@ def run_seed(seed: int) -> list[Client]:
     # Variants draw from their own generator, so a new one leaves the rest of each run as it is.
     variant = Random(f"variant {seed}")
     servers = seed % _SERVERS_EVERY == 0
+    loops = Random(f"loops {seed}")
     for spec in specs:
-        sim.start_worker(as_server(spec, variant) if servers else prefetching(spec, variant))
+        varied = as_server(spec, variant) if servers else prefetching(spec, variant)
+        sim.start_worker(varied, random_loop(loops))
     faults = Faults(sim, random)
     clients = [random_client(random, index) for index in range(random.randint(4, 20))]
     if servers:
@@ -137,6 +140,11 @@ def random_workers(random: Random) -> list[WorkerSpec]:
         )
         for number, role in enumerate(roles)
     ]
+
+
+def random_loop(random: Random) -> LoopSettings:
+    """Some workers send runs, at one interval or another, and some list each step's tokens."""
+    return LoopSettings(random.choice((None, None, 0, 10, 25, 100)), random.random() < 0.75)
 
 
 def prefetching(spec: WorkerSpec, random: Random) -> WorkerSpec:

@@ -43,14 +43,26 @@ class BlockPool:
     def write(self, hashes: Sequence[int]) -> None:
         self._written.update(hashes)
 
+    def count_written(self, hashes: Sequence[int]) -> int:
+        return sum(map(self._written.__contains__, hashes))
+
+    def lacking(self, hashes: Sequence[int]) -> list[int]:
+        """Those that are not written, as far as there is room for them."""
+        return [digest for digest in hashes if digest not in self._written][: self._room(hashes)]
+
     def prefetch(self, hashes: Sequence[int]) -> int:
-        """Caches those that it lacks, as far as unheld blocks go, and says how many."""
-        new = [d for d in hashes if d not in self._written and d not in self._holders]
-        new = new[: self._blocks - self.used]
-        self.evict(max(0, self.used + len(self.cache) + len(new) - self._blocks))
-        self._written.update(new)
-        self.cache.update(dict.fromkeys(new))
-        return len(new)
+        """Writes those that it lacks, as far as there is room, and says how many."""
+        lacking = self.lacking(hashes)
+        unheld = [digest for digest in lacking if digest not in self._holders]
+        del unheld[self._blocks - self.used :]
+        self.evict(max(0, self.used + len(self.cache) + len(unheld) - self._blocks))
+        self._written.update(self._holders.keys() & lacking, unheld)
+        self.cache.update(dict.fromkeys(reversed(unheld)))
+        return len(lacking)
+
+    def _room(self, hashes: Sequence[int]) -> int:
+        free = self._blocks - self.used
+        return free if free >= len(hashes) else free + len(self._holders.keys() & hashes)
 
     def written_from(self, hashes: Sequence[int], block: int) -> int:
         """The first block from `block` on that is not written."""

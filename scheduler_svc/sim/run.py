@@ -12,6 +12,7 @@ from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.settings import ClusterSettings
 from scheduler_svc.sim.violation import require
+from scheduler_svc.sim.worker import LoopSettings
 
 _PROGRESS_EVERY = 50
 
@@ -25,9 +26,10 @@ def simulate(
     """`progress` is told how many requests have ended."""
     profile = load_profile(cluster.profile)
     sim = Cluster(core, profile, check=cluster.check)
+    loop = LoopSettings(cluster.report_interval_ms, cluster.overlap)
     for role, workers in ((Role.PREFILL, cluster.prefill), (Role.DECODE, cluster.decode)):
         for number in range(workers):
-            sim.start_worker(_spec(f"{role}-{number}", role, cluster, profile))
+            sim.start_worker(_spec(f"{role}-{number}", role, cluster, profile), loop)
     if not sim.core.ready:
         least = "one worker" if core.lending else "one worker of each role with --no-lending"
         raise SettingError(f"--prefill and --decode must give at least {least}")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton.config.settings import Settings, option
+from baton.decode_runs import REPORT_INTERVAL_MS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,4 +17,11 @@ class ClusterSettings(Settings):
     batch_tokens: int = option(2048, "Prompt tokens in one step.", minimum=1)
     batches_in_flight: int = option(2, "Batches ordered and not yet reported.", minimum=1)
     chunking: bool = option(True, "Compute long prompts in chunks.")
+    overlap: bool = option(True, "Launch each step while the one before still runs.")
+    report_interval_ms: float = option(
+        REPORT_INTERVAL_MS,
+        "Steps that only decode are reported together, this often. 0 reports each.",
+        minimum=0,
+        maximum=1000,
+    )
     check: bool = option(False, "Check the invariants after every event. Much slower.")

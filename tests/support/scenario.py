@@ -14,8 +14,9 @@ they should lead to, up to a blank line. More commands may follow. `#` starts a 
     crash | freeze | thaw | forget | drain WORKER, transfers ok|fail|hang, delay ms=N
     requests | workers          print the state
 
-Blocks hold 16 tokens, a step takes 10 ms and a message 1 ms. To accept new output, set
-REWRITE_SCENARIOS=1, and read the diff.
+Blocks hold 16 tokens, a step takes 10 ms and a message 1 ms. A worker launches each step 2 ms
+ahead, and reports each unless it has a report_ms=. To accept new output, set REWRITE_SCENARIOS=1,
+and read the diff.
 """
 
 import re
@@ -33,6 +34,7 @@ from scheduler_svc.core.state.plan import Batch, Place, Prefetch, Pull
 from scheduler_svc.core.state.reasons import Preempted
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
+from scheduler_svc.sim.worker import LoopSettings
 
 PROFILE = Profile(StepCosts(memory_ms=10), 1000, 131_072, link_gb_s=1, host_gib=0, message_ms=1)
 _LONGEST_S = 600
@@ -126,6 +128,8 @@ class Stage:
         token_ms=0.0,
         kv_bytes=PROFILE.kv_bytes_per_token,
         features="tokens",
+        report_ms=0,
+        overlap=True,
         **abilities,
     ):
         if abilities.get("self_paced"):
@@ -149,7 +153,7 @@ class Stage:
             features=frozenset(map(Feature, features.split(":"))),
             **abilities,
         )
-        self.sim.start_worker(spec)
+        self.sim.start_worker(spec, LoopSettings(report_ms, overlap))
 
     def submit(self, name, count=None, prompt=16, answer=2, prefix="", image="", needs="", **row):
         streams = row.pop("streams", True)
