@@ -114,7 +114,9 @@ class Scheduler:
         """Renews grants, starts waiting requests, and cuts batches."""
         state, builder = self._at(now_s), self.state.next
         if now_s >= self._wake_at_s:
+            state.fail_late_transfers()
             self._monitor.check()
+            state.check_patience()
             intake.retry_unschedulable(state)
             builder.replan()
         if state.waiting and now_s >= self._dispatched_s + tuning.LOOK_AGAIN_S:
@@ -125,30 +127,45 @@ class Scheduler:
                 self._monitor.workers[worker].order_batches()
             quota.enforce(state)
         if builder.stale:
-            self._plan_all()
-        plan, wake_at_s = builder.take(), self._wake_at_s
+            self._plan_changed()
+        wake_at_s = now_s if builder.offers > tuning.OFFERS_A_PLAN else self._wake_at_s
+        plan = builder.take()
         if builder.stale:  # a step's report usually comes sooner, but a server may send none
             wake_at_s = min(wake_at_s, now_s + tuning.LOOK_AGAIN_S)
         plan.wake_at_s = wake_at_s if wake_at_s < inf else None
         return plan
 
-    def _plan_all(self) -> None:
-        state, monitor = self.state, self._monitor
+    def _plan_changed(self) -> None:
+        """Visits only the workers that have changed, or that change on the way."""
+        state, monitor, fleet = self.state, self._monitor, self.state.fleet
         self._dispatched_s = state.now_s
+        visited: dict[Worker, None] = {}
+        changed = dict(state.next.stepped)
         while state.next.take_stale():
             monitor.move_off_draining()
-            for worker in state.fleet:
+            changed |= fleet.take_touched()
+            for worker in changed:
                 grants.renew(state, self._throttle, worker)
             quota.enforce(state)
-            self._dispatcher.run()
-            for worker in monitor.workers.values():
-                worker.order_batches()
+            changed |= fleet.take_touched()
+            self._dispatcher.run(changed)
+            for worker in changed | fleet.touched:
+                monitor.workers[worker].order_batches()
+            visited |= changed
+            changed = {}
+        visited |= fleet.touched
+        for worker in visited if state.next.retries else ():
+            fleet.touch(worker)
         self._throttle.update()
         monitor.report_drained()
-        timers = [monitor.next_check_s(), state.queues.retry_s, *state.transfers.values()]
-        if state.transfers and any(worker.reservations for worker in state.fleet):
-            timers.append(state.now_s + tuning.RESERVATION_PATIENCE_S)
-        self._wake_at_s = min(*timers, state.overdue.next_change_s() if self.ready else inf)
+        self._wake_at_s = min(
+            monitor.watch(visited),
+            state.next_timeout_s if state.transfers else inf,
+            state.check_patience(),
+            state.queues.retry_s,
+            state.now_s + tuning.LOOK_AGAIN_S if state.waiting and state.queues.skips_some else inf,
+            state.overdue.next_change_s(state.now_s) if self.ready else inf,
+        )
 
     def _at(self, now_s: float) -> SchedulerState:
         self.state.now_s = now_s
@@ -208,7 +225,10 @@ class Scheduler:
             return request.wait
         if not self.ready:
             return Wait(Cause.NO_WORKER)
-        first = queue.first()
+        parked_behind = queue.is_parked(request) and self.state.queues.parked_behind(
+            request.flow.tenant
+        )
+        first = parked_behind or queue.first()
         return (
             Wait(Cause.BEHIND, behind=first.ref())
             if first and first is not request

@@ -1,5 +1,6 @@
 """What can be set on the core."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -29,6 +30,12 @@ class CoreSettings(Settings):
     )
     score: tuple[str, ...] = option(
         (), "A plug-in whose score is added to the built-in ones when a worker is chosen."
+    )
+    shortlist: int = option(
+        2,
+        "Workers of each kind that an index offers for a request. 0 weighs all, as --score does.",
+        minimum=0,
+        maximum=2**20,
     )
     higher_priority_first: bool = option(False, "Treat a higher priority value as more urgent.")
     preemption_threshold: int = option(
@@ -99,6 +106,11 @@ class CoreSettings(Settings):
         super().__post_init__()
         if not self.policy:
             raise SettingError("--policy must name a policy, such as deadline or fcfs")
+
+    @property
+    def workers_weighed(self) -> int:
+        """No index knows which workers a plug-in's score would favour."""
+        return self.shortlist if self.shortlist and not self.score else sys.maxsize
 
     @property
     def report_steps(self) -> int:

@@ -12,12 +12,19 @@ LOOK_AGAIN_S = 0.02
 LOOK_AHEAD_REQUESTS = 16
 # Room that waits on a transfer may be long in coming. After this, other workers are tried again.
 RESERVATION_PATIENCE_S = 0.5
+# Each worker has queues of its own. A pass takes those of the workers that changed, and this many
+# of the others in turn.
+OTHER_QUEUES_A_PASS = 4
+# After this many requests a plan goes out, and the next goes on, so that tokens flow meanwhile.
+OFFERS_A_PLAN = 48
 # A policy may reorder this many requests at the front, from this many flows. The more it is shown,
 # the longer until it is asked again, so a decision costs the same however long the queue is.
 REVIEW_REQUESTS = 1024
 REVIEW_FLOWS = 8
 REVIEW_EVERY_S = 0.01
 REVIEW_S_A_REQUEST = 0.0004
+# It judges a larger group of workers by a sample of this many.
+OUTLOOK_WORKERS = 4
 # After a restart workers join one by one. A request that is too large for the first waits this long
 # for a larger one.
 JOIN_GRACE_S = 3.0
@@ -32,6 +39,9 @@ COUNTED_FLOWS = 256
 LEAST_OVERDUE_SHARE = 0.01
 # What the lane did not use is kept for this long. More would come as a burst ahead of urgent work.
 OVERDUE_SAVINGS_S = 0.5
+# Settling the share walks over the members. Past this many, each adds this pause.
+PROMPTLY_SETTLED_MEMBERS = 32
+SETTLE_S_A_MEMBER = 0.00005
 
 # The deadline policy
 
@@ -54,6 +64,10 @@ BUSY_SHARE_OF_OTHERS_TARGET = 0.65
 NEARLY_FULL = 0.85
 # Predictions err, so a first token counts as late past this share of the time left.
 LATE_SHARE_OF_TIME = 0.85
+# The index of prefixes has one block in this many, so it may overlook a prefix about that long.
+BLOCKS_A_SAMPLE = 17
+# Of the workers that have a prefix, the latest are looked at. When more have it, so do the idle.
+PREFIX_HOLDERS = 16
 # A shorter copy is not worth a call of its own.
 LEAST_PREFETCH_MS = 1.0
 # A server has one batch of prompts to work on and one ready. More would be a queue out of reach.

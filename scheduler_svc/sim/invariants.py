@@ -23,7 +23,7 @@ def check(books: SchedulerState, plan: Plan, *, quiet: bool) -> None:
     _check_quotas(state)
     _check_plan(plan)
     if quiet:
-        _check_at_rest(state)
+        _check_at_rest(state, plan)
 
 
 def check_answer(client: Client, request: Request) -> None:
@@ -55,7 +55,10 @@ def _check_budgets(worker: Worker) -> None:
     ):
         if counted != real or (real > budget and not worker.own):  # its own are adopted regardless
             raise Violation(f"{worker.name} has {real} of {budget} {what}, counted as {counted}")
-    require(holders == worker.kv.holders, f"{worker.name} has a shared block counted wrongly")
+    held = {
+        each: run.holders for run in worker.kv.root.walk() if run.holders for each in run.hashes
+    }
+    require(holders == held, f"{worker.name} has a shared block counted wrongly")
 
 
 def _check_quotas(state: SchedulerState) -> None:
@@ -114,13 +117,14 @@ def _check_plan(plan: Plan) -> None:
     require(not run & evicted, f"one plan both runs and evicts attempts {run & evicted}")
 
 
-def _check_at_rest(state: SchedulerState) -> None:
+def _check_at_rest(state: SchedulerState, plan: Plan) -> None:
     """With nothing under way, only a timer or an absent worker or reader excuses a request."""
     if not state.requests:
         for worker in state.fleet:
             require(not worker.kv.used, f"the cluster is idle and {worker.name} holds blocks")
     stalled = any(worker.health is Health.STALLED for worker in state.fleet)
-    if stalled or not state.fleet.ready or min(state.transfers.values(), default=inf) < inf:
+    timed = state.queues.skips_some or min(state.transfers.values(), default=inf) < inf
+    if stalled or timed or plan.wake_at_s == state.now_s or not state.fleet.ready:
         return
     for request in state.requests:
         tenant = request.flow.tenant

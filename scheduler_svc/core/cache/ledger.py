@@ -1,29 +1,40 @@
 """The scheduler's count of one worker's KV blocks, held and cached."""
 
+from array import array
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
+from scheduler_svc.core.cache.prefix_tree import Run
 
-def _leading(hashes: Sequence[int], holds: Callable[[int], bool]) -> int:
-    """Hashes are chained, so what holds for a block holds for those before it."""
-    if not hashes or not holds(hashes[0]):
-        return 0
-    return bisect_left(hashes, True, key=lambda digest: not holds(digest))
+Listener = Callable[[Sequence[int]], None]
 
 
 class KvLedger:
     """What live requests hold is exact. What is cached is a hint, and a miss costs only time.
 
-    A holding is `blocks` blocks, of which the first `len(hashes)` are shared by hash.
+    A holding is `blocks` blocks, of which the first `len(hashes)` are shared by hash. The listeners
+    are told of each hashed block that comes and goes.
     """
 
-    def __init__(self, capacity: int, cached: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        cached: Iterable[int] = (),
+        added: Listener = lambda hashes: None,
+        removed: Listener = lambda hashes: None,
+    ) -> None:
         self.capacity = capacity
         self.used = 0
-        self.holders: dict[int, int] = {}
-        self._idle = OrderedDict.fromkeys(cached)  # cached and unheld, in the worker's LRU order
-        self._written = set(self._idle)
+        self.root = Run(array("Q"))
+        self._added, self._removed = added, removed
+        # Cached and unheld, in the worker's LRU order, which has a run after all below it.
+        self._idle: OrderedDict[Run, None] = OrderedDict()
+        self._idle_blocks = 0
+        # What the worker had when it joined. A prompt that finds them gives them their places.
+        self._unplaced = OrderedDict.fromkeys(cached)
+        added(list(self._unplaced))
         self._evict()
 
     @property
@@ -32,59 +43,123 @@ class KvLedger:
 
     def held(self, hashes: Sequence[int]) -> int:
         """Leading blocks that a live request holds, and so cost nothing more."""
-        return _leading(hashes, self.holders.__contains__)
+        if not hashes or hashes[0] not in self.root.children:
+            return 0
+        return sum([blocks for run, blocks in self.root.path(hashes) if run.holders])
 
     def shared(self, hashes: Sequence[int]) -> int:
         """Leading blocks of a holding that another holding has too."""
-        return _leading(hashes, lambda digest: self.holders[digest] > 1)
+        return sum([blocks for run, blocks in self.root.path(hashes) if run.holders > 1])
 
     def cached(self, hashes: Sequence[int]) -> int:
         """Leading blocks that are believed to be written by the time a new batch runs."""
-        return _leading(hashes, self._written.__contains__)
+        depth = 0
+        for run, blocks in self.root.path(hashes):
+            if run.written < blocks:
+                return depth + run.written
+            depth += blocks
+        return self._unplaced_until(hashes, depth) if self._unplaced else depth
 
     def acquire(self, hashes: Sequence[int], blocks: int) -> None:
-        holders = self.holders
-        held = self.held(hashes)
-        for digest in hashes[:held]:
-            holders[digest] += 1
-        new = dict.fromkeys(hashes[held:], 1)
-        holders.update(new)
-        for digest in filter(self._idle.__contains__, new):
-            del self._idle[digest]
-        self.grow(blocks - held)
+        last, depth = self.root, 0
+        for run, matched in self.root.path(hashes):
+            last = run.split(matched) if matched < len(run.hashes) else run
+            depth += matched
+            if last.holders:
+                blocks -= matched
+            else:
+                self._idle.pop(last, None)
+                self._idle_blocks -= matched
+            last.holders += 1
+        if depth < len(hashes):
+            self._add_run(last, hashes[depth:])
+        self.grow(blocks)
 
     def grow(self, blocks: int) -> None:
         self.used += blocks
-        self._evict()
+        if self.used + self._idle_blocks + len(self._unplaced) > self.capacity:
+            self._evict()
 
     def release(self, hashes: Sequence[int], blocks: int) -> None:
-        holders = self.holders
-        shared = self.shared(hashes)
-        for digest in hashes[:shared]:
-            holders[digest] -= 1
-        idle, written = self._idle, self._written
-        for digest in reversed(hashes[shared:]):  # tails are evicted before their heads
-            del holders[digest]
-            if digest in written:
-                idle[digest] = None
-        self.used -= blocks - shared
+        self.used -= blocks - len(hashes)
+        below = None
+        for run, size in reversed(self.root.path(hashes)):  # tails are evicted before their heads
+            run.holders -= 1
+            if run.holders:
+                continue
+            self.used -= size
+            self._idle_blocks += size
+            if below and run.written == size and len(run.children) == 1:
+                below.absorb_parent()
+                continue
+            self._idle[run] = None
+            if run.written < size:
+                self._drop(run, run.written)
+            below = run if run.written else None
 
-    def mark_written(self, hashes: Sequence[int]) -> None:
-        """For blocks that are held."""
-        self._written.update(hashes)
+    def mark_written(self, hashes: Sequence[int], blocks: int) -> None:
+        """That many leading blocks of a holding."""
+        for run, size in self.root.path(hashes):
+            run.written = max(run.written, min(size, blocks))
+            blocks -= size
 
     def mark_cached(self, hashes: Sequence[int]) -> None:
-        """For blocks that need not be held."""
-        self._written.update(hashes)
-        self._idle.update((digest, None) for digest in hashes if digest not in self.holders)
+        """For leading blocks that need not be held, and for which there is room."""
+        self.acquire(hashes, len(hashes))
+        self.mark_written(hashes, len(hashes))
+        self.release(hashes, len(hashes))
+
+    def mark_missing(self, hashes: Sequence[int], blocks: int) -> None:
+        """All but that many leading blocks."""
+        for run, size in self.root.path(hashes):
+            if blocks < size and run.holders:
+                run.written = min(run.written, max(0, blocks))
+            elif blocks < size:
+                self._drop(run, max(0, blocks))
+                return
+            blocks -= size
+
+    def clear(self) -> None:
+        """For a worker that has left, and holds nothing."""
+        self.capacity = 0
         self._evict()
 
-    def mark_missing(self, hashes: Sequence[int]) -> None:
-        self._written.difference_update(hashes)
+    def _add_run(self, parent: Run, hashes: Sequence[int]) -> None:
+        run = parent.extend(hashes)
+        run.holders = 1
+        if self._unplaced:
+            run.written = self._unplaced_until(hashes, 0)
+            self._forget_unplaced([digest for digest in hashes if digest in self._unplaced])
+        self._added(hashes)
+
+    def _unplaced_until(self, hashes: Sequence[int], start: int) -> int:
+        return bisect_left(hashes, True, start, key=lambda digest: digest not in self._unplaced)
+
+    def _forget_unplaced(self, hashes: Sequence[int]) -> None:
+        for digest in hashes:
+            del self._unplaced[digest]
+        self._removed(hashes)
 
     def _evict(self) -> None:
-        for _ in range(len(self._idle) - max(0, self.capacity - self.used)):
-            self._written.discard(self._idle.popitem(last=False)[0])
+        room = max(0, self.capacity - self.used)
+        if self._unplaced:
+            excess = self._idle_blocks + len(self._unplaced) - room
+            self._forget_unplaced(list(islice(self._unplaced, max(0, excess))))
+        while (excess := self._idle_blocks - room) > 0:
+            oldest = next(iter(self._idle))
+            self._drop(oldest, max(0, len(oldest.hashes) - excess))
+
+    def _drop(self, run: Run, kept_blocks: int) -> None:
+        """Forgets the rest of an idle run, and all below it."""
+        for below in run.walk():
+            del self._idle[below]
+            self._idle_blocks -= len(below.hashes)
+            self._removed(below.hashes)
+        self._idle_blocks -= len(run.hashes) - kept_blocks
+        self._removed(run.hashes[kept_blocks:])
+        run.truncate(kept_blocks)
+        if not kept_blocks:
+            del self._idle[run]
 
 
 class FreedBlocks:
@@ -95,9 +170,9 @@ class FreedBlocks:
 
     def __init__(self, ledger: KvLedger, keep: Sequence[int] = ()) -> None:
         self.blocks = 0
-        self._ledger = ledger
-        self._keep = set(keep[: ledger.held(keep)])
-        self._gone: Counter[int] = Counter()
+        self._root = ledger.root
+        self._kept = dict(ledger.root.path(keep))
+        self._gone: Counter[Run] = Counter()
 
     def add(self, hashes: Sequence[int], blocks: int) -> None:
         self._count(hashes, blocks, 1)
@@ -106,11 +181,9 @@ class FreedBlocks:
         self._count(hashes, blocks, -1)
 
     def _count(self, hashes: Sequence[int], blocks: int, sign: int) -> None:
-        kept = _leading(hashes, self._keep.__contains__)
-        shared = max(kept, self._ledger.shared(hashes))
-        self.blocks += sign * (blocks - shared)
-        for digest in hashes[kept:shared]:
-            before = self._gone[digest]
-            self._gone[digest] = before + sign
-            if max(before, before + sign) == self._ledger.holders[digest]:
-                self.blocks += sign
+        self.blocks += sign * (blocks - len(hashes))
+        for run, size in self._root.path(hashes):
+            before = self._gone[run]
+            self._gone[run] = before + sign
+            if max(before, before + sign) == run.holders:
+                self.blocks += sign * (size - self._kept.get(run, 0))

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from scheduler_svc.core.placement import kv_forecast
+from scheduler_svc.core.placement import eligibility, kv_forecast
 from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.fleet import Fleet
 from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.view import Candidate, ClusterView
+from scheduler_svc.core.state.worker_group import WorkerGroup
 
 
 @dataclass(slots=True)
@@ -21,6 +23,10 @@ class Holdback:
     # earlier one is ahead by being overdue.
     closed_from: float = inf
     behind: Request | None = None
+
+    def close(self, urgency: float, behind: Request) -> None:
+        if urgency < self.closed_from:
+            self.closed_from, self.behind = urgency, behind
 
 
 class Filtered(NamedTuple):
@@ -81,23 +87,27 @@ def _could_be_freed(worker: Worker, request: Request) -> bool:
     return not worker.runners or bool(worker.stopping) or worker.has_victims_for(request)
 
 
-def decode_is_full(view: ClusterView, request: Request) -> bool:
+def decode_is_full(view: ClusterView, request: Request, eligible: eligibility.Eligible) -> bool:
     """With strict roles, a prompt is not prefilled until a decode slot is in prospect for it.
 
     Otherwise its client would get one token and then a long silence.
     """
     if view.fleet.lending or request.promoted or request.limit == request.length + 1:
         return False
+    if not eligible.hands_off:
+        return False
     cutoff = view.settings.preemptible_above(request.preemptor_priority)
-    decoders = view.fleet.decoders(request, request.weights)
-    slots = sum(worker.spec.max_sequences for worker in decoders)
-    for worker in view.fleet.healthy:
-        if worker in decoders:
-            takers = worker.runners
-        elif any(worker.spec.weights == decoder.spec.weights for decoder in decoders):
-            takers = worker.holders
-        else:
-            continue
-        slots -= sum(count for priority, count in takers.items() if priority <= cutoff)
-        slots -= sum(not r.attempt and r.victim_priority <= cutoff for r in worker.reservations)
-    return bool(decoders) and slots <= 0
+    decoders = eligibility.decoders(view.fleet, request, request.weights)
+    return bool(decoders) and open_decode_slots(view.fleet, decoders, cutoff) <= 0
+
+
+def open_decode_slots(fleet: Fleet, decoders: list[WorkerGroup], cutoff: float) -> int:
+    """Those that no request up to that `victim_priority` has, or is bound for."""
+    slots = sum(group.slots for group in decoders)
+    weights = {group.example.spec.weights for group in decoders}
+    for group in fleet.groups:
+        if group.example.spec.weights in weights:
+            runners, holders = group.totals()
+            takers = runners if group in decoders else holders
+            slots -= sum([count for priority, count in takers.items() if priority <= cutoff])
+    return slots

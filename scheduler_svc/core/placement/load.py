@@ -1,11 +1,12 @@
 """What a new request would find here, for a caller that chooses among schedulers."""
 
-from itertools import islice
+from math import inf
 from typing import NamedTuple
 
-from scheduler_svc.core import tuning
+from scheduler_svc.core.placement.filter import open_decode_slots
 from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.core.state.view import ClusterView
+from scheduler_svc.core.state.worker_group import by_room, by_victims, for_prompts
 
 
 class Load(NamedTuple):
@@ -27,22 +28,22 @@ def load_at(view: ClusterView, urgency: int) -> Load:
         return Load()
     cutoff = view.settings.preemptible_above(urgency)
     ahead = [queue.ahead_of(urgency) for queue in (view.queues.new, view.queues.recompute)]
-    prefillers = list(islice(fleet.prefillers, tuning.REVIEW_REQUESTS))
-    ms_per_token = prefillers[0].timing.prefill_ms(0, 1) / fleet.capacity.prefillers
+    prefillers = [group for group in fleet.groups if group.prefills]
+    decoders = [group for group in fleet.groups if group.decodes]
+    soonest = [group.sorted_by(for_prompts)[0] for group in prefillers]
+    roomiest = [g.sorted_by(order)[0] for g in prefillers for order in (by_room, by_victims)]
+    ms_per_token = soonest[0].timing.prefill_ms(0, 1) / fleet.capacity.prefillers
     queued_ms = ms_per_token * sum(backlog.tokens for backlog in ahead)
-    slots = sum(w.spec.max_sequences for w in fleet.healthy if fleet._decodes(w))
-    takers = [(p, n) for w in fleet.healthy for p, n in w.holders.items()]
-    kept = min(slots, sum(count for priority, count in takers if priority <= cutoff))
-    free_slots = max(0, slots - sum(count for _, count in takers))
+    free_slots = max(0, open_decode_slots(fleet, decoders, inf))
     return Load(
         ready=True,
         waiting_ahead=sum(backlog.requests for backlog in ahead),
-        backlog_ms=queued_ms + min(_busy_ms(worker, urgency, view.now_s) for worker in prefillers),
+        backlog_ms=queued_ms + min(_busy_ms(worker, urgency, view.now_s) for worker in soonest),
         backlog_ms_per_token=ms_per_token,
         free_slots=free_slots,
-        preemptible_slots=slots - kept - free_slots,
-        room_tokens=max(_room_tokens(worker, cutoff) for worker in prefillers),
-        slots=slots,
+        preemptible_slots=max(0, open_decode_slots(fleet, decoders, cutoff)) - free_slots,
+        room_tokens=max(_room_tokens(worker, cutoff) for worker in roomiest),
+        slots=sum(group.slots for group in decoders),
     )
 
 

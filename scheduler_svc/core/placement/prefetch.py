@@ -4,7 +4,7 @@ The blocks go into the prefix cache of the worker that is likely to decode it. S
 nothing, and any request that is more urgent or ready first simply takes their room.
 """
 
-from scheduler_svc.core.placement import score
+from scheduler_svc.core.placement import eligibility, score, shortlist
 from scheduler_svc.core.state.entities import Attempt, Health, Worker
 from scheduler_svc.core.state.view import Candidate, ClusterView
 
@@ -14,10 +14,11 @@ def choose_target(view: ClusterView, attempt: Attempt) -> Worker | None:
     request, fleet, target = attempt.request, view.fleet, attempt.prefetch_target
     if target and target in fleet and target.health is Health.HEALTHY:
         return target
-    workers = fleet.destinations(attempt) + [attempt.worker] * fleet.may_stay(attempt)
-    candidates = [Candidate.of(request, worker, decodes=True) for worker in workers]
+    candidates = shortlist.likeliest(view, request, eligibility.destinations(fleet, attempt))
+    if fleet.may_stay(attempt):
+        candidates.append(Candidate.of(request, attempt.worker, decodes=True))
     candidates = [c for c in candidates if c.worker.free_slots and c.blocks <= c.worker.free_blocks]
     if not candidates:
         return None
-    target = score.best(score.shortlist(score.add_costs(view, request, candidates))).worker
+    target = score.best(score.own_role_first(score.add_costs(view, request, candidates))).worker
     return target if target is not attempt.worker and target.spec.can_prefetch else None

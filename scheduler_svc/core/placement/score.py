@@ -28,7 +28,7 @@ def add_costs(view: ClusterView, request: Request, candidates: list[Candidate]) 
     return candidates
 
 
-def shortlist(candidates: list[Candidate]) -> list[Candidate]:
+def own_role_first(candidates: list[Candidate]) -> list[Candidate]:
     """Workers are lent only when those of the right role are all full or behind."""
     own = [candidate for candidate in candidates if not candidate.lent]
     return candidates if all(candidate.behind for candidate in own) else own

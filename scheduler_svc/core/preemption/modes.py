@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from baton.costs import StepShape
 from scheduler_svc.core.messages import UpdateKind
-from scheduler_svc.core.placement import score
+from scheduler_svc.core.placement import eligibility, score, shortlist
 from scheduler_svc.core.placement.filter import Holdback, filter_workers
-from scheduler_svc.core.state.entities import Attempt, Request
+from scheduler_svc.core.state.entities import Attempt, Request, Worker
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.reasons import Cause, Mode, Preempted, Reason, Wait
 from scheduler_svc.core.state.scheduler_state import SchedulerState
@@ -90,13 +90,17 @@ def _destination(view: ClusterView, victim: Attempt) -> Candidate | None:
     able = victim.worker.spec.can_pause and victim.prefilled
     if not able or request.backpressured or request.failed_transfers:
         return None
-    candidates = []
-    for worker in view.fleet.destinations(victim):
-        waiter = view.queues.resumable[worker].first()
-        if not (worker.grants.out_of_blocks or (waiter and waiter.rank() < request.rank())):
-            candidates.append(Candidate.of(request, worker, decodes=True))
+    eligible = eligibility.destinations(view.fleet, victim)
+    candidates = shortlist.likeliest(view, request, eligible)
+    candidates += shortlist.fallbacks(view, request, eligible, candidates)
+    candidates = [each for each in candidates if not _is_wanted(view, each.worker, request)]
     fit = filter_workers(view, request, candidates, defaultdict(Holdback)).fit
-    return score.best(score.shortlist(score.score(view, request, fit))) if fit else None
+    return score.best(score.own_role_first(score.score(view, request, fit))) if fit else None
+
+
+def _is_wanted(view: ClusterView, worker: Worker, request: Request) -> bool:
+    waiter = view.queues.resumable[worker].first()
+    return bool(worker.grants.out_of_blocks or (waiter and waiter.rank() < request.rank()))
 
 
 def _move(state: SchedulerState, attempt: Attempt, destination: Candidate, reason: Reason) -> None:

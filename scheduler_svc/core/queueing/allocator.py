@@ -1,10 +1,11 @@
 """Takes one waiting request through the stages: filter, score, victims if none has room, bind."""
 
-from collections import defaultdict
+from collections.abc import Callable
 
-from scheduler_svc.core.placement import score
+from scheduler_svc.core.placement import score, shortlist
 from scheduler_svc.core.placement.bind import bind
-from scheduler_svc.core.placement.filter import Holdback, filter_workers
+from scheduler_svc.core.placement.eligibility import Eligible
+from scheduler_svc.core.placement.filter import Filtered, Holdback, filter_workers
 from scheduler_svc.core.preemption import victims
 from scheduler_svc.core.preemption.modes import preempt
 from scheduler_svc.core.state.entities import Request, Worker
@@ -16,21 +17,24 @@ from scheduler_svc.core.state.view import Candidate
 class Allocator:
     """Lasts for one pass over the queues, and holds room back for those who still wait."""
 
-    def __init__(self, state: SchedulerState) -> None:
+    def __init__(self, state: SchedulerState, skipped: Callable[[Worker], bool]) -> None:
+        """`skipped` says of a worker that the pass leaves its own queues out."""
         self._state = state
-        self._holdbacks: defaultdict[Worker, Holdback] = defaultdict(Holdback)
-        for worker in state.fleet:
-            if growing := worker.grants.out_of_blocks:
-                first = growing[0].request
-                self._holdbacks[worker] = Holdback(len(growing), 0, first.urgency, first)
+        self._skipped = skipped
+        self._holdbacks: dict[Worker, Holdback] = {}
 
-    def allocate(self, request: Request, workers: dict[Worker, bool]) -> Wait | None:
+    def allocate(self, request: Request, eligible: Eligible) -> Wait | None:
         """Starts it, or reserves the room that its victims will free. Otherwise says why not."""
         state = self._state
-        candidates = [Candidate.of(request, *where) for where in workers.items()]
-        fit, full, waits = filter_workers(state, request, candidates, self._holdbacks)
+        candidates = shortlist.likeliest(state, request, eligible)
+        fit, full, waits = self._weigh(request, candidates)
+        if all(candidate.late for candidate in fit):
+            more = shortlist.fallbacks(state, request, eligible, candidates)
+            more_fit, more_full, more_waits = self._weigh(request, more)
+            candidates += more
+            fit, full, waits = fit + more_fit, full + more_full, waits + more_waits
         if fit:
-            fit = score.shortlist(score.score(state, request, fit))
+            fit = score.own_role_first(fit)
             if full and all(candidate.late for candidate in fit):
                 in_time = [c for c in score.score(state, request, full) if not c.late]
                 if self._preempt(request, in_time):
@@ -42,6 +46,26 @@ class Allocator:
         if wait.cause is not Cause.SUSPECT:
             self._close(request, candidates, wait.worker)
         return wait
+
+    def _weigh(self, request: Request, candidates: list[Candidate]) -> Filtered:
+        """Those that fit come scored."""
+        state = self._state
+        for candidate in candidates:
+            holdback = self._holdback(worker := candidate.worker)
+            waiter = state.queues.resumable[worker].first() if self._skipped(worker) else None
+            if waiter and waiter.rank() < request.rank():  # it failed when the worker last changed
+                holdback.close(waiter.urgency, waiter)
+        filtered = filter_workers(state, request, candidates, self._holdbacks)
+        score.score(state, request, filtered.fit)
+        return filtered
+
+    def _holdback(self, worker: Worker) -> Holdback:
+        if (holdback := self._holdbacks.get(worker)) is None:
+            holdback = self._holdbacks[worker] = Holdback()
+            if growing := worker.grants.out_of_blocks:
+                holdback.blocks = len(growing)
+                holdback.close(growing[0].request.urgency, growing[0].request)
+        return holdback
 
     def _bind(self, request: Request, candidates: list[Candidate]) -> Wait | None:
         """Binding a prompt late keeps the order open, so it waits until some worker wants one."""
@@ -85,7 +109,5 @@ class Allocator:
         """
         own = [request.attempt.worker] if request.attempt else []
         for worker in (*own, *(candidate.worker for candidate in candidates)):
-            holdback = self._holdbacks[worker]
             urgency = request.preemptor_priority if worker.name == nearest else request.urgency
-            if urgency < holdback.closed_from:
-                holdback.closed_from, holdback.behind = urgency, request
+            self._holdback(worker).close(urgency, request)

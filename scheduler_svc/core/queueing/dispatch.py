@@ -1,10 +1,14 @@
 """One pass over the waiting requests, in order, that starts all that can start."""
 
-from heapq import heapify, heappop, heappush
+from collections.abc import Collection
+from heapq import heapify, heappop, heappush, nsmallest
+from itertools import islice
 from math import inf
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.placement import eligibility
 from scheduler_svc.core.placement.bind import bind
+from scheduler_svc.core.placement.eligibility import Eligible
 from scheduler_svc.core.placement.filter import decode_is_full
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.preemption import quota
@@ -13,10 +17,10 @@ from scheduler_svc.core.queueing.allocator import Allocator
 from scheduler_svc.core.state.entities import Request, Reservation, Worker
 from scheduler_svc.core.state.flows import Tenant
 from scheduler_svc.core.state.lifecycle import WAITING, State
-from scheduler_svc.core.state.queues import Queue
 from scheduler_svc.core.state.reasons import Cause, Note, Wait
 from scheduler_svc.core.state.request import Kind
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.state.waiting.queue import Queue
 
 
 class Dispatcher:
@@ -25,16 +29,19 @@ class Dispatcher:
         self._policy = policy
         self._next_review_s = -inf
 
-    def run(self) -> None:
+    def run(self, changed: Collection[Worker]) -> None:
         state = self._state
-        for worker in state.fleet:
+        for worker in changed:
             if worker.reservations:
                 self._bind_nominated(worker)
         if state.fleet.ready:
             state.update_overdue()
-            self._review()
-        if state.waiting:
-            _Pass(state).run()
+        if state.waiting or len(state.prefilling) > 1:
+            queues = state.queues.for_pass(changed)
+            if state.fleet.ready:
+                self._review(queues)
+            if state.waiting:
+                _Pass(state, queues).run()
 
     def _bind_nominated(self, worker: Worker) -> None:
         """Starts the requests for which room has been freed."""
@@ -58,16 +65,16 @@ class Dispatcher:
             return bool(worker.stopping)
         return any(attempt.awaits for attempt in worker.stopping)
 
-    def _review(self) -> None:
+    def _review(self, queues: Collection[Queue]) -> None:
         """Lets the policy reorder the prompts at the front."""
         state = self._state
         if state.now_s < self._next_review_s or not self._policy.reviews:
             return
-        prompts = [attempt.request for worker in state.fleet for attempt in worker.prefilling]
+        prompts = list(islice(state.prefilling, tuning.REVIEW_REQUESTS))
         if len(prompts) + state.waiting < 2:
             return
         prompts = [request for request in prompts if request.unfilled_tokens and not request.output]
-        queues = [queue for queue in (state.queues.new, *state.queues.own.values()) if queue]
+        queues = [queue for queue in queues if not queue.has_kv]
         for queue in queues:
             front = queue.front(max(1, tuning.REVIEW_REQUESTS // len(queues)))
             prompts += [request for request in front if not request.output]
@@ -87,24 +94,23 @@ class _Pass:
     blocks its own queue, unless there are workers that it cannot use.
     """
 
-    def __init__(self, state: SchedulerState) -> None:
+    def __init__(self, state: SchedulerState, queues: Collection[Queue]) -> None:
         self._state = state
-        self._allocator = Allocator(state)
+        self._queues = queues
+        self._allocator = Allocator(state, lambda each: state.queues.resumable[each] not in queues)
         self._blocked: set[Tenant | Kind] = set()  # tenants at their quotas, and kinds with no room
         self._passed: set[Request] = set()
         self._quota_closed_from: dict[Tenant, float] = {}  # by a promoted request, as a worker is
 
     def run(self) -> None:
-        promoted = (r for r in self._state.overdue.members if r.promoted and r.state in WAITING)
-        for request in sorted(promoted, key=Request.rank):
-            if request.state in WAITING and not request.nominated:
-                self._offer(request)
-        waiting = self._state.queues
-        every = (waiting.new, waiting.recompute, *waiting.resumable.values(), *waiting.own.values())
-        queues = [queue for queue in every if queue]
+        state, queues = self._state, list(self._queues)
+        if promoted := state.queues.promoted:
+            for request in nsmallest(tuning.LOOK_AHEAD_REQUESTS, promoted, key=Request.rank):
+                if request in promoted:
+                    self._offer(request)
         heads = [(head.rank(), index) for index, q in enumerate(queues) if (head := self._first(q))]
         heapify(heads)
-        while heads:
+        while heads and state.next.may_offer():
             _, index = heappop(heads)
             head = self._first(queues[index])
             if head and self._offer(head) and (head := self._first(queues[index])):
@@ -112,22 +118,22 @@ class _Pass:
 
     def _first(self, queue: Queue) -> Request | None:
         # One that has its KV has its quota, and does not depend on its kind.
-        exempt = not self._blocked or queue in self._state.queues.resumable.values()
-        return queue.first(() if exempt else self._blocked, self._passed)
+        return queue.first(() if queue.has_kv else self._blocked, self._passed)
 
     def _offer(self, request: Request) -> bool:
         """False means that it still waits, and so do those behind it."""
         state, attempt, tenant = self._state, request.attempt, request.flow.tenant
-        workers = state.fleet.for_resuming(attempt) if attempt else state.fleet.for_prompt(request)
+        if attempt:
+            workers = eligibility.for_resuming(state, attempt)
+        else:
+            workers = eligibility.for_prompt(state.fleet, request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
-        closed = request.urgency >= self._quota_closed_from.get(tenant, inf) and not attempt
-        if closed or not quota.make_room(state, request):
+        if tenant.settings.kv_quota_tokens and not (attempt or self._gets_quota(request)):
             self._hold_back_quota(request)
             state.note_wait(request, Wait(Cause.QUOTA))
             return True
-        hands_off = attempt is None and not any(workers.values())
-        if hands_off and decode_is_full(state, request):
+        if attempt is None and decode_is_full(state, request, workers):
             wait: Wait | None = Wait(Cause.DECODE_SLOTS)
         else:
             wait = self._allocator.allocate(request, workers)
@@ -139,6 +145,17 @@ class _Pass:
         in_queue = not (attempt or request.owner or request.promoted)
         return in_queue and self._pass_over(request, wait, workers)
 
+    def _gets_quota(self, request: Request) -> bool:
+        state, tenant = self._state, request.flow.tenant
+        if request.urgency >= self._quota_closed_from.get(tenant, inf):
+            return False
+        parked = state.queues.parked_behind(tenant)
+        if not (parked and parked.rank() < request.rank()) and quota.make_room(state, request):
+            return True
+        if not state.next.retries:
+            state.queues.park(request)
+        return False
+
     def _hold_back_quota(self, request: Request) -> None:
         tenant = request.flow.tenant
         if request.promoted:
@@ -147,10 +164,11 @@ class _Pass:
         else:
             self._blocked.add(tenant)
 
-    def _pass_over(self, request: Request, wait: Wait, workers: dict[Worker, bool]) -> bool:
+    def _pass_over(self, request: Request, wait: Wait, workers: Eligible) -> bool:
         """Whether those behind it may still fit, on a worker that it cannot use."""
         fleet = self._state.fleet
-        others = fleet.prefillers - workers.keys()
+        whole = {group for group, least, _ in workers.subgroups if least <= group.shortest}
+        others = [group.example for group in fleet.groups if group.prefills and group not in whole]
         usual = not fleet.draining and wait.cause is not Cause.SUSPECT
         if usual and not others:
             return False

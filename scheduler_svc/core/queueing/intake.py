@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.placement.eligibility import only_other_weights_fit
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.queueing import shedding, sizes
 from scheduler_svc.core.state.entities import Request
@@ -52,7 +53,7 @@ def retry_unschedulable(state: SchedulerState) -> None:
     for request in state.queues.take_retries(state.now_s):
         if not request.limit:
             state.end(request, Outcome.TOO_LARGE, sizes.too_large(state, request))
-        elif state.fleet.only_other_weights_fit(request):
+        elif only_other_weights_fit(state.fleet, request):
             why = f"no worker has the weights that began this answer ({request.weights})"
             state.end(request, Outcome.WEIGHTS_GONE, f"{why}: send it again from the start")
         elif request.weights:
@@ -78,7 +79,7 @@ def _set_limit(state: SchedulerState, request: Request) -> None:
         set_aside(state, request)
     elif request.opaque:
         longest = min(longest, state.fleet.max_lengths(request.needs).prompt)
-        able = (worker.max_length for worker in state.fleet if worker.serves(request))
+        able = (group.shortest for group in state.fleet.groups if group.example.serves(request))
         state.truncate(request, min([longest, *able]) if request.adapter else longest)
     else:
         wanted = request.max_tokens

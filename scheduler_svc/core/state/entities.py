@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from functools import partial
 from math import inf
 from typing import Any, ClassVar, NamedTuple
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.ledger import FreedBlocks, KvLedger
+from scheduler_svc.core.cache.prefix_index import PrefixIndex
 from scheduler_svc.core.messages import Feature, Role, Step, UpdateKind, WorkerSpec
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
 from scheduler_svc.core.prediction.growth import GrowthForecast
@@ -151,8 +153,8 @@ class Reservation(NamedTuple):
 class Worker(ABC):
     """One epoch of a worker: its slots, its blocks, and indexes of the attempts that hold them.
 
-    Its methods call `replan` when a waiting request may have gained by them. What differs between
-    kinds of worker is abstract here, and is in `core/workers`.
+    Its methods call `touch` when its load changes, and `replan` when a waiting request may have
+    gained by that. What differs between kinds of worker is abstract here, and is in `core/workers`.
     """
 
     # The scheduler makes its batches, so it can be lent, and its decodes can be slowed.
@@ -164,7 +166,9 @@ class Worker(ABC):
         settings: CoreSettings,
         answers: AnswerLengths,
         cached: Iterable[int],
+        prefixes: PrefixIndex[Worker],
         replan: Callable[[], None],
+        touch: Callable[[Worker], None],
     ) -> None:
         self.spec = spec
         self.name = spec.name
@@ -178,8 +182,13 @@ class Worker(ABC):
         self.settings = settings
         self.answers = answers  # the model's, not only this worker's
         self._replan = replan
+        self._touch = touch
+        # KV moves between two workers if they have the same one. It never crosses weights.
+        self.link = (self.stepped, spec.weights) if spec.can_transfer else None
 
-        self.kv = KvLedger(spec.kv_blocks, cached)
+        self.kv = KvLedger(
+            spec.kv_blocks, cached, partial(prefixes.add, self), partial(prefixes.remove, self)
+        )
         self.growth = GrowthForecast(settings.reserve_clip_tokens, spec.block_tokens)
         self.host_used = self.slots_used = self.reserved_blocks = 0
         self.reservations: dict[Request, Reservation] = {}
@@ -313,9 +322,11 @@ class Worker(ABC):
     def reserve(self, request: Request, reservation: Reservation) -> None:
         self.reservations[request] = reservation
         self.reserved_blocks += reservation.blocks
+        self._touch(self)
 
     def unreserve(self, request: Request) -> None:
         self.reserved_blocks -= self.reservations.pop(request).blocks
+        self._touch(self)
 
     def reindex(self, attempt: Attempt) -> None:
         """Follows a change to an attempt, or to its request's `victim_priority`."""
@@ -333,6 +344,7 @@ class Worker(ABC):
         attempt.indexed_as = (attempt.request.victim_priority, holds, runs)
         self._tally(*attempt.indexed_as, 1)
         self._forecast(attempt, runs and attempt.decodes)
+        self._touch(self)
 
     def _tally(self, priority: float, holds: bool, runs: bool, change: int) -> None:
         for counts, applies in ((self.holders, holds), (self.runners, runs)):

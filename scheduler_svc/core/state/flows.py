@@ -1,5 +1,6 @@
 """A tenant and its flows. `Tenants` keeps their counts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
 
@@ -24,12 +25,16 @@ class Tenant:
     name: str
     settings: TenantSettings
     flows: dict[int, "TenantFlow"] = field(default_factory=dict)  # by urgency
+    urgencies: list[int] = field(default_factory=list)  # of those, sorted
     backlog: Backlog = field(default_factory=Backlog)
     kv_tokens: int = 0  # held, against its quota
 
     @property
     def quota_tokens(self) -> float:
         return self.settings.kv_quota_tokens or inf
+
+    def least_urgent_first(self) -> Iterator["TenantFlow"]:
+        return map(self.flows.__getitem__, reversed(self.urgencies))
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

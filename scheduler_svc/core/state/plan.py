@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.state.entities import Attempt, Request, Worker
 from scheduler_svc.core.state.reasons import Preempted
@@ -123,15 +124,21 @@ class PlanBuilder:
         self.plan = Plan()
         self.stale = False  # something happened that may let a waiting request start
         self.stepped: dict[Worker, None] = {}  # otherwise only these need grants and batches
+        self.retries = False  # something has to wait until this plan has gone out
+        self.offers = 0
         self._ran: set[Attempt] = set()
-        self._retry = False
 
     def replan(self) -> None:
         self.stale = True
 
     def replan_later(self) -> None:
-        """For what has to wait until this plan has gone out."""
-        self._retry = True
+        self.retries = True
+
+    def may_offer(self) -> bool:
+        """Whether this plan may offer room to one more request."""
+        self.offers += 1
+        self.retries |= self.offers > tuning.OFFERS_A_PLAN
+        return self.offers <= tuning.OFFERS_A_PLAN
 
     def take_stale(self) -> bool:
         stale, self.stale = self.stale, False
@@ -165,7 +172,7 @@ class PlanBuilder:
     def can_evict(self, victims: Iterable[Attempt]) -> bool:
         """No plan both runs an attempt and evicts it. If it would, the next plan tries again."""
         able = self._ran.isdisjoint(victims)
-        self._retry |= not able
+        self.retries |= not able
         return able
 
     def forget(self, worker: Worker) -> None:
@@ -175,6 +182,6 @@ class PlanBuilder:
     def take(self) -> Plan:
         self.stepped.clear()
         self._ran.clear()
-        self.stale, self._retry = self._retry, False
+        self.stale, self.retries, self.offers = self.retries, False, 0
         plan, self.plan = self.plan, Plan()
         return plan

@@ -3,23 +3,26 @@
 It keeps the queues, the tenants, the overdue lane and the workers in agreement with that request.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, repeat
+from math import inf
 
+from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Attempt, Request, Reservation, Worker
 from scheduler_svc.core.state.fleet import Fleet
 from scheduler_svc.core.state.lifecycle import WAITING, State, is_legal
-from scheduler_svc.core.state.overdue import OverdueLane
 from scheduler_svc.core.state.plan import PlanBuilder
-from scheduler_svc.core.state.queues import WaitingQueues
 from scheduler_svc.core.state.reasons import Cause, Note, Preempted, Reason, Wait
 from scheduler_svc.core.state.request import Key, Outcome
 from scheduler_svc.core.state.tenants import Tenants
 from scheduler_svc.core.state.view import Candidate, Score
+from scheduler_svc.core.state.waiting.overdue import OverdueLane
+from scheduler_svc.core.state.waiting.queues import WaitingQueues
 
 
 class SchedulerState:
@@ -34,15 +37,20 @@ class SchedulerState:
         self.overdue = OverdueLane(settings)
         self.answers = AnswerLengths()
         self.requests: dict[Request, None] = {}
+        self.prefilling: dict[Request, None] = {}
         self.transfers: dict[Request, float] = {}  # with the time at which each is given up
+        self.next_timeout_s = inf  # no later than the first of those
+        self._patience: deque[tuple[float, Worker]] = deque()  # when reservations lose theirs
         self.waiting = 0
         self.preemptions = 0
         self._attempt_ids = ids
         self._serials = count()
 
     def reconfigure(self, settings: CoreSettings) -> None:
-        self.settings = self.overdue.settings = settings
+        self.settings = settings
         self.tenants.reconfigure(settings)
+        self.overdue.reconfigure(settings)
+        self.queues.unpark_all()
         self.next.replan()
 
     # Arriving and ending
@@ -90,6 +98,10 @@ class SchedulerState:
             raise AssertionError(f"{request.id} cannot go from {request.state} to {state}")
         self.queues.discard(request)
         self.waiting += (state in WAITING) - (request.state in WAITING)
+        if state is State.PREFILLING:
+            self.prefilling[request] = None
+        elif request.state is State.PREFILLING:
+            del self.prefilling[request]
         request.state = state
         request.wait = None
         request.record(self.now_s, reason)
@@ -153,6 +165,8 @@ class SchedulerState:
     def update_overdue(self) -> None:
         """Admits the longest waiters to the lane, and gives its members their due precedence."""
         lane = self.overdue
+        if self.now_s < lane.rests_until_s:
+            return
         lane.settle(self.now_s, self.fleet)
         while (next_in := lane.next_in()) and next_in[0] <= self.now_s:
             lane.add(request := next_in[1])
@@ -187,10 +201,18 @@ class SchedulerState:
     def _enqueue(self, request: Request) -> None:
         """Puts it in the queue that it now belongs in, if any."""
         self.time_wait(request)
+        if request.flow.tenant.settings.kv_quota_tokens and self.queues.unpark(request.flow.tenant):
+            self.next.replan()
+        if request.nominated:
+            self.fleet.touch(request.nominated)
         if request.state not in WAITING or request.nominated:
             return
         self.next.replan()
-        if not (request.promoted or request.backpressured or request in self.queues.unschedulable):
+        if here := request.attempt.worker if request.attempt else request.owner:
+            self.fleet.touch(here)
+        if request.promoted:
+            self.queues.add_promoted(request)
+        elif not (request.backpressured or request in self.queues.unschedulable):
             self.queues.add(request)
 
     # Room that is being freed for a request
@@ -201,6 +223,19 @@ class SchedulerState:
         self.tenants.charge(request, True)
         reservation = Reservation(candidate.blocks, candidate.decodes, self.now_s)
         candidate.worker.reserve(request, reservation)
+        self._patience.append((self.now_s + tuning.RESERVATION_PATIENCE_S, candidate.worker))
+
+    def check_patience(self) -> float:
+        """Has the reservations that have lost it looked at. Returns when the next one will."""
+        while self._patience:
+            at_s, worker = self._patience[0]
+            if worker.reservations and at_s > self.now_s:
+                return at_s
+            self._patience.popleft()
+            if worker.reservations:
+                self.fleet.touch(worker)
+                self.next.replan()
+        return inf
 
     def cancel_nomination(self, request: Request) -> None:
         if not request.nominated:
@@ -251,6 +286,13 @@ class SchedulerState:
 
     def begin_transfer(self, request: Request, timeout_s: float) -> None:
         self.transfers[request] = self.now_s + timeout_s
+        self.next_timeout_s = min(self.next_timeout_s, self.now_s + timeout_s)
+
+    def fail_late_transfers(self) -> None:
+        if self.now_s >= self.next_timeout_s:
+            for request in [each for each, at_s in self.transfers.items() if at_s <= self.now_s]:
+                self.fail_transfer(request, "its transfer timed out")
+            self.next_timeout_s = min(self.transfers.values(), default=inf)
 
     def end_transfer(self, request: Request) -> None:
         assert request.source

@@ -1,5 +1,6 @@
 """Tenants: their fair shares within a priority, their KV quotas, and what they have waiting."""
 
+from bisect import bisect_left, insort
 from itertools import count
 
 from scheduler_svc.core.messages import Feature
@@ -117,6 +118,7 @@ class Tenants:
         if urgency not in tenant.flows:
             cost, serial = 1 / tenant.settings.weight, next(self._serials)
             tenant.flows[urgency] = TenantFlow(urgency, serial, tenant=tenant, token_cost=cost)
+            insort(tenant.urgencies, urgency)
             self._flows_at[urgency] = self._flows_at.get(urgency, 0) + 1
         return tenant.flows[urgency]
 
@@ -125,6 +127,7 @@ class Tenants:
         if flow.requests:
             return
         del flow.tenant.flows[flow.urgency]
+        del flow.tenant.urgencies[bisect_left(flow.tenant.urgencies, flow.urgency)]
         if not flow.tenant.flows:
             del self._tenants[flow.tenant.name], self.charges[flow.tenant]
         self._flows_at[flow.urgency] -= 1

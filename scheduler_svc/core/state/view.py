@@ -11,7 +11,7 @@ from scheduler_svc.core.prediction.slack import Slack
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.fleet import Fleet
-from scheduler_svc.core.state.queues import WaitingQueues
+from scheduler_svc.core.state.waiting.queues import WaitingQueues
 
 
 @dataclass(slots=True)

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
-from scheduler_svc.core.cache.ledger import KvLedger
 from scheduler_svc.core.messages import ProtocolViolation, Report, Update, UpdateKind, WorkerSpec
 from scheduler_svc.core.preemption.modes import pause_if_backpressured
 from scheduler_svc.core.state.entities import Attempt, Request, Worker
@@ -17,13 +16,16 @@ _ENDINGS = (UpdateKind.RELEASED, UpdateKind.FINISHED, UpdateKind.FAILED)
 
 class BaseWorker(Worker):
     def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: Iterable[int]) -> None:
-        super().__init__(spec, state.settings, state.answers, cached, state.next.replan)
+        fleet, replan = state.fleet, state.next.replan
+        super().__init__(
+            spec, state.settings, state.answers, cached, fleet.prefixes, replan, fleet.touch
+        )
         self._state = state
 
     def forget(self) -> None:
         """Drops what is large once it has left, as a cycle may keep the rest around for long."""
         self.steps.clear()
-        self.kv = KvLedger(0)
+        self.kv.clear()
 
     # Orders
 
@@ -156,6 +158,7 @@ class BaseWorker(Worker):
         if confirms is not attempt.awaits:
             raise ProtocolViolation(f"attempt {attempt.id} is reported {update.kind}, unasked")
         attempt.awaits = None
+        self._touch(self)
         self._replan()
         if update.kind is not UpdateKind.PAUSED:
             state.next.plan.copies.append(
@@ -211,7 +214,7 @@ class BaseWorker(Worker):
         if request.source:
             self._state.end_transfer(request)
         self._hold_on_host(attempt, 0)
-        self.kv.mark_written(attempt.hashes)
+        self.kv.mark_written(attempt.hashes, len(attempt.hashes))
         self._watch_grant(attempt)
         self._state.set_state(request, State.DECODING)
         pause_if_backpressured(self._state, request)

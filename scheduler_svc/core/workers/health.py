@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from math import inf
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import WorkerSpec
+from scheduler_svc.core.placement.eligibility import decoders, for_prompt
 from scheduler_svc.core.preemption.modes import try_move
 from scheduler_svc.core.queueing import intake
 from scheduler_svc.core.state.entities import Health, Worker
@@ -23,7 +25,6 @@ class _Progress:
     outstanding_since_s: dict[object, float] = field(default_factory=dict)
     stalls: int = 0
     backoff_until_s: float = 0.0
-    drain_asked: bool = False
 
 
 class WorkerMonitor:
@@ -31,7 +32,8 @@ class WorkerMonitor:
         self.workers: dict[Worker, BaseWorker] = {}  # each present worker, as its kind
         self._state = state
         self._progress: dict[Worker, _Progress] = {}
-        self._checked_s = -inf
+        self._drain_asked: dict[Worker, None] = {}
+        self._checks_s: dict[Worker, float] = {}  # when each busy worker is checked, soonest first
 
     def join(self, spec: WorkerSpec, cached_blocks: Iterable[int]) -> Worker:
         state = self._state
@@ -56,6 +58,8 @@ class WorkerMonitor:
         state.next.forget(worker)
         self.workers.pop(worker).forget()
         del self._progress[worker]
+        self._drain_asked.pop(worker, None)
+        self._checks_s.pop(worker, None)
 
     def _evacuate(self, worker: Worker, why: str) -> None:
         state = self._state
@@ -81,7 +85,7 @@ class WorkerMonitor:
     # Drains
 
     def drain(self, worker: Worker) -> None:
-        self._progress[worker].drain_asked = True
+        self._drain_asked[worker] = None
         if worker.health is Health.HEALTHY:
             self._state.fleet.set_health(worker, Health.DRAINING)
             self._cancel_nominations(worker)
@@ -90,20 +94,19 @@ class WorkerMonitor:
     def move_off_draining(self) -> None:
         """Each sequence goes on decoding until another worker has room for it."""
         state = self._state
-        for worker in state.fleet if state.fleet.draining else ():
-            if worker.health is Health.DRAINING:
-                for attempt in sorted(worker.decoding, key=lambda attempt: attempt.request.rank()):
-                    if attempt.request.state is State.DECODING and state.next.can_evict([attempt]):
-                        try_move(state, attempt, Note(f"{worker.name} is draining"))
+        for worker in state.fleet.draining:
+            for attempt in sorted(worker.decoding, key=lambda attempt: attempt.request.rank()):
+                if attempt.request.state is State.DECODING and state.next.can_evict([attempt]):
+                    try_move(state, attempt, Note(f"{worker.name} is draining"))
 
     def report_drained(self) -> None:
         state = self._state
-        for worker, progress in self._progress.items():
-            if not progress.drain_asked or worker.drained:
+        for worker in self._drain_asked:
+            if worker.drained:
                 continue
             for attempt in list(worker.attempts.values()):
                 unread = attempt.current and attempt.request.backpressured and not attempt.has_slot
-                if unread and state.fleet.decoders(attempt.request, worker.spec.weights):
+                if unread and decoders(state.fleet, attempt.request, worker.spec.weights):
                     # Nobody knows when its client will read again.
                     state.requeue(attempt.request, Note(f"{worker.name} is draining"))
                     state.next.replan_later()
@@ -115,33 +118,31 @@ class WorkerMonitor:
         """An answer that was dropped may have nowhere else to go on."""
         state = self._state
         return bool(worker.attempts or worker.reservations or worker.own) or any(
-            request.state is State.QUEUED and worker in state.fleet.for_prompt(request)
+            request.state is State.QUEUED and worker in for_prompt(state.fleet, request).named
             for request in (*state.queues.recompute, *state.overdue.members)
         )
 
     # Stalls
 
-    def next_check_s(self) -> float:
-        state = self._state
-        if not any(worker.attempts or worker.health is Health.STALLED for worker in state.fleet):
-            return inf
-        period_s = state.settings.stall_timeout_s / tuning.CHECKS_PER_STALL_TIMEOUT
-        if self._checked_s + period_s <= state.now_s:  # the first work after a quiet spell
-            self._checked_s = state.now_s
-        return self._checked_s + period_s
+    def watch(self, workers: Iterable[Worker]) -> float:
+        """Has those that now have work checked in time. Returns when the next check is due."""
+        state, checks_s = self._state, self._checks_s
+        for worker in workers:
+            if worker not in checks_s and (worker.attempts or worker.health is Health.STALLED):
+                period_s = state.settings.stall_timeout_s / tuning.CHECKS_PER_STALL_TIMEOUT
+                checks_s[worker] = state.now_s + period_s
+        return next(iter(checks_s.values()), inf)
 
     def check(self) -> None:
-        state = self._state
-        self._checked_s = state.now_s
-        for request in [
-            request for request, at_s in state.transfers.items() if at_s <= state.now_s
-        ]:
-            state.fail_transfer(request, "its transfer timed out")
-        for worker in self.workers.values():
+        now_s, checks_s = self._state.now_s, self._checks_s
+        due = list(takewhile(lambda worker: checks_s[worker] <= now_s, checks_s))
+        for worker in due:
+            del checks_s[worker]
             if worker.health is Health.STALLED:
                 self._check_recovery(worker, self._progress[worker])
             else:
-                self._check_progress(worker, self._progress[worker])
+                self._check_progress(self.workers[worker], self._progress[worker])
+        self.watch(due)
 
     def _check_progress(self, worker: BaseWorker, progress: _Progress) -> None:
         """A worker is stalled once any one thing has been outstanding for too long."""
@@ -166,6 +167,6 @@ class WorkerMonitor:
         ):
             progress.outstanding_since_s.clear()
             state.fleet.set_health(
-                worker, Health.DRAINING if progress.drain_asked else Health.HEALTHY
+                worker, Health.DRAINING if worker in self._drain_asked else Health.HEALTHY
             )
             intake.worker_joined(state, first=False)

@@ -102,7 +102,7 @@ class SteppedWorker(BaseWorker):
             attempt.chunks_in_flight += 1
             if encode:
                 attempt.encoded = encode[-1] + 1
-            self.kv.mark_written(attempt.hashes[start // block_tokens : end // block_tokens])
+            self.kv.mark_written(attempt.hashes, end // block_tokens)
             attempt.request.flow.serve(end - start)
             state.next.note_ran(attempt)
             state.time_wait(attempt.request)
@@ -113,6 +113,7 @@ class SteppedWorker(BaseWorker):
         self.free_at_s = max(self.free_at_s, state.now_s) + predicted_ms / 1e3
         self.steps_ahead += 1
         self.slack_cache.stale = True
+        self._touch(self)
         state.next.order(self, Batch([chunk for _, chunk in batch.chunks]))
 
     def _prefetch(self, attempt: Attempt) -> None:
@@ -129,7 +130,7 @@ class SteppedWorker(BaseWorker):
         attempt.prefetch_target, attempt.prefetched_blocks = target, ready
         if first < ready <= target.free_blocks:
             hashes = attempt.hashes[first:ready]
-            target.kv.mark_cached(hashes)
+            target.kv.mark_cached(attempt.hashes[:ready])
             self._state.next.order(target, Prefetch(self, attempt.id, first, hashes))
 
     def _pull_timeout_s(self, request: Request) -> float:
@@ -219,6 +220,7 @@ class SteppedWorker(BaseWorker):
     def _read_batch(
         self, chunks: Sequence[tuple[Attempt, Chunk]], done: BatchDone, sampled: Sequence[int]
     ) -> None:
+        self._touch(self)
         self._replan()
         for (attempt, chunk), computed, fresh in zip(chunks, *done, strict=True):
             request = attempt.request
@@ -233,8 +235,7 @@ class SteppedWorker(BaseWorker):
                 # Whether it ran is unknown if the sequence is gone, and a wrong "no" costs nothing.
                 computed = max(computed, chunk.start)
             if computed < chunk.end:
-                size = self.spec.block_tokens
-                self.kv.mark_missing(attempt.hashes[computed // size : chunk.end // size])
+                self.kv.mark_missing(attempt.hashes, computed // self.spec.block_tokens)
             if attempt.current and not attempt.prefilled:
                 # A last chunk that gave no token has to be run again, like one that was skipped.
                 attempt.computed = min(computed, chunk.end - (chunk.end == request.length))

@@ -7,13 +7,12 @@ from dataclasses import replace
 import pytest
 
 from scheduler_svc.core.messages import ProtocolViolation, UpdateKind
-from scheduler_svc.core.placement import filter
+from scheduler_svc.core.placement import eligibility, filter
 from scheduler_svc.core.prediction.slack import Slack
-from scheduler_svc.core.state import fleet
-from scheduler_svc.core.state.entities import Attempt
-from scheduler_svc.core.state.overdue import OverdueLane
+from scheduler_svc.core.state.entities import Attempt, Worker
 from scheduler_svc.core.state.plan import Advance
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.state.waiting.overdue import OverdueLane
 from scheduler_svc.core.workers.stepped import SteppedWorker
 from scheduler_svc.sim import fuzz, overloads
 from scheduler_svc.sim.violation import Violation
@@ -82,13 +81,14 @@ def believe_the_tokens_of_an_old_attempt(patch):
 
 
 def ignore_the_weights_of_a_transfers_ends(patch):
-    def linked(source, destination):
-        able = source.spec.can_transfer and destination.spec.can_transfer
-        return able and source.stepped == destination.stepped and source is not destination
+    init, decoders = Worker.__init__, eligibility.decoders
 
-    decoders = fleet.Fleet.decoders
-    patch.setattr(fleet, "_linked", linked)
-    patch.setattr(fleet.Fleet, "decoders", lambda self, request, _: decoders(self, request, ""))
+    def linked_to_all(worker, *arguments):
+        init(worker, *arguments)
+        worker.link = worker.link and (worker.stepped, "")
+
+    patch.setattr(Worker, "__init__", linked_to_all)
+    patch.setattr(eligibility, "decoders", lambda fleet, request, _: decoders(fleet, request, ""))
 
 
 def admit_one_sequence_too_many(patch):

@@ -44,7 +44,7 @@ def test_what_is_counted_as_coming_free_is_what_does(entries, newcomer):
 def test_the_cache_hint_loses_tails_before_heads():
     ledger, hashes = KvLedger(6), hashes_of([1, 2, 3, 4, 5])
     ledger.acquire(hashes, 5)
-    ledger.mark_written(hashes)
+    ledger.mark_written(hashes, 4)
     ledger.release(hashes, 5)
     assert (ledger.cached(hashes), ledger.free) == (4, 6)
     ledger.acquire((), 3)

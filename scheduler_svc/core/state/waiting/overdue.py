@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
-from sortedcontainers import SortedList
-
 from baton.costs import StepShape
 from scheduler_svc.core import tuning
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.fleet import Fleet
-from scheduler_svc.core.state.flows import Tenant
 from scheduler_svc.core.state.lifecycle import WAITING
+from scheduler_svc.core.state.waiting.wait_clocks import WaitClocks
 
 
 class _Budget:
@@ -52,38 +50,29 @@ class OverdueLane:
         self.members: dict[Request, _Member] = {}
         self._time, self._room = _Budget(), _Budget()
         self._settled_s = 0.0
+        self.rests_until_s = -inf  # a large lane is not settled at every plan
         self._prefillers = self._slots = self._kv_tokens = 1
-        self._since: dict[Request, tuple[float, Tenant | None]] = {}
-        # Waiters by when one unbroken wait would have begun. A tenant with a quota has its own
-        # list, since its waits may be of its own making. The lists take turns.
-        self._clocks: dict[Tenant | None, SortedList[tuple[float, int, Request]]] = {}
+        self._clocks = WaitClocks()
+
+    def reconfigure(self, settings: CoreSettings) -> None:
+        self.settings = settings
+        self._clocks.reconsider()
 
     @property
     def _share(self) -> float:
         return max(self.settings.overdue_share, tuning.LEAST_OVERDUE_SHARE)
 
     def waited_s(self, request: Request, now_s: float) -> float:
-        return now_s - self._since[request][0] if request in self._since else request.waited_s
+        since = self._clocks.since.get(request)
+        return now_s - since[0] if since else request.waited_s
 
     def track(self, request: Request, waiting: bool, now_s: float) -> None:
-        if waiting == (request in self._since):
+        if waiting == (request in self._clocks.since):
             return
         if waiting:
-            tenant = request.flow.tenant
-            since_s, group = (
-                now_s - request.waited_s,
-                tenant if tenant.settings.kv_quota_tokens else None,
-            )
-            self._since[request] = (since_s, group)
-            if group not in self._clocks:
-                self._clocks[group] = SortedList()
-            self._clocks[group].add((since_s, request.serial, request))
+            self._clocks.start(request, now_s - request.waited_s)
         else:
-            since_s, group = self._since.pop(request)
-            self._clocks[group].remove((since_s, request.serial, request))
-            if group and not self._clocks[group]:
-                del self._clocks[group]
-            request.waited_s = now_s - since_s
+            request.waited_s = now_s - self._clocks.stop(request)
 
     # Members
 
@@ -94,8 +83,10 @@ class OverdueLane:
         repaid_s = max(map(self._repaid_s, (self._time, self._room)))
         return max(head[0] + self.settings.max_wait_s, repaid_s), head[1]
 
-    def next_change_s(self) -> float:
+    def next_change_s(self, now_s: float) -> float:
         """When a request may join, or a member gains precedence."""
+        if now_s < self.rests_until_s:
+            return self.rests_until_s
         repaid = (self._repaid_s(budget) for budget in (self._time, self._room) if self.members)
         times = [at_s for at_s in repaid if at_s > -inf]
         times += [each.escalates_s for r, each in self.members.items() if not r.escalated]
@@ -104,12 +95,12 @@ class OverdueLane:
     def add(self, request: Request) -> None:
         request.in_lane = True
         self.members[request] = _Member()
-        _, group = self._since[request]
-        self._clocks[group] = self._clocks.pop(group)  # the others' turn comes first now
+        self._clocks.take_turn(request)
 
     def discard(self, request: Request) -> None:
         request.in_lane = request.promoted = request.protected = request.escalated = False
-        self.members.pop(request, None)
+        if self.members.pop(request, None):
+            self._clocks.reconsider(request.flow.tenant)
 
     def changes(self) -> Iterator[tuple[Request, bool, bool, bool]]:
         """The members whose `protected`, `promoted` or `escalated` must change, with all three."""
@@ -124,11 +115,7 @@ class OverdueLane:
                 yield request, *flags
 
     def _longest_waiter(self) -> tuple[float, Request] | None:
-        """Of the first list that has an overdue one, or else of all."""
-        heads = (clocks[0] for clocks in self._clocks.values() if clocks)
-        able = [(since_s, request) for since_s, _, request in heads if self._within_quota(request)]
-        overdue_from_s = self._settled_s - self.settings.max_wait_s
-        return min(able, key=lambda head: max(head[0], overdue_from_s), default=None)
+        return self._clocks.first(self._settled_s - self.settings.max_wait_s, self._within_quota)
 
     def _within_quota(self, request: Request) -> bool:
         """The share holds within a tenant's quota too."""
@@ -155,6 +142,8 @@ class OverdueLane:
     def settle(self, now_s: float, fleet: Fleet) -> None:
         """Earns the share of the time since the last call, and pays for the room held in it."""
         elapsed_s, self._settled_s = now_s - self._settled_s, now_s
+        many = len(self.members) - tuning.PROMPTLY_SETTLED_MEMBERS
+        self.rests_until_s = now_s + many * tuning.SETTLE_S_A_MEMBER
         self._prefillers, self._slots, self._kv_tokens = fleet.capacity
         had_room = self._room.balance_s >= 0
         # Room that a member may lose at any time serves it only while it writes tokens.

@@ -1,0 +1,1 @@
+"""The order of the requests that wait, and the clocks of their waits."""
