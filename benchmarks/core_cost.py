@@ -3,8 +3,9 @@
     build/tools/vllm/bin/python -m benchmarks.core_cost        after `make tools`
     .venv/bin/python -m benchmarks.core_cost --no-vllm
 
-A step is `report` and `plan` for Baton, and `schedule` and `update_from_output` for vLLM. What a
-worker would send is built outside the timed part. Both cache prefixes, and both get a prompt as
+A step is `schedule` and `update_from_output` for vLLM. For Baton it is `report` and `plan`, when a
+worker with the default interval would report. What a worker would send is built outside the timed
+part. Both cache prefixes, and both get a prompt as
 packed integers, as their front ends hand it over. They take turns in short rounds, and each figure
 is the median of the rounds' means. It exits with 1 if a target is missed.
 """
@@ -26,6 +27,7 @@ from typing import Protocol
 import numpy as np
 
 from baton.costs import StepCosts, StepShape
+from baton.decode_runs import REPORT_INTERVAL_MS, ReportBatcher
 from baton.hashing import block_hashes
 from scheduler_svc.core import messages
 from scheduler_svc.core.scheduler import Scheduler
@@ -40,7 +42,7 @@ ADMITTED_TOKENS = 2048
 WARM_TOKENS = 16
 ROUND_STEPS = 32  # a whole number of blocks and of grant renewals
 ROUND_PROMPTS = 20
-DECODE_TARGET = 20
+DECODE_TARGET = 100
 ADMISSION_TARGET = 3
 
 # Those of the profile h100-llama3-8b.
@@ -76,6 +78,8 @@ class Baton:
             costs=COSTS,
         )
         self._worker = self._core.join(spec, self._now_s)
+        self._batcher = ReportBatcher(REPORT_INTERVAL_MS / 1e3, CoreSettings().report_steps)
+        self._lengths: dict[int, int] = {}  # as the worker has them, which is ahead of the core
         self._placed: dict[int, Request] = {}
         self._granted: dict[int, int] = {}
         self._batches: deque[Batch] = deque()
@@ -98,37 +102,48 @@ class Baton:
         self._obey(plan)
 
     def step(self) -> int:
-        report = self._run_step()
-        began_s = process_time()
-        self._core.report(self._worker, report, self._now_s)
-        plan = self._core.plan(self._now_s)
-        self.cpu_s += process_time() - began_s
-        self._obey(plan)
-        return len(report.attempts)
+        tokens, report = self._run_step()
+        if report.batch or report.updates or self._batcher.is_due(self._now_s):
+            report = report._replace(runs=self._batcher.take(self._now_s))
+            began_s = process_time()
+            self._core.report(self._worker, report, self._now_s)
+            plan = self._core.plan(self._now_s)
+            self.cpu_s += process_time() - began_s
+            self._obey(plan)
+        return tokens
 
-    def _run_step(self) -> messages.Report:
-        placed = self._placed
-        sampled = [a for a, r in placed.items() if r.output and r.length <= self._granted.get(a, 0)]
-        shape = StepShape(len(sampled), sum(placed[attempt].length for attempt in sampled))
-        done = None
+    def _run_step(self) -> tuple[int, messages.Report]:
+        """Returns how many tokens it sampled, and its report but for the decodes."""
+        placed, lengths = self._placed, self._lengths
+        decodes = [
+            a for a, r in placed.items() if r.output and lengths[a] <= self._granted.get(a, 0)
+        ]
+        shape = StepShape(len(decodes), sum(lengths[attempt] for attempt in decodes))
+        done, firsts = None, []
         if self._batches:
             chunks = self._batches.popleft().chunks
             done = messages.BatchDone([c.end for c in chunks], [c.end - c.start for c in chunks])
-            sampled += [c.attempt for c in chunks if c.end == placed[c.attempt].length]
+            firsts = [c.attempt for c in chunks if c.end == lengths[c.attempt]]
             for chunk in chunks:
                 shape = shape.with_chunk(chunk.start, chunk.end)
-        last = [a for a in sampled if len(placed[a].output) + 1 == placed[a].max_tokens]
-        for attempt in last:
-            del placed[attempt]
+        if decodes:
+            self._batcher.add(decodes, [7] * len(decodes))
+        updates = []
+        for attempt in decodes + firsts:
+            lengths[attempt] += 1
+            if lengths[attempt] == placed[attempt].limit:
+                del placed[attempt], lengths[attempt]
+                updates.append(messages.Update(attempt, messages.UpdateKind.FINISHED))
         step = messages.Step(shape, COSTS.step_ms(shape))
         self._now_s += step.duration_ms / 1e3
-        updates = [messages.Update(attempt, messages.UpdateKind.FINISHED) for attempt in last]
-        return messages.Report(step, done, sampled, [7] * len(sampled), updates)
+        report = messages.Report(step, done, firsts, [7] * len(firsts), updates)
+        return len(decodes) + len(firsts), report
 
     def _obey(self, plan: Plan) -> None:
         for order in plan.orders.get(self._worker, ()):
             if isinstance(order, Place):
                 self._placed[order.attempt] = order.request
+                self._lengths[order.attempt] = order.request.length
             elif isinstance(order, Batch):
                 self._batches.append(order)
             elif isinstance(order, Grants):

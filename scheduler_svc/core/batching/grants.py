@@ -1,5 +1,6 @@
 """Extends grants before they run out, and makes somebody yield when KV has."""
 
+from itertools import filterfalse
 from math import inf
 
 from scheduler_svc.core import tuning
@@ -21,7 +22,11 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
         return
     exempt_ms = throttle.loosest_exempt_ms(worker)
     attempts = grants.take_due(state.now_s if exempt_ms < inf else inf)
-    if worker.free_blocks < len(attempts) * (worker.blocks_for(state.settings.grant_tokens) + 1):
+    blocks_each = worker.blocks_for(state.settings.grant_tokens) + 1
+    if exempt_ms == inf and worker.free_blocks >= len(worker.decoding) * blocks_each:
+        _renew_together(worker, attempts)
+        return
+    if worker.free_blocks < len(attempts) * blocks_each:
         attempts.sort(key=lambda attempt: attempt.request.rank())
     for attempt in attempts:
         slowed = throttle.take_turn(attempt) if attempt.request.tpot_slo_ms > exempt_ms else None
@@ -30,6 +35,24 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
     for blocks, attempt in enumerate(grants.out_of_blocks, 1):
         if attempt in worker.decoding:
             _make_room(state, attempt, blocks)
+
+
+def _renew_together(worker: Worker, due: list[Attempt]) -> None:
+    """With room for all, one that runs low renews all. They then run low at the same step."""
+    grants, ahead = worker.grants, worker.settings.grant_tokens
+    grants.end_throttling()
+    if all(a.granted - a.request.length >= ahead // 2 or a.granted_to_end for a in due):
+        return
+    attempts, positions = [], []
+    for attempt in filterfalse(grants.skipping.__contains__, worker.decoding):
+        request = attempt.request
+        end = request.prompt_tokens + len(request.output) + ahead
+        position = (end if end < request.limit else request.limit) - 1
+        if position > attempt.granted and not attempt.awaits:
+            attempts.append(attempt)
+            positions.append(position)
+    if attempts:
+        worker.grant(attempts, positions)
 
 
 def _extend(attempt: Attempt, wanted: int) -> bool:
@@ -68,6 +91,6 @@ def _about_to_finish(worker: Worker, holders: list[Attempt]) -> int:
     """Blocks of sequences that are granted to their end, and so will return them unasked."""
     freed = FreedBlocks(worker.kv)
     for attempt in holders:
-        if attempt in worker.decoding and attempt.granted == attempt.request.limit - 1:
+        if attempt in worker.decoding and attempt.granted_to_end:
             freed.add(attempt.hashes, attempt.blocks)
     return freed.blocks

@@ -29,7 +29,7 @@ def lack(view: ClusterView, request: Request, candidate: Candidate) -> Wait | No
         own_tokens = to_go * (1 if certain else growth.ratio)
     grown_blocks = (growth.expected_tokens + own_tokens) / worker.spec.block_tokens
     short = candidate.blocks + grown_blocks - worker.free_blocks
-    could_be_less = growth.certain_tokens or request.ignore_eos or worker.stopping
+    could_be_less = growth.tokens[True] or request.ignore_eos or worker.stopping
     if short > 0 and (could_be_less or worker.has_victims_for(request)):
         short = _peak_short(view, request, candidate, own_tokens)
     return Wait(Cause.KV_FORECAST, worker.name, ceil(short)) if short > 0 else None

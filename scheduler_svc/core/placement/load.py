@@ -20,6 +20,7 @@ class Load(NamedTuple):
     preemptible_slots: int = 0
     room_tokens: int = 0
     slots: int = 0
+    weights: tuple[str, ...] = ()
 
 
 def load_at(view: ClusterView, urgency: int) -> Load:
@@ -44,6 +45,7 @@ def load_at(view: ClusterView, urgency: int) -> Load:
         preemptible_slots=max(0, open_decode_slots(fleet, decoders, cutoff)) - free_slots,
         room_tokens=max(_room_tokens(worker, cutoff) for worker in roomiest),
         slots=sum(group.slots for group in decoders),
+        weights=tuple({group.example.spec.weights: None for group in decoders}),
     )
 
 

@@ -116,6 +116,10 @@ class Attempt:
         """Whether its slot is on its way back."""
         return self.leaving or self.awaits is UpdateKind.PAUSED
 
+    @property
+    def granted_to_end(self) -> bool:
+        return self.granted == self.request.limit - 1
+
     def rewind_if_missed(self) -> None:
         """Has its chunks ordered again from where they stopped, once none is in flight."""
         if self.missed and not self.chunks_in_flight:
@@ -343,7 +347,8 @@ class Worker(ABC):
         self._tally(*attempt.indexed_as, -1)
         attempt.indexed_as = (attempt.request.victim_priority, holds, runs)
         self._tally(*attempt.indexed_as, 1)
-        self._forecast(attempt, runs and attempt.decodes)
+        if attempt.decodes:
+            self._forecast((attempt,), runs)
         self._touch(self)
 
     def _tally(self, priority: float, holds: bool, runs: bool, change: int) -> None:
@@ -353,11 +358,15 @@ class Worker(ABC):
                 if not counts[priority]:
                     del counts[priority]
 
-    def _forecast(self, attempt: Attempt, growing: bool) -> None:
-        limit, certain = attempt.request.limit, attempt.request.ignore_eos
-        tokens = self.growth.tokens_to_go(limit, attempt.granted, certain) if growing else 0
-        self.growth.add(tokens - attempt.forecast_tokens, certain)
-        attempt.forecast_tokens = tokens
+    def _forecast(self, attempts: Iterable[Attempt], growing: bool = True) -> None:
+        growth = self.growth
+        for attempt in attempts:
+            certain = attempt.request.ignore_eos
+            tokens = growing and growth.tokens_to_go(
+                attempt.request.limit, attempt.granted, certain
+            )
+            growth.tokens[certain] += tokens - attempt.forecast_tokens
+            attempt.forecast_tokens = tokens
 
     def _hold(self, attempt: Attempt, tokens: int) -> None:
         blocks = self.blocks_for(tokens)

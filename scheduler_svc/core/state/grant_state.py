@@ -32,6 +32,9 @@ class GrantState(Generic[T]):
     def throttle(self, attempt: T, every_s: float, now_s: float) -> None:
         self.throttled[attempt] = max(self.throttled.get(attempt, now_s) + every_s, now_s)
 
+    def end_throttling(self) -> None:
+        self.throttled.clear()
+
     def renewed(self, attempt: T, whole: bool, throttled: bool) -> None:
         """One that got less than the `whole` of what it was meant to stays due."""
         if not (whole and throttled):

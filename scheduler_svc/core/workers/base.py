@@ -43,17 +43,28 @@ class BaseWorker(Worker):
             state.next.order(self, pull)
 
     def grant(self, attempts: Sequence[Attempt], positions: list[int]) -> None:
+        """It runs for every sequence once in each half grant, so its loop makes few calls."""
+        size, half, tenants = (
+            self.spec.block_tokens,
+            self.settings.grant_tokens // 2,
+            self._state.tenants,
+        )
+        grown_blocks = 0
         for attempt, position in zip(attempts, positions, strict=True):
             request = attempt.request
-            if attempt.prefilled and attempt.granted < request.length:
-                self.slack_cache.stale = True
-            self._hold(attempt, position)
             attempt.granted = position
-            if request.flow.tenant.settings.kv_quota_tokens:
-                self._state.tenants.charge(request, True)
-            self._forecast(attempt, True)
+            if (blocks := -(-position // size)) > attempt.blocks:
+                grown_blocks += blocks - attempt.blocks
+                attempt.blocks = blocks
             if attempt.prefilled and not attempt.awaits:
-                self._watch_grant(attempt)
+                early = half if position < request.limit - 1 else 0
+                attempt.renew_at = position - early - request.prompt_tokens
+            if request.flow.tenant.settings.kv_quota_tokens:
+                tenants.charge(request, True)
+        self.kv.grow(grown_blocks)
+        self._forecast(attempts)
+        self.slack_cache.stale = True
+        self._touch(self)
 
     def order(self, attempt: Attempt, confirmation: UpdateKind) -> None:
         attempt.awaits = confirmation
@@ -79,10 +90,8 @@ class BaseWorker(Worker):
         self._state.next.order_stop(attempt, Release(attempt.id))
 
     def _watch_grant(self, attempt: Attempt) -> None:
-        """A grant is renewed when half of it is left. Until then its tokens are only relayed."""
-        request = attempt.request
-        early = self.settings.grant_tokens // 2 if attempt.granted < request.limit - 1 else 0
-        attempt.renew_at = attempt.granted - early - request.prompt_tokens
+        """For one that has begun to decode. Until half its grant is left, no token is checked."""
+        BaseWorker.grant(self, [attempt], [attempt.granted])
 
     @abstractmethod
     def _pull_timeout_s(self, request: Request) -> float: ...
