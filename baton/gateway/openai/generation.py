@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -11,11 +12,13 @@ from baton.client import Answer
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.sse import EVENT_STREAM, dumps
 from baton.gateway.openai.serializers import Serializer
-from baton.gateway.text.streams import TextStream
+from baton.gateway.text.streams import DetokenizedStream, TextStream
 
 T = TypeVar("T")
 
 KEEP_ALIVE_S = 10.0
+
+_MAX_UNSENT_BYTES = 2**16
 
 
 async def generate_full(
@@ -52,6 +55,25 @@ class _EventWriter:
         self._silent, self._context.has_output = False, True
         await self._write(events)
 
+    def sender(self, before: str, after: str) -> Callable[[str], bool]:
+        """Sends a text between these at once, and says whether there is room for more.
+
+        This is the path of most events, so it goes past aiohttp. The head must have been sent.
+        """
+        transport, response = self._context.request.transport, self._context.response
+        assert response is not None
+        chunked = "Transfer-Encoding" in response.headers  # HTTP/1.0 has no chunks
+
+        def send_now(text: str) -> bool:
+            if transport is None or transport.is_closing():
+                return False
+            self._silent = False
+            data = f"{before}{quoted(text)}{after}"  # all ASCII, so its length is that of its bytes
+            transport.write((f"{len(data):x}\r\n{data}\r\n" if chunked else data).encode())
+            return transport.get_write_buffer_size() < _MAX_UNSENT_BYTES
+
+        return send_now
+
     async def keep_alive(self) -> None:
         """A request may wait or be preempted for longer than a proxy puts up with silence."""
         with contextlib.suppress(ConnectionError):
@@ -64,6 +86,7 @@ class _EventWriter:
     async def _write(self, text: str) -> None:
         response = await self._context.start_stream(EVENT_STREAM)
         await response.write(text.encode())
+        await self._context.request.writer.drain()
 
 
 async def _relay(
@@ -76,6 +99,8 @@ async def _relay(
             logprobs = dumps(write_logprobs(piece.logprobs)) if piece.logprobs else "null"
             await events.send(first + serializer.text_event(index, piece.text, logprobs))
             first = ""
+            if isinstance(stream, DetokenizedStream) and not serializer.has_logprobs:
+                await stream.pipe_text(events.sender(*serializer.around_text(index)))
     answer = await stream.result()
     await events.send(first + serializer.last_event(index, answer.finish_reason))
     return answer

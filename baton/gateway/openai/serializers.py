@@ -23,6 +23,7 @@ class Serializer(ABC):
     _NO_TEXT: ClassVar[str]
 
     def __init__(self, request_id: str, model: str, request: CompletionRequest) -> None:
+        self.has_logprobs = request.options.get("logprobs") is not None
         self._request = request
         self._head = {"id": request_id, "created": int(time.time()), "model": model}
         head = self._head | {"object": self._CHUNK_OBJECT}
@@ -39,12 +40,11 @@ class Serializer(ABC):
     def _content(self, text: str) -> dict[str, Any]: ...
 
     def full_response(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        wanted = self._request.options.get("logprobs") is not None
         choices = [
             {
                 "index": index,
                 **self._content(answer.text),
-                "logprobs": self.logprobs_writer()(answer.logprobs) if wanted else None,
+                "logprobs": self.logprobs_writer()(answer.logprobs) if self.has_logprobs else None,
                 "finish_reason": answer.finish_reason,
             }
             for index, answer in enumerate(answers)
@@ -60,6 +60,11 @@ class Serializer(ABC):
 
     def text_event(self, index: int, text: str, logprobs: str) -> str:
         return self._event(index, self._TEXT % quoted(text), logprobs)
+
+    def around_text(self, index: int) -> tuple[str, str]:
+        """What comes before and after the quoted text in a `text_event` with no logprobs."""
+        before, _, after = self.text_event(index, "", "null").rpartition('""')
+        return before, after
 
     def last_event(self, index: int, finish_reason: str) -> str:
         return self._event(index, self._NO_TEXT, "null", quoted(finish_reason))

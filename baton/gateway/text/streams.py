@@ -1,8 +1,10 @@
 """Reads an answer that comes as token ids as if it came with its text."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from baton.client import Answer, AsyncStream, Piece
+from baton.client.pipe import pipe
 from baton.text.detokenizer import Detokenizer
 
 
@@ -21,17 +23,27 @@ class DetokenizedStream:
         if piece is None:
             self._texts.append(text := self._detokenizer.flush())
             return Piece([], text) if text else None
-        text, count = self._detokenizer.push_many(piece.token_ids)
-        self._tokens += count
-        self._texts.append(text)
-        if self._detokenizer.stopped:
-            self._stream.finish(self._tokens)
+        before = self._tokens
+        text = self._decode(piece)
+        count = self._tokens - before
         return Piece(piece.token_ids[:count], text, piece.logprobs[:count])
+
+    async def pipe_text(self, sink: Callable[[str], bool]) -> None:
+        """Like `baton.client.pipe`, for new text."""
+        await pipe(self._stream, lambda piece: not (text := self._decode(piece)) or sink(text))
 
     async def result(self) -> Answer:
         while await self.read():
             pass
         return replace(await self._stream.result(), text="".join(self._texts))
+
+    def _decode(self, piece: Piece) -> str:
+        text, count = self._detokenizer.push_many(piece.token_ids)
+        self._tokens += count
+        self._texts.append(text)
+        if self._detokenizer.stopped:
+            self._stream.finish(self._tokens)
+        return text
 
 
 #: An answer with its text, whoever makes that.
