@@ -31,7 +31,7 @@ DIRECTIONS = ("from workers", "to workers", "from gateways", "to gateways")
 
 def default_factor(workers: int) -> float:
     """Keeps the release at about half a core. Its cost for a request grows with the fleet."""
-    return max(1, round(workers / 4 * (1 + workers / 256)))
+    return max(1, round(workers / 4 * (1 + workers / 128)))
 
 
 def measure(tree: Path, traffic: Traffic, factor: float, arguments: argparse.Namespace) -> Result:
@@ -60,6 +60,8 @@ def show(result: Result) -> None:
     }
     for name, line in lines.items():
         print(f"  {name:<20}{line}", flush=True)
+    if not result.kept_up:
+        print("  late or not steady, so this run does not count: raise --factor or --ramp-s")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -107,7 +109,7 @@ def main() -> int:
         return 0
     ratio = released.request_cpu_ms / today.request_cpu_ms
     print(f"today takes {ratio:.1f} times less CPU a request than the release (target {TARGET})")
-    return int(ratio < TARGET)
+    return int(not (ratio >= TARGET and today.kept_up and released.kept_up))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,10 @@ class Result:
         return self.scheduler_cpu_s / self.wall_s
 
     @property
+    def kept_up(self) -> bool:
+        return self.on_time_share >= 0.99 and self.served_share >= 0.9
+
+    @property
     def gpus_driven(self) -> float:
         return self.workers / (self.factor * self.core_share)
 

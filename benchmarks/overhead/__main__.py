@@ -1,7 +1,10 @@
 """Measures what it costs to have the scheduler in another process, on real toy clusters.
 
-    relay   the scheduler process's CPU for each token, with 256 streams from `baton bench`, beside
-            a bare grpc.aio server that sends a message a token
+    gaps    the p99 gap between a client's events while 16 answers decode, beside one step
+    preempt the time to the first token of an urgent request that has to take the only slot, beside
+            that in the release
+    cancel  the time from a cancel to the first token of the request that waited for its slot,
+            beside that in the release
     delay   the time of a token with 3 ms steps and 10 ms of round trip, beside that with none
     first   the time to the first token on an idle cluster with steps that take no time, beside one
             bare gRPC round trip
@@ -13,6 +16,7 @@ Each takes turns with its baseline, and gives medians. It exits with 1 if a targ
 
 import argparse
 import asyncio
+import random
 import statistics
 import subprocess
 import sys
@@ -21,23 +25,27 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 
-import psutil
 import uvloop
 
-from baton.client import AsyncClient, BatonError
+from baton.client import AsyncClient, AsyncStream, BatonError
 from baton.net.channels import open_channel
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from benchmarks.backlog import Backlog
-from benchmarks.delay_line import delayed
-from tests.support.cluster import Cluster, as_flags, run_baton
+from benchmarks.faults.backlog import Backlog
+from benchmarks.overhead.delay_line import delayed
+from benchmarks.scaling.trees import TODAY, released_tree
+from tests.compatibility.release import importing
+from tests.support.cluster import Cluster
 
-STREAMS = 256
+STREAMS = 16
+STEP_MS = 10
 ANSWER_TOKENS = 512
-BARE_TOKENS = 40
 ROUNDS = 5
 PROBES = 200
+NOISE = 1.1  # what still counts as being as prompt as the release
 
 Measure = Callable[[], Awaitable[float]]
 
@@ -48,20 +56,16 @@ async def in_turn(rounds: int, *measures: Measure) -> list[float]:
     return [statistics.median(each) for each in zip(*values[1:], strict=True)]
 
 
-def cpu_s(pid: int) -> float:
-    return sum(psutil.Process(pid).cpu_times()[:2])
-
-
 @asynccontextmanager
-async def bare_server() -> AsyncIterator[tuple[int, SchedulerServiceStub]]:
-    command = [sys.executable, "-m", "benchmarks.bare_grpc"]
+async def bare_server() -> AsyncIterator[SchedulerServiceStub]:
+    command = [sys.executable, "-m", "benchmarks.overhead.bare_grpc"]
     server = await asyncio.create_subprocess_exec(
         *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
     try:
         port = int(await server.stdout.readline())
         async with open_channel(f"127.0.0.1:{port}", options=()) as channel:
-            yield server.pid, SchedulerServiceStub(channel)
+            yield SchedulerServiceStub(channel)
     finally:
         await server.communicate(b"\n")
 
@@ -79,35 +83,86 @@ async def toy_cluster(one_way_s: float | None = None, **flags: object) -> AsyncI
             yield cluster
 
 
-async def relay() -> bool:
-    flags = {"max_sequences": STREAMS, "kv_tokens": 2**19, "toy_step_ms": 10}
-    async with toy_cluster(**flags) as cluster, bare_server() as (bare_pid, bare):
+@asynccontextmanager
+async def one_slot(tree: Path) -> AsyncIterator[AsyncClient]:
+    """A scheduler and one worker of that tree, which does both phases."""
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, env=importing(tree)) as cluster:
+        cluster.add("decode", max_sequences=1, toy_step_ms=STEP_MS)
+        await asyncio.to_thread(cluster.wait_ready)
+        async with AsyncClient(cluster.address) as client:
+            yield client
 
-        async def ours(streams: int = STREAMS) -> float:
-            size = as_flags(requests=streams, input_tokens=64, output_tokens=ANSWER_TOKENS)
-            before_s = cpu_s(cluster.scheduler.process.pid)
-            done = await asyncio.to_thread(
-                run_baton, "bench", "--scheduler", cluster.address, *size
-            )
-            done.check_returncode()
-            return (cpu_s(cluster.scheduler.process.pid) - before_s) / (streams * ANSWER_TOKENS)
 
-        async def read_bare() -> int:
-            request = pb.GenerateRequest(sampling={"max_tokens": BARE_TOKENS})
-            return len([response async for response in bare.Generate(request)])
+async def gaps() -> bool:
+    async with (
+        toy_cluster(toy_step_ms=STEP_MS, max_sequences=STREAMS) as cluster,
+        AsyncClient(cluster.address) as client,
+    ):
 
-        async def theirs() -> float:
-            before_s = cpu_s(bare_pid)
-            tokens = sum(await asyncio.gather(*(read_bare() for _ in range(STREAMS))))
-            return (cpu_s(bare_pid) - before_s) / tokens
+        async def gaps_ms(number: int) -> list[float]:
+            stream = client.generate(f"Hello {number}", max_tokens=2000, ignore_eos=True)
+            events_s = [time.perf_counter() async for _ in stream][10:]  # past the hand-off
+            return [(after_s - before_s) * 1e3 for before_s, after_s in pairwise(events_s)]
 
-        ours_s, theirs_s, step_s = await in_turn(3, ours, theirs, partial(ours, 1))
+        answers = await asyncio.gather(*map(gaps_ms, range(STREAMS)))
+    cuts_ms = statistics.quantiles([gap_ms for answer in answers for gap_ms in answer], n=100)
     print(
-        f"relay: {ours_s * 1e6:.2f} us of CPU a token, bare gRPC {theirs_s * 1e6:.1f} us: "
-        f"{theirs_s / ours_s:.1f} times less (target 10); "
-        f"a step of one stream takes {step_s * 1e3:.2f} ms"
+        f"gaps: with {STEP_MS} ms steps, p50 {cuts_ms[49]:.1f} ms and p99 {cuts_ms[98]:.1f} ms "
+        f"between events: {cuts_ms[98] - STEP_MS:.1f} ms more than a step (target 30)"
     )
-    return theirs_s >= 10 * ours_s
+    return cuts_ms[98] - STEP_MS <= 30
+
+
+async def beside_release(name: str, probe: Callable[[AsyncClient], Awaitable[float]]) -> bool:
+    with released_tree() as tree:
+        async with one_slot(TODAY) as today, one_slot(tree) as released:
+            today_s, released_s = await in_turn(
+                PROBES // 2, partial(probe, today), partial(probe, released)
+            )
+    print(
+        f"{name}: {today_s * 1e3:.1f} ms with {STEP_MS} ms steps, and {released_s * 1e3:.1f} ms in "
+        f"the release: {today_s / released_s:.2f} times (target 1, or {NOISE} with noise)"
+    )
+    return today_s <= NOISE * released_s
+
+
+@asynccontextmanager
+async def slot_taken(client: AsyncClient) -> AsyncIterator[AsyncStream]:
+    async with client.generate("Hello", max_tokens=2000, ignore_eos=True, priority=10) as stream:
+        await stream.read()
+        yield stream
+
+
+async def random_moment() -> None:
+    """So that no probe keeps time with the steps or the reports."""
+    await asyncio.sleep(random.uniform(0.03, 0.09))
+
+
+async def preempt() -> bool:
+    async def probe(client: AsyncClient) -> float:
+        async with slot_taken(client):
+            await random_moment()
+            began_s = time.perf_counter()
+            async with client.generate("Urgent", max_tokens=2, priority=0) as urgent:
+                await urgent.read()
+                return time.perf_counter() - began_s
+
+    return await beside_release("preempt", probe)
+
+
+async def cancel() -> bool:
+    async def probe(client: AsyncClient) -> float:
+        async with (
+            slot_taken(client) as running,
+            client.generate("Next", max_tokens=2, priority=10) as waiting,
+        ):
+            await random_moment()
+            began_s = time.perf_counter()
+            running.cancel()
+            await waiting.read()
+            return time.perf_counter() - began_s
+
+    return await beside_release("cancel", probe)
 
 
 async def delay() -> bool:
@@ -135,7 +190,7 @@ async def first() -> bool:
     async with (
         toy_cluster(toy_step_ms=0) as cluster,
         AsyncClient(cluster.address) as client,
-        bare_server() as (_, bare),
+        bare_server() as bare,
     ):
 
         async def ours() -> float:
@@ -198,7 +253,7 @@ async def pauses() -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (relay, delay, first, pauses)}
+    parts = {part.__name__: part for part in (gaps, preempt, cancel, delay, first, pauses)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,4 +1,4 @@
-"""The baseline of `benchmarks.overhead`: a grpc.aio server that does nothing but send.
+"""The baseline of `benchmarks.overhead`: a grpc.aio server that does nothing but answer.
 
 It prints its port, and serves until its standard input closes.
 """
@@ -14,10 +14,6 @@ from baton.v1 import scheduler_pb2_grpc
 
 
 class Bare(scheduler_pb2_grpc.SchedulerServiceServicer):
-    async def Generate(self, request, context):
-        for _ in range(request.sampling.max_tokens):
-            await context.write(pb.GenerateResponse(token_ids=[97], text="a"))
-
     async def Cancel(self, request, context):
         return pb.CancelResponse()
 
