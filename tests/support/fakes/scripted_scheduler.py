@@ -17,6 +17,15 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
         self.calls = 0
         self.metadata = {}
         self.offers = []
+        self.finishes = asyncio.Queue()
+        self._tokenizers = {}
+
+    def offer_text(self, model, digest, tokenizer):
+        """From now on, a front end can do this model's text work."""
+        (offer,) = (offer for offer in self.offers if offer.name == model)
+        offer.text_digest, offer.vocab_size = digest, 256
+        data = tokenizer.SerializeToString()
+        self._tokenizers[model] = pb.GetTokenizerResponse(text_digest=digest, tokenizer=data)
 
     async def start(self):
         self._server = grpc.aio.server(options=SERVER_OPTIONS)
@@ -71,7 +80,11 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
 
     async def ListModels(self, request, context):
         self.metadata = dict(context.invocation_metadata())
-        return pb.ListModelsResponse(models=self.offers)
+        caller = pb.Caller(tenant=request.tenant, weight=1) if self._tokenizers else None
+        return pb.ListModelsResponse(models=self.offers, caller=caller)
+
+    async def GetTokenizer(self, request, context):
+        return self._tokenizers[request.model]
 
     async def GetCluster(self, request, context):
         ready = pb.ModelState(name="ready", aliases=["alias"], ready=True)
@@ -79,6 +92,6 @@ class ScriptedScheduler(scheduler_pb2_grpc.SchedulerServiceServicer):
 
     async def _read(self, commands):
         async for message in commands:
-            for name in ("starts", "credits", "cancels"):
+            for name in ("starts", "credits", "cancels", "finishes"):
                 for item in getattr(message, name):
                     getattr(self, name).put_nowait(item)
