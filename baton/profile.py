@@ -11,7 +11,15 @@ from baton.costs import StepCosts, StepShape
 from baton.errors import StartupError
 from baton.fitting import fit_costs
 
-__all__ = ["BUILT_IN", "Profile", "ProfileError", "fit_costs", "load_profile", "save_profile"]
+__all__ = [
+    "BUILT_IN",
+    "Overheads",
+    "Profile",
+    "ProfileError",
+    "fit_costs",
+    "load_profile",
+    "save_profile",
+]
 
 _VERSION = 1
 _MAX_FILE_BYTES = 2**20
@@ -28,6 +36,15 @@ class ProfileError(StartupError):
 
 
 @dataclass(frozen=True)
+class Overheads:
+    """The CPU time and wake-ups that a request waits for, beyond its steps and messages."""
+
+    request_ms: float = 0.0  # before its first token
+    prompt_token_ms: float = 0.0  # the same, for each token of its prompt
+    transfer_ms: float = 0.0  # for each copy of KV from another worker
+
+
+@dataclass(frozen=True)
 class Profile:
     costs: StepCosts
     kv_bytes_per_token: int
@@ -35,6 +52,7 @@ class Profile:
     link_gb_s: float  # KV in and out of a worker, to another worker or to host memory
     host_gib: float  # host memory for swapped-out KV
     message_ms: float  # one way, between the scheduler and a worker
+    overheads: Overheads = Overheads()  # a file may leave them out
 
 
 BUILT_IN = {
@@ -99,7 +117,10 @@ def _parse(document: object) -> Profile:
         raise ProfileError(
             f"version is {document['version']!r:.40}, and must be the number {_VERSION}"
         )
+    if isinstance(document, dict):
+        document = {"overheads": dataclasses.asdict(Overheads()), **document}
     top = _object(document, "the file", ["version", *_field_names(Profile)])
+    extra = _object(top["overheads"], "overheads", _field_names(Overheads))
     terms = _object(top["costs"], "costs", _field_names(StepCosts))
     costs = StepCosts(**{key: _number(terms, key) for key in terms})
     if costs == StepCosts():
@@ -115,6 +136,7 @@ def _parse(document: object) -> Profile:
         link_gb_s=_number(top, "link_gb_s"),
         host_gib=_number(top, "host_gib"),
         message_ms=_number(top, "message_ms", _MAX_MESSAGE_MS),
+        overheads=Overheads(**{key: _number(extra, key, _MAX_MESSAGE_MS) for key in extra}),
     )
 
 

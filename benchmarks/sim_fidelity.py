@@ -1,7 +1,8 @@
-"""Runs one workload in the simulator and on live toy workers with the same profile.
+"""Runs one workload on live toy workers, and in the simulator with a profile of those workers.
 
-Both sides get `ignore_eos` and exact lengths. It exits with 1 if the median TTFT, TPOT or total
-time, or the time until all is done, differs by more than the tolerance.
+The profile is made by `baton profile`, as a user's is, before the workload runs. Both sides get
+`ignore_eos` and exact lengths. It exits with 1 if the median TTFT, TPOT or total time, or the time
+until all is done, differs by more than the tolerance.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from baton.cli.service import ProcessSettings
@@ -22,8 +24,10 @@ from baton.workload.reading import ReadingSettings, read_trace
 from baton.workload.rows import Run, TraceRow
 from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, summarize
-from baton.workload.synthetic import poisson_arrivals, uniform_workload
+from baton.workload.synthetic import poisson_arrivals
+from baton_cli.connection import ConnectionSettings
 from baton_cli.local.cluster import LocalCluster
+from baton_cli.runs.live import with_client
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.settings import ServerSettings
 from scheduler_svc.sim.run import simulate
@@ -34,7 +38,7 @@ from worker_runtime.settings import WorkerSettings
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--profile", default="h100-llama3-8b")
+    add("--profile", default="h100-llama3-8b", help="What the toy workers follow.")
     add("--trace", type=Path, help="By default, Poisson arrivals of mixed lengths.")
     add("--requests", type=int, default=400)
     add("--rate", type=float, default=20.0, help="Requests a second, before --slowdown.")
@@ -71,10 +75,23 @@ def slowed(profile: Profile, factor: float) -> Profile:
     return dataclasses.replace(profile, costs=costs)
 
 
-async def run_live(rows: Sequence[TraceRow], size: ClusterSettings) -> Run:
+async def make_profile(address: str, path: str) -> None:
+    command = ("-m", "baton_cli", "profile", "--scheduler", address, "--output", path)
+    process = await asyncio.create_subprocess_exec(sys.executable, *command)
+    if await process.wait():
+        raise RuntimeError("baton profile failed")
+
+
+async def play(rows: Sequence[TraceRow], client: CountingClient) -> Run:
+    model = pick_model(await client.cluster(), None)
+    return await LoadGenerator(client, model, rows, seed=1).send_all()
+
+
+async def run_live(rows: Sequence[TraceRow], size: ClusterSettings, toy_profile: str) -> Run:
+    """Writes the profile that `size` names, and then plays the rows."""
     worker = WorkerSettings(
         model="toy",
-        profile=size.profile,
+        profile=toy_profile,
         kv_tokens=size.kv_tokens,
         max_sequences=size.max_sequences,
     )
@@ -89,11 +106,10 @@ async def run_live(rows: Sequence[TraceRow], size: ClusterSettings) -> Run:
     )
     async with cluster:
         await cluster.wait_ready()
-        async with CountingClient(cluster.address) as client:
-            model = pick_model(await client.cluster(), None)
-            # The first transfer opens connections, which the simulator does not model.
-            await LoadGenerator(client, model, uniform_workload(4, 64, 8), seed=0).send_all()
-            return await LoadGenerator(client, model, rows, seed=1).send_all()
+        await make_profile(cluster.address, size.profile)
+        # On an event loop of its own, of the kind that `baton bench` and `baton profile` have.
+        connection = ConnectionSettings(scheduler=cluster.address)
+        return await asyncio.to_thread(with_client, connection, partial(play, rows))
 
 
 def figures(summary: Summary) -> dict[str, float]:
@@ -118,11 +134,13 @@ def main() -> int:
             kv_tokens=arguments.kv_tokens,
             max_sequences=arguments.max_sequences,
         )
-        save_profile(slowed(load_profile(arguments.profile), arguments.slowdown), size.profile)
+        toy_profile = f"{folder}/toy.json"
+        save_profile(slowed(load_profile(arguments.profile), arguments.slowdown), toy_profile)
+        live = summarize(rows, asyncio.run(run_live(rows, size, toy_profile)))
         run = simulate(rows, size, CoreSettings())
         simulated = summarize(rows, run)
-        live = summarize(rows, asyncio.run(run_live(rows, size)))
 
+    print()
     for name, steps in run.steps.items():
         busy = sum(step.end_s - step.start_s for step in steps) / simulated.all_done_s
         print(f"{name} is busy {busy:.0%} of the simulated time")

@@ -57,6 +57,6 @@ class PreemptionMark(NamedTuple):
 @dataclass(slots=True)
 class Run:
     records: list[RequestRecord]
-    gaps_ms: Sequence[float] = ()  # between consecutive tokens of every answer
+    gaps_ms: Sequence[float] = ()  # between the events that bring each answer's tokens
     steps: dict[str, list[StepMark]] = field(default_factory=dict)  # by worker
     preemptions: list[PreemptionMark] = field(default_factory=list)

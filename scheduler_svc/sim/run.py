@@ -36,7 +36,7 @@ def simulate(
 
     clients = [Client(index, row) for index, row in enumerate(rows)]
     for client in clients:
-        sim.clock.at(client.row.arrival_s + profile.message_ms / 1e3, partial(sim.submit, client))
+        sim.clock.at(_submitted_s(client.row, profile), partial(sim.submit, client))
     for goal in [*range(_PROGRESS_EVERY, len(rows), _PROGRESS_EVERY), len(rows)]:
         sim.run(done=partial(_has_ended, sim, goal))
         require(sim.ended >= goal, f"{len(sim.live)} requests never ended")
@@ -48,6 +48,14 @@ def simulate(
         {name: worker.marks for name, worker in sim.workers.items()},
         sorted(sim.preemptions),
     )
+
+
+def _submitted_s(row: TraceRow, profile: Profile) -> float:
+    """A request's overheads are all spent on its way in, where most of them really are."""
+    overhead_ms = (
+        profile.overheads.request_ms + profile.overheads.prompt_token_ms * row.input_length
+    )
+    return row.arrival_s + (profile.message_ms + overhead_ms) / 1e3
 
 
 def _has_ended(sim: Cluster, requests: int) -> bool:

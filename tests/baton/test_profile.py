@@ -27,6 +27,11 @@ def test_a_saved_profile_loads_again_however_an_editor_saves_it(tmp_path, encodi
     assert load_profile(str(path)) == H100
 
 
+def test_a_file_without_overheads_has_none(tmp_path):
+    (tmp_path / "old.json").write_bytes(changed(overheads=None))
+    assert dataclasses.astuple(load_profile(tmp_path / "old.json").overheads) == (0, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -44,6 +49,9 @@ def test_a_saved_profile_loads_again_however_an_editor_saves_it(tmp_path, encodi
         (changed(message_ms=10**400), "message_ms must be a finite number"),
         (changed(message_ms="1"), "message_ms must be a finite number"),
         (changed(message_ms=1e9), "message_ms must be a finite number from 0 to 60000"),
+        (changed(overheads=3), "overheads must be a JSON object"),
+        (changed(overheads={"request_ms": 1}), "overheads lacks prompt_token_ms"),
+        (changed(overheads=DOCUMENT["overheads"] | {"transfer_ms": -1}), "transfer_ms must be"),
         (changed(host_gib=1e308), "host_gib must be a finite number"),
         (changed(costs=DOCUMENT["costs"] | {"pair_ms": 10**300}), "pair_ms must be a finite"),
         (changed(costs=DOCUMENT["costs"] | {"pair_ms": 1e9}), "takes over an hour"),

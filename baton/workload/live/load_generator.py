@@ -1,7 +1,6 @@
 """Plays a trace against a live cluster."""
 
 import asyncio
-import itertools
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -142,15 +141,13 @@ class LoadGenerator:
 
         def on_progress(length: int) -> None:
             nonlocal last_s
-            if not (new_tokens := length - record.output_tokens):
+            if length == record.output_tokens:
                 return
             now_s = time.perf_counter()
             if record.output_tokens:
                 gaps_ms.append((now_s - last_s) * 1000)
             else:
                 record.first_token_s = now_s - self._began_s
-            if new_tokens > 1:
-                gaps_ms.extend(itertools.repeat(0.0, new_tokens - 1))
             record.output_tokens, last_s = length, now_s
 
         return on_progress

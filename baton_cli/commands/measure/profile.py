@@ -7,11 +7,12 @@ from pathlib import Path
 import typer
 
 from baton.cli.terminal import one_line
-from baton.client import AsyncClient
 from baton.config.settings import SettingError, Settings, option
 from baton.profile import Profile, fit_costs, save_profile
 from baton.v1.scheduler_pb2 import ModelState, WorkerState
+from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import pick_model
+from baton.workload.live.overheads import fit_overheads, measure_waits
 from baton.workload.live.profiler import Profiler, message_ms, plan, typical_steps
 from baton.workload.tables import count
 from baton_cli.connection import ConnectionSettings
@@ -21,6 +22,7 @@ from baton_cli.runs.progress import note, progress
 from baton_cli.views.output import print_json
 
 _POOR_FIT = 0.15
+_STEPS_SHARE = 0.8  # of the budget. The rest is for the overheads.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,14 +63,14 @@ def run(connection: ConnectionSettings, settings: ProfileSettings, config: Path 
         _print(fit, settings.output)
 
 
-async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
+async def _measure(client: CountingClient, settings: ProfileSettings) -> Fit:
     model = pick_model(await client.cluster(), settings.model)
     workers = _workers(model, settings.worker)
     delay_ms = await message_ms(client)
     profiler, sweeps = Profiler(client, model, workers), plan(model)
     probes = sum(map(len, sweeps))
     with progress("Probes", probes) as advance:
-        await profiler.run(sweeps, settings.budget_s, advance)
+        await profiler.run(sweeps, settings.budget_s * _STEPS_SHARE, advance)
     typical = typical_steps(profiler.samples)
     if not (any(s.decodes for s, _ in typical) and any(s.chunk_tokens for s, _ in typical)):
         raise typer.TyperException(
@@ -77,6 +79,9 @@ async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
         )
     if profiler.probes_run < probes:
         note(f"{profiler.probes_run} of {probes} probes fitted in --budget-s; the largest did not.")
+    waits = await measure_waits(client, model, settings.budget_s * (1 - _STEPS_SHARE))
+    if not waits:
+        note("No request ran alone within --budget-s, so the overheads are left at 0.")
     costs = fit_costs(typical)
     errors = [abs(costs.step_ms(shape) / ms - 1) for shape, ms in typical]
     first = workers[0]
@@ -87,6 +92,7 @@ async def _measure(client: AsyncClient, settings: ProfileSettings) -> Fit:
         link_gb_s=settings.link_gb_s,
         host_gib=settings.host_gib,
         message_ms=round(delay_ms, 3),
+        overheads=fit_overheads(waits, delay_ms),
     )
     return Fit(
         profile,
@@ -113,9 +119,9 @@ def _print(fit: Fit, path: Path) -> None:
     profile, workers = fit.profile, one_line(", ".join(fit.workers))
     print(f"Fitted {count(fit.steps, 'step')} of {count(fit.shapes, 'shape')} from {workers}.")
     print(f"Error: mean {fit.mean_error:.1%}, worst {fit.worst_error:.1%}.\n")
-    for name, value in dataclasses.asdict(profile.costs).items():
+    delays = {"message_ms": profile.message_ms} | dataclasses.asdict(profile.overheads)
+    for name, value in (dataclasses.asdict(profile.costs) | delays).items():
         print(f"  {name:<18}{value:.4g}")
-    print(f"  {'message_ms':<18}{profile.message_ms:g}")
     print(f"\nNot measured: --link-gb-s {profile.link_gb_s:g}, --host-gib {profile.host_gib:g}.")
     print(
         f"Saved. Try: baton simulate --profile {one_line(shlex.quote(str(path)))} "

@@ -54,6 +54,7 @@ class Copier:
         self._result = result
         self._token_s = profile.kv_bytes_per_token / (profile.link_gb_s * 1e9)
         self._round_trip_s = 2 * profile.message_ms / 1e3
+        self._overhead_s = profile.overheads.transfer_ms / 1e3
         self._inbound, self._outbound = Link(), Link()
         self._queues: dict[int, _Queue] = {}
 
@@ -119,11 +120,11 @@ class Copier:
         if not tokens:
             return True
         source = self._source_of(order)
-        yield self._round_trip
+        yield partial(self._after, self._overhead_s + self._round_trip_s)
         if not source._holds(order.source_attempt):
             return False
         yield from self._move(tokens, source._outbound, self._inbound)
-        yield self._round_trip
+        yield partial(self._after, self._round_trip_s)
         return source._holds(order.source_attempt)
 
     def _move(self, tokens: int, *links: Link) -> Copy:
@@ -135,8 +136,8 @@ class Copier:
             for transfer in started:
                 transfer.cancel()
 
-    def _round_trip(self, resume: Job) -> None:
-        self._clock.at(self._clock.now_s + self._round_trip_s, resume, work=True)
+    def _after(self, delay_s: float, resume: Job) -> None:
+        self._clock.at(self._clock.now_s + delay_s, resume, work=True)
 
     def _source_of(self, order: Pull | Prefetch) -> Copier:
         source: Copier = order.source.payload.worker.copier

@@ -116,4 +116,9 @@ def test_profile_recovers_what_toy_workers_were_given(cluster, tmp_path):
         assert fitted.costs.step_ms(shape) == pytest.approx(COSTS.step_ms(shape), rel=0.25)
     trace = write_trace(tmp_path / "trace.jsonl", {"input_length": 500})
     simulated = baton("simulate", "--trace", trace, "--profile", path, "--json").json()
-    assert simulated["ttft_ms"]["p50"] > fitted.costs.step_ms(StepShape().with_chunk(0, 500))
+    overhead_ms = fitted.overheads.request_ms + 500 * fitted.overheads.prompt_token_ms
+    assert any(dataclasses.astuple(fitted.overheads))
+    assert simulated["ttft_ms"]["p50"] == pytest.approx(
+        fitted.costs.step_ms(StepShape().with_chunk(0, 500)) + 4 * fitted.message_ms + overhead_ms,
+        abs=0.1,
+    )
