@@ -9,13 +9,15 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Template, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_RENDER_CPU_S = 10.0
 MAX_RENDERED_CHARS = 64 * 2**20
 
 _MAX_POWER_BITS = 4096
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length"})
 _PROBE = "probe7f3a"
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
 
@@ -103,6 +105,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_raise, strftime_now=_format_now)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Checking `message.role` and `loop.first` would take most of a long chat's rendering."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if time.thread_time() > context[_DEADLINE]:

@@ -18,7 +18,7 @@ from baton.gateway.http.json_body import parse_lazily
 
 T = TypeVar("T")
 
-MAX_MEMORY_MIB = 512  # for one body, beside what the process takes when idle
+MAX_MEMORY_MIB = 400  # for one body, beside what the process takes when idle
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 

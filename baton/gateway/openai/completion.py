@@ -20,11 +20,13 @@ from baton.gateway.text.streams import DetokenizedStream, TextStream
 from baton.gateway.text.tokenizers import ModelText, Tokenizers
 from baton.net.protocol import printable
 from baton.text.lanes import Share
-from baton.text.prompts import InvalidField
+from baton.text.prompts import InvalidField, check_in_vocabulary
 from baton.v1.scheduler_pb2 import ModelOffer
 
 # A rolling update can change a model's template more than once while a request waits.
 _TRIES_WITH_TOKENS = 3
+# A shorter prompt is the scheduler's to refuse, so that its metrics and `explain` know of it.
+_WORTH_REFUSING_TOKENS = 2**18
 
 
 class Completion:
@@ -110,6 +112,8 @@ class Completion:
             prompt if isinstance(prompt, array) else await text.tokenize(prompt, offer, share)
             for prompt in request.prompts
         ]
+        for prompt in prompts:
+            _check_length(prompt, request.options["max_tokens"], offer)
         may_finish = bool(request.options["stop"])
         front_end = FrontEnd(offer.text_digest, self._path == CHAT_PATH, may_finish)
         options = self._options | {"front_end": front_end, "stop": None}
@@ -131,6 +135,17 @@ class Completion:
             return self._context.generate(prompt, options)
         messages = [message._asdict() for message in prompt]
         return self._context.generate(None, options | {"messages": messages})
+
+
+def _check_length(prompt: "array[int]", max_tokens: int | None, offer: ModelOffer) -> None:
+    """Refuses a hopeless prompt as the scheduler would, since sending megabytes holds up others."""
+    if len(prompt) > max(offer.context_tokens, _WORTH_REFUSING_TOKENS):
+        check_in_vocabulary("prompt_token_ids", prompt, offer.vocab_size)
+        asked = f"max_tokens ({max_tokens})" if max_tokens else "an answer"
+        raise InvalidField(
+            f"the prompt ({len(prompt)} tokens) plus {asked} exceeds the model's context, which is "
+            f"{offer.context_tokens} tokens: shorten the prompt or lower max_tokens"
+        )
 
 
 def _tokenizing(offer: ModelOffer) -> tuple[str, int, int]:

@@ -140,6 +140,7 @@ def _prompts(prompt: object, n: int) -> list[Prompt]:
 
 
 def _token_ids(given: list[int]) -> "array[int]":
+    prompts.check_count("prompt_token_ids", len(given), prompts.MAX_PROMPT_TOKENS, "tokens")
     try:
         packed = array("i", given)
     except OverflowError:

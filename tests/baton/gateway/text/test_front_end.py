@@ -8,11 +8,13 @@ from grpc import StatusCode
 
 from baton.client import AsyncClient, BatonError
 from baton.gateway import catalog
+from baton.gateway.http.context import RequestContext
+from baton.gateway.openai import completion
 from baton.gateway.text import tokenizers
 from baton.text.lanes import Share
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.worker_pb2 import Tokenizer
-from tests.support.fakes.echo_worker import BYTES, EOS
+from tests.support.fakes.echo_worker import BYTES, EOS, hello
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
 from tests.support.rigs.secured import ACME, GLOBEX, KEYS, configured
 from tests.support.rigs.server_rig import serving
@@ -164,6 +166,19 @@ async def test_a_caller_that_does_not_read_is_given_no_more_credit(caller, scrip
             await asyncio.wait_for(scripted.credits.get(), 0.5)
     scripted.end(start)
     assert (await (await call).read()).count(b"\\u0001") == sent * 2**13
+
+
+async def test_a_hopeless_prompt_is_refused_in_the_schedulers_words(monkeypatch):
+    async with serving() as rig, gateway(address(rig)) as caller:
+        greeting = hello()
+        greeting.model.context_tokens = 32
+        rig.attach(greeting)
+        await rig.state(lambda model: model.ready)
+        bodies = [TRACED | {"prompt": [1] * 33, "max_tokens": most} for most in (None, 5)]
+        theirs = [told(await caller.post(TEXT, body)) for body in bodies]
+        monkeypatch.setattr(completion, "_WORTH_REFUSING_TOKENS", 0)
+        monkeypatch.delattr(RequestContext, "generate")
+        assert [told(await caller.post(TEXT, body)) for body in bodies] == theirs
 
 
 async def test_a_tokenizer_is_fetched_once_and_a_stale_one_is_never_served(monkeypatch):
