@@ -11,7 +11,7 @@ from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
 
 T = TypeVar("T")
 
-# A body within both takes the loop a few milliseconds. A long chat has many bytes, but few values.
+# A body within both takes the loop milliseconds. A long chat has many bytes, but few values.
 MAX_INLINE_BYTES = 2**20
 MAX_INLINE_VALUES = 16_384
 

@@ -38,10 +38,14 @@ class DetokenizedStream:
         return replace(await self._stream.result(), text="".join(self._texts))
 
     def _decode(self, piece: Piece) -> str:
-        text, count = self._detokenizer.push_many(piece.token_ids)
+        detokenizer, token_ids = self._detokenizer, piece.token_ids
+        text, count = ("", 0) if detokenizer.stopped else detokenizer.push_many(token_ids)
         self._tokens += count
         self._texts.append(text)
-        if self._detokenizer.stopped:
+        # At a stop token the scheduler ends the answer itself, and need not be told.
+        if detokenizer.stopped and (
+            count < len(token_ids) or not detokenizer.stop_ids.issuperset(token_ids[-1:])
+        ):
             self._stream.finish(self._tokens)
         return text
 

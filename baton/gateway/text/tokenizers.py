@@ -7,7 +7,7 @@ from collections import OrderedDict
 from functools import partial
 
 from baton.client import AsyncClient, BatonError, RequestOptions
-from baton.text import Codec, TokenizerError
+from baton.text import Codec
 from baton.text.cache import SegmentCache
 from baton.text.detokenizer import Detokenizer
 from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
@@ -77,7 +77,7 @@ class Tokenizers:
             codec = await off_loop(
                 lambda: Codec(worker_pb2.Tokenizer.FromString(response.tokenizer))
             )
-        except TokenizerError as error:  # the scheduler may have a newer `tokenizers` package
+        except Exception as error:  # the scheduler may have a newer `tokenizers` package
             log.warning(
                 "cannot load the tokenizer of %s, so it is sent text: %s", offer.name, error
             )

@@ -4,13 +4,16 @@ import asyncio
 import json
 
 import pytest
+import tokenizers as library
 from grpc import StatusCode
+from tokenizers import decoders, pre_tokenizers
 
 from baton.client import AsyncClient, BatonError
 from baton.gateway import catalog
 from baton.gateway.http.context import RequestContext
 from baton.gateway.openai import completion
 from baton.gateway.text import tokenizers
+from baton.text import Codec
 from baton.text.lanes import Share
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.worker_pb2 import Tokenizer
@@ -93,10 +96,6 @@ async def streaming(caller, scheduler, **more):
     return asyncio.create_task(caller.post(TEXT, body)), await scheduler.accept()
 
 
-def texts(got):
-    return [event["choices"][0]["text"] for event in got.events[:-2]]
-
-
 async def test_a_character_and_a_stop_string_may_span_reports(caller, scripted):
     call, start = await streaming(caller, scripted, stop="STOP")
     request = start.request
@@ -125,6 +124,21 @@ async def test_what_the_scheduler_did_after_the_stop_string_does_not_count(calle
     choices, usage = told(got := await call)
     assert (choices, usage["total_tokens"]) == ({0: ("ab", "stop")}, 4)
     assert got.json["choices"][0]["logprobs"]["tokens"] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("more", [b"", b"b"])
+async def test_a_stop_token_needs_a_finish_only_if_the_scheduler_goes_on(caller, scripted, more):
+    call, start = await streaming(caller, scripted, stop_token_ids=[0])
+    for piece in filter(None, (b"a", b"\0", more)):
+        scripted.emit(start, piece, "")
+    if more:
+        assert (await scripted.finishes.get()).output_tokens == 2
+    scripted.end(start, usage={"output_tokens": 2})
+    assert told(await call)[0] == {0: ("a", "stop")}
+    later, start = await streaming(caller, scripted)  # it follows any Finish on the same call
+    scripted.end(start)
+    await later
+    assert scripted.finishes.empty()
 
 
 async def test_half_a_character_and_half_a_stop_string_outlive_the_scheduler(caller, scripted):
@@ -166,6 +180,26 @@ async def test_a_caller_that_does_not_read_is_given_no_more_credit(caller, scrip
             await asyncio.wait_for(scripted.credits.get(), 0.5)
     scripted.end(start)
     assert (await (await call).read()).count(b"\\u0001") == sent * 2**13
+
+
+@pytest.mark.parametrize("through", ["gateway", "scheduler"])
+async def test_a_next_turn_is_tokenized_from_its_tenants_own_cache(monkeypatch, through):
+    words = library.Tokenizer(library.models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenized, encode = [], Codec._encode_whole
+    monkeypatch.setattr(Codec, "_encode_whole", lambda *a: tokenized.append(a[1]) or encode(*a))
+    if through == "scheduler":
+        monkeypatch.setattr(tokenizers.Tokenizers, "find", lambda *_: asyncio.sleep(0))
+    async with serving() as rig, gateway(address(rig)) as caller:
+        await rig.worker(tokenizer=Tokenizer(tokenizer_json=words.to_str()))
+        for tenant, pairs, is_cached in [("a", 3000, False), ("a", 3010, True), ("b", 3010, False)]:
+            tokenized.clear()
+            prompt = " ".join(["one two"] * pairs)
+            body = {"prompt": prompt, "tenant": tenant, "max_tokens": 2}
+            choices, usage = told(await caller.post(TEXT, body))
+            # The answer goes on from the prompt, so it begins with a space.
+            assert (choices[0][0], usage["prompt_tokens"]) == (" one two", 2 * pairs)
+            assert (sum(map(len, tokenized)) < len(prompt) / 5) == is_cached
 
 
 async def test_a_hopeless_prompt_is_refused_in_the_schedulers_words(monkeypatch):

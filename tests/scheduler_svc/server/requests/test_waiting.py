@@ -10,6 +10,7 @@ from grpc import StatusCode
 from baton.text import Codec
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.scheduler_pb2_grpc import SchedulerServiceStub
+from scheduler_svc.core.settings import TenantSettings
 from scheduler_svc.server import limits
 from scheduler_svc.server.settings import ModelEntry
 from tests.support.rigs.server_rig import Many, ask, serving, until
@@ -280,6 +281,21 @@ async def test_tokenizing_takes_tenants_in_turn_and_follows_a_change_of_priority
         await until(lambda: len(many.answers) == 8)
     order = [answer.accepted.request_id for answer in many.answers.values()][1:]
     assert order == ["flood-3", "flood-0", "other-0", "other-1", "other-2", "flood-1", "flood-2"]
+
+
+async def test_tokenizing_gives_each_tenant_its_weight(gate):
+    async with serving(tenants={"heavy": TenantSettings(weight=3)}) as rig:
+        await rig.worker(steps=0)
+        many = rig.many()
+        await many.start(ask("slow", tenant="gate"))
+        await rig.state(lambda state: state.waiting == 1)
+        names = [(tenant, f"{tenant}-{n}") for tenant in ("light", "heavy") for n in range(8)]
+        await many.start(*(ask("x" * 44, tenant=t, request_id=name) for t, name in names))
+        await rig.state(lambda state: state.waiting == 17)
+        gate.set()
+        await until(lambda: len(many.answers) == 17)
+    order = [answer.accepted.request_id[:5] for answer in many.answers.values()]
+    assert order[1:9].count("heavy") == 6
 
 
 async def test_a_big_message_is_taken_in_slices_while_other_calls_are_answered():
