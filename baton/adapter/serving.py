@@ -79,7 +79,7 @@ class _Attachment:
     ) -> None:
         self._health = HealthMonitor(registration.dialect, self._detach)
         runner = AttemptRunner(registration, settings, self._health)
-        self._worker = Worker(registration, runner, tracing)
+        self._worker = Worker(registration, runner, tracing, settings.report_interval_ms)
         self._connection = Connection(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False

@@ -5,6 +5,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.config.settings import SettingError, option
+from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.net.keys import secret_option
 from baton.net.protocol import INT32_MAX
 from baton.net.security import TlsSettings
@@ -70,6 +71,12 @@ class EngineSettings(TlsSettings):
     server_client_key: Path | None = option(None, "PEM file of that certificate's private key.")
     worker_key: str | None = secret_option("The key that workers present to the scheduler.")
     worker_key_file: Path | None = option(None, "A file that holds that key.")
+    report_interval_ms: float = option(
+        REPORT_INTERVAL_MS,
+        "Output that is neither an answer's first nor its last is reported together, this often.",
+        minimum=0,
+        maximum=1000,
+    )
     health_timeout_s: float = option(
         10.0,
         "The server is down if it answers no check, and nothing else, this long.",

@@ -17,18 +17,25 @@ _KEPT_UNTIL_RELEASED = (pb.UPDATE_KIND_PREFILLED, pb.UPDATE_KIND_PULL_FAILED)
 
 
 class Worker:
-    def __init__(self, registration: Registration, runner: AttemptRunner, tracing: Tracing) -> None:
+    def __init__(
+        self,
+        registration: Registration,
+        runner: AttemptRunner,
+        tracing: Tracing,
+        report_interval_ms: float,
+    ) -> None:
         self.tokenizer = registration.tokenizer
         self._hello = registration.hello
         self._runner = runner
         self._tracing = tracing
+        self._report_interval_s = report_interval_ms / 1000
         self._attempts: dict[int, Attempt] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._reports: ReportBatcher | None = None
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
         self.close("")
-        self._reports = ReportBatcher(send)
+        self._reports = ReportBatcher(send, self._report_interval_s)
         return self._hello
 
     def welcome(self, welcome: pb.Welcome) -> None:

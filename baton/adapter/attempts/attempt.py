@@ -41,9 +41,9 @@ class Attempt:
 
     def token(self, token_id: int, logprobs: common_pb2.Logprobs | None) -> None:
         self.pulled()
+        self._reports.token(self.place.attempt, token_id, logprobs, first=not self.has_output)
         self.has_output = True
         self._output_tokens += 1
-        self._reports.token(self.place.attempt, token_id, logprobs)
 
     def relay(
         self, reply: common_pb2.Reply, output_tokens: int = 0, prompt_tokens: int = 0
