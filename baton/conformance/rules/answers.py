@@ -18,7 +18,7 @@ _ROUNDING = 0.05
 @rule(TOKENS, essential=True)
 async def whole_request(t: Harness) -> None:
     """A placed request gives its tokens, and then FINISHED."""
-    await t.reference()
+    await t.run(t.attempt(plain=True))
 
 
 @rule(TOKENS)

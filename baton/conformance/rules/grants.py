@@ -52,16 +52,17 @@ async def zero_grant(t: Harness) -> None:
 
 @rule(STEPPED)
 async def step_samples(t: Harness) -> None:
-    """Each step's report says what the step did, from which the scheduler learns its costs."""
+    """A report says what its last step did, from which the scheduler learns its costs."""
     attempt = t.attempt(t.new_prompt(8))
     t.place(attempt)
     fresh = await t.chunk(attempt, 0, attempt.length)
     await t.finish(attempt)
     steps = [arrival.step for arrival in t.arrivals if arrival.step]
     told = sum(step.chunk_tokens for step in steps), sum(step.decodes for step in steps)
-    if told != (done := (fresh, len(attempt.output) - 1)):
+    decode_reports = sum(arrival.has_tokens for arrival in t.arrivals) - 1
+    if told != (fresh, decode_reports):
         raise Violation(
             f"Its StepSamples add up to {told[0]} chunk_tokens and {told[1]} decodes, for a "
-            f"request that took {done[0]} and {done[1]}. Set `step` in each step's report. The "
-            "token that a chunk samples is no decode."
+            f"request of {fresh} whose decodes came in {decode_reports} reports. Set `step` in "
+            "each report, to its last step alone. The token that a chunk samples is no decode."
         )

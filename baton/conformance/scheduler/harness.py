@@ -66,9 +66,13 @@ class Harness(Session):
         max_tokens: int = ANSWER_TOKENS,
         salt: str = "",
         passthrough: bool = False,
+        plain: bool = False,
         **sampling: Any,
     ) -> Attempt:
-        """Makes one up. Only with a salt has it block hashes, and it shares by that salt."""
+        """Makes one up. Only with a salt has it block hashes, and it shares by that salt.
+
+        Its tokens are packed for a worker that reads those, unless it is `plain`.
+        """
         prompt, id = prompt or self.prompt, next(self.ids)
         place = pb.Place(
             attempt=id,
@@ -86,7 +90,7 @@ class Harness(Session):
         if salt:
             size = self.hello.model.block_tokens
             place.block_hashes.extend(block_hashes(array("i", prompt), size, salt))
-        self.attempts[id] = Attempt(place)
+        self.attempts[id] = Attempt(place, packed=self.hello.abilities.packed_tokens and not plain)
         return self.attempts[id]
 
     def place(self, attempt: Attempt, *more: pb.Order) -> None:
@@ -159,7 +163,8 @@ class Harness(Session):
     async def reach(self, attempt: Attempt, position: int) -> None:
         what = (
             f"{attempt} to use its grant of {position}; it steps while it holds fewer tokens of "
-            "KV than that, and its newest token has no KV yet"
+            "KV than that, and its newest token has no KV yet; tokens that it holds back are due "
+            "once no step follows"
         )
         await self.until(lambda: attempt.length > position or attempt.ended, what)
         self.check_not_lost(attempt)

@@ -1,12 +1,18 @@
 """Short ways to write orders."""
 
+from array import array
+
 from baton.conformance.scheduler.kv_source import Offer
 from baton.conformance.state.attempt import Attempt
 from baton.v1 import worker_pb2 as pb
 
 
 def place(attempt: Attempt) -> pb.Order:
-    return pb.Order(place=attempt.place)
+    order = pb.Order(place=attempt.place)
+    if attempt.packed:
+        order.place.packed_token_ids = array("i", order.place.token_ids).tobytes()
+        order.place.ClearField("token_ids")
+    return order
 
 
 def batch(*chunks: tuple[Attempt, int, int]) -> pb.Order:

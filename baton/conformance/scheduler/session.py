@@ -23,6 +23,7 @@ from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 
 HEARTBEAT_S = 0.1
+REPORT_STEPS = 8
 _POLL_S = 0.01  # for what no message announces: a new stream, an exit, a call on the source
 _MAX_ARRIVALS = 4096
 _MAX_TRANSCRIPT = 8  # messages
@@ -31,6 +32,7 @@ _MAX_TRANSCRIPT = 8  # messages
 class ReportArrival(NamedTuple):
     silence_s: float  # since the report before it
     step: common_pb2.StepSample | None
+    has_tokens: bool
 
 
 class Session:
@@ -74,17 +76,20 @@ class Session:
         check_hello(hello)
         self.hello, self.epoch = hello, EpochState(hello, self.attempts)
 
-    async def welcome(self) -> None:
+    async def welcome(self, report_steps: int = REPORT_STEPS) -> None:
         digest = self.hello.model.tokenizer_digest
         if digest and not self.codec:
             self.send(pb.AttachResponse(tokenizer_wanted=pb.TokenizerWanted()))
             message = await self._next_of("tokenizer", "the Tokenizer that was asked for")
             self.codec = await asyncio.to_thread(load_tokenizer, message.tokenizer, digest)
         welcome = pb.Welcome(epoch=next(self.ids), heartbeat_ms=HEARTBEAT_S * 1000)
+        welcome.report_steps = self.epoch.report_steps = report_steps
         self.send(pb.AttachResponse(welcome=welcome))
         self._last_report_s = time.monotonic()
 
-    async def reconnect(self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
+    async def reconnect(
+        self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE, report_steps: int = REPORT_STEPS
+    ) -> None:
         """Ends the epoch, and returns in the next."""
         self.stream.end(code)
         if instead := await self.accept(self.settings.patience_s):
@@ -93,7 +98,7 @@ class Session:
                 "again after any ending but ALREADY_EXISTS."
             )
         await self.receive_hello()
-        await self.welcome()
+        await self.welcome(report_steps)
 
     def send(self, message: pb.AttachResponse) -> None:
         self.transcript.append(message)
@@ -157,7 +162,9 @@ class Session:
                 "belong. A heartbeat is a message whose `report` is set, and empty."
             )
         arrival = ReportArrival(
-            received.at_s - self._last_report_s, report.step if report.HasField("step") else None
+            received.at_s - self._last_report_s,
+            report.step if report.HasField("step") else None,
+            bool(report.runs or report.attempts),
         )
         self._last_report_s = received.at_s
         if len(self.arrivals) < _MAX_ARRIVALS:

@@ -1,7 +1,12 @@
 """The last messages of a stream, to show beside a failure."""
 
-from google.protobuf import text_format
+from contextlib import suppress
 
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from baton.conformance.results import Violation
+from baton.conformance.state.runs import unpack
 from baton.v1 import worker_pb2 as pb
 
 _LINE_CHARS = 400
@@ -17,6 +22,17 @@ def transcript_line(message: pb.AttachRequest | pb.AttachResponse) -> str:
         sender = "scheduler"
         for place in (order.place for order in brief.orders.orders if order.HasField("place")):
             del place.token_ids[:]
-            place.kv_secret, place.request_id = b"", ""
-    text = text_format.MessageToString(brief, as_one_line=True, use_short_repeated_primitives=True)
+            place.packed_token_ids, place.kv_secret, place.request_id = b"", b"", ""
+    text = text_format.MessageToString(
+        brief, as_one_line=True, use_short_repeated_primitives=True, message_formatter=_unpacked
+    )
     return f"{sender}: {text[:_LINE_CHARS]}{'...' * (len(text) > _LINE_CHARS)}"
+
+
+def _unpacked(message: Message, _indent: int, _one_line: bool) -> str | None:
+    """A well-formed run is shown as numbers. None: as protobuf shows it."""
+    if isinstance(message, pb.DecodeRun):
+        with suppress(Violation):
+            attempts, token_ids = unpack(message)
+            return f"attempts: {attempts} steps: {message.steps} token_ids: {token_ids}"
+    return None

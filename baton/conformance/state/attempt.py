@@ -25,6 +25,7 @@ KIND_NAMES: dict[Kind, str] = {
 @dataclass(eq=False)
 class Attempt:
     place: pb.Place
+    packed: bool = False  # its tokens are sent as `packed_token_ids`
     output: list[int] = field(default_factory=list)
     logprobs: list[common_pb2.Logprobs] = field(default_factory=list)
     reply: list[common_pb2.Reply] = field(default_factory=list)

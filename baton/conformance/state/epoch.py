@@ -23,6 +23,7 @@ class EpochState:
     def __init__(self, hello: pb.Hello, known: dict[int, Attempt]) -> None:
         """`known` has every attempt that has been made up, also for earlier epochs."""
         self.hello = hello
+        self.report_steps = 0  # as Welcome said
         self.placed: dict[int, Attempt] = {}
         self.batches: deque[pb.Batch] = deque()  # not yet reported
         self.batches_done: list[pb.BatchDone] = []

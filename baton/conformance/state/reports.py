@@ -16,6 +16,7 @@ from baton.conformance.state.attempt import (
     Attempt,
 )
 from baton.conformance.state.epoch import EpochState
+from baton.conformance.state.runs import tokens_in_runs
 from baton.v1 import worker_pb2 as pb
 
 MAX_TICKET_BYTES = 2**20
@@ -26,8 +27,9 @@ def apply_report(epoch: EpochState, report: pb.Report) -> None:
     """Checks the report and applies it, in the order of its fields."""
     self_paced = epoch.hello.abilities.self_paced
     _check_duration("step.duration_ms", report.step.duration_ms)
+    sampled = [_apply_token(epoch, id, token, []) for id, token in tokens_in_runs(epoch, report)]
     chunks = _apply_batch(epoch, report.batch) if report.HasField("batch") else []
-    sampled = _apply_tokens(epoch, report, chunks)
+    sampled += _apply_last_step(epoch, report, chunks)
     _apply_logprobs(sampled, report)
     for relayed in report.relayed:
         _apply_reply(epoch.find(relayed.attempt, "a reply"), relayed)
@@ -73,28 +75,32 @@ def _apply_batch(epoch: EpochState, done: pb.BatchDone) -> list[pb.Chunk]:
     return chunks
 
 
-def _apply_tokens(epoch: EpochState, report: pb.Report, chunks: list[pb.Chunk]) -> list[Attempt]:
-    model, self_paced = epoch.hello.model, epoch.hello.abilities.self_paced
+def _apply_last_step(epoch: EpochState, report: pb.Report, chunks: list[pb.Chunk]) -> list[Attempt]:
     if len(report.attempts) != len(report.token_ids):
         counts = f"{len(report.attempts)} attempts and {len(report.token_ids)} token_ids"
         raise Violation(f"A report has {counts}. Give one attempt for each token.")
-    if len(set(report.attempts)) < len(report.attempts) and not self_paced:
-        raise Violation("A report has two tokens for one attempt. Send one report after each step.")
-    sampled = []
-    for id, token in zip(report.attempts, report.token_ids, strict=True):
-        attempt = epoch.find(id, "a token")
-        if not 0 <= token < model.vocab_size:
-            raise Violation(
-                f"It sampled the token {token}, and its vocab_size is {model.vocab_size}. Token "
-                "ids run from 0 to one below that."
-            )
-        _check_output_allowed(attempt, relayed=False)
-        if not self_paced:
-            _check_granted(attempt, chunks)
-        attempt.output.append(token)
-        attempt.has_kv = True
-        sampled.append(attempt)
-    return sampled
+    if len(set(report.attempts)) < len(report.attempts) and not epoch.hello.abilities.self_paced:
+        raise Violation(
+            "A report has two tokens for one attempt. Send one report after each step, or put "
+            "the earlier steps in `runs`."
+        )
+    tokens = zip(report.attempts, report.token_ids, strict=True)
+    return [_apply_token(epoch, id, token, chunks) for id, token in tokens]
+
+
+def _apply_token(epoch: EpochState, id: int, token: int, chunks: list[pb.Chunk]) -> Attempt:
+    attempt, vocab_size = epoch.find(id, "a token"), epoch.hello.model.vocab_size
+    if not 0 <= token < vocab_size:
+        raise Violation(
+            f"It sampled the token {token}, and its vocab_size is {vocab_size}. Token ids run "
+            "from 0 to one below that."
+        )
+    _check_output_allowed(attempt, relayed=False)
+    if not epoch.hello.abilities.self_paced:
+        _check_granted(attempt, chunks)
+    attempt.output.append(token)
+    attempt.has_kv = True
+    return attempt
 
 
 def _check_output_allowed(attempt: Attempt, relayed: bool) -> None:
@@ -126,7 +132,8 @@ def _check_granted(attempt: Attempt, chunks: list[pb.Chunk]) -> None:
         if not any(c.attempt == attempt.id and c.end == attempt.length for c in chunks):
             raise Violation(
                 f"It sampled a first token for {attempt} in a report with no BatchDone for its "
-                "last chunk. Run batches oldest first, and report each with the tokens it gave."
+                "last chunk, or in a run. Run batches oldest first, and report each with the "
+                "tokens it gave, in `token_ids`."
             )
     elif attempt.length > attempt.grant and attempt.revoked_by:
         raise Violation(
@@ -192,5 +199,6 @@ def _check_finished(attempt: Attempt) -> None:
         raise Violation(
             f"It reported FINISHED for {attempt} after {len(attempt.answer)} of "
             f"{attempt.place.sampling.max_tokens} tokens, with no stop token. Count `max_tokens` "
-            "from `prompt_tokens`, stop only on `stop_token_ids`, and report the last token too."
+            "from `prompt_tokens`, stop only on `stop_token_ids`, and report the last token too, "
+            "after all that were held back."
         )

@@ -26,12 +26,23 @@ FLAWS = [
     ("releases silently", "release", "in vain for RELEASED"),
     ("runs on when released", "release", "after RELEASED"),
     ("counts from the placing", "max-tokens", "the last of its max_tokens of 5"),
-    ("ignores stop tokens", "stop-tokens", "It sampled the stop token"),
+    ("ignores stop tokens", "stop-tokens", "End it there, with FINISHED"),
     ("oversteps", "grant-limit", "to 25 tokens of KV, past its grant of 24"),
     ("waits for longer grants", "lock-step", "to use its grant of 22"),
     ("drops early grants", "early-grant", "keep such a grant"),
     ("ignores a grant of 0", "zero-grant", "after a grant of 0"),
-    ("no step samples", "step-samples", "Set `step` in each step's report"),
+    ("no step samples", "step-samples", "Set `step` in each report"),
+    ("sums its samples", "step-samples", "to its last step alone"),
+    ("ignores packed tokens", "packed-tokens", "The same request ran with plain tokens"),
+    ("unpacks backwards", "packed-tokens", "to packed tokens, and otherwise"),
+    ("packs bytes", "grant-limit", "An attempt takes 8 bytes and a token 4"),
+    ("miscounts steps", "whole-request", "1 attempts, 4 steps and 3 token_ids"),
+    ("repeats attempts", "whole-request", "A run names an attempt twice"),
+    ("holds too much", "whole-request", "runs of 11 steps, and Welcome's `report_steps` was 8"),
+    ("holds when idle", "held-tokens", "are due once no step follows"),
+    ("lets updates overtake", "held-tokens", "An update goes with all the tokens before it"),
+    ("packs step by step", "run-order", "sequence by sequence, not step by step"),
+    ("sends runs unasked", "no-runs-unasked", "whose `report_steps` was 0"),
     ("newest batch first", "batch-order", "The oldest Batch has 1 chunks"),
     ("drops empty batches", "empty-batch", "even if nothing is left of it"),
     ("computes twice", "chunks", "Leave out any of the range"),
@@ -78,6 +89,7 @@ SERVER_FLAWS = [
     ("ignores stop tokens", "stop-tokens", "after the stop token"),
     ("runs on when released", "release", "after RELEASED"),
     ("keeps sequences", "new-epoch", "which is of an earlier stream"),
+    ("sends runs", "whole-request", "It reported `runs`, and is self-paced"),
     ("repeats the status", "passthrough", "Only the first has those"),
     ("trims the reply", "passthrough", "Relay every byte as it is"),
     ("hides errors", "passthrough-error", "Relay the server's own status"),
@@ -89,6 +101,7 @@ SERVER_FLAWS = [
 OMISSIONS = {
     "no heartbeats",
     "understeps",
+    "holds when idle",
     "releases silently",
     "waits for longer grants",
     "drops early grants",
@@ -137,6 +150,19 @@ async def test_every_rule_can_pass():
     assert stepped.having(Outcome.FAILED) == self_paced.having(Outcome.FAILED) == []
     passed = names(stepped, Outcome.PASSED) | names(self_paced, Outcome.PASSED)
     assert passed | {"heartbeats-in-steps"} == {rule.name for rule in RULES}
+
+
+async def test_a_worker_that_knows_neither_runs_nor_packed_tokens_conforms():
+    rules = ("packed-tokens", "step-samples", "held-tokens", "run-order", "no-runs-unasked")
+    verdict = await verdict_on(FlawedWorker("old"), *rules)
+    assert verdict.conforms
+    assert names(verdict, Outcome.NOT_APPLICABLE) == {"packed-tokens"}
+
+
+async def test_a_transcript_shows_runs_as_numbers():
+    verdict = await verdict_on(FlawedWorker("holds too much"), "whole-request")
+    numbers = r"runs \{ attempts: \[\d+\] steps: 11 token_ids: \[[\d, ]+\] \}"
+    assert re.search(numbers, verdict.results[-1].transcript[-1])
 
 
 async def test_an_engine_with_only_its_own_requests_is_given_none():

@@ -10,6 +10,7 @@ import math
 import random
 from array import array
 from collections import Counter, deque
+from itertools import chain, groupby
 
 import grpc
 
@@ -32,8 +33,18 @@ class Sequence:
         self.pieces = deque()
 
 
+def only(step, attempt, kept=True):
+    """A step's tokens of one attempt, or those of all others."""
+    part = pb.Report(step=step.step)
+    for id, token in zip(step.attempts, step.token_ids, strict=True):
+        if (id == attempt) == kept:
+            part.attempts.append(id)
+            part.token_ids.append(token)
+    return part
+
+
 class FlawedWorker:
-    """Takes batches and grants."""
+    """Takes batches and grants, and holds decodes back for as many steps as it may."""
 
     def __init__(self, flaw="", *, max_sequences=8, batch_tokens=64):
         self.flaw = flaw
@@ -92,7 +103,7 @@ class FlawedWorker:
                 kv_bytes_per_token=8,
             ),
             budgets=self.budgets,
-            abilities=pb.Abilities(**dict.fromkeys(names, True)),
+            abilities=pb.Abilities(**dict.fromkeys(names, True), packed_tokens=not self.has("old")),
             kv_address="" if self.has("no kv_address") else self.kv_address,
             cached_blocks=[] if self.has("lists no cache") else self.cache,
         )
@@ -108,7 +119,7 @@ class FlawedWorker:
     async def attach(self, stub):
         """Returns whether to attach again."""
         self.epochs += 1
-        self.outbox, self.wake = asyncio.Queue(), asyncio.Event()
+        self.outbox, self.wake, self.held = asyncio.Queue(), asyncio.Event(), []
         self.outbox.put_nowait(pb.AttachRequest(hello=self.hello()))
         if self.has("reports early"):
             self.report()
@@ -120,6 +131,7 @@ class FlawedWorker:
                     case "tokenizer_wanted":
                         self.outbox.put_nowait(pb.AttachRequest(tokenizer=pb.Tokenizer()))
                     case "welcome":
+                        self.report_steps = message.welcome.report_steps
                         self.welcomed()
                         beat = self.beat(message.welcome.heartbeat_ms / 1000)
                         tasks += [self.spawn(beat), self.spawn(self.work())]
@@ -138,7 +150,8 @@ class FlawedWorker:
         return True
 
     def welcomed(self):
-        pass
+        instead = {"old": 0, "sends runs unasked": 8, "holds too much": 64}
+        self.report_steps = instead.get(self.flaw, self.report_steps)
 
     async def write(self, call):
         with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
@@ -159,12 +172,48 @@ class FlawedWorker:
             self.wake.clear()
             while await self.step():  # noqa: ASYNC110  (orders come in between steps)
                 await asyncio.sleep(0)
+            if self.held and not self.has("holds when idle"):
+                self.flush(pb.Report())
+
+    def send_step(self, report):
+        if not self.report_steps or report.HasField("batch"):
+            self.flush(report)
+            return
+        self.held.append(report)
+        if report.updates or len(self.held) >= self.report_steps:
+            self.flush(pb.Report(updates=report.updates))
+
+    def flush(self, last):
+        """Sends a report, with the steps that were held back before it."""
+        report, held, self.held = pb.Report(), self.held, []
+        if last.updates and self.has("lets updates overtake"):
+            self.held = [only(step, last.updates[0].attempt, kept=False) for step in held]
+            self.held = [step for step in self.held if step.attempts]
+            held = [only(step, last.updates[0].attempt) for step in held]
+        for attempts, steps in groupby(held, lambda step: list(step.attempts)):
+            self.add_run(report, attempts, list(steps))
+        if held and held[-1].HasField("step") and not last.HasField("step"):
+            report.step.CopyFrom(held[-1].step)
+            report.step.decodes *= len(held) if self.has("sums its samples") else 1
+        report.MergeFrom(last)
+        self.outbox.put_nowait(pb.AttachRequest(report=report))
+
+    def add_run(self, report, attempts, steps):
+        tokens = [step.token_ids for step in steps]
+        if not self.has("packs step by step"):
+            tokens = zip(*tokens, strict=True)
+        run = report.runs.add(attempts=array("Q", attempts).tobytes(), steps=len(steps))
+        run.token_ids = array("b" if self.has("packs bytes") else "i", chain(*tokens)).tobytes()
+        run.steps += self.has("miscounts steps") and len(steps) < self.report_steps
+        if self.has("repeats attempts"):
+            run.attempts, run.steps = run.attempts * len(steps), 1
+        report.logprobs.extend(chain(*zip(*(step.logprobs for step in steps), strict=True)))
 
     def report(self, **fields):
         self.outbox.put_nowait(pb.AttachRequest(report=pb.Report(**fields)))
 
     def update(self, id, kind, **fields):
-        self.report(updates=[pb.Update(attempt=id, kind=f"UPDATE_KIND_{kind}", **fields)])
+        self.flush(pb.Report(updates=[pb.Update(attempt=id, kind=f"UPDATE_KIND_{kind}", **fields)]))
 
     async def obey(self, kind, order):
         if kind in ("place", "batch", "grants", "prefetch", "run", "evict"):
@@ -180,6 +229,9 @@ class FlawedWorker:
             self.update(order, "RELEASED")
 
     def place(self, place):
+        if not self.has("ignores packed tokens"):
+            packed = array("i", place.packed_token_ids)
+            place.token_ids.extend(reversed(packed) if self.has("unpacks backwards") else packed)
         sequence = self.sequences[place.attempt] = Sequence(place)
         if self.has("rounds attempts"):
             sequence.id = int(float(place.attempt))
@@ -304,7 +356,7 @@ class FlawedWorker:
             self.muted, report.step.duration_ms = False, 510
         if self.has("no step samples"):
             report.ClearField("step")
-        self.outbox.put_nowait(pb.AttachRequest(report=report))
+        self.send_step(report)
         return True
 
     def run_chunk(self, chunk, revoked, report):
@@ -316,7 +368,7 @@ class FlawedWorker:
                 del sequence.kv[chunk.start :]
             if self.has("never skips"):
                 sequence.kv += [0] * (chunk.start - len(sequence.kv))
-            if chunk.start <= len(sequence.kv) < chunk.end:
+            if chunk.start <= len(sequence.kv) < chunk.end <= len(sequence.tokens):
                 fresh = self.compute(sequence, chunk.end)
                 self.remember(sequence.place.block_hashes, sequence.kv)
         report.batch.computed.append(len(sequence.kv) if sequence else 0)
@@ -475,6 +527,8 @@ class FlawedServer(FlawedWorker):
             if not sequence.pieces:
                 del self.sequences[sequence.id]
                 report.updates.add(attempt=sequence.id, kind=pb.UPDATE_KIND_FINISHED)
+        if report.attempts and self.has("sends runs"):
+            self.add_run(report, report.attempts, [report])
         if self.own_runs:
             self.own_tokens += 1
             report.own.CopyFrom(pb.OwnNews(handles=[1], output_tokens=[self.own_tokens]))
