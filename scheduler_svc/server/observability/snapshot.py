@@ -97,7 +97,9 @@ def snapshot_of(
         ttft_ms = (core_request.first_token_s - request.arrival_s) * 1000
         if request.output_tokens > 1 and params.resume is None:
             writing_s = now_s - core_request.first_token_s - _unread_s(core_request.history, now_s)
-            tpot_ms = writing_s * 1000 / (request.output_tokens - 1)
+            # The time covers any tokens past the end that a stop string or a Finish gave it.
+            written = max(request.output_tokens, len(core_request.output))
+            tpot_ms = writing_s * 1000 / (written - 1)
     if status and status.message:  # it may quote the prompt, or much that the client sent
         status = status._replace(message="" if status.quotes_prompt else printable(status.message))
     # By position, which takes half the time, as this runs for every request.

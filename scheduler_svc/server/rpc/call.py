@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from array import array
 from collections.abc import Iterator
 from math import inf
 from time import monotonic
@@ -153,6 +154,8 @@ class Call:
         checks.number("timeout_ms", start.timeout_ms, 0, limits.MAX_DURATION_MS)
         tenant, priority = request.params.tenant, request.params.priority
         request.params, request.prompt = validation.parse(start.request, tenant, priority)
+        if request.params.front_end and isinstance(request.prompt, array):
+            request.prompt_tokens = len(request.prompt)  # a Finish may come before it is queued
         if start.timeout_ms:
             request.deadline_s = request.arrival_s + start.timeout_ms / 1000
         if resume := request.params.resume:

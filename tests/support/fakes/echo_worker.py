@@ -5,6 +5,7 @@ A test can ration its steps, make it sit on an order, or send any message in its
 
 import asyncio
 import contextlib
+from array import array
 from collections import deque
 from dataclasses import dataclass
 from math import inf
@@ -57,6 +58,13 @@ def hello(name="w", role="mixed", model="echo", tokenizer=BYTES, instance="", **
         step_costs=pb.StepCosts(memory_ms=1, compute_token_ms=0.001),
         kv_address="127.0.0.1:1",  # nobody calls it: a pull is only reported
     )
+
+
+def run_of(tokens):
+    """A DecodeRun, from the tokens of each attempt."""
+    steps = len(next(iter(tokens.values())))
+    token_ids = array("i", [token for each in tokens.values() for token in each]).tobytes()
+    return pb.DecodeRun(attempts=array("Q", [*tokens]).tobytes(), steps=steps, token_ids=token_ids)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import sys
+from array import array
 from collections import defaultdict
 
 import grpc
@@ -146,6 +147,10 @@ class Attached:
             self.reports.append(report)
             if report.HasField("batch"):
                 self.batches.append(report.batch)
+            for run in report.runs:
+                token_ids = iter(array("i", run.token_ids))
+                for attempt in array("Q", run.attempts):
+                    self.tokens[attempt] += itertools.islice(token_ids, run.steps)
             for attempt, token_id in zip(report.attempts, report.token_ids, strict=True):
                 self.tokens[attempt].append(token_id)
             for update in report.updates:
@@ -159,6 +164,7 @@ class ScriptedScheduler:
     def __init__(self):
         self.refusals = []  # status codes to answer the next Hellos with
         self.want_tokenizer = False
+        self.report_steps = 0
         self._epochs = itertools.count(1)
         self._joined = defaultdict(asyncio.Queue)
         self._tasks = []
@@ -211,7 +217,9 @@ class ScriptedScheduler:
         if self.want_tokenizer:
             await context.write(pb.AttachResponse(tokenizer_wanted=pb.TokenizerWanted()))
             worker.tokenizer = (await context.read()).tokenizer
-        welcome = pb.Welcome(epoch=next(self._epochs), heartbeat_ms=20)
+        welcome = pb.Welcome(
+            epoch=next(self._epochs), heartbeat_ms=20, report_steps=self.report_steps
+        )
         await context.write(pb.AttachResponse(welcome=welcome))
         reader = asyncio.create_task(self._read(worker, context))
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
 
@@ -45,6 +46,7 @@ class Answer:
     accepted: pb.Accepted | None = None
     weights: str = ""
     token_ids: list[int] = field(default_factory=list)
+    tokens_in_runs: int = 0
     pieces: list[str] = field(default_factory=list)
     ended: pb.Ended | None = None
 
@@ -113,6 +115,12 @@ class Many:
         for began in message.began:
             assert not self.answers[began.handle].weights
             self.answers[began.handle].weights = began.weights
+        for run in message.runs:
+            token_ids = iter(array("i", run.token_ids))
+            for answer in map(self.answers.get, run.handles):
+                assert answer.weights and not answer.ended
+                answer.token_ids += [next(token_ids) for _ in range(run.tokens_each)]
+                answer.tokens_in_runs += run.tokens_each
         token_ids = iter(message.token_ids)
         for handle, n, text in zip(
             message.handles, message.token_counts, message.texts, strict=True
