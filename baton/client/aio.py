@@ -26,9 +26,49 @@ class AsyncStream(BaseStream, NonBlocking):
         self._timer: asyncio.TimerHandle | None = None
         state = RequestState(start, time.monotonic(), self._updated.set)
         super().__init__(session, contextlib.nullcontext(), state)
-        if start.timeout_ms:
-            delay_s = start.timeout_ms / 1000 + DEADLINE_GRACE_S
-            self._timer = self._loop.call_later(delay_s, session.expire, self._state)
+        self._set_timer()
+
+    @property
+    def received(self) -> int:
+        """Tokens, or pieces of a reply, that have arrived. Some may be unread."""
+        return len(self._state.token_ids) + len(self._state.replies)
+
+    @property
+    def weights(self) -> str:
+        """The fingerprint of the weights that must finish the answer. Empty until it begins."""
+        return self._state.weights if self._state.token_ids else ""
+
+    @property
+    def stranded(self) -> bool:
+        """Whether it waits for its scheduler to come back, or to have room for it again."""
+        return self._state.stranded
+
+    @property
+    def movable(self) -> bool:
+        """Whether it is unfinished, and not the reply to a passthrough that has begun."""
+        state = self._state
+        return state.outcome is None and state.finish_at is None and not state.replies
+
+    def move_to(self, client: "AsyncClient") -> None:
+        """Cancels the request at its scheduler and resumes it at another. Reading just goes on."""
+        if not self.movable:
+            raise ValueError("the request has ended, or its reply cannot be resumed")
+        client._multiplexer.check_open()
+        self._multiplexer.withdraw(self._state)
+        self._multiplexer = client._multiplexer
+        self._multiplexer.submit(self._state)
+        self._set_timer()
+
+    def on_error(self, handler: Callable[[BatonError], bool] | None) -> None:
+        """The handler sees an error before it ends the request, and says True if it moved it."""
+        self._state.on_error = handler
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._state.start.timeout_ms:
+            delay_s = self._state.deadline_s - time.monotonic() + DEADLINE_GRACE_S
+            self._timer = self._loop.call_later(delay_s, self._multiplexer.expire, self._state)
 
     async def _wait(self) -> None:
         self._updated.clear()
@@ -59,6 +99,11 @@ class AsyncStream(BaseStream, NonBlocking):
 
 class AsyncClient(BaseClient[AsyncStream], NonBlocking):
     """A connection to a scheduler. Make it inside the event loop that will use it."""
+
+    @property
+    def heard_at_s(self) -> float:
+        """The `time.monotonic()` at which the scheduler last sent news of any request."""
+        return self._multiplexer.heard_at_s
 
     async def close(self) -> None:
         """Cancels the open requests and closes the connection."""

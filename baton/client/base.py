@@ -1,5 +1,6 @@
 """The arguments and the calls of both clients, written once."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -192,6 +193,11 @@ class BaseClient(ABC, Generic[StreamT]):
             response = call if isinstance(self, Blocking) else await call
         except grpc.RpcError as error:
             raise calls.call_error(error, self.address, self._certificates) from None
+        except asyncio.CancelledError:
+            # Closing the channel cancels its calls, which must not pass for the task's own end.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise calls.unreachable(self.address, "the client was closed") from None
         self._multiplexer.has_connected = True
         return response
 

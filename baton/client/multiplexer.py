@@ -6,9 +6,10 @@ what `commands` returns, and pass on what they read.
 
 import heapq
 import itertools
+import math
 import random
 from array import array
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 from grpc import StatusCode
@@ -40,14 +41,16 @@ class Multiplexer:
         if not 0 <= credit_tokens < 2**32:
             raise ValueError(f"credit_tokens must be from 0 to 2**32 - 1, not {credit_tokens}")
         self.has_connected = False  # whether a scheduler has ever answered
+        self.heard_at_s = -math.inf  # when the last message came
         self.closed = False
         self._credit_tokens = credit_tokens
         self._connect_timeout_s = connect_timeout_s
         self._resume_timeout_s = resume_timeout_s
         self._wake = wake  # tells the driver that there is something to send
         self._handles = itertools.count(1)
-        self._unsent: deque[RequestState] = deque()
-        self._delayed: list[tuple[float, int, RequestState]] = []  # a heap, by when to send again
+        self._unsent: OrderedDict[RequestState, None] = OrderedDict()
+        self._delayed: dict[int, RequestState] = {}  # by the handle with which each failed
+        self._due: list[tuple[float, int]] = []  # a heap of those handles, by when to send again
         self._sent: dict[int, RequestState] = {}
         self._credits: list[scheduler_pb2.Credit] = []
         self._cancels: list[int] = []
@@ -64,8 +67,17 @@ class Multiplexer:
     def submit(self, state: RequestState) -> None:
         self.check_open()
         state.start.credit_tokens = self._credit_tokens
-        self._unsent.append(state)
+        self._unsent[state] = None
         self._wake()
+
+    def withdraw(self, state: RequestState) -> None:
+        """Lets go of a request without ending it, so that another multiplexer can take it."""
+        self._unsent.pop(state, None)
+        self._delayed.pop(state.handle, None)
+        if self._sent.pop(state.handle, None):
+            self._cancels.append(state.handle)
+            self._wake()
+        state.handle, state.stranded = 0, False
 
     def take(self, state: RequestState) -> Piece | None:
         """Returns what is unread. Credit goes back half a window at a time, to save messages."""
@@ -108,15 +120,12 @@ class Multiplexer:
         self._wake()
 
     def _open_requests(self) -> list[RequestState]:
-        return [*self._sent.values(), *self._unsent, *(entry[2] for entry in self._delayed)]
+        return [*self._sent.values(), *self._unsent, *self._delayed.values()]
 
     def _abort(self, state: RequestState, code: StatusCode, message: str) -> None:
-        if state.outcome is not None:
-            return
-        state.fail(BatonError(code, message))
-        if self._sent.pop(state.handle, None):
-            self._cancels.append(state.handle)
-            self._wake()
+        if state.outcome is None:
+            self.withdraw(state)
+            state.fail(BatonError(code, message))
 
     # What the driver does.
 
@@ -127,7 +136,7 @@ class Multiplexer:
 
     def retry_in_s(self, now_s: float) -> float | None:
         """How long until `commands` has something to say, unless a reader acts first."""
-        return max(self._delayed[0][0] - now_s, 0.0) if self._delayed else None
+        return max(self._due[0][0] - now_s, 0.0) if self._due else None
 
     def commands(self, now_s: float) -> scheduler_pb2.GenerateManyRequest | None:
         # Cancels go first and alone: a start in the same message would be applied before them,
@@ -143,7 +152,7 @@ class Multiplexer:
         return scheduler_pb2.GenerateManyRequest(starts=starts) if starts else None
 
     def receive(self, response: scheduler_pb2.GenerateManyResponse, now_s: float) -> None:
-        self.has_connected = True
+        self.has_connected, self.heard_at_s = True, now_s
         self._failed_calls = 0
         find = self._sent.get  # misses a request that was cancelled while its output was on the way
         for accepted in response.accepted:
@@ -175,26 +184,27 @@ class Multiplexer:
 
     def call_ended(self, error: BatonError, now_s: float) -> None:
         self._release_due(now_s)
-        sent, unsent, self._sent, self._unsent = self._sent, self._unsent, {}, deque()
+        sent, unsent, self._sent, self._unsent = self._sent, self._unsent, {}, OrderedDict()
         self._credits, self._cancels, self._finishes = [], [], []
         self._failed_calls += 1
         self._connect_at_s = now_s + _backoff_s(self._failed_calls)
         for state in (*sent.values(), *unsent):
             if state.outcome is None and self._retry_or_fail(state, error, now_s):
-                self._unsent.append(state)
+                self._unsent[state] = None
 
     def _release_due(self, now_s: float) -> None:
-        while self._delayed and self._delayed[0][0] <= now_s:
-            self._unsent.append(heapq.heappop(self._delayed)[2])
+        while self._due and self._due[0][0] <= now_s:
+            if state := self._delayed.pop(heapq.heappop(self._due)[1], None):
+                self._unsent[state] = None
 
     def _next_starts(self, now_s: float) -> list[scheduler_pb2.Start]:
         starts: list[scheduler_pb2.Start] = []
         batch_bytes = 0
         while self._unsent:
-            state = self._unsent[0]
+            state = next(iter(self._unsent))
             if starts and batch_bytes + state.start.ByteSize() > _BATCH_BYTES:
                 break
-            self._unsent.popleft()
+            del self._unsent[state]
             if state.outcome is not None:
                 continue
             start = state.next_start(next(self._handles), now_s)
@@ -224,13 +234,14 @@ class Multiplexer:
             wait_s = min(error.retry_after_s or 0, self._resume_timeout_s)
             # The backoff is random, so requests with the same hint do not return together.
             due_s = now_s + wait_s + _backoff_s(state.retries)
-            heapq.heappush(self._delayed, (due_s, state.handle, state))
+            self._delayed[state.handle] = state
+            heapq.heappush(self._due, (due_s, state.handle))
             self._wake()
 
     def _retry_or_fail(
         self, state: RequestState, error: BatonError, now_s: float, queue_full: bool = False
     ) -> bool:
-        """Whether to send the request again. If not, it fails with the error."""
+        """Whether to send the request again. If not, it fails, unless `on_error` moves it."""
         if state.finish_at is not None:
             state.finish_alone()
             return False
@@ -243,7 +254,8 @@ class Multiplexer:
             error = BatonError(StatusCode.ABORTED, message)
         elif is_transient and state.interrupt(now_s) < timeout_s:
             return True
-        state.fail(BatonError(error.code, error.message, error.retry_after_s))
+        if not (state.on_error and state.on_error(error)):
+            state.fail(BatonError(error.code, error.message, error.retry_after_s))
         return False
 
 

@@ -16,14 +16,15 @@ async def pipe(stream: AsyncStream, sink: Callable[[Piece], bool]) -> None:
     Then go on with `read`, which also raises the answer's error. It is not for an answer with
     logprobs, which arrive a moment after their tokens.
     """
-    state, take = stream._state, stream._multiplexer.take
+    state = stream._state
     over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def deliver() -> None:
         if over.done():
             return
         try:
-            wants_more = (piece := take(state)) is None or sink(piece)
+            piece = stream._multiplexer.take(state)  # which changes if the stream is moved
+            wants_more = piece is None or sink(piece)
         except Exception as error:  # it must not end the call, which other answers share
             if not over.done():
                 over.set_exception(error)

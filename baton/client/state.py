@@ -13,8 +13,11 @@ class RequestState:
         self.start = start
         self.wake = wake  # tells the reader that something has arrived
         self.deadline_s = now_s + start.timeout_ms / 1000 if start.timeout_ms else math.inf
-        self.handle = 0  # of the latest Start, so 0 until the first is sent
+        self.handle = 0  # of the latest Start on its present multiplexer, or 0
+        self.was_sent = False
         self.accepted = False
+        self.stranded = False  # it waits to be sent again, or to be accepted again
+        self.on_error: Callable[[BatonError], bool] | None = None  # see AsyncStream.on_error
         self.trace_id = ""
         self.weights = ""
         self.token_ids: list[int] = []
@@ -39,7 +42,7 @@ class RequestState:
 
     def next_start(self, handle: int, now_s: float) -> scheduler_pb2.Start:
         """The message that begins the request or, if one went before, resumes it."""
-        if self.handle:
+        if self.was_sent:
             # Even with nothing received: the scheduler may still hold the id for the lost call.
             self.start.request.resume.CopyFrom(
                 scheduler_pb2.Resume(
@@ -51,12 +54,13 @@ class RequestState:
         if self.start.timeout_ms:
             self.start.timeout_ms = max(self.deadline_s - now_s, 1e-6) * 1000
         self.handle = self.start.handle = handle
+        self.was_sent = True
         # Tokens that are still unread came out of an earlier handle's credit.
         self.credit_owed = self._tokens_read - len(self.token_ids)
         return self.start
 
     def accept(self, trace_id: str, now_s: float) -> None:
-        self.accepted = True
+        self.accepted, self.stranded = True, False
         self.trace_id = trace_id
         if self._lost_at_s is not None:
             self._outage_s += now_s - self._lost_at_s
@@ -79,6 +83,7 @@ class RequestState:
             self._outage_s = 0.0
             self.retries = 0
         self.retries += 1
+        self.stranded = True
         if self._lost_at_s is None:
             self._lost_at_s = now_s
         return self._outage_s + now_s - self._lost_at_s
