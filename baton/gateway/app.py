@@ -2,20 +2,26 @@
 
 import asyncio
 import contextlib
+import math
 import resource
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import web
 
 from baton.client import AsyncClient, BatonError
 from baton.errors import StartupError
-from baton.gateway.catalog import ModelCatalog
+from baton.gateway.cells.cell import Cell, ask_each
+from baton.gateway.cells.failover import Failover
+from baton.gateway.cells.pool import CellPool
+from baton.gateway.cells.reloading import follow
+from baton.gateway.cells.router import Router
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.probes import gateway_probes, proxied_probes
 from baton.gateway.openai.routes import OpenAiApi
-from baton.gateway.settings import ApiSettings, GatewaySettings
+from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
 from baton.net.security import is_loopback
@@ -36,12 +42,15 @@ async def running(
     *,
     needs_keys: bool = False,
     scheduler_url: str | None = None,
+    source: CellSource | None = None,
+    reload: asyncio.Event | None = None,
 ) -> AsyncIterator[int]:
     """Serves inside the block, on the port that it gives. Raises StartupError and SettingError.
 
-    With `needs_keys` the API is closed while the scheduler has no keys, as it is beyond loopback.
+    With `needs_keys` the API uses no scheduler that has no keys, as beyond loopback.
     `scheduler_url` is for a scheduler that shares this port: its probes are served, and whoever
-    starts it has checked that it may listen here.
+    starts it has checked that it may listen here. The cells follow `source`, and `reload` has it
+    read at once.
     """
     pair = Tls(cert=settings.https_cert, key=settings.https_key)
     https = Certificates(pair).for_https() if pair.cert else None
@@ -49,19 +58,23 @@ async def running(
     async with contextlib.AsyncExitStack() as stack:
         tracing = Tracing("baton-gateway")
         stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
-        client = await stack.enter_async_context(_connect(settings, api))
-        catalog, limiter = ModelCatalog(client, needs_keys or exposed), RequestLimiter(api)
-        stack.callback(catalog.close)
+        pool = CellPool(settings.addresses, partial(_connect, settings, api, needs_keys or exposed))
+        stack.push_async_callback(pool.close)
+        failover, limiter = Failover(pool), RequestLimiter(api)
         collecting = collect_only_garbage(limiter.count_open, BLOCKS_AN_HTTP_REQUEST)
-        stack.callback(asyncio.create_task(collecting).cancel)
-        middleware = Middleware(client, limiter, tracing)
+        jobs = [collecting, failover.run(), pool.keep_probing()]
+        if source:
+            jobs.append(follow(source, reload or asyncio.Event(), pool.update))
+        for job in jobs:
+            stack.callback(asyncio.create_task(job).cancel)
+        middleware = Middleware(limiter, tracing)
         if scheduler_url:
             probes = await stack.enter_async_context(proxied_probes(scheduler_url))
         else:
-            probes = gateway_probes(client, lambda: middleware.stopping)
+            probes = gateway_probes(pool.is_ready, lambda: middleware.stopping)
             if exposed:
-                await _check_exposure(settings, catalog)
-        openai = OpenAiApi(api, client, catalog, limiter)
+                await _check_exposure(settings, pool)
+        openai = OpenAiApi(api, Router(pool, failover), limiter)
         stack.callback(openai.close)
         app = web.Application()
         app.add_routes([*probes, *openai.routes(middleware)])
@@ -78,31 +91,38 @@ async def running(
                 await asyncio.wait_for(limiter.idle.wait(), settings.drain_timeout_s)
         finally:
             middleware.closed = True
-            await client.close()
+            await pool.close()
 
 
-def _connect(settings: GatewaySettings, api: ApiSettings) -> AsyncClient:
+def _connect(settings: GatewaySettings, api: ApiSettings, needs_keys: bool, address: str) -> Cell:
     try:
-        return AsyncClient(
-            settings.scheduler, tls=settings.tls_files(), resume_timeout_s=api.resume_timeout_s
-        )
+        tls = settings.tls_files()
+        client = AsyncClient(address, tls=tls, resume_timeout_s=api.resume_timeout_s)
     except BatonError as error:
         raise StartupError(error.message) from None
+    return Cell(client, needs_keys, api.urgency)
 
 
-async def _check_exposure(settings: GatewaySettings, catalog: ModelCatalog) -> None:
-    """A gateway has no keys of its own, so the scheduler's are its credentials."""
+async def _check_exposure(settings: GatewaySettings, pool: CellPool) -> None:
+    """A gateway has no keys of its own, so the schedulers' are its credentials."""
+    has_keys: dict[str, bool | None] = dict.fromkeys(settings.addresses)
+
+    async def look(cell: Cell) -> bool:
+        has_keys[cell.address] = await cell.catalog.scheduler_has_keys()
+        return bool(has_keys[cell.address])
+
     deadline_s = time.monotonic() + KEY_CHECK_S
-    while (has_keys := await catalog.scheduler_has_keys()) is None:
-        if time.monotonic() > deadline_s:
-            break
+    while not (await ask_each(pool.cells, look, 0, math.inf)).agreed:
+        if None not in has_keys.values() or time.monotonic() > deadline_s:
+            causes = (
+                f"{address} {'does not answer' if found is None else 'has none'}"
+                for address, found in has_keys.items()
+            )
+            raise StartupError(
+                f"cannot listen on {settings.host!r}, which is not loopback, unless a scheduler "
+                f"has keys, and {', '.join(causes)}: change --host, or pass --insecure"
+            )
         await asyncio.sleep(0.1)
-    if not has_keys:
-        cause = "does not answer" if has_keys is None else "has none"
-        raise StartupError(
-            f"cannot listen on {settings.host!r}, which is not loopback, unless the scheduler has "
-            f"keys, and {settings.scheduler} {cause}: change --host, or pass --insecure"
-        )
 
 
 def _allow_many_connections() -> None:

@@ -1,7 +1,8 @@
-"""What the scheduler's models can be asked for, and whether a key may ask at all."""
+"""What one scheduler's models can be asked for, and whether a key may ask at all."""
 
 import asyncio
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from grpc import StatusCode
@@ -43,8 +44,8 @@ class ModelCatalog:
         self._joining: set[str] = set()  # names of models whose first worker is on its way in
         self._lookups: dict[tuple[str, str], _Lookup] = {}  # by key and claimed tenant
 
-    async def authenticate(self, key: str) -> None:
-        """Turns a bad key away before its body is read. The scheduler checks it again."""
+    async def authenticate(self, key: str) -> bool:
+        """Turns a bad key away before its body is read. False: the scheduler did not answer."""
         if self._needs_keys and not await self.scheduler_has_keys():
             if self._has_keys is None:
                 raise ApiError(503, "unavailable", "no scheduler has answered yet")
@@ -53,6 +54,7 @@ class ModelCatalog:
         error = await self._refresh(key)
         if error and error.code not in _OUTAGES:
             raise BatonError(error.code, error.message, error.retry_after_s)
+        return error is None
 
     async def caller(self, key: str, tenant: str = "") -> Caller | None:
         """Whose the requests of an authenticated key are, if they claim this tenant.
@@ -75,6 +77,10 @@ class ModelCatalog:
         """None: it is unknown, or none of its workers has joined. Empty names the only model."""
         return self._offers.get(name)
 
+    def offers(self) -> Collection[ModelOffer]:
+        """A model appears once for each of its names."""
+        return self._offers.values()
+
     async def find_fresh(self, key: str, name: str) -> ModelOffer | None:
         """Like `find`, but asks after an unknown model, whose first worker may have just joined."""
         if name not in self._offers and await self._refresh(key) is None:
@@ -89,10 +95,6 @@ class ModelCatalog:
             await asyncio.sleep(_POLL_S)
             await self._refresh(key, _POLL_S)
         return self.find(name)
-
-    def close(self) -> None:
-        for lookup in self._lookups.values():
-            lookup.task.cancel()
 
     def _last_caller(self, key: str, tenant: str) -> Caller | None:
         lookup = self._lookups.get((key, tenant))

@@ -1,10 +1,12 @@
 """What can be set on a gateway."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from baton.config.settings import SettingError, Settings, option
-from baton.net.channels import check_address
+from baton.net.channels import check_address, check_cells
 from baton.net.security import TlsSettings
 
 _TIER_STEP = 10
@@ -51,9 +53,12 @@ class ApiSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(TlsSettings):
-    """Where a gateway listens, and which scheduler it calls. The --tls flags are for that call."""
+    """Where a gateway listens, and which schedulers it calls. The --tls flags are for those."""
 
     scheduler: str = option("127.0.0.1:50051", "HOST:PORT of the scheduler.")
+    cell: tuple[str, ...] = option(
+        (), "HOST:PORT of a cell's scheduler, in place of --scheduler. Repeat it for each cell."
+    )
     host: str = option("127.0.0.1", "Address to listen on.")
     http_port: int = option(
         8080,
@@ -73,5 +78,18 @@ class GatewaySettings(TlsSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_address(self.scheduler, "--scheduler")
+        check_cells(self.cell)
         if bool(self.https_cert) != bool(self.https_key):
             raise SettingError("--https-cert and --https-key go together")
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Of the cells. A lone scheduler is one."""
+        return self.cell or (self.scheduler,)
+
+
+class CellSource(NamedTuple):
+    """The file that lists the cells, and what reads them again. That raises SettingError."""
+
+    path: Path
+    read: Callable[[], tuple[str, ...]]

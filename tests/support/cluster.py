@@ -146,7 +146,8 @@ class Cluster:
         """Starts `baton gateway`, whose `url` is ready once the cluster is."""
         port = reserve_port(HOST, 0)
         name = f"gateway-{len(self.gateways)}"
-        gateway = self._start(name, "gateway", flags, scheduler=self.address, http_port=port)
+        flags = {"scheduler": self.address} | flags
+        gateway = self._start(name, "gateway", flags, http_port=port)
         gateway.url = f"http://{HOST}:{port}"
         self.gateways.append(gateway)
         wait_until(lambda: "serving" in gateway.log() or gateway.process.poll(), "the gateway")

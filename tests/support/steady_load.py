@@ -12,7 +12,9 @@ from worker_runtime.toy import reference_answer
 class SteadyLoad:
     """Keeps answers streaming inside the block. Each must be the undisturbed one."""
 
-    def __init__(self, client: AsyncClient, streams, answer_tokens=200):
+    def __init__(self, client: AsyncClient, streams, answer_tokens=200, as_text=False):
+        """`as_text` is for a client that gets no token ids."""
+        self._as_text = as_text
         self.answers = 0
         self._client, self._streams, self._answer_tokens = client, streams, answer_tokens
         self._last_sent_s = [-1.0] * streams  # of the request whose answer last came whole
@@ -52,11 +54,18 @@ class SteadyLoad:
             prompt, sent_s = [*rng.randbytes(200)], time.monotonic()
             tokens = rng.randint(self._answer_tokens // 2, self._answer_tokens)
             sampling = {"temperature": 1, "seed": seed, "ignore_eos": True}
-            token_ids = []
+            token_ids, text = [], ""
             async for piece in self._client.generate(prompt, max_tokens=tokens, **sampling):
-                token_ids += piece.token_ids
+                token_ids, text = token_ids + piece.token_ids, text + piece.text
                 last_s, self._last_piece_s[lane] = self._last_piece_s[lane], time.monotonic()
                 self._pauses_s[lane] = max(self._pauses_s[lane], self._last_piece_s[lane] - last_s)
-            assert token_ids == reference_answer(prompt, tokens, **sampling), "a wrong answer"
+            right = reference_answer(prompt, tokens, **sampling)
+            is_right = text == _text_of(right) if self._as_text else token_ids == right
+            assert is_right, "a wrong answer"
             self.answers += 1
             self._last_sent_s[lane] = sent_s
+
+
+def _text_of(token_ids):
+    """The toy model's tokens are bytes, and one more that ends an answer."""
+    return bytes(token for token in token_ids if token < 256).decode(errors="replace")

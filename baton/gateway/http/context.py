@@ -16,14 +16,14 @@ _ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
 
 
 class RequestContext:
-    def __init__(self, request: web.Request, client: AsyncClient, tracing: Tracing) -> None:
+    def __init__(self, request: web.Request, tracing: Tracing) -> None:
         self.request = request
         self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
         self.model = ""
+        self.body_bytes = 0
         self.reserved_bytes = 0
         self.has_output = False  # the caller has been sent more than a head and comments
         self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
-        self._client = client
         self._streams: list[AsyncStream] = []
         self._start_s = time.monotonic()
         resource = request.match_info.route.resource
@@ -36,12 +36,14 @@ class RequestContext:
         self._trace = self._tracing.begin(self._name, parent, state)
         self._tracestate = state
 
-    def generate(self, prompt: Prompt | None, options: RequestOptions) -> AsyncStream:
+    def generate(
+        self, client: AsyncClient, prompt: Prompt | None, options: RequestOptions
+    ) -> AsyncStream:
         """The first has this request's id, and others a number after it. All end with it."""
         request_id = f"{self.id}-{len(self._streams)}" if self._streams else self.id
         options = options | {"request_id": request_id, "traceparent": self._trace.traceparent}
         options["tracestate"] = self._tracestate
-        self._streams.append(self._client.generate(prompt, **options))
+        self._streams.append(client.generate(prompt, **options))
         return self._streams[-1]
 
     def cancel_streams(self) -> None:

@@ -54,6 +54,7 @@ class RequestLimiter:
             raise ApiError(408, "body_timeout", message) from None
         except (web.RequestPayloadError, HttpProcessingError):
             raise ApiError(400, "invalid_body", "the body is not encoded as it says") from None
+        context.body_bytes = context.reserved_bytes
         return pieces
 
     def reserve_choices(
@@ -63,7 +64,7 @@ class RequestLimiter:
         more_prompts, more_choices = prompts - 1, prompts * n - 1
         shared = options.values() if more_prompts else ()
         shared_bytes = sum(len(str(value)) for value in shared if value)
-        size_bytes = (context.reserved_bytes + shared_bytes * more_prompts) * n
+        size_bytes = (context.body_bytes + shared_bytes * more_prompts) * n
         self._check_size(size_bytes, f"the body, written out for {more_choices + 1:,} choices,")
         self._reserve(context, size_bytes - context.reserved_bytes + more_choices * CHOICE_BYTES)
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from baton.client import AsyncClient, BatonError
+from baton.client import BatonError
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import ApiError, from_baton
 from baton.gateway.http.limits import RequestLimiter
@@ -18,16 +18,15 @@ Route = Callable[[RequestContext], Awaitable[web.StreamResponse]]
 
 
 class Middleware:
-    def __init__(self, client: AsyncClient, limiter: RequestLimiter, tracing: Tracing) -> None:
+    def __init__(self, limiter: RequestLimiter, tracing: Tracing) -> None:
         self.stopping = False  # callers are asked to go elsewhere
         self.closed = False  # the answers that were still open have been cut off
-        self._client = client
         self._limiter = limiter
         self._tracing = tracing
 
     def wrap(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            context = RequestContext(request, self._client, self._tracing)
+            context = RequestContext(request, self._tracing)
             # The outcome if the caller disconnects, which cancels this task or fails a write.
             outcome: tuple[int, str | None] = (499, "caller_left")
             try:

@@ -1,21 +1,22 @@
 """Health and readiness: a gateway's own, or under `baton up` the scheduler's."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import aiohttp
 from aiohttp import web
 
-from baton.client import AsyncClient
 from baton.net.http import healthz, readiness
 
 _TIMEOUT_S = 10.0
 _PROXIED_HEADERS = ("Accept", "Authorization")
 
 
-def gateway_probes(client: AsyncClient, stopping: Callable[[], bool]) -> list[web.RouteDef]:
+def gateway_probes(
+    is_ready: Callable[[], Awaitable[bool]], stopping: Callable[[], bool]
+) -> list[web.RouteDef]:
     async def readyz(_: web.Request) -> web.Response:
-        return readiness(not stopping() and await client.is_ready(timeout_s=_TIMEOUT_S))
+        return readiness(not stopping() and await is_ready())
 
     # Benchmark tools and routers look for /health, which is vLLM's name for it.
     return [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/health", readyz)]

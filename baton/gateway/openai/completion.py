@@ -6,8 +6,8 @@ from functools import partial
 from aiohttp import web
 from grpc import StatusCode
 
-from baton.client import AsyncClient, BatonError, FrontEnd, RequestOptions
-from baton.gateway.catalog import ModelCatalog
+from baton.client import BatonError, FrontEnd, RequestOptions
+from baton.gateway.cells.route import Route
 from baton.gateway.http.bodies import Body
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.limits import RequestLimiter
@@ -35,6 +35,7 @@ class Completion:
     def __init__(
         self,
         context: RequestContext,
+        route: Route,
         body: Body,
         options: RequestOptions,
         limiter: RequestLimiter,
@@ -42,6 +43,7 @@ class Completion:
     ) -> None:
         """`options` has its model, its key, and how it is scheduled."""
         self._context = context
+        self._route = route
         self._body = body
         self._options = options
         self._limiter = limiter
@@ -49,10 +51,9 @@ class Completion:
         self._path = context.request.path
         self._model, self._key = options["model"] or "", options["api_key"] or ""
 
-    async def answer(
-        self, client: AsyncClient, catalog: ModelCatalog, share: Share | None
-    ) -> web.StreamResponse:
+    async def answer(self, share: Share | None) -> web.StreamResponse:
         """With no `share` its tenant is not known, so its text goes to the scheduler."""
+        client, catalog = self._route.cell.client, self._route.cell.catalog
         offer, tries = await catalog.find_fresh(self._key, self._model), 0
         while True:
             tries += 1
@@ -70,7 +71,7 @@ class Completion:
                 newer = await catalog.find_after_join(self._key, self._model)
                 if not (stale or await self._differs(offer, newer, share or Share())):
                     raise
-            self._context.cancel_streams()
+            self._route.cancel_streams()
             offer = newer
 
     async def _differs(self, old: ModelOffer | None, new: ModelOffer | None, share: Share) -> bool:
@@ -91,7 +92,9 @@ class Completion:
         try:
             request = await self._body.read(partial(read_request, self._path, offer), share)
             if not isinstance(request, CompletionRequest):
-                return await relay_reply(context, context.generate(None, self._options | request))
+                return await relay_reply(
+                    context, self._route.generate(None, self._options | request)
+                )
             shared = request.options | self._options
             self._limiter.reserve_choices(context, len(request.prompts), request.n, shared)
             if offer and text:
@@ -119,7 +122,7 @@ class Completion:
         options = self._options | {"front_end": front_end, "stop": None}
         return [
             DetokenizedStream(
-                self._context.generate(prompt, choice | options),
+                self._route.generate(prompt, choice | options),
                 text.detokenizer(prompt, offer, choice),
             )
             for prompt in prompts
@@ -132,9 +135,9 @@ class Completion:
 
     def _send(self, prompt: Prompt, options: RequestOptions) -> TextStream:
         if not isinstance(prompt, tuple):
-            return self._context.generate(prompt, options)
+            return self._route.generate(prompt, options)
         messages = [message._asdict() for message in prompt]
-        return self._context.generate(None, options | {"messages": messages})
+        return self._route.generate(None, options | {"messages": messages})
 
 
 def _check_length(prompt: "array[int]", max_tokens: int | None, offer: ModelOffer) -> None:

@@ -5,8 +5,11 @@ from typing import Any
 
 from aiohttp import web
 
-from baton.client import AsyncClient
-from baton.gateway.catalog import ModelCatalog, names_of
+from baton.client import RequestOptions
+from baton.gateway.catalog import names_of
+from baton.gateway.cells.loads import Demand
+from baton.gateway.cells.route import Route
+from baton.gateway.cells.router import Router
 from baton.gateway.http.bodies import Body, BodyParser
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import ApiError, shortened
@@ -17,7 +20,7 @@ from baton.gateway.openai.completion import Completion
 from baton.gateway.openai.reading import CHAT_PATH, read_routing
 from baton.gateway.settings import ApiSettings
 from baton.gateway.text.tokenizers import Tokenizers
-from baton.text.lanes import Share
+from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.v1.scheduler_pb2 import Caller, ModelOffer
 
 _SERVED = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
@@ -26,16 +29,10 @@ _SERVED = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
 class OpenAiApi:
     """Its methods raise ApiError and BatonError."""
 
-    def __init__(
-        self,
-        settings: ApiSettings,
-        client: AsyncClient,
-        catalog: ModelCatalog,
-        limiter: RequestLimiter,
-    ) -> None:
+    def __init__(self, settings: ApiSettings, router: Router, limiter: RequestLimiter) -> None:
         self._tiers = settings.tier_priorities()
-        self._client = client
-        self._catalog = catalog
+        self._router = router
+        self._pool = router.pool
         self._limiter = limiter
         self._urgency = settings.urgency
         self._parser = BodyParser()
@@ -67,27 +64,44 @@ class OpenAiApi:
         message = f"model {shortened(name)!r} is unknown; /v1/models lists them"
         raise ApiError(404, "model_not_found", message, param="model")
 
-    async def _authenticate(self, context: RequestContext) -> str:
-        key = bearer_key(context.request.headers)
-        await self._catalog.authenticate(key)
-        return key
-
     async def _cards(self, context: RequestContext) -> list[dict[str, Any]]:
-        offers = await self._client.list_models(api_key=await self._authenticate(context))
-        return [_card(name, offer) for offer in offers for name in names_of(offer)]
+        key = bearer_key(context.request.headers)
+        await self._pool.authenticate(key)
+        named: dict[str, list[ModelOffer]] = {}
+        for offer in await self._pool.list_models(key):
+            for name in names_of(offer):
+                named.setdefault(name, []).append(offer)
+        return [_card(name, offers) for name, offers in named.items()]
 
     async def _complete(self, context: RequestContext) -> web.StreamResponse:
-        key = await self._authenticate(context)
-        share = self._share(await self._catalog.caller(key), None)
+        key = bearer_key(context.request.headers)
+        voucher = await self._pool.authenticate(key)
+        caller = await voucher.catalog.caller(key)
+        share = self._share(caller, None)
         body = Body(await self._limiter.read_body(context), self._parser)
         headers = scheduling_headers(context.request.headers)
         options = await body.read(partial(read_routing, headers, self._tiers), share or Share())
-        options["api_key"] = key
+        model = options["model"] or await self._pool.default_model(key)
+        options |= {"api_key": key, "model": model}
         context.id = options["request_id"] or context.id
-        caller = await self._catalog.caller(key, options["tenant"] or "")
-        share = self._share(caller, options["priority"])
-        completion = Completion(context, body, options, self._limiter, self._tokenizers)
-        return await completion.answer(self._client, self._catalog, share)
+        priority = self._priority(caller, options["priority"])
+        demand = Demand(key, model, priority, context.body_bytes // BYTES_PER_TOKEN)
+        return await self._router.serve(
+            context, demand, partial(self._answer, context, body, options)
+        )
+
+    async def _answer(
+        self, context: RequestContext, body: Body, options: RequestOptions, route: Route
+    ) -> web.StreamResponse:
+        caller = await route.cell.catalog.caller(route.demand.key, options["tenant"] or "")
+        completion = Completion(context, route, body, options, self._limiter, self._tokenizers)
+        return await completion.answer(self._share(caller, options["priority"]))
+
+    def _priority(self, caller: Caller | None, claimed: int | None) -> int:
+        """What a scheduler will make of it."""
+        if claimed is not None:
+            return claimed
+        return max(0, caller.most_urgent_priority if caller else 0, key=self._urgency)
 
     def _share(self, caller: Caller | None, priority: int | None) -> Share | None:
         """A priority that the key may not use gains nothing here, and the scheduler refuses it."""
@@ -104,12 +118,14 @@ async def _not_found(context: RequestContext) -> web.StreamResponse:
     raise ApiError(404, "unknown_url", f"there is no {asked}; Baton serves {_SERVED}")
 
 
-def _card(name: str, offer: ModelOffer) -> dict[str, Any]:
+def _card(name: str, offers: list[ModelOffer]) -> dict[str, Any]:
+    """Where cells differ, it has the context that holds in all of them."""
+    contexts = (offer.context_tokens for offer in offers if offer.context_tokens)
     return {
         "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "baton",
-        "root": offer.name,
-        "max_model_len": offer.context_tokens or None,
+        "root": offers[0].name,
+        "max_model_len": min(contexts, default=None),
     }

@@ -65,15 +65,16 @@ class Caller:
 
 
 @contextlib.asynccontextmanager
-async def gateway(scheduler, *, needs_keys=False, **values):
-    """Takes the fields of GatewaySettings and ApiSettings."""
+async def gateway(scheduler, *, needs_keys=False, source=None, **values):
+    """Takes an address or a list of cells, and the fields of GatewaySettings and ApiSettings."""
     api = {each.name: values.pop(each.name) for each in fields(ApiSettings) if each.name in values}
-    usual = {"scheduler": scheduler, "http_port": 0, "drain_timeout_s": 0}
+    usual = {"scheduler": scheduler} if isinstance(scheduler, str) else {"cell": tuple(scheduler)}
+    usual |= {"http_port": 0, "drain_timeout_s": 0}
     settings = GatewaySettings(**usual | values)
     scheme = "https" if settings.https_cert else "http"
     async with (
         aiohttp.ClientSession() as session,
-        running(settings, ApiSettings(**api), needs_keys=needs_keys) as port,
+        running(settings, ApiSettings(**api), needs_keys=needs_keys, source=source) as port,
     ):
         caller = Caller(f"{scheme}://127.0.0.1:{port}", session)
         try:
