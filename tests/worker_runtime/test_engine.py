@@ -38,7 +38,13 @@ async def test_hello_describes_the_worker_and_the_tokenizer_matches_its_digest(s
     assert (hello.model.name, hello.model.context_tokens) == ("tiny", 32_768)
     assert hello.budgets.kv_blocks * hello.model.block_tokens == 262_144
     assert hello.abilities == pb.Abilities(
-        transfer=True, pause=True, prefix_cache=True, prefetch=True, logprobs=True, penalties=True
+        packed_tokens=True,
+        transfer=True,
+        pause=True,
+        prefix_cache=True,
+        prefetch=True,
+        logprobs=True,
+        penalties=True,
     )
     assert hello.step_costs.memory_ms == 6.5
     serialized = worker.tokenizer.SerializeToString(deterministic=True)
