@@ -148,8 +148,10 @@ class Multiplexer:
             self._credits, self._cancels, self._finishes = [], [], []
             return commands
         self._release_due(now_s)
-        starts = self._next_starts(now_s)
-        return scheduler_pb2.GenerateManyRequest(starts=starts) if starts else None
+        commands = scheduler_pb2.GenerateManyRequest()
+        for start in self._next_starts(now_s):
+            commands.starts.add().CopyFrom(start)  # one copy, where `append` makes three
+        return commands if commands.starts else None
 
     def receive(self, response: scheduler_pb2.GenerateManyResponse, now_s: float) -> None:
         self.has_connected, self.heard_at_s = True, now_s

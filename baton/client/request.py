@@ -125,6 +125,10 @@ def build_start(prompt: Prompt | None, options: RequestOptions) -> scheduler_pb2
     timeout_ms = _timeout_ms(fields.pop("timeout_s", None))
     start_fields = take(_START_FIELDS)
     sampling = build_message(common_pb2.Sampling, **take(_SAMPLING_FIELDS))
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        # Built in place, since each message that is nested in another is copied twice.
+        inner = fields | {"sampling": sampling}
+        return scheduler_pb2.Start(request=inner, timeout_ms=timeout_ms, **start_fields)
     request = build_message(scheduler_pb2.GenerateRequest, sampling=sampling, **fields)
     return build_message(
         scheduler_pb2.Start, request=request, timeout_ms=timeout_ms, **start_fields
@@ -161,10 +165,14 @@ def _span_messages(spans: Sequence[EncoderSpan]) -> list[dict[str, Any]]:
         raise _invalid("encoder_spans must be a list of EncoderSpan(start, length, data)") from None
 
 
-def _passthrough_message(passthrough: object) -> common_pb2.Passthrough:
+def _passthrough_message(passthrough: object) -> dict[str, Any]:
     if not isinstance(passthrough, Passthrough):
         raise _invalid("passthrough must be a Passthrough(path, body, prompt_tokens)")
-    return build_message(common_pb2.Passthrough, **passthrough._asdict())
+    fields = passthrough._asdict()
+    # Only to name a field that is wrong, for which a large body need not be copied.
+    brief = {"body": b""} if isinstance(passthrough.body, bytes) else {}
+    build_message(common_pb2.Passthrough, **fields | brief)
+    return fields
 
 
 def _front_end_message(front_end: object) -> scheduler_pb2.FrontEnd:
