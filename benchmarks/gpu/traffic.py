@@ -173,5 +173,10 @@ async def another_token(arrivals: list[list[float]], poll_s: float) -> None:
 
 
 def p99_gap_ms(arrivals: list[list[float]], from_s: float, to_s: float) -> float:
-    pairs = itertools.chain.from_iterable(map(itertools.pairwise, arrivals))
-    return float(np.percentile([b - a for a, b in pairs if from_s <= b < to_s], 99)) * 1e3
+    """Tokens that come in one event share the time since the last event."""
+    gaps_s = []
+    for times_s in arrivals:
+        events = [(at_s, len(list(tokens))) for at_s, tokens in itertools.groupby(times_s)]
+        for (before_s, _), (at_s, tokens) in itertools.pairwise(events):
+            gaps_s += [(at_s - before_s) / tokens] * tokens * (from_s <= at_s < to_s)
+    return float(np.percentile(gaps_s, 99)) * 1e3
