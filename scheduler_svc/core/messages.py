@@ -93,6 +93,7 @@ class Update(NamedTuple):
 class Step(NamedTuple):
     shape: StepShape
     duration_ms: float
+    stands_for: int = 1  # the steps of its report, of which it was the last
 
 
 class BatchDone(NamedTuple):

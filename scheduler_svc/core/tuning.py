@@ -48,6 +48,8 @@ SETTLE_S_A_MEMBER = 0.00005
 # Serving by deadline runs everything close to it, where a small error in the outlook would make
 # many late at once. So only this share of a request's spare time is counted on.
 SPARE_TIME_TRUSTED = 0.85
+# A long prompt lets shorter ones pass until only this share of its target is spare.
+KEPT_SHARE_OF_TARGET = 0.2
 
 # Placement
 
@@ -55,7 +57,7 @@ SPARE_TIME_TRUSTED = 0.85
 OPEN_ANSWER_TOKENS = 4096
 # Decode is behind once a step takes this share of a request's target. With no target, it is behind
 # once a step takes this many times what the request's would take alone.
-BUSY_SHARE_OF_TARGET = 0.8
+BUSY_SHARE_OF_TARGET = 0.72
 BUSY_TIMES_ALONE = 2.0
 # Short steps are less efficient. So requests with looser targets are sent on sooner, which gathers
 # the tight ones on a few workers and lets the others take long steps.
@@ -92,12 +94,14 @@ EVICTION_LEAD_TOKENS = 3
 TPOT_MARGIN = 0.2
 # A decode this far behind its target no longer keeps prompts waiting while it catches up.
 HOPELESS_LAG_MS = 500.0
+# A worker launches a step this long before the last one ends, so a later order misses it.
+LAUNCH_LEAD_S = 0.002
 # Measuring slack walks over the decodes. To compare workers, a figure this old will do.
 SLACK_FRESH_S = 0.03
 # A smaller chunk is not worth a batch.
 LEAST_CHUNK_TOKENS = 16
 # A delay is spread over as many tokens as all but this share of a priority's recent answers had.
-SHORT_ANSWER_SHARE = 0.02
+SHORT_ANSWER_SHARE = 0.005
 FIRST_ANSWER_TOKENS = 8  # until enough have ended to tell
 RECENT_ANSWERS = 512
 ANSWERS_BETWEEN_SORTS = 16

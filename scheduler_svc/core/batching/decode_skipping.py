@@ -22,7 +22,7 @@ def needs_burst(worker: Worker, slack: Slack, request: Request, now_s: float) ->
     if not (request.ttft_slo_ms and slack.shape.decodes) or request.output:
         return False
     speed, own_ms = slack.steady_speed(request.urgency), _prefill_ms(worker, request)
-    left_ms = request.time_left_ms(max(now_s, worker.free_at_s))
+    left_ms = request.time_left_ms(worker.next_batch_at(now_s)[0])
     return own_ms < left_ms < own_ms / speed + tuning.BURST_STEPS * slack.plain_ms
 
 
@@ -60,8 +60,8 @@ def review(state: SchedulerState, worker: Worker) -> None:
 def _in_the_way(worker: Worker) -> dict[Attempt, None]:
     """The decodes without which a step fits the more urgent ones' targets. They take turns."""
     targets_ms: dict[int, float] = {}
-    for request in (attempt.request for attempt in worker.decoding):
-        if 0 < request.tpot_slo_ms < targets_ms.get(request.urgency, inf):
+    for request in (attempt.request for attempt in worker.targeted):
+        if request.tpot_slo_ms < targets_ms.get(request.urgency, inf):
             targets_ms[request.urgency] = request.tpot_slo_ms
     if not targets_ms:
         return {}

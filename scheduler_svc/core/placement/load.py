@@ -52,7 +52,7 @@ def load_at(view: ClusterView, urgency: int) -> Load:
 def _busy_ms(worker: Worker, urgency: int, now_s: float) -> float:
     ahead = (a.request for a in worker.prefilling if a.request.urgency <= urgency)
     ahead_ms = sum(worker.timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
-    return max(0.0, worker.free_at_s - now_s) * 1e3 + ahead_ms
+    return worker.wait_ms(now_s) + ahead_ms
 
 
 def _room_tokens(worker: Worker, cutoff: float) -> int:

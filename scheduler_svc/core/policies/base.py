@@ -74,8 +74,8 @@ class Outlook:
 
     def start_delay_ms(self) -> float:
         """The mean wait before a batch ordered now would start."""
-        waits_s = [count * max(0.0, each.free_at_s - self.now_s) for each, count in self._sample]
-        return 1e3 * sum(waits_s) / max(1, self._fleet.capacity.prefillers)
+        waits_ms = [count * worker.wait_ms(self.now_s) for worker, count in self._sample]
+        return sum(waits_ms) / max(1, self._fleet.capacity.prefillers)
 
 
 class Policy(ABC):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
-from math import inf
+from math import ceil, inf
 from typing import Any, ClassVar, NamedTuple
 
 from scheduler_svc.core import tuning
@@ -95,7 +95,8 @@ class Attempt:
 
     granted: int = 0
     revoked: int = 0  # a grant that was taken back, which tokens on their way may still use
-    renew_at: int = 0  # from this output length on, a token needs more than relaying
+    renew_at: int = 0  # from this output length on, its grant is running low
+    check_at: int = 0  # and from this one, a token may be its last or be past the grant
 
     awaits: UpdateKind | None = None  # the confirmation of the last order
     leaving: bool = False  # its blocks are on their way back
@@ -202,6 +203,7 @@ class Worker(ABC):
         self.attempts: dict[int, Attempt] = {}
         self.prefilling: dict[Attempt, None] = {}
         self.decoding: dict[Attempt, None] = {}
+        self.targeted: dict[Attempt, None] = {}  # those decodes that have a TPOT target
         self.stopping: dict[Attempt, None] = {}
         self.suspects: dict[Attempt, None] = {}
         self.with_logprobs: dict[Attempt, None] = {}
@@ -211,8 +213,9 @@ class Worker(ABC):
 
         self.timing = Timing(spec)
         self.steps: deque[Step] = deque(maxlen=KEPT_STEPS)
-        self.free_at_s = 0.0  # when a batch ordered now would start
-        self.steps_ahead = 0  # that run before then
+        self.free_at_s = 0.0  # when the steps that it is known to have ahead of it end
+        self.steps_ahead = 0  # how many those are
+        self.plain_step_s = 0.0  # of the steps that then follow unasked, and may go unreported
         self.batches_in_flight = 0
         self.slack_cache = SlackCache()
 
@@ -236,6 +239,17 @@ class Worker(ABC):
             self.slots_used >= tuning.NEARLY_FULL * self.spec.max_sequences
             or self.kv.used >= tuning.NEARLY_FULL * self.kv.capacity
         )
+
+    def next_batch_at(self, now_s: float) -> tuple[float, int]:
+        """When a batch ordered now would start, and how many unreported steps come before it."""
+        late_s = now_s + tuning.LAUNCH_LEAD_S - self.free_at_s
+        if late_s <= 0 or not (self.plain_step_s and self.decoding):
+            return max(now_s, self.free_at_s), self.steps_ahead
+        steps = min(ceil(late_s / self.plain_step_s), self.settings.report_steps)
+        return max(now_s, self.free_at_s + steps * self.plain_step_s), self.steps_ahead + steps
+
+    def wait_ms(self, now_s: float) -> float:
+        return (self.next_batch_at(now_s)[0] - now_s) * 1e3
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)
@@ -338,7 +352,9 @@ class Worker(ABC):
         holds, runs = attempt.blocks > 0 and not attempt.leaving, attempt.has_slot and not stopping
         if attempt.prefilled and attempt.decodes:
             self.slack_cache.stale = True
-            self.grants.targets_changed |= attempt.request.tpot_slo_ms > 0
+            if attempt.request.tpot_slo_ms:
+                self.grants.targets_changed = True
+                _set_member(self.targeted, attempt, runs)
         _set_member(self.stopping, attempt, stopping and attempt.id in self.attempts)
         _set_member(self.prefilling, attempt, runs and not attempt.prefilled)
         _set_member(self.decoding, attempt, runs and attempt.prefilled)
@@ -348,7 +364,7 @@ class Worker(ABC):
         attempt.indexed_as = (attempt.request.victim_priority, holds, runs)
         self._tally(*attempt.indexed_as, 1)
         if attempt.decodes:
-            self._forecast((attempt,), runs)
+            self._forecast(attempt, runs)
         self._touch(self)
 
     def _tally(self, priority: float, holds: bool, runs: bool, change: int) -> None:
@@ -358,15 +374,11 @@ class Worker(ABC):
                 if not counts[priority]:
                     del counts[priority]
 
-    def _forecast(self, attempts: Iterable[Attempt], growing: bool = True) -> None:
-        growth = self.growth
-        for attempt in attempts:
-            certain = attempt.request.ignore_eos
-            tokens = growing and growth.tokens_to_go(
-                attempt.request.limit, attempt.granted, certain
-            )
-            growth.tokens[certain] += tokens - attempt.forecast_tokens
-            attempt.forecast_tokens = tokens
+    def _forecast(self, attempt: Attempt, growing: bool) -> None:
+        limit, certain = attempt.request.limit, attempt.request.ignore_eos
+        tokens = self.growth.tokens_to_go(limit, attempt.granted, certain) if growing else 0
+        self.growth.tokens[certain] += tokens - attempt.forecast_tokens
+        attempt.forecast_tokens = tokens
 
     def _hold(self, attempt: Attempt, tokens: int) -> None:
         blocks = self.blocks_for(tokens)

@@ -25,7 +25,9 @@ class GrantState(Generic[T]):
 
     def take_due(self, turn_s: float) -> list[T]:
         """Those running low, and the throttled whose turn comes by then."""
-        due = [a for a in self.due if a not in self.throttled and a not in self.skipping]
+        due = list(self.due)
+        if self.throttled or self.skipping:
+            due = [a for a in due if a not in self.throttled and a not in self.skipping]
         self.due.clear()
         return due + [attempt for attempt, at_s in self.throttled.items() if at_s <= turn_s]
 

@@ -66,12 +66,12 @@ def recent_slack(worker: Worker, now_s: float) -> Slack:
 def exact_slack(worker: Worker, now_s: float) -> Slack:
     cache = worker.slack_cache
     if cache.slack is None or cache.stale:
-        cache.slack = _measure_slack(worker, max(now_s, worker.free_at_s))
+        cache.slack = _measure_slack(worker, *worker.next_batch_at(now_s))
         cache.stale, cache.measured_s = False, now_s
     return cache.slack
 
 
-def _measure_slack(worker: Worker, start_s: float) -> Slack:
+def _measure_slack(worker: Worker, start_s: float, steps_ahead: int) -> Slack:
     decodes = context_tokens = 0
     untargeted = inf
     targeted: list[Request] = []
@@ -98,11 +98,11 @@ def _measure_slack(worker: Worker, start_s: float) -> Slack:
     for request in joining:
         if request.tpot_slo_ms:
             add(request, request.tpot_slo_ms * (1 - tuning.TPOT_MARGIN), len(request.output) + 1)
-    by_urgency, ahead = slack.by_urgency, worker.steps_ahead - tuning.TPOT_MARGIN
+    by_urgency, ahead = slack.by_urgency, steps_ahead - tuning.TPOT_MARGIN
     for request in reversed(targeted):  # the newest have the least slack, and the rest then pass
         tpot_ms, written = request.tpot_slo_ms, len(request.output)
         due_ms = (request.tpot_origin_s - start_s) * 1e3 + tpot_ms * (written + ahead)
         least = by_urgency.get(request.urgency)
         if least is None or due_ms < least.utmost or tpot_ms < least.mean:
-            add(request, due_ms, written + worker.steps_ahead)
+            add(request, due_ms, written + steps_ahead)
     return slack

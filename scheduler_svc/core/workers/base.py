@@ -44,25 +44,24 @@ class BaseWorker(Worker):
 
     def grant(self, attempts: Sequence[Attempt], positions: list[int]) -> None:
         """It runs for every sequence once in each half grant, so its loop makes few calls."""
-        size, half, tenants = (
-            self.spec.block_tokens,
-            self.settings.grant_tokens // 2,
-            self._state.tenants,
-        )
-        grown_blocks = 0
+        size, half = self.spec.block_tokens, self.settings.grant_tokens // 2
+        grown_blocks, growth_tokens = 0, self.growth.tokens
         for attempt, position in zip(attempts, positions, strict=True):
             request = attempt.request
+            last = request.limit - 1
             attempt.granted = position
             if (blocks := -(-position // size)) > attempt.blocks:
                 grown_blocks += blocks - attempt.blocks
                 attempt.blocks = blocks
+            if (granted_away := attempt.forecast_tokens - (-(-last // size) - blocks) * size) > 0:
+                attempt.forecast_tokens -= granted_away
+                growth_tokens[request.ignore_eos] -= granted_away
             if attempt.prefilled and not attempt.awaits:
-                early = half if position < request.limit - 1 else 0
-                attempt.renew_at = position - early - request.prompt_tokens
+                attempt.check_at = written = position - request.prompt_tokens
+                attempt.renew_at = written - half if position < last else written
             if request.flow.tenant.settings.kv_quota_tokens:
-                tenants.charge(request, True)
+                self._state.tenants.charge(request, True)
         self.kv.grow(grown_blocks)
-        self._forecast(attempts)
         self.slack_cache.stale = True
         self._touch(self)
 
@@ -78,7 +77,7 @@ class BaseWorker(Worker):
             attempt.leaving = attempt.decodes = True  # it can come back only here
             self._state.next.order_stop(attempt, SwapOut(attempt.id))
         else:
-            attempt.leaving, attempt.renew_at = True, 0
+            attempt.leaving, attempt.renew_at, attempt.check_at = True, 0, 0
             self._order_release(attempt)
             self._replan()
         self.reindex(attempt)
@@ -206,7 +205,7 @@ class BaseWorker(Worker):
 
     def _stopped(self, attempt: Attempt, update: Update) -> None:
         swapped = update.kind is UpdateKind.SWAPPED_OUT
-        attempt.granted = attempt.revoked = attempt.renew_at = 0
+        attempt.granted = attempt.revoked = attempt.renew_at = attempt.check_at = 0
         if swapped:
             attempt.leaving = False
             self.timing.host.observe(update.copied_tokens, update.duration_ms)

@@ -2,15 +2,17 @@
 
 from array import array
 from collections import Counter, deque
-from itertools import compress
-from operator import attrgetter, sub
+from collections.abc import Iterable
+from itertools import compress, repeat
+from operator import attrgetter, gt, sub
 
 from baton.decode_runs import DecodeRun, split
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.plan import Advance
 
-_REQUEST, _RENEW_AT = attrgetter("request"), attrgetter("renew_at")
-_OUTPUT, _FLOW = attrgetter("output"), attrgetter("flow")
+_REQUEST, _RENEW_AT, _CHECK_AT, _OUTPUT, _FLOW = map(
+    attrgetter, ("request", "renew_at", "check_at", "output", "flow")
+)
 
 
 class RunningBatch:
@@ -31,13 +33,19 @@ class RunningBatch:
     def grants_changed(self) -> None:
         self._quiet_steps = 0
 
-    def due_within(self, steps: int) -> list[Attempt]:
-        """Those that pass their `renew_at` in the next steps."""
+    def due_within(self, steps: int) -> tuple[list[Attempt], list[Attempt]]:
+        """Those that pass their `renew_at` in the next steps, and those that pass `check_at`."""
         if steps <= self._quiet_steps:
-            return []
-        left = list(map(sub, map(_RENEW_AT, self._attempts), map(len, self._outputs)))
-        self._quiet_steps = min(left)
-        return list(compress(self._attempts, map(steps.__gt__, left)))
+            return [], []
+        written = list(map(len, self._outputs))
+        self._quiet_steps = min(left := list(map(sub, map(_RENEW_AT, self._attempts), written)))
+        if steps <= self._quiet_steps:
+            return [], []
+        unchecked = map(sub, map(_CHECK_AT, self._attempts), written)
+        return self._short_of(steps, left), self._short_of(steps, unchecked)
+
+    def _short_of(self, steps: int, left: Iterable[int]) -> list[Attempt]:
+        return list(compress(self._attempts, map(gt, repeat(steps), left)))
 
     def advance(self, run: DecodeRun) -> Advance:
         """Stores the tokens, and charges them to the tenants' shares."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
+from baton.costs import StepShape
 from baton.decode_runs import DecodeRun, split
 from scheduler_svc.core import tuning
 from scheduler_svc.core.batching.chunks import BatchBuilder, next_batch
@@ -110,8 +111,8 @@ class SteppedWorker(BaseWorker):
         predicted_ms = self.timing.step_ms(batch.shape)
         self._batches.append(_PendingBatch(batch.chunks, predicted_ms))
         self.batches_in_flight += 1
-        self.free_at_s = max(self.free_at_s, state.now_s) + predicted_ms / 1e3
-        self.steps_ahead += 1
+        start_s, steps = self.next_batch_at(state.now_s)
+        self.free_at_s, self.steps_ahead = start_s + predicted_ms / 1e3, steps + 1
         self.slack_cache.stale = True
         self._touch(self)
         state.next.order(self, Batch([chunk for _, chunk in batch.chunks]))
@@ -203,11 +204,12 @@ class SteppedWorker(BaseWorker):
         if self._running is None or self._running.ids != run.attempts:
             self._require_distinct(ids := run.attempts.tolist())
             self._running = RunningBatch(run.attempts, [*map(self.attempts.__getitem__, ids)])
-        due = self._running.due_within(run.steps)
-        if not all(map(_counts, due)):
+        due, unusual = self._running.due_within(run.steps)
+        if not all(map(_counts, unusual)):
+            self._running = None  # it would outlast an attempt that never decoded
             rest = _keeping(run, [_counts(self.attempts[each]) for each in run.attempts])
             return self._read_run(rest) if rest.attempts else []
-        for attempt in due:
+        for attempt in unusual:
             _check_decode(attempt, run.steps)
         plan = self._state.next.plan
         plan.advanced.append(self._running.advance(run))
@@ -215,7 +217,7 @@ class SteppedWorker(BaseWorker):
         if not due:
             return []
         self.grants.due.update(dict.fromkeys(filter(self.decoding.__contains__, due)))
-        return [a.request for a in due if a.request.length >= a.request.limit]
+        return [a.request for a in unusual if a.request.length >= a.request.limit]
 
     def _read_batch(
         self, chunks: Sequence[tuple[Attempt, Chunk]], done: BatchDone, sampled: Sequence[int]
@@ -271,11 +273,13 @@ class SteppedWorker(BaseWorker):
         step = report.step
         if step is not None and step.shape.decodes and not self.grants.out_of_blocks:
             self.growth.went_well(sum([run.steps for run in report.runs]) or 1)
-        ahead_ms = [batch.predicted_ms for batch in self._batches]
-        if not ahead_ms and self.decoding and step is not None:  # it has begun a step without us
-            ahead_ms = [self.timing.step_ms(step.shape._replace(chunk_tokens=0, chunk_pairs=0.0))]
-        self.steps_ahead = len(ahead_ms)
-        self.free_at_s = self._state.now_s + sum(ahead_ms) / 1e3
+        if step is not None:
+            plain = StepShape(step.shape.decodes, step.shape.context_tokens)
+            self.plain_step_s = self.timing.step_ms(plain) / 1e3 if plain.decodes else 0.0
+        self.steps_ahead = len(self._batches)
+        self.free_at_s = (
+            self._state.now_s + sum([each.predicted_ms for each in self._batches]) / 1e3
+        )
 
 
 def _counts(attempt: Attempt) -> bool:

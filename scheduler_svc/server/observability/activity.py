@@ -104,11 +104,12 @@ class Activity:
         if seen is None or seen[1] < now_s - WINDOW_S:
             return pb.WorkerActivity(name=worker.name)
         steps = list(islice(reversed(worker.steps), _STEPS))
+        weights = [step.stands_for for step in steps]
         return pb.WorkerActivity(
             name=worker.name,
-            step_ms=fmean(step.duration_ms for step in steps),
-            decodes=fmean(step.shape.decodes for step in steps),
-            chunk_tokens=fmean(step.shape.chunk_tokens for step in steps),
+            step_ms=fmean([step.duration_ms for step in steps], weights),
+            decodes=fmean([step.shape.decodes for step in steps], weights),
+            chunk_tokens=fmean([step.shape.chunk_tokens for step in steps], weights),
         )
 
 

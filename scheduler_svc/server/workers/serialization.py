@@ -137,7 +137,7 @@ def read_report(report: worker_pb2.Report, vocab_size: int) -> messages.Report:
         checks.number("report.token_ids", min(token_ids), 0, vocab_size - 1)
         checks.number("report.token_ids", max(token_ids), 0, vocab_size - 1)
     return messages.Report(
-        _read_step(report.step) if report.HasField("step") else None,
+        _read_step(report) if report.HasField("step") else None,
         _read_batch(report.batch) if report.HasField("batch") else None,
         attempts,
         token_ids,
@@ -157,11 +157,12 @@ def _read_run(run: worker_pb2.DecodeRun, vocab_size: int) -> DecodeRun:
     return DecodeRun(attempts, run.steps, token_ids)
 
 
-def _read_step(step: common_pb2.StepSample) -> messages.Step:
+def _read_step(report: worker_pb2.Report) -> messages.Step:
+    step = report.step
     checks.number("report.step.duration_ms", step.duration_ms, 0, MAX_DURATION_MS)
     checks.number("report.step.chunk_pairs", step.chunk_pairs, 0, _MAX_PAIRS)
     shape = StepShape(step.decodes, step.context_tokens, step.chunk_tokens, step.chunk_pairs)
-    return messages.Step(shape, step.duration_ms)
+    return messages.Step(shape, step.duration_ms, sum([run.steps for run in report.runs]) or 1)
 
 
 def _read_batch(batch: worker_pb2.BatchDone) -> messages.BatchDone:

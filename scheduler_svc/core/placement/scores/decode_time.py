@@ -18,7 +18,7 @@ def decode_time(view: ClusterView, request: Request, candidate: Candidate) -> fl
     step_ms = timing.step_ms(
         StepShape(slack.shape.decodes + 1, slack.shape.context_tokens + length)
     )
-    wait_ms = max(0.0, worker.free_at_s - view.now_s) * 1e3
+    wait_ms = worker.wait_ms(view.now_s)
     if request.attempt.worker is not worker:
         wait_ms += timing.link.ms(length)
 
@@ -31,6 +31,8 @@ def decode_time(view: ClusterView, request: Request, candidate: Candidate) -> fl
     else:
         candidate.behind = step_ms > tuning.BUSY_TIMES_ALONE * timing.step_ms(StepShape(1, length))
 
+    if candidate.lent and not candidate.behind:
+        return -step_ms  # lent workers are filled one by one, so that the others keep long steps
     # Where steps take about as long at any load, only the slots in use tell workers apart.
     load = worker.slots_used / worker.spec.max_sequences
     return step_ms * (1 + load) + wait_ms / view.settings.grant_tokens

@@ -14,7 +14,7 @@ def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> f
     speed = slack.steady_speed(request.urgency)
     own_ms = timing.prefill_ms(worker.reusable_tokens(request), request.length)
     ahead_ms = sum(timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
-    wait_ms = max(0.0, worker.free_at_s - view.now_s) * 1e3 + ahead_ms / speed
+    wait_ms = worker.wait_ms(view.now_s) + ahead_ms / speed
     first_token_ms = wait_ms + own_ms / speed
     if request.ttft_slo_ms and not ahead:
         first_token_ms = wait_ms + own_ms / slack.burst_speed(request.urgency)

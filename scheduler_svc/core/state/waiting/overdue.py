@@ -50,7 +50,7 @@ class OverdueLane:
         self.members: dict[Request, _Member] = {}
         self._time, self._room = _Budget(), _Budget()
         self._settled_s = 0.0
-        self.rests_until_s = -inf  # a large lane is not settled at every plan
+        self._next_settle_s = -inf
         self._prefillers = self._slots = self._kv_tokens = 1
         self._clocks = WaitClocks()
 
@@ -61,6 +61,13 @@ class OverdueLane:
     @property
     def _share(self) -> float:
         return max(self.settings.overdue_share, tuning.LEAST_OVERDUE_SHARE)
+
+    @property
+    def rests_until_s(self) -> float:
+        """An empty lane has nothing to settle yet, and a large one is not settled at every plan."""
+        if self.members:
+            return self._next_settle_s
+        return self._clocks.earliest_s + self.settings.max_wait_s
 
     def waited_s(self, request: Request, now_s: float) -> float:
         since = self._clocks.since.get(request)
@@ -143,7 +150,7 @@ class OverdueLane:
         """Earns the share of the time since the last call, and pays for the room held in it."""
         elapsed_s, self._settled_s = now_s - self._settled_s, now_s
         many = len(self.members) - tuning.PROMPTLY_SETTLED_MEMBERS
-        self.rests_until_s = now_s + many * tuning.SETTLE_S_A_MEMBER
+        self._next_settle_s = now_s + many * tuning.SETTLE_S_A_MEMBER
         self._prefillers, self._slots, self._kv_tokens = fleet.capacity
         had_room = self._room.balance_s >= 0
         # Room that a member may lose at any time serves it only while it writes tokens.

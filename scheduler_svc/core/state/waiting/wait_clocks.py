@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
+from math import inf
 
 from sortedcontainers import SortedList
 
@@ -19,6 +20,7 @@ class WaitClocks:
     def __init__(self) -> None:
         self.since: dict[Request, tuple[float, _Owner]] = {}
         self._lists: dict[_Owner, SortedList[tuple[float, int, Request]]] = {None: SortedList()}
+        self.earliest_s = inf  # no wait that `first` could return began before this
         self._serials = count()
         self._turns: dict[_Owner, int] = {None: next(self._serials)}
         self._overdue = SortedIndex[_Owner]()  # lists with an overdue first, by their turns
@@ -32,6 +34,7 @@ class WaitClocks:
             self._lists[owner], self._turns[owner] = SortedList(), next(self._serials)
         self._lists[owner].add((since_s, request.serial, request))
         self.since[request] = (since_s, owner)
+        self.earliest_s = min(self.earliest_s, since_s)
         self._unfiled[owner] = None
 
     def stop(self, request: Request) -> float:
@@ -43,6 +46,8 @@ class WaitClocks:
             del self._lists[owner], self._turns[owner], self._unfiled[owner]
             self._overdue.discard(owner)
             self._others.discard(owner)
+        if not self.since:
+            self.earliest_s = inf
         return since_s
 
     def take_turn(self, request: Request) -> None:
@@ -50,6 +55,7 @@ class WaitClocks:
 
     def reconsider(self, tenant: Tenant | None = None) -> None:
         """A list that `first` found unable is left out until it changes, or until this."""
+        self.earliest_s = -inf
         owners = (tenant, None) if tenant else self._lists
         self._unfiled |= {owner: None for owner in owners if owner in self._lists}
 
@@ -71,6 +77,8 @@ class WaitClocks:
             while index:
                 since_s, _, request = self._lists[index[0]][0]
                 if able(request):
+                    self.earliest_s = -inf if index is self._overdue else since_s
                     return since_s, request
                 index.discard(index[0])
+        self.earliest_s = inf
         return None

@@ -3,7 +3,8 @@
 import pytest
 from grpc import StatusCode
 
-from baton.v1 import worker_pb2
+from baton.v1 import insight_pb2, worker_pb2
+from baton.v1.insight_pb2_grpc import InsightServiceStub
 from scheduler_svc.server.observability.activity import Activity
 from tests.support.fakes.echo_worker import EOS, hello, run_of
 from tests.support.rigs.server_rig import ask, serving, until
@@ -164,3 +165,29 @@ async def test_the_tpot_is_over_all_tokens_written_also_those_past_a_stop_string
         (snapshot,) = await until(lambda: snapshots)
     assert snapshot.output_tokens == 2
     assert snapshot.tpot_ms == pytest.approx((snapshot.duration_ms - snapshot.ttft_ms) / 8)
+
+
+async def test_a_run_of_a_prompt_that_was_reported_released_is_refused():
+    async with serving() as rig:
+        worker, many = await rig.worker(steps=0, ignore=["release"]), rig.many()
+        handle = await many.open(ask("abc"))
+        attempt = (await until(lambda: worker.places))[0].attempt
+        await many.send(cancels=[handle])
+        await many.result(handle)
+        released = {"attempt": attempt, "kind": worker_pb2.UPDATE_KIND_RELEASED}
+        report(worker, {attempt: b"a"}, updates=[released])
+        report(worker, {attempt: b"a"})
+        assert "has already ended" in (await worker.status())[1]
+
+
+async def test_the_mean_step_counts_a_report_once_for_each_of_its_steps():
+    async with serving() as rig:
+        worker, many = await rig.worker(steps=1), rig.many()
+        handle = await many.open(ask("a"), tokens=1)  # in a step of 1 ms
+        report(worker, {worker.places[0].attempt: b"bcd"}, step={"duration_ms": 5, "decodes": 1})
+        await until(lambda: many.answers[handle].text == "abcd")
+        activity = await InsightServiceStub(rig.channel()).GetActivity(
+            insight_pb2.GetActivityRequest()
+        )
+    (mean,) = activity.models[0].workers
+    assert (mean.step_ms, mean.decodes) == (4, 0.75)
