@@ -20,6 +20,30 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _ToolChoice:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ToolChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """As the model sees fit."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    """It calls none, and whatever it writes is text."""
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
+    """It calls at least one, by a grammar. To force one tool, name it in `allowed_tools`."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
+    """Whether the assistant calls tools."""
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""As the model sees fit."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+"""It calls none, and whatever it writes is text."""
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
+"""It calls at least one, by a grammar. To force one tool, name it in `allowed_tools`."""
+Global___ToolChoice: _TypeAlias = ToolChoice  # noqa: Y015
+
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -46,7 +70,7 @@ Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """One request. Exactly one of `prompt`, `prompt_token_ids`, `packed_prompt`, `messages` and
+    """One request. Exactly one of `prompt`, `prompt_token_ids`, `packed_prompt`, `messages`, `chat` and
     `passthrough` is set.
     """
 
@@ -67,6 +91,9 @@ class GenerateRequest(_message.Message):
     PASSTHROUGH_FIELD_NUMBER: _builtins.int
     PACKED_PROMPT_FIELD_NUMBER: _builtins.int
     FRONT_END_FIELD_NUMBER: _builtins.int
+    CHAT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ANY_SEED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request within its tenant. Empty: the scheduler picks one. An id that is live gets
     ALREADY_EXISTS, unless `resume` is set.
@@ -87,13 +114,19 @@ class GenerateRequest(_message.Message):
     """Target for the mean time of each later token. 0: the priority's default, if it has one."""
     packed_prompt: _builtins.bytes
     """Like `prompt_token_ids`, as little-endian 32-bit integers, which cost nothing to read."""
+    cache_salt: _builtins.str
+    """Requests share cached prefixes only if they agree in this, as well as in their cache group."""
+    any_seed: _builtins.bool
+    """`sampling.seed` was picked only so that the answer can be resumed. A server that samples faster
+    without a seed is then sent none.
+    """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens to continue, used as they are."""
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
-        """A conversation, rendered with the model's chat template."""
+        """A conversation, rendered with the model's chat template. All of the answer is text."""
 
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling:
@@ -121,6 +154,10 @@ class GenerateRequest(_message.Message):
         empty, and the answer has no text. In GenerateMany most of its tokens come in `runs`.
         """
 
+    @_builtins.property
+    def chat(self) -> Global___Chat:
+        """A conversation that may have tools. The answer is parsed into text, reasoning and tool calls."""
+
     def __init__(
         self,
         *,
@@ -139,10 +176,13 @@ class GenerateRequest(_message.Message):
         passthrough: _common_pb2.Passthrough | None = ...,
         packed_prompt: _builtins.bytes = ...,
         front_end: Global___FrontEnd | None = ...,
+        chat: Global___Chat | None = ...,
+        cache_salt: _builtins.str = ...,
+        any_seed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "front_end", b"front_end", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "front_end", b"front_end", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "encoder_spans", b"encoder_spans", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "any_seed", b"any_seed", "cache_salt", b"cache_salt", "chat", b"chat", "encoder_spans", b"encoder_spans", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -184,6 +224,62 @@ class FrontEnd(_message.Message):
 Global___FrontEnd: _TypeAlias = FrontEnd  # noqa: Y015
 
 @_typing.final
+class Chat(_message.Message):
+    """A conversation, and what the assistant may do next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
+    SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    CONTINUE_LAST_FIELD_NUMBER: _builtins.int
+    tool_choice: Global___ToolChoice.ValueType
+    """Whether it calls any."""
+    single_call: _builtins.bool
+    """It makes at most one call."""
+    template_kwargs_json: _builtins.str
+    """A JSON object of further variables for the template, such as `enable_thinking`."""
+    reasoning_effort: _builtins.str
+    """As in OpenAI's API, such as "none" or "high". It reaches the template as a variable."""
+    continue_last: _builtins.bool
+    """The answer goes on from the end of the last message, which is the assistant's."""
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
+        """At least one."""
+
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
+        """What the assistant may call. The model's chat template must have a place for them."""
+
+    @_builtins.property
+    def allowed_tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the tools that it may call this time. Empty: all of `tools`."""
+
+    def __init__(
+        self,
+        *,
+        messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        tools: _abc.Iterable[Global___Tool] | None = ...,
+        tool_choice: Global___ToolChoice.ValueType = ...,
+        allowed_tools: _abc.Iterable[_builtins.str] | None = ...,
+        single_call: _builtins.bool = ...,
+        template_kwargs_json: _builtins.str = ...,
+        reasoning_effort: _builtins.str = ...,
+        continue_last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_tools", b"allowed_tools", "continue_last", b"continue_last", "messages", b"messages", "reasoning_effort", b"reasoning_effort", "single_call", b"single_call", "template_kwargs_json", b"template_kwargs_json", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chat: _TypeAlias = Chat  # noqa: Y015
+
+@_typing.final
 class ChatMessage(_message.Message):
     """One turn of a conversation."""
 
@@ -191,23 +287,112 @@ class ChatMessage(_message.Message):
 
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """Who speaks: usually "system", "user" or "assistant"."""
+    """Who speaks: usually "system", "user", "assistant" or "tool"."""
     content: _builtins.str
-    """What they say."""
+    """What they say. For "tool", the result of a call."""
+    reasoning: _builtins.str
+    """What the assistant thought first."""
+    tool_call_id: _builtins.str
+    """For "tool", the id of the call that it answers."""
+    name: _builtins.str
+    """The name of the speaker or the tool."""
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """The calls that the assistant made."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
+        reasoning: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class Tool(_message.Message):
+    """A function that the assistant may call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Unique in the chat."""
+    description: _builtins.str
+    """What it does, for the model to read."""
+    parameters_json: _builtins.str
+    """The JSON Schema of its arguments. Empty: it has none."""
+    strict: _builtins.bool
+    """A grammar holds its calls to that schema."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str | None = ...,
+        parameters_json: _builtins.str = ...,
+        strict: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "_strict", b"_strict", "description", b"description", "strict", b"strict"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_description", b"_description", "_strict", b"_strict", "description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__description: _TypeAlias = _typing.Literal["description"]  # noqa: Y015
+    _WhichOneofArgType__description: _TypeAlias = _typing.Literal["_description", b"_description"]  # noqa: Y015
+    _WhichOneofReturnType__strict: _TypeAlias = _typing.Literal["strict"]  # noqa: Y015
+    _WhichOneofArgType__strict: _TypeAlias = _typing.Literal["_strict", b"_strict"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__description) -> _WhichOneofReturnType__description | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strict) -> _WhichOneofReturnType__strict | None: ...
+
+Global___Tool: _TypeAlias = Tool  # noqa: Y015
+
+@_typing.final
+class ToolCall(_message.Message):
+    """A call of a tool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """For the message with its result. It is the same wherever the answer is resumed."""
+    name: _builtins.str
+    """The tool."""
+    arguments_json: _builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        arguments_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments_json", b"arguments_json", "id", b"id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Resume(_message.Message):
@@ -220,10 +405,16 @@ class Resume(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TEXT_BYTES_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    REASONING_BYTES_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     text_bytes: _builtins.int
     """UTF-8 bytes of text received. The text goes on from there."""
     weights: _builtins.str
     """The `weights` received with the first tokens, so that the same weights finish the answer."""
+    reasoning_bytes: _builtins.int
+    """UTF-8 bytes of reasoning received."""
+    tool_calls: _builtins.int
+    """Tool calls received."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every token received. They count towards `max_tokens` and the usage."""
@@ -234,10 +425,12 @@ class Resume(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         text_bytes: _builtins.int = ...,
         weights: _builtins.str = ...,
+        reasoning_bytes: _builtins.int = ...,
+        tool_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["text_bytes", b"text_bytes", "token_ids", b"token_ids", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reasoning_bytes", b"reasoning_bytes", "text_bytes", b"text_bytes", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,6 +454,8 @@ class GenerateResponse(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It lags the tokens while a character is incomplete or a stop string may be starting."""
     finish_reason: Global___FinishReason.ValueType
@@ -273,6 +468,8 @@ class GenerateResponse(_message.Message):
     """The seed in use. First response only."""
     weights: _builtins.str
     """Fingerprint of the weights that write the answer. Sent once, with the first tokens."""
+    reasoning: _builtins.str
+    """New reasoning, in the answer to a `chat`. It comes before the text."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens. Several are merged into one response when the reader falls behind."""
@@ -289,6 +486,12 @@ class GenerateResponse(_message.Message):
     def reply(self) -> _common_pb2.Reply:
         """The next piece of the reply to a `passthrough`."""
 
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """New calls, in the answer to a `chat`. Each is sent once it is whole. One that is malformed or
+        cut off is sent as text.
+        """
+
     def __init__(
         self,
         *,
@@ -302,10 +505,12 @@ class GenerateResponse(_message.Message):
         weights: _builtins.str = ...,
         logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
         reply: _common_pb2.Reply | None = ...,
+        reasoning: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "reply", b"reply", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reply", b"reply", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "reply", b"reply", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -610,8 +815,12 @@ class Extra(_message.Message):
     HANDLE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """The request."""
+    reasoning: _builtins.str
+    """As in GenerateResponse."""
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
         """One for each of its tokens in this message, if `sampling.logprobs` is set."""
@@ -620,16 +829,22 @@ class Extra(_message.Message):
     def reply(self) -> _common_pb2.Reply:
         """The next piece of the reply to its `passthrough`."""
 
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """As in GenerateResponse."""
+
     def __init__(
         self,
         *,
         handle: _builtins.int = ...,
         logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
         reply: _common_pb2.Reply | None = ...,
+        reasoning: _builtins.str = ...,
+        tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "logprobs", b"logprobs", "reply", b"reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "logprobs", b"logprobs", "reasoning", b"reasoning", "reply", b"reply", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -944,6 +1159,12 @@ class ModelOffer(_message.Message):
     TEXT_DIGEST_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    LOGIT_FILTERS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    RENDERS_FIELD_NUMBER: _builtins.int
+    PARSES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's name."""
     ready: _builtins.bool
@@ -966,6 +1187,18 @@ class ModelOffer(_message.Message):
     """Names its tokenizer and chat template. Empty: it has no tokenizer."""
     vocab_size: _builtins.int
     """Token ids are below this."""
+    tools: _builtins.bool
+    """It takes `Chat.tools`: its template has a place for them, and its format of calls is known."""
+    grammar: _builtins.bool
+    """It takes `sampling.grammar`, strict tools and TOOL_CHOICE_REQUIRED."""
+    logit_filters: _builtins.bool
+    """It takes `sampling.min_p` and `sampling.logit_bias`."""
+    embeddings: _builtins.bool
+    """It takes a `passthrough` to "/v1/embeddings"."""
+    renders: _builtins.bool
+    """It takes a `passthrough` that is `resumable`."""
+    parses: _builtins.bool
+    """It takes `GenerateRequest.chat` and `cache_salt`, if it takes `messages` and tokens."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
@@ -1000,10 +1233,16 @@ class ModelOffer(_message.Message):
         text_digest: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        tools: _builtins.bool = ...,
+        grammar: _builtins.bool = ...,
+        logit_filters: _builtins.bool = ...,
+        embeddings: _builtins.bool = ...,
+        renders: _builtins.bool = ...,
+        parses: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "eos_token_ids", b"eos_token_ids", "logprobs", b"logprobs", "name", b"name", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "sampling_defaults", b"sampling_defaults", "text", b"text", "text_digest", b"text_digest", "tokens", b"tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "aliases", b"aliases", "chat", b"chat", "context_tokens", b"context_tokens", "embeddings", b"embeddings", "eos_token_ids", b"eos_token_ids", "grammar", b"grammar", "logit_filters", b"logit_filters", "logprobs", b"logprobs", "name", b"name", "parses", b"parses", "passthrough", b"passthrough", "penalties", b"penalties", "ready", b"ready", "renders", b"renders", "sampling_defaults", b"sampling_defaults", "text", b"text", "text_digest", b"text_digest", "tokens", b"tokens", "tools", b"tools", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1272,6 +1511,9 @@ class WorkerState(_message.Message):
     SEQUENCES_FIELD_NUMBER: _builtins.int
     BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    PINNED_SEQUENCES_FIELD_NUMBER: _builtins.int
+    PINNED_KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    PINNED_REASONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The worker's name."""
     role: _common_pb2.Role.ValueType
@@ -1294,6 +1536,14 @@ class WorkerState(_message.Message):
     """Its token budget for a step."""
     kv_bytes_per_token: _builtins.int
     """Bytes of KV that one token takes."""
+    pinned_sequences: _builtins.int
+    """Slots of passthroughs that cannot be preempted once they have output."""
+    pinned_kv_blocks: _builtins.int
+    """Their KV blocks."""
+    @_builtins.property
+    def pinned_reasons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why they are passthroughs, as in `Passthrough.reason`, commonest first."""
+
     def __init__(
         self,
         *,
@@ -1308,10 +1558,13 @@ class WorkerState(_message.Message):
         sequences: _builtins.int = ...,
         batch_tokens: _builtins.int = ...,
         kv_bytes_per_token: _builtins.int = ...,
+        pinned_sequences: _builtins.int = ...,
+        pinned_kv_blocks: _builtins.int = ...,
+        pinned_reasons: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "health", b"health", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_per_token", b"kv_bytes_per_token", "max_sequences", b"max_sequences", "name", b"name", "role", b"role", "sequences", b"sequences", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "health", b"health", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_per_token", b"kv_bytes_per_token", "max_sequences", b"max_sequences", "name", b"name", "pinned_kv_blocks", b"pinned_kv_blocks", "pinned_reasons", b"pinned_reasons", "pinned_sequences", b"pinned_sequences", "role", b"role", "sequences", b"sequences", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

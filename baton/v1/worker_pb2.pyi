@@ -394,6 +394,12 @@ class Abilities(_message.Message):
     NO_TOKENS_FIELD_NUMBER: _builtins.int
     NO_LENDING_FIELD_NUMBER: _builtins.int
     PACKED_TOKENS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    LOGIT_FILTERS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    RENDERS_FIELD_NUMBER: _builtins.int
+    EVICT_FIELD_NUMBER: _builtins.int
+    SHARED_CACHE_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bool
     """It can compute a prompt in several chunks."""
     transfer: _builtins.bool
@@ -421,6 +427,24 @@ class Abilities(_message.Message):
     """It is never lent to the other role's phase, whatever the scheduler's own setting."""
     packed_tokens: _builtins.bool
     """It reads `Place.packed_token_ids`."""
+    grammar: _builtins.bool
+    """It applies `sampling.grammar`, to the answer from its first token. One that it cannot compile
+    is FAILED and `invalid`.
+    """
+    logit_filters: _builtins.bool
+    """It applies `sampling.min_p` and `sampling.logit_bias`."""
+    embeddings: _builtins.bool
+    """It takes a Passthrough to "/v1/embeddings". `passthrough` is for the other paths. Needs
+    `self_paced`.
+    """
+    renders: _builtins.bool
+    """It takes a Passthrough that is `resumable`. Needs `passthrough`."""
+    evict: _builtins.bool
+    """It obeys `swap_out` and `swap_in` for a Passthrough, with no host memory: its engine frees the
+    KV, keeps the request, and later computes the KV again. Needs `passthrough`.
+    """
+    shared_cache: _builtins.bool
+    """Its server has one prefix cache for all, whatever `Place.cache_salt` is."""
     def __init__(
         self,
         *,
@@ -436,10 +460,16 @@ class Abilities(_message.Message):
         no_tokens: _builtins.bool = ...,
         no_lending: _builtins.bool = ...,
         packed_tokens: _builtins.bool = ...,
+        grammar: _builtins.bool = ...,
+        logit_filters: _builtins.bool = ...,
+        embeddings: _builtins.bool = ...,
+        renders: _builtins.bool = ...,
+        evict: _builtins.bool = ...,
+        shared_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "packed_tokens", b"packed_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "self_paced", b"self_paced", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "embeddings", b"embeddings", "evict", b"evict", "grammar", b"grammar", "logit_filters", b"logit_filters", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "packed_tokens", b"packed_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "renders", b"renders", "self_paced", b"self_paced", "shared_cache", b"shared_cache", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -542,10 +572,19 @@ class Tokenizer(_message.Message):
     TOKENIZER_JSON_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """The contents of a Hugging Face tokenizer.json. Empty: tokens 0 to 255 are the bytes of UTF-8."""
     chat_template: _builtins.str
     """A Jinja chat template. It runs in a sandbox. Empty: the model takes no chat messages."""
+    tool_template: _builtins.str
+    """The template for chats with tools, if the checkpoint has a second one for them."""
+    tool_format: _builtins.str
+    """The format of the model's tool calls, such as "hermes", or "none". Empty: as the template shows."""
+    reasoning_format: _builtins.str
+    """The format of its reasoning, such as "think", or "none". Empty: as the template shows."""
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Variables of the template, such as `bos_token` and `eos_token`."""
@@ -556,10 +595,13 @@ class Tokenizer(_message.Message):
         tokenizer_json: _builtins.str = ...,
         chat_template: _builtins.str = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        tool_template: _builtins.str = ...,
+        tool_format: _builtins.str = ...,
+        reasoning_format: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "reasoning_format", b"reasoning_format", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "tool_format", b"tool_format", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,6 +799,9 @@ class Place(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     TRACESTATE_FIELD_NUMBER: _builtins.int
     PACKED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ANY_SEED_FIELD_NUMBER: _builtins.int
+    HIDE_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -779,6 +824,14 @@ class Place(_message.Message):
     """With `abilities.packed_tokens` it takes the place of `token_ids`, as little-endian 32-bit
     integers.
     """
+    cache_salt: _builtins.str
+    """For a self-paced worker: requests may share cached prefixes only if they agree in this. It is
+    a keyed hash of the cache group and the caller's own salt. Empty: all may share.
+    """
+    any_seed: _builtins.bool
+    """As in GenerateRequest."""
+    hide_cached_tokens: _builtins.bool
+    """The reply to its Passthrough must not tell how much of the prompt was cached."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -802,7 +855,9 @@ class Place(_message.Message):
 
     @_builtins.property
     def passthrough(self) -> _common_pb2.Passthrough:
-        """Takes the place of `token_ids` and `sampling`. `prompt_tokens` is then an estimate."""
+        """Takes the place of the prompt and `sampling`. `prompt_tokens` is then an estimate. If it is
+        `resumable`, `token_ids` is the answer so far, and `sampling` has a seed.
+        """
 
     def __init__(
         self,
@@ -822,10 +877,13 @@ class Place(_message.Message):
         adapter: _builtins.str = ...,
         tracestate: _builtins.str = ...,
         packed_token_ids: _builtins.bytes = ...,
+        cache_salt: _builtins.str = ...,
+        any_seed: _builtins.bool = ...,
+        hide_cached_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "kv_secret", b"kv_secret", "packed_token_ids", b"packed_token_ids", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "any_seed", b"any_seed", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "hide_cached_tokens", b"hide_cached_tokens", "kv_secret", b"kv_secret", "packed_token_ids", b"packed_token_ids", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1032,6 +1090,26 @@ class Report(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CachedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEP_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
@@ -1041,6 +1119,12 @@ class Report(_message.Message):
     RELAYED_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
+    MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    max_sequences: _builtins.int
+    """For a self-paced worker whose engine proves to run fewer sequences at once than its Budgets
+    said: that number, from now on. 0: no change.
+    """
     @_builtins.property
     def step(self) -> _common_pb2.StepSample:
         """The last step, if any ran."""
@@ -1081,6 +1165,12 @@ class Report(_message.Message):
     def own(self) -> Global___OwnNews:
         """News of requests that came to the engine by its own API. Needs `abilities.self_paced`."""
 
+    @_builtins.property
+    def cached_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """For a self-paced worker: by attempt, the tokens of its prompt that its server had cached. It is
+        read first, and comes no later than the attempt's last token or piece.
+        """
+
     def __init__(
         self,
         *,
@@ -1093,10 +1183,12 @@ class Report(_message.Message):
         relayed: _abc.Iterable[Global___Relayed] | None = ...,
         updates: _abc.Iterable[Global___Update] | None = ...,
         own: Global___OwnNews | None = ...,
+        max_sequences: _builtins.int = ...,
+        cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "own", b"own", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "logprobs", b"logprobs", "own", b"own", "relayed", b"relayed", "runs", b"runs", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "max_sequences", b"max_sequences", "own", b"own", "relayed", b"relayed", "runs", b"runs", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
