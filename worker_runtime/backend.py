@@ -62,7 +62,7 @@ class Slice(NamedTuple):
     blocks: Sequence[int]
     sampling: Sampling | None  # None for a chunk that stops short of the prompt's end
     encoded: Sequence[Encoded] = ()
-    # If its sampling penalizes: all of the sequence's tokens, and how many are the prompt.
+    # All of the sequence's known tokens, and how many are the prompt. Penalties need them.
     history: Sequence[int] = ()
     prompt_tokens: int = 0
     # For a decode whose token is not known yet: its index in the `Sampled.token_ids` of the step

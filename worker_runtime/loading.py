@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Calibrated = tuple[Backend, StepCosts]
 Load = Callable[[], Calibrated]
 
-_TOY_KV_TOKENS = 262_144
+_TOY_KV_CONTEXTS = 8
 _MAX_TOY_KV_TOKENS = 2**27
 
 
@@ -50,7 +50,7 @@ def _calibrated(make: Callable[[], Backend], settings: WorkerSettings) -> Calibr
 
 
 def _load_toy(settings: WorkerSettings) -> Calibrated:
-    kv_tokens = settings.kv_tokens or _TOY_KV_TOKENS
+    kv_tokens = settings.kv_tokens or _TOY_KV_CONTEXTS * settings.toy_context_tokens
     if not settings.block_tokens <= kv_tokens <= _MAX_TOY_KV_TOKENS:
         raise LoadError(
             f"--kv-tokens must be from one block ({settings.block_tokens}) to "
@@ -60,4 +60,5 @@ def _load_toy(settings: WorkerSettings) -> Calibrated:
     if settings.profile:
         costs = load_profile(settings.profile).costs
     blocks = kv_tokens // settings.block_tokens
-    return ToyModel(blocks, settings.block_tokens, settings.toy_weights), costs
+    toy = ToyModel(blocks, settings.block_tokens, settings.toy_weights, settings.toy_context_tokens)
+    return toy, costs

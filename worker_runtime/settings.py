@@ -125,6 +125,12 @@ class WorkerSettings(ListenerSettings, ModelSettings):
         None, "A profile's name or file. Toy steps last what it says, in place of --toy-step-ms."
     )
     toy_weights: str = option("", "Any text. Each gives the toy model other weights and answers.")
+    toy_context_tokens: int = option(
+        32_768,
+        "The toy model's context. A token is a byte, so a coding agent needs 262,144.",
+        minimum=1024,
+        maximum=2**22,
+    )
     drain_timeout_s: float = option(
         30.0, "How long to wait after SIGTERM for sequences to move or finish.", minimum=0
     )

@@ -11,12 +11,8 @@ from numpy.typing import NDArray
 from baton.v1 import worker_pb2
 from worker_runtime.backend import ModelCard, Sampled, Slice
 from worker_runtime.toy import reference
+from worker_runtime.toy.chat import CHAT_TEMPLATE, has_tools
 from worker_runtime.toy.pool import ToyPool
-
-_CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role + ': ' + message.content + '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
 
 _Indexes = NDArray[np.int64]
 _Words = NDArray[np.uint64]
@@ -27,18 +23,24 @@ class ToyModel:
 
     overlaps = True
 
-    def __init__(self, blocks: int, block_tokens: int, weights: str = "") -> None:
+    def __init__(
+        self,
+        blocks: int,
+        block_tokens: int,
+        weights: str = "",
+        context_tokens: int = reference.CONTEXT_TOKENS,
+    ) -> None:
         self._salt = reference.weights_salt(weights)
         self.card = ModelCard(
             weights=f"toy-{self._salt:016x}",
-            context_tokens=reference.CONTEXT_TOKENS,
+            context_tokens=context_tokens,
             vocab_size=reference.VOCAB_SIZE,
             eos_token_ids=(reference.EOS_TOKEN_ID,),
-            tokenizer=worker_pb2.Tokenizer(chat_template=_CHAT_TEMPLATE),
+            tokenizer=worker_pb2.Tokenizer(chat_template=CHAT_TEMPLATE, tool_format="hermes"),
         )
         self.kv = ToyPool(blocks, block_tokens)
         self._block_tokens = block_tokens
-        factors = np.full(reference.CONTEXT_TOKENS + block_tokens, reference.RADIX, np.uint64)
+        factors = np.full(context_tokens + block_tokens, reference.RADIX, np.uint64)
         factors[0] = 1
         self._powers = factors.cumprod()
         self._last_token_ids: list[int] = []
@@ -59,8 +61,12 @@ class ToyModel:
         token_ids, logprobs = (draws % reference.VOCAB_SIZE).tolist(), []
         for index, sampling in enumerate(batch.samplings):
             if sampling and (sampling.logprobs is not None or index in batch.histories):
-                history = batch.histories.get(index, ((), 0))
-                token_ids[index], odds = reference.choose(int(draws[index]), sampling, *history)
+                history, prompt_tokens = batch.histories.get(index, ([], 0))
+                if history and batch.fed_from[index] >= 0:
+                    history.append(self._last_token_ids[batch.fed_from[index]])
+                token_ids[index], odds = reference.choose(
+                    int(draws[index]), sampling, history, prompt_tokens
+                )
                 if sampling.logprobs is not None:
                     logprobs.append(odds)
         self._last_token_ids = list(compress(token_ids, batch.samplings))
@@ -111,7 +117,7 @@ class _Batch:
         self.histories = {
             index: (list(item.history), item.prompt_tokens)
             for index, item in enumerate(slices)
-            if item.sampling and item.sampling.penalizes
+            if item.sampling and (item.sampling.penalizes or has_tools(item.history))
         }
         self.token_ids = np.fromiter(chain.from_iterable(token_ids), np.uint64)
         self.starts = np.array(starts)

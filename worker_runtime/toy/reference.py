@@ -2,7 +2,7 @@
 
 All arithmetic is modulo 2**64. A token's KV is that of the token before it, plus a hash of the
 token and its position. A hash of the sum of KV[i] * RADIX**i ranks the vocabulary, and the next
-token is the first in rank after penalties.
+token is the first in rank after penalties. In a chat with tools, a script says which is first.
 """
 
 import math
@@ -14,9 +14,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from worker_runtime.backend import Logprobs, Sampling
+from worker_runtime.toy.chat import EOS_TOKEN_ID as EOS_TOKEN_ID
+from worker_runtime.toy.chat import has_tools, scripted_token
 
 CONTEXT_TOKENS = 32_768
-EOS_TOKEN_ID = 256
 VOCAB_SIZE = 257
 RADIX = 0x9E3779B97F4A7C15
 MASK = 2**64 - 1
@@ -48,6 +49,8 @@ def choose(
     draw: int, sampling: Sampling, history: Sequence[int], prompt_tokens: int
 ) -> tuple[int, Logprobs]:
     """The token that a position's hash gives. Probabilities fall by a fixed ratio with the rank."""
+    if has_tools(history) and (scripted := scripted_token(history, draw)) is not None:
+        draw += scripted - draw % VOCAB_SIZE
     stride = 1 + (draw >> 32) % (VOCAB_SIZE - 1)  # any one visits all tokens, as 257 is prime
     ratio = 0.25 + (draw >> 56) / 512
     ranks = range(VOCAB_SIZE if sampling.penalizes else sampling.logprobs or 1)
@@ -83,6 +86,7 @@ def reference_logprobs(
     stop_token_ids: Collection[int] = (),
     encoder_spans: Sequence[tuple[int, int, bytes]] = (),
     weights: str = "",
+    context_tokens: int = CONTEXT_TOKENS,
     **options: Any,
 ) -> list[tuple[int, Logprobs]]:
     """Each token of the answer with its logprobs. The other options are the fields of `Sampling`.
@@ -101,7 +105,7 @@ def reference_logprobs(
     randomness = seed_salt(sampling.seed) if sampling.temperature > 0 else 0
     answer = []
     kv, digest, power = 0, 0, 1
-    for position in range(min(prompt_tokens + max_tokens, CONTEXT_TOKENS) - 1):
+    for position in range(min(prompt_tokens + max_tokens, context_tokens) - 1):
         word = features.get(position, tokens[position]) ^ salt
         kv = (kv + mix((word + position * RADIX) & MASK)) & MASK
         digest = (digest + kv * power) & MASK
