@@ -15,10 +15,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 MAX_RENDER_CPU_S = 10.0
 MAX_RENDERED_CHARS = 64 * 2**20
 
+_MAX_TRIAL_CPU_S = 0.5
 _MAX_POWER_BITS = 4096
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0", "length"})
 _PROBE = "probe7f3a"
+_CONTINUE_HERE = "continue7f3a "
+_DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
 _DEADLINE = "render deadline"  # not an identifier, so a template cannot set it
 
 
@@ -35,6 +38,10 @@ class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         self._source = source
         self._variables = dict(variables)
+        #: Those that a caller may not set.
+        self.own_variables = frozenset(
+            {*variables, "messages", *_DEFAULTS, _DEADLINE} - {"documents"}
+        )
 
     @cached_property
     def _template(self) -> Template:
@@ -50,27 +57,49 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The prompt that asks for the assistant's next turn. Raises ChatError."""
-        convert = _as_parts if self._needs_parts else str
-        return self._render([{"role": role, "content": convert(text)} for role, text in messages])
+        return self.render_turns([{"role": role, "content": text} for role, text in messages], {})
+
+    def render_turns(
+        self, turns: list[dict[str, Any]], variables: Mapping[str, Any], continue_last: bool = False
+    ) -> str:
+        """Of messages as templates read them. Raises ChatError."""
+        if not continue_last:
+            return self._render(self._shaped(turns), variables, MAX_RENDER_CPU_S)
+        last = turns[-1] | {"content": (turns[-1]["content"] or "") + _CONTINUE_HERE}
+        text = self.render_turns([*turns[:-1], last], {**variables, "add_generation_prompt": False})
+        before, found, after = text.rpartition(_CONTINUE_HERE.strip())
+        if not found:
+            raise ChatError("it drops the text of the last message, which is to be continued")
+        return before if after.startswith(" ") else before.rstrip()  # it trims messages
+
+    def try_turns(self, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """For a small chat, to learn what the template does with it. Empty: it is refused."""
+        return self._try(self._shaped(turns), variables)
+
+    def mentions(self, word: str) -> bool:
+        return word in self._source
+
+    def _shaped(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self._needs_parts:
+            return turns
+        return [turn | {"content": _as_parts(turn["content"] or "")} for turn in turns]
 
     def _shows(self, content: object) -> bool:
-        try:
-            return _PROBE in self._render([{"role": "user", "content": content}])
-        except ChatError:
-            return False
+        return _PROBE in self._try([{"role": "user", "content": content}], {})
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
-        variables = {
-            **self._variables,
-            "messages": messages,
-            "tools": None,
-            "documents": None,
-            "add_generation_prompt": True,
-            _DEADLINE: time.thread_time() + MAX_RENDER_CPU_S,
-        }
+    def _try(self, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._render(turns, variables, _MAX_TRIAL_CPU_S)
+        except ChatError:
+            return ""
+
+    def _render(self, turns: list[dict[str, Any]], given: Mapping[str, Any], cpu_s: float) -> str:
+        variables = {**self._variables, **_DEFAULTS, **given, "messages": turns}
         pieces, chars = [], 0
         try:
-            for piece in self._template.generate(variables):
+            template = self._template  # compiling it does not count
+            variables[_DEADLINE] = time.thread_time() + cpu_s
+            for piece in template.generate(variables):
                 chars += len(piece)
                 _check_size(chars)
                 pieces.append(piece)

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from tokenizers import Tokenizer, decoders
 
 from baton.text.cache import TenantCache
-from baton.text.chat import ChatError, ChatTemplate, Message
+from baton.text.chat import ChatError, Message
+from baton.text.chat_format import ChatFormat
 from baton.text.decoders import ByteDecoder, ByteTable, Decoder, WindowDecoder, byte_level_table
+from baton.text.formats.output import OutputFormat
+from baton.text.formats.registry import UnknownFormat
 from baton.text.segments import Segmenter, special_affixes
 from baton.v1 import worker_pb2
 
@@ -41,16 +44,38 @@ class Codec:
         self._table = _byte_table(self._tokenizer, self._special_ids)
         #: Of the vocabulary without its added tokens.
         self.fingerprint = _fingerprint(self._tokenizer)
-        template = message.chat_template.removeprefix("\ufeff")
-        self._template = ChatTemplate(template, message.special_tokens) if template else None
+        self._chat_format = _chat_format(message)
+        #: The tokens that a grammar must name by id. llguidance counts any `<...>` among them.
+        self.grammar_tokens = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        self._decoding: dict[tuple[str, ...], tuple[ByteTable | None, frozenset[int]]] = {
+            (): (self._table, self._special_ids)
+        }
         self._affixes = special_affixes(self._tokenizer) if self._tokenizer else None
-        written = " ".join([template, *message.special_tokens.values()])
+        written = " ".join(
+            [message.chat_template, message.tool_template, *message.special_tokens.values()]
+        )
         self._segmenter = Segmenter(self._tokenizer, written) if self._tokenizer else None
         self._cache_key = object()  # not itself, or a cache would keep it in memory
 
     @property
     def chats(self) -> bool:
-        return self._template is not None
+        return self._chat_format is not None
+
+    @property
+    def takes_tools(self) -> bool:
+        """Whether the template has a place for tools, and the format of calls is known."""
+        return self._chat_format is not None and self._chat_format.takes_tools
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """Raises ChatError."""
+        if self._chat_format is None:
+            raise ChatError("the model has none; send prompt or prompt_token_ids")
+        return self._chat_format
 
     def same_tokens(self, other: "Codec") -> bool:
         """Whether each id that both know is the same token. They may split text differently."""
@@ -58,12 +83,21 @@ class Codec:
             other._added.get(token_id, token) == token for token_id, token in self._added.items()
         )
 
-    def decoder(self, prompt: Sequence[int] = ()) -> Decoder:
-        """For one answer, whose text goes on from that of the prompt."""
-        if self._table:
-            return ByteDecoder(self._table)
+    def decoder(self, prompt: Sequence[int] = (), output: OutputFormat | None = None) -> Decoder:
+        """For one answer, whose text goes on from that of the prompt.
+
+        Special tokens give no text, but for the markers that the parser of `output` must see.
+        """
+        markers = output.markers if output else ()
+        if markers not in self._decoding:
+            shown = {i: text for i in self._special_ids if (text := self._added[i]) in markers}
+            table = self._table.with_tokens(shown) if self._table else None
+            self._decoding[markers] = (table, self._special_ids.difference(shown))
+        table, silent_ids = self._decoding[markers]
+        if table:
+            return ByteDecoder(table)
         assert self._tokenizer is not None
-        return WindowDecoder(self._tokenizer, self._special_ids, prompt)
+        return WindowDecoder(self._tokenizer, silent_ids, prompt)
 
     def piece(self, token_id: int) -> bytes:
         """One token's text, as it would follow another. A special token is spelled out."""
@@ -93,9 +127,12 @@ class Codec:
         cache: TenantCache | None = None,
     ) -> "array[int]":
         """Like `encode`, but special tokens are the template's to write. Raises ChatError."""
-        if self._template is None:
-            raise ChatError("the model has none; send prompt or prompt_token_ids")
-        text = self._template.render(messages)
+        return self.encode_rendered(self.chat_format.template.render(messages), most_tokens, cache)
+
+    def encode_rendered(
+        self, text: str, most_tokens: int = sys.maxsize, cache: TenantCache | None = None
+    ) -> "array[int]":
+        """Of a text that the template has written."""
         return _within(most_tokens, text, lambda part: self._encode(part, False, cache))
 
     def _encode(
@@ -140,6 +177,13 @@ def _load(source: str) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _chat_format(message: worker_pb2.Tokenizer) -> ChatFormat | None:
+    try:
+        return ChatFormat(message) if message.chat_template.removeprefix("\ufeff") else None
+    except UnknownFormat as error:
+        raise TokenizerError(f"{error}; a plug-in must be installed here too") from None
 
 
 def _byte_table(tokenizer: Tokenizer | None, special_ids: frozenset[int]) -> ByteTable | None:

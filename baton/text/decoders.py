@@ -42,6 +42,13 @@ class ByteTable:
             except UnicodeDecodeError:
                 self.fragments[token_id] = piece
 
+    def with_tokens(self, tokens: Mapping[int, str]) -> "ByteTable":
+        """With these few too. It shares the large part of this one."""
+        table = ByteTable(())
+        table.texts = self.texts
+        table.fragments = self.fragments | {i: text.encode() for i, text in tokens.items()}
+        return table
+
     def piece(self, token_id: int) -> bytes | None:
         text = self.texts.get(token_id)
         return self.fragments.get(token_id) if text is None else text.encode()
@@ -84,7 +91,7 @@ class WindowDecoder:
         self._tokenizer = tokenizer
         self._silent = special_ids
         self._context = self._last_character(prompt)
-        self._context_text: str = tokenizer.decode(self._context)
+        self._context_text = self._decode(self._context)
         self._pending: list[int] = []
         self.at_once = NOTHING
 
@@ -92,7 +99,7 @@ class WindowDecoder:
         if token_id in self._silent or self._tokenizer.id_to_token(token_id) is None:
             return ""
         self._pending.append(token_id)
-        window: str = self._tokenizer.decode(self._context + self._pending)
+        window = self._decode(self._context + self._pending)
         if window.endswith(_REPLACEMENT) and len(self._pending) < _MAX_PENDING_TOKENS:
             return ""
         return self._advance(window)
@@ -100,7 +107,11 @@ class WindowDecoder:
     def flush(self) -> str:
         if not self._pending:
             return ""
-        return self._advance(self._tokenizer.decode(self._context + self._pending))
+        return self._advance(self._decode(self._context + self._pending))
+
+    def _decode(self, token_ids: list[int]) -> str:
+        text: str = self._tokenizer.decode(token_ids, skip_special_tokens=False)
+        return text
 
     def _last_character(self, prompt: Sequence[int]) -> list[int]:
         """The fewest tokens at the prompt's end that have text and start with a whole character."""
@@ -115,7 +126,7 @@ class WindowDecoder:
     def _advance(self, window: str) -> str:
         before = self._context_text
         self._context, self._pending = self._pending, []
-        self._context_text = self._tokenizer.decode(self._context)
+        self._context_text = self._decode(self._context)
         return window[len(before) :] if window.startswith(before) else self._context_text
 
 

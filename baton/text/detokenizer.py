@@ -18,6 +18,11 @@ class Detokenizer:
         self._fast = not stop and not any(each in decoder.at_once for each in stop_ids)
         self.at_once = decoder.at_once if self._fast else NOTHING
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, if one did."""
+        return self._filter.stop_string if self._filter else None
+
     def push(self, token_id: int) -> str:
         if token_id in self.stop_ids:
             self.stopped = True

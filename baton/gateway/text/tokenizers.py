@@ -33,7 +33,8 @@ class ModelText:
         """Raises InvalidField."""
         limits = (offer.context_tokens, offer.vocab_size)
         work = partial(tokenize, self._codec, prompt, *limits, self._cache.of(share.tenant))
-        return await self._lanes.run(work, share, count_chars(prompt) // BYTES_PER_TOKEN + 1)
+        tokens = count_chars(prompt) // BYTES_PER_TOKEN + 1
+        return (await self._lanes.run(work, share, tokens)).token_ids
 
     def detokenizer(
         self, prompt: "array[int]", offer: ModelOffer, options: RequestOptions

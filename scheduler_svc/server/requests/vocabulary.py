@@ -98,7 +98,7 @@ def _tokenize(vocabulary: Vocabulary, prompt: Prompt, cache: TenantCache) -> "ar
         field = field_of(prompt)
         raise invalid(f"{field} needs a tokenizer, and the model has none; send prompt_token_ids")
     sizes = (vocabulary.context_tokens, vocabulary.size)
-    return checks.refusing(tokenize)(codec, prompt, *sizes, cache)
+    return checks.refusing(tokenize)(codec, prompt, *sizes, cache).token_ids
 
 
 def _replay(
