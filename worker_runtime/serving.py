@@ -9,6 +9,7 @@ from typing import NamedTuple
 from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.net.keys import rotating_key
 from baton.net.tls import Certificates
+from baton.text.overrides import overridden, read_overrides
 from baton.v1 import common_pb2
 from baton.worker.connection import SchedulerEndpoint
 from baton.worker.serving import run_worker
@@ -68,6 +69,7 @@ async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
 
 
 def _engine(service: Service, load: Load, server: KvServer) -> PagedEngine:
+    overrides = read_overrides(service.settings)  # before the slow part
     backend, costs = load()
     settings, pool = service.settings, backend.kv
     if pool.block_bytes >= MAX_MESSAGE_BYTES and settings.kv_transport != "local":
@@ -79,5 +81,8 @@ def _engine(service: Service, load: Load, server: KvServer) -> PagedEngine:
     log.info(
         "loaded %s, with KV for %d tokens", settings.model, pool.blocks * settings.block_tokens
     )
-    engine = PacedEngine if settings.model == "toy" else PagedEngine
-    return engine(backend, costs, settings, server)
+    kind = PacedEngine if settings.model == "toy" else PagedEngine
+    engine = kind(backend, costs, settings, server)
+    if engine.tokenizer is not None:
+        engine.tokenizer = overridden(engine.tokenizer, overrides)
+    return engine

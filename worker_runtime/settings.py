@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from enum import Flag, auto
 from typing import Self
 
+from baton.config.chat import ChatSettings
 from baton.config.settings import SettingError, Settings, option
 from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.net.security import ListenerSettings, is_loopback
@@ -70,7 +71,7 @@ class ModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(ListenerSettings, ModelSettings):
+class WorkerSettings(ListenerSettings, ChatSettings, ModelSettings):
     """A model, and how its worker takes part in a cluster."""
 
     scheduler: str = option("127.0.0.1:50051", "HOST:PORT of the scheduler.")

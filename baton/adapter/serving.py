@@ -10,7 +10,7 @@ from baton.adapter.health import HealthMonitor
 from baton.adapter.http.client import ServerClient
 from baton.adapter.http.errors import AuthError, RequestRejected, ServerError
 from baton.adapter.settings import EngineSettings
-from baton.adapter.vocabulary import VocabularyLoader
+from baton.adapter.vocabulary import VocabularyLoader, with_overrides
 from baton.adapter.worker import Worker
 from baton.config.settings import SettingError
 from baton.errors import StartupError
@@ -35,6 +35,7 @@ async def serve(settings: EngineSettings, load: VocabularyLoader) -> None:
 
 async def run_adapter(settings: EngineSettings, load: VocabularyLoader, shutdown: Shutdown) -> None:
     """`serve` without the signals."""
+    load = with_overrides(load, settings)
     key = rotating_key(settings.worker_key, settings.worker_key_file, "--worker-key")
     target = SchedulerEndpoint.of(settings.scheduler, settings.tls_files(), key)
     async with contextlib.AsyncExitStack() as stack:

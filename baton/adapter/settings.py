@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from baton.config.chat import ChatSettings
 from baton.config.settings import SettingError, option
 from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.net.keys import secret_option
@@ -12,7 +13,7 @@ from baton.net.security import TlsSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(TlsSettings):
+class EngineSettings(ChatSettings, TlsSettings):
     """A server, and how it takes part in a cluster. The --tls flags are for the scheduler."""
 
     url: str = option("", "The server, such as http://127.0.0.1:8000.")

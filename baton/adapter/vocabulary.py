@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from baton.adapter.dialects import Dialect, EngineRequest, ServerInfo, TokenDialect
 from baton.adapter.http.errors import RequestRejected
+from baton.config.chat import ChatSettings
 from baton.errors import StartupError
 from baton.text import Codec
+from baton.text.overrides import overridden, read_overrides
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 
@@ -35,6 +37,17 @@ VocabularyLoader = Callable[[str], Vocabulary]
 
 class _NoTokenizer(Exception):
     """Why requests cannot go as token ids."""
+
+
+def with_overrides(load: VocabularyLoader, settings: ChatSettings) -> VocabularyLoader:
+    """Applies --chat-template and the flags for formats to what it loads. Raises SettingError."""
+    overrides = read_overrides(settings)
+
+    def load_overridden(source: str) -> Vocabulary:
+        vocabulary = load(source)
+        return vocabulary._replace(tokenizer=overridden(vocabulary.tokenizer, overrides))
+
+    return load_overridden
 
 
 async def find_vocabulary(

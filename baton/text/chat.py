@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
 
-from jinja2 import Template, nodes
+from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -75,6 +75,15 @@ class ChatTemplate:
     def try_turns(self, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """For a small chat, to learn what the template does with it. Empty: it is refused."""
         return self._try(self._shaped(turns), variables)
+
+    def check(self) -> None:
+        """Raises ChatError if it is not Jinja, or could show no chat."""
+        try:
+            self._template  # noqa: B018
+        except TemplateSyntaxError as error:
+            raise ChatError(f"line {error.lineno}: {error.message}") from None
+        if self._source.lstrip().startswith(('{"', "{\n")) or not self.mentions("messages"):
+            raise ChatError("it must be a Jinja template that shows `messages`")
 
     def mentions(self, word: str) -> bool:
         return word in self._source

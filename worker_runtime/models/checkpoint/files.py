@@ -19,6 +19,7 @@ VOCABULARY_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -28,7 +29,12 @@ _SMALL_FILES = [
     "chat_template.jinja",
     _INDEX,
 ]
-_RARELY_NEEDED_FILES = [*VOCABULARY_FILES[1:], "added_tokens.json", "chat_template.json"]
+_RARELY_NEEDED_FILES = [
+    *VOCABULARY_FILES[1:],
+    "added_tokens.json",
+    "chat_template.json",
+    TOOL_TEMPLATE_FILE,
+]
 
 
 class Checkpoint:

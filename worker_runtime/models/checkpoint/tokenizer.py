@@ -15,7 +15,12 @@ import tokenizers
 
 from baton.v1 import worker_pb2
 from worker_runtime.backend import LoadError
-from worker_runtime.models.checkpoint.files import VOCABULARY_FILES, Checkpoint, first_line
+from worker_runtime.models.checkpoint.files import (
+    TOOL_TEMPLATE_FILE,
+    VOCABULARY_FILES,
+    Checkpoint,
+    first_line,
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +53,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> worker_pb2.Tokenizer | None:
         # Where nothing changed, the digest is that of any other worker that sends the file.
         tokenizer_json=stored if stored and source == normalized else source,
         chat_template=_chat_template(checkpoint),
+        tool_template=_tool_template(checkpoint),
         special_tokens=special_tokens,
     )
 
@@ -104,15 +110,22 @@ def _stored_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 def _chat_template(checkpoint: Checkpoint) -> str:
     return (
         checkpoint.text("chat_template.jinja")
-        or _default_template(checkpoint.json("tokenizer_config.json"))
-        or _default_template(checkpoint.json("chat_template.json"))  # a multimodal processor's
+        or _named_template(checkpoint.json("tokenizer_config.json"), "default")
+        or _named_template(checkpoint.json("chat_template.json"), "default")  # a processor's
     )
 
 
-def _default_template(config: Mapping[str, Any]) -> str:
-    template = config.get("chat_template")
-    if isinstance(template, list):  # several, by name
-        template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-    if isinstance(template, dict):
-        template = template.get("default")
+def _tool_template(checkpoint: Checkpoint) -> str:
+    """Templates in files take the place of all those in the config."""
+    in_file = checkpoint.text(TOOL_TEMPLATE_FILE)
+    if in_file or checkpoint.text("chat_template.jinja"):
+        return in_file or ""
+    return _named_template(checkpoint.json("tokenizer_config.json"), "tool_use")
+
+
+def _named_template(config: Mapping[str, Any], name: str) -> str:
+    templates = config.get("chat_template")
+    if isinstance(templates, list):
+        templates = {t.get("name"): t.get("template") for t in templates if isinstance(t, dict)}
+    template = (templates if isinstance(templates, dict) else {"default": templates}).get(name)
     return template if isinstance(template, str) else ""
