@@ -35,36 +35,58 @@ async def discover(
     """Raises ServerError if it may help to wait, and otherwise StartupError."""
     with parsing_reply():
         dialect = await detect(server, settings)
-        await server.fetch(dialect.health_path)
+        await dialect.check_health()
         info = await dialect.server_info()
-        context_tokens, budgets = _budgets(info, settings)
         try:
-            await dialect.try_out(settings.silence_timeout_s)  # it may load or compile on first use
+            await dialect.find_tasks(settings.silence_timeout_s)  # it may compile on first use
         except RequestRejected as error:
-            message = f"it refuses to write one token with {dialect.model!r} ({error})"
+            message = f"it refuses to write or embed one token with {dialect.model!r} ({error})"
             raise RequestRejected(message) from None
+        if not dialect.writes:  # an encoder keeps no KV, whatever size of cache it reports
+            info = info._replace(kv_tokens=None)
+        context_tokens, budgets = _budgets(info, settings)
         if settings.role != "mixed":
             await kv_transfer.require_connector(dialect, settings.role)
-        vocabulary = await find_vocabulary(dialect, info, settings.tokenizer, load)
+        source = settings.tokenizer if dialect.writes else "none"
+        vocabulary = await find_vocabulary(dialect, info, source, load)
         model = _model(dialect, info, vocabulary, settings)
     model.context_tokens = context_tokens
-    abilities = pb.Abilities(
-        self_paced=True,
-        passthrough=True,
-        no_tokens=vocabulary is None,
-        transfer=settings.role != "mixed",
-    )
-    if vocabulary and isinstance(dialect, TokenDialect):
-        abilities.penalties, abilities.logprobs = True, dialect.has_logprobs
-    log.info(
-        "%s at %s serves %r: a context of %d tokens, %d sequences, and KV for %d tokens",
-        *(dialect.name, server.url, model.name, context_tokens),
-        *(budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
-    )
+    abilities = _abilities(dialect, vocabulary is not None, settings.role)
+    _log_findings(dialect, model, budgets)
     tokenizer = vocabulary.tokenizer if vocabulary else None
     hello = identity(settings.name, getattr(common_pb2, f"ROLE_{settings.role.upper()}"), tokenizer)
     hello.MergeFrom(pb.Hello(model=model, budgets=budgets, abilities=abilities))
     return Registration(dialect, hello, tokenizer)
+
+
+def _abilities(dialect: Dialect, takes_tokens: bool, role: str) -> pb.Abilities:
+    abilities = pb.Abilities(
+        self_paced=True,
+        passthrough=dialect.writes,
+        embeddings=dialect.embeds and role == "mixed",
+        no_tokens=not takes_tokens,
+        transfer=role != "mixed",
+        shared_cache=not dialect.has_cache_salt,
+    )
+    if takes_tokens and isinstance(dialect, TokenDialect):
+        abilities.penalties = abilities.logit_filters = True
+        abilities.logprobs = dialect.has_logprobs
+    return abilities
+
+
+def _log_findings(dialect: Dialect, model: pb.ModelInfo, budgets: pb.Budgets) -> None:
+    tasks = {"text": dialect.writes, "embeddings": dialect.embeds}
+    log.info(
+        "%s at %s serves %r for %s: a context of %d tokens, %d sequences, and KV for %d tokens",
+        *(dialect.name, dialect.server.url, model.name),
+        " and ".join(task for task, served in tasks.items() if served),
+        *(model.context_tokens, budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
+    )
+    if dialect.writes and not dialect.has_cache_salt:
+        log.info(
+            "this server takes no cache salt, so its prefix cache is shared by all tenants, "
+            "and those with keys are not told cached_tokens"
+        )
 
 
 def _budgets(info: ServerInfo, settings: EngineSettings) -> tuple[int, pb.Budgets]:

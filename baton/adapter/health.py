@@ -24,7 +24,7 @@ class HealthMonitor:
         while True:
             await asyncio.sleep(POLL_S)
             quiet = time.monotonic() - server.last_data_s > POLL_S
-            if quiet and not await self._passes(server.fetch(self._dialect.health_path)):
+            if quiet and not await self._passes(self._dialect.check_health()):
                 return
 
     async def can_generate(self) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 
 from baton.adapter.attempts.runner import AttemptRunner
+from baton.adapter.capacity import watch_capacity
 from baton.adapter.discovery import Registration, discover
 from baton.adapter.health import HealthMonitor
 from baton.adapter.http.client import ServerClient
@@ -78,6 +79,7 @@ class _Attachment:
         target: SchedulerEndpoint,
         tracing: Tracing,
     ) -> None:
+        self._registration = registration
         self._health = HealthMonitor(registration.dialect, self._detach)
         runner = AttemptRunner(registration, settings, self._health)
         self._worker = Worker(registration, runner, tracing, settings.report_interval_ms)
@@ -89,6 +91,7 @@ class _Attachment:
         """Returns whether to come back once the server has."""
         shutdown.connections.append(self._connection)
         watch = asyncio.create_task(self._health.watch())
+        capacity = asyncio.create_task(watch_capacity(self._registration, self._worker))
         collecting = asyncio.create_task(
             collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
         )
@@ -98,6 +101,7 @@ class _Attachment:
                     await self._connection.run()
         finally:
             watch.cancel()
+            capacity.cancel()
             collecting.cancel()
             self._health.close()
             self._worker.close("")

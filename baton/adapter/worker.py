@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 
 from baton.adapter.attempts.attempt import Attempt
 from baton.adapter.attempts.reports import ReportBatcher
@@ -50,6 +51,19 @@ class Worker:
                     self._pull(order.pull)
                 case "release":
                     self._release(order.release, "")
+
+    @property
+    def attempts(self) -> Collection[Attempt]:
+        return self._attempts.values()
+
+    def limit_sequences(self, max_sequences: int) -> None:
+        """Gives back the requests that wait inside the server, which are the last that it got."""
+        self._hello.budgets.max_sequences = max_sequences  # for the next scheduler
+        if self._reports:
+            self._reports.limit_sequences(max_sequences)
+        for attempt_id in list(self._tasks)[max_sequences:]:
+            if not self._attempts[attempt_id].has_output:
+                self._release(attempt_id, "the server had no slot for it")
 
     def count_attempts(self) -> int:
         return len(self._attempts)

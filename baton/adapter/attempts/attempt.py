@@ -4,7 +4,9 @@ import json
 import time
 
 from baton.adapter.attempts.reports import ReportBatcher
+from baton.adapter.dialects.base import RequestContext
 from baton.adapter.http.sse import Json
+from baton.net.protocol import INT32_MAX
 from baton.telemetry.tracing import Attributes, Span, Tracing
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
@@ -19,9 +21,10 @@ class Attempt:
         self.pulling = False  # the scheduler waits for PULLED or PULL_FAILED
         self.has_output = False
         self._output_tokens = 0
+        self._knows_cached = False
         self._reports = reports
         self._tracing = tracing
-        self._start_s = time.monotonic()
+        self.start_s = time.monotonic()
         parent = (place.traceparent, place.tracestate)
         self._trace = tracing.begin(_SPAN, *parent) if place.traceparent else None
         if self._trace and not self._trace.sampled:
@@ -29,6 +32,20 @@ class Attempt:
         # For the server, whose spans go below this attempt's if there is one.
         self.traceparent = self._trace.traceparent if self._trace else place.traceparent
         self.trace_context = (self.traceparent, place.tracestate)
+
+    @property
+    def context(self) -> RequestContext:
+        return RequestContext(self.place.cache_salt, self.place.any_seed, self.cached)
+
+    def cached(self, tokens: object) -> None:
+        """Takes the server's first word. A decode server would count the KV that it pulled."""
+        if type(tokens) is not int or self._knows_cached or self.place.awaits_pull:
+            return
+        self._knows_cached = True
+        # A resumed answer is part of the server's prompt, and a passthrough's length is a guess.
+        most = INT32_MAX if self.place.HasField("passthrough") else self.place.prompt_tokens
+        if tokens > 0:
+            self._reports.cached(self.place.attempt, min(tokens, most))
 
     def take_ticket(self, ticket: bytes) -> None:
         self.kv_transfer = dict(json.loads(ticket))
@@ -69,6 +86,6 @@ class Attempt:
             "baton.outcome": pb.UpdateKind.Name(update.kind).removeprefix("UPDATE_KIND_").lower(),
             "baton.sampled_tokens": self._output_tokens,
         }
-        times = (self._start_s, time.monotonic())
+        times = (self.start_s, time.monotonic())
         span = Span(_SPAN, self._trace, *times, attributes, error=update.error or None)
         self._tracing.export(lambda: [span])

@@ -1,106 +1,71 @@
-"""Runs a Passthrough: the body goes to the server, and its reply comes back intact."""
-
-import json
-from contextlib import suppress
+"""Runs a Passthrough: the body goes to the server, and its reply comes back."""
 
 from baton.adapter.attempts.attempt import Attempt
+from baton.adapter.attempts.bodies import body_of, usage_option
+from baton.adapter.attempts.replies import ReplyReader, StreamReader
 from baton.adapter.dialects import Dialect, kv_transfer
-from baton.adapter.dialects.base import CHAT, COMPLETIONS
 from baton.adapter.http.client import MAX_REPLY_BYTES, Response, encode
-from baton.adapter.http.errors import RequestRejected, ServerError, from_status
-from baton.adapter.http.sse import EventReader, Json, error_in
+from baton.adapter.http.errors import AnswerFailed, RequestRejected, ServerError, from_status
 from baton.adapter.settings import EngineSettings
-from baton.net.protocol import INT32_MAX
 from baton.v1 import common_pb2
-from baton.v1 import worker_pb2 as pb
-
-
-def body_of(place: pb.Place, dialect: Dialect) -> tuple[Json, bool]:
-    """The body, and whether it had to be changed to name the model that the scheduler chose."""
-    request = place.passthrough
-    if request.path not in (CHAT, COMPLETIONS):
-        raise RequestRejected(f"passthrough.path must be {CHAT} or {COMPLETIONS}")
-    try:
-        body = json.loads(request.body)
-    except (ValueError, RecursionError):
-        body = None
-    if not isinstance(body, dict):
-        raise RequestRejected("passthrough.body must be a JSON object")
-    if body.get(kv_transfer.FIELD):  # it would have the server read KV from wherever it says
-        raise RequestRejected(f"passthrough.body must not have {kv_transfer.FIELD}")
-    model = dialect.adapter_model(place.adapter) if place.adapter else dialect.model
-    return body | {"model": model}, model != body.get("model")
 
 
 async def relay(attempt: Attempt, dialect: Dialect, settings: EngineSettings) -> None:
-    request = attempt.place.passthrough
-    body, changed = body_of(attempt.place, dialect)
-    if attempt.kv_transfer:
-        body[kv_transfer.FIELD], changed = attempt.kv_transfer, True
+    place = attempt.place
+    body, changed = body_of(place, dialect)
+    usage = usage_option(body, dialect)
+    added = usage | ({kv_transfer.FIELD: attempt.kv_transfer} if attempt.kv_transfer else {})
     streamed = bool(body.get("stream"))
     if not streamed:
         attempt.pulled()  # nothing will show it until the answer is complete
     async with dialect.server.open(
-        request.path,
-        encode(body) if changed else request.body,
+        place.passthrough.path,
+        encode(body | added) if changed or added else place.passthrough.body,
         settings.silence_timeout_s if streamed else settings.reply_timeout_s,
         attempt.trace_context,
     ) as response:
         if response.status == 200 and response.is_stream:
-            await _relay_stream(attempt, response)
-            return
-        reply = await response.whole()
+            reader = StreamReader(place.hide_cached_tokens, hide_usage=bool(usage))
+            await _relay_stream(attempt, response, reader)
+        else:
+            _relay_whole(attempt, await response.whole())
+
+
+def _relay_whole(attempt: Attempt, reply: common_pb2.Reply) -> None:
     if reply.status != 200:
         raise from_status(reply.status, reply.data, reply)
-    counter = _UsageCounter()
-    with suppress(ValueError, AttributeError):
-        counter.read_usage(json.loads(reply.data))
-    attempt.relay(reply, counter.output_tokens, counter.prompt_tokens)
+    reader = ReplyReader(attempt.place.hide_cached_tokens)
+    reply.data = reader.read_whole(reply.data)
+    if reader.error and not isinstance(reader.error, RequestRejected):
+        raise reader.error
+    _send(attempt, reply, reader)
 
 
-async def _relay_stream(attempt: Attempt, response: Response) -> None:
+async def _relay_stream(attempt: Attempt, response: Response, reader: StreamReader) -> None:
     """Holds back all that comes before real output, since until then it can start again."""
-    reader, counter, held = EventReader(), _UsageCounter(), bytearray()
-    while data := await response.read():
-        if attempt.has_output:
-            with suppress(ValueError, AttributeError, TypeError):  # counts must not cut it off
-                counter.read(reader.feed(data))
-            attempt.relay(common_pb2.Reply(data=data), counter.output_tokens, counter.prompt_tokens)
-            continue
-        held += data
-        counter.read(reader.feed(data))
-        error = counter.error
-        if error and not counter.has_output and not isinstance(error, RequestRejected):
+    held, is_open = bytearray(), True
+    while is_open:
+        is_open = bool(data := await response.read())
+        held += reader.feed(data) if is_open else reader.flush()
+        error = reader.error
+        began = attempt.has_output or reader.has_output
+        if error and not began and not isinstance(error, RequestRejected):
             raise error
-        if counter.has_output or error or len(held) > MAX_REPLY_BYTES // 2:
-            attempt.relay(response.reply(bytes(held)), counter.output_tokens, counter.prompt_tokens)
+        if attempt.has_output:
+            if held or not is_open:  # the last counts may have come with no bytes to pass on
+                _send(attempt, common_pb2.Reply(data=bytes(held)), reader)
+            held.clear()
+        elif began or error or len(held) > MAX_REPLY_BYTES // 2:
+            _send(attempt, response.reply(bytes(held)), reader)
+            held.clear()
+        if error and reader.has_output:
+            raise AnswerFailed(f"{error}, after the answer had begun")
     if not attempt.has_output:
         raise ServerError("the server's stream ended before it had any output")
+    if not (reader.is_complete or reader.error):
+        raise ServerError("the server's stream ended before the answer did")
 
 
-class _UsageCounter:
-    """Counts an event with output as one token, unless the server gives better."""
-
-    def __init__(self) -> None:
-        self.output_tokens = self.prompt_tokens = 0
-        self.has_output = False
-        self.error: ServerError | None = None
-
-    def read(self, events: list[Json]) -> None:
-        for event in events:
-            self.error = self.error or error_in(event)
-            for choice in event.get("choices") or ():
-                delta = choice.get("delta") or {}
-                wrote = choice.get("text") or any(delta[key] for key in delta if key != "role")
-                self.output_tokens += len(choice.get("token_ids") or ()) or bool(wrote)
-                self.has_output |= bool(wrote or choice.get("finish_reason"))
-            self.read_usage(event)
-
-    def read_usage(self, message: Json) -> None:
-        usage = message.get("usage") or {}
-        self.output_tokens = _count(usage.get("completion_tokens")) or self.output_tokens
-        self.prompt_tokens = _count(usage.get("prompt_tokens")) or self.prompt_tokens
-
-
-def _count(value: object) -> int:
-    return value if isinstance(value, int) and 0 < value <= INT32_MAX else 0
+def _send(attempt: Attempt, reply: common_pb2.Reply, reader: ReplyReader) -> None:
+    attempt.cached(reader.cached_tokens)
+    attempt.relay(reply, reader.output_tokens, reader.prompt_tokens)

@@ -48,6 +48,14 @@ class ReportBatcher:
             piece.data = data[start : start + _REPORT_BYTES]
             self._added(min(len(data) - start, _REPORT_BYTES), urgent=bool(reply.status))
 
+    def cached(self, attempt: int, tokens: int) -> None:
+        self._report.cached_tokens[attempt] = tokens
+        self._added(0, urgent=False)
+
+    def limit_sequences(self, max_sequences: int) -> None:
+        self._report.max_sequences = max_sequences
+        self._added(0, urgent=True)
+
     def update(self, update: pb.Update) -> None:
         self._report.updates.append(update)
         self._added(len(update.ticket), urgent=True)

@@ -5,12 +5,19 @@ import logging
 
 from baton.adapter.attempts import passthrough, tokens
 from baton.adapter.attempts.attempt import Attempt
+from baton.adapter.attempts.bodies import body_of
 from baton.adapter.dialects import TokenDialect, kv_transfer
 from baton.adapter.dialects.base import COMPLETIONS
 from baton.adapter.dialects.vllm import Vllm
 from baton.adapter.discovery import Registration
 from baton.adapter.health import HealthMonitor
-from baton.adapter.http.errors import RequestRejected, ServerBusy, ServerError, parsing_reply
+from baton.adapter.http.errors import (
+    AnswerFailed,
+    RequestRejected,
+    ServerBusy,
+    ServerError,
+    parsing_reply,
+)
 from baton.adapter.settings import EngineSettings
 from baton.v1 import worker_pb2 as pb
 
@@ -55,13 +62,15 @@ class AttemptRunner:
         assert isinstance(dialect, Vllm), "the Hello did not say transfer"
         if place.HasField("passthrough"):
             path = place.passthrough.path
-            body, _ = passthrough.body_of(place, dialect)
+            body, _ = body_of(place, dialect)
         else:
             path = COMPLETIONS
-            body = dialect.body(tokens.engine_request(attempt, list(place.token_ids)))
+            body = dialect.body(
+                tokens.engine_request(attempt, list(place.token_ids)), attempt.context
+            )
         timeout_s = self._settings.silence_timeout_s
         return await kv_transfer.prefill(
-            dialect.server, path, body, timeout_s, attempt.trace_context
+            dialect.server, path, body, timeout_s, attempt.trace_context, attempt.context
         )
 
     async def _handle_error(self, attempt: Attempt, error: ServerError) -> pb.Update:
@@ -72,7 +81,7 @@ class AttemptRunner:
         if not await self._health.can_generate():
             return retry
         log.warning("request %r: %s", attempt.place.request_id, error)
-        if isinstance(error, RequestRejected):
+        if isinstance(error, RequestRejected | AnswerFailed):
             return _fail(attempt, error)
         if isinstance(error, ServerBusy):
             await asyncio.sleep(RETRY_DELAY_S)

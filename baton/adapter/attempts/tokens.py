@@ -42,7 +42,7 @@ async def _stream(
     """Adds to `token_ids`, and returns why it ended. Not every server keeps to the limits."""
     limit, stop_ids = len(token_ids) + request.max_tokens, set(request.sampling.stop_token_ids)
     wants_logprobs = request.logprobs is not None
-    async with aclosing(dialect.generate(request)) as outputs:
+    async with aclosing(dialect.generate(request, attempt.context)) as outputs:
         async for output in outputs:
             _check(output, vocab_size)
             for index, token_id in enumerate(output.token_ids):

@@ -6,7 +6,13 @@ Those are the ticket. The second gets the whole request with them, and its conne
 
 import json
 
-from baton.adapter.dialects.base import COMPLETIONS, Dialect
+from baton.adapter.dialects.base import (
+    COMPLETIONS,
+    NO_CONTEXT,
+    Dialect,
+    RequestContext,
+    cached_tokens_in,
+)
 from baton.adapter.dialects.vllm import Vllm
 from baton.adapter.http.client import ServerClient, encode
 from baton.adapter.http.errors import RequestRejected, ServerError
@@ -38,6 +44,7 @@ async def prefill(
     body: Json,
     timeout_s: float = 0,
     trace: tuple[str, str] = ("", ""),
+    context: RequestContext = NO_CONTEXT,
 ) -> bytes:
     """Returns the ticket."""
     if _has_several_sequences(body):
@@ -51,6 +58,7 @@ async def prefill(
         return _NO_KV  # the client must get the error for its own request, not for this one
     if len(ticket := encode(reply.get(FIELD) or {})) > MAX_TICKET_BYTES:
         raise ServerError(f"the server's {FIELD} are over {MAX_TICKET_BYTES >> 20} MiB")
+    context.on_cached(cached_tokens_in(reply))
     return ticket
 
 

@@ -53,6 +53,8 @@ class ServerClient:
         self.url = settings.base_url
         self.last_data_s = 0.0  # when any stream last had data
         self.open_requests = 0
+        self.health_timeout_s = settings.health_timeout_s
+        self.silence_timeout_s = settings.silence_timeout_s
         self._settings = settings
         self.reload_credentials()
         self._session = aiohttp.ClientSession(
@@ -81,9 +83,7 @@ class ServerClient:
         headers = self._authorization | ({"Content-Type": "application/json"} if body else {})
         names = ("traceparent", "tracestate")
         headers |= {name: value for name, value in zip(names, trace, strict=True) if value}
-        timeout = aiohttp.ClientTimeout(
-            sock_connect=self._settings.health_timeout_s, sock_read=silence_s
-        )
+        timeout = aiohttp.ClientTimeout(sock_connect=self.health_timeout_s, sock_read=silence_s)
         self.open_requests += 1
         try:
             # The read timeout starts only once the server has taken the whole body.
@@ -114,7 +114,7 @@ class ServerClient:
         timeout_s: float = 0,
         trace: tuple[str, str] = ("", ""),
     ) -> bytes:
-        timeout_s = timeout_s or self._settings.health_timeout_s
+        timeout_s = timeout_s or self.health_timeout_s
         data = None if body is None else encode(body)
         async with self.open(path, data, timeout_s, trace) as response:
             reply = await response.whole()
@@ -122,13 +122,13 @@ class ServerClient:
             raise from_status(reply.status, reply.data, reply, path)
         return reply.data
 
-    async def json(self, path: str, body: Json | None = None) -> Json:
-        return dict(json.loads(await self.fetch(path, body)))
+    async def json(self, path: str, body: Json | None = None, timeout_s: float = 0) -> Json:
+        return dict(json.loads(await self.fetch(path, body, timeout_s)))
 
     async def events(
         self, path: str, body: Json, trace: tuple[str, str]
     ) -> AsyncGenerator[Json, None]:
-        silence_s, reader = self._settings.silence_timeout_s, EventReader()
+        silence_s, reader = self.silence_timeout_s, EventReader()
         async with self.open(path, encode(body), silence_s, trace) as response:
             if response.status != 200:
                 reply = await response.whole()

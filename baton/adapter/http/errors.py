@@ -9,7 +9,7 @@ from baton.v1 import common_pb2
 # What a refusal may be about, and is safe to repeat.
 _SAFE_WORDS = re.compile(
     rb"\b(context|vocabulary|max_tokens|max_new_tokens|temperature|top_k|top_p|seed|logprobs"
-    rb"|(?:presence|frequency|repetition)_penalty|stop_token_ids)\b"
+    rb"|(?:presence|frequency|repetition)_penalty|stop_token_ids|min_p|logit_bias|cache_salt)\b"
 )
 
 
@@ -31,6 +31,10 @@ class ServerBusy(ServerError):
 
 class ServerTimeout(ServerError):
     """Nothing came in time."""
+
+
+class AnswerFailed(ServerError):
+    """The server reported an error after output, which cannot be taken back."""
 
 
 class AuthError(ServerError):

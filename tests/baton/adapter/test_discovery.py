@@ -37,7 +37,7 @@ def no_tokenizer(source):
     ("server", "room", "adapters", "logprobs"),
     [
         (mock.Vllm, (1024, 256, 4096), ["sql"], True),
-        (mock.Sglang, (1023, 48, 3200), ["sql"], True),
+        (mock.Sglang, (1019, 48, 3200), ["sql"], True),
         (mock.Llama, (1024, 2, 2048), [], False),
         (lambda: having(mock.Llama(), slots=4), (1024, 4, 1024), [], False),
     ],

@@ -47,6 +47,10 @@ class OpenAi:
     """Knows nothing beyond OpenAI's routes."""
 
     owner = "someone"
+    writes, embeds = True, False
+    refusal = 404  # its status for a kind of work that it does not do
+    cached = 0  # tokens of every prompt
+    max_running = 1000  # further requests wait inside it
 
     def __init__(self, key=None, tls=None):
         self.port = reserve_port("127.0.0.1", 0)
@@ -54,7 +58,7 @@ class OpenAi:
         self.key, self._tls = key, tls
         self.calls: list[Call] = []  # for output, but for the adapter's own trials
         self.hits = 0
-        self.writing = 0
+        self.writing = self.waiting = 0
         self.sent = bytearray()  # every stream's bytes
         self.script = None  # the tokens of every answer, in place of the model's
         self.failures = []  # handlers that take the next calls
@@ -77,6 +81,7 @@ class OpenAi:
             "/v1/models": self.models,
             "/v1/completions": self.complete,
             "/v1/chat/completions": self.complete,
+            "/v1/embeddings": self.embed,
         }
 
     def cards(self):
@@ -111,6 +116,23 @@ class OpenAi:
     async def tokenize(self, request, body):
         return web.json_response({"tokens": list(body["prompt"].encode())})
 
+    async def embed(self, request, body):
+        if not self.embeds:
+            return await error(self.refusal)(request, body)
+        prompt = list(body["input"].encode())
+        vector = [token async for token in self.write(prompt, 4)]
+        usage = {"prompt_tokens": len(prompt), "total_tokens": len(prompt)}
+        return web.json_response({"data": [{"index": 0, "embedding": vector}], "usage": usage})
+
+    def usage(self, prompt, count):
+        details = {"prompt_tokens_details": {"cached_tokens": self.cached}} if self.cached else {}
+        return {"prompt_tokens": len(prompt), "completion_tokens": count} | details
+
+    def last_chunks(self, body, usage):
+        yield {"choices": [{"delta": {}, "finish_reason": "length"}]}
+        if body.get("stream_options", {}).get("include_usage"):
+            yield {"choices": [], "usage": usage}
+
     async def complete(self, request, body):
         chat = "messages" in body
         if not (chat or isinstance(body.get("prompt"), str)):
@@ -118,10 +140,10 @@ class OpenAi:
         prompt = list((body["messages"][-1]["content"] if chat else body["prompt"]).encode())
         tokens = self.write(prompt, body.get("max_tokens", 16))
         if body.get("stream"):
-            return await self.stream(request, self._chunks(tokens, chat))
+            return await self.stream(request, self._chunks(tokens, body, prompt))
         text = bytes([token async for token in tokens]).decode()
         choice = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text)}
+        usage = self.usage(prompt, len(text))
         reply = {"choices": [choice | {"finish_reason": "length"}], "usage": usage}
         return web.json_response(reply | self.extras(body))
 
@@ -130,6 +152,7 @@ class OpenAi:
 
     async def write(self, prompt, count, stop_ids=()):
         token_ids = list(prompt)
+        await self._wait_for_slot()
         self.writing += 1
         try:
             for index in range(count):
@@ -142,6 +165,14 @@ class OpenAi:
                     return
         finally:
             self.writing -= 1
+
+    async def _wait_for_slot(self):
+        self.waiting += 1
+        try:
+            while self.writing >= self.max_running:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+        finally:
+            self.waiting -= 1
 
     async def stream(self, request, events, done=True):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -159,13 +190,14 @@ class OpenAi:
         self.sent += (data := f"data: {text}\n\n".encode())
         await response.write(data)
 
-    async def _chunks(self, tokens, chat):
-        if chat:
+    async def _chunks(self, tokens, body, prompt):
+        if chat := "messages" in body:
             yield {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
         async for token in tokens:
             piece = {"delta": {"content": chr(token)}} if chat else {"text": chr(token)}
             yield {"choices": [piece | {"finish_reason": None}]}
-        yield {"choices": [{"delta": {}, "finish_reason": "length"}]}
+        for chunk in self.last_chunks(body, self.usage(prompt, body.get("max_tokens", 16))):
+            yield chunk
 
     def _is_held(self, token_ids):
         return any(
@@ -182,7 +214,9 @@ class OpenAi:
         if not (handler := self.routes().get(request.path)):
             return web.json_response({"detail": "Not Found"}, status=404)
         raw = await request.read()
-        if request.path.endswith(("completions", "/completion", "/generate")):
+        if request.path.endswith(("completions", "/completion", "/generate", "/embeddings")):
+            if not (self.writes or request.path.endswith("/embeddings")):
+                handler = error(self.refusal)
             if self.broken:
                 handler = self.broken
             elif b'"Hi"' not in raw and b":[72,105]," not in raw:
@@ -211,10 +245,20 @@ class Vllm(OpenAi):
     connector = True
     returns_token_ids = True
     most_tokens = CONTEXT_TOKENS
+    hung = False  # its engine core, behind an HTTP server that still answers
 
     def routes(self):
         more = {"/health": self.health, "/tokenize": self.tokenize, "/metrics": self.metrics}
-        return super().routes() | more
+        return super().routes() | more | {"/health_generate": self.engine_health}
+
+    async def engine_health(self, request, body):
+        if self.hung:
+            await asyncio.sleep(float(request.query.get("timeout_s", 20)))
+        return web.Response(status=503 if self.hung else 200)
+
+    def last_chunks(self, body, usage):
+        *others, last = super().last_chunks(body, usage)
+        return [*others, last | {"system_fingerprint": "vllm-0.35"}]
 
     def cards(self):
         base = {"owned_by": "vllm", "root": f"/models/{self.port}", "parent": None}
@@ -225,6 +269,8 @@ class Vllm(OpenAi):
     async def metrics(self, request, body):
         labels = 'block_size="16",kv_cache_size_tokens="None",num_gpu_blocks="128"'
         lines = [f'vllm:cache_config_info{{{labels},engine="{n}"}} 1.0\n' for n in range(2)]
+        lines.append(f'vllm:num_requests_running{{engine="0"}} {self.writing}\n')
+        lines.append(f'vllm:num_requests_waiting{{engine="0"}} {self.waiting}\n')
         return web.Response(text="# TYPE vllm:cache_config_info gauge\n" + "".join(lines))
 
     def extras(self, body):
@@ -258,15 +304,26 @@ class Vllm(OpenAi):
                     "top_logprobs": [{f"token_id:{each}": value for each, value in top}],
                 }
             yield {"choices": [choice]}
+        if body.get("stream_options", {}).get("include_usage"):
+            yield {"choices": [], "usage": self.usage(body["prompt"], written)}
 
 
 class Sglang(OpenAi):
     owner = "sglang"
     incremental = False
+    refusal = 400
+    draft_tokens = 0  # of speculation
 
     def routes(self):
         more = {"/health": self.health, "/tokenize": self.tokenize, "/generate": self.generate}
-        return super().routes() | more | {"/server_info": self.info}
+        return super().routes() | more | {"/server_info": self.info, "/model_info": self.model_info}
+
+    @property
+    def max_input_tokens(self):
+        return CONTEXT_TOKENS - 6 - self.draft_tokens
+
+    async def model_info(self, request, body):
+        return web.json_response({"is_generation": self.writes})
 
     def cards(self):
         base = {"id": MODEL, "owned_by": "sglang", "root": MODEL, "max_model_len": CONTEXT_TOKENS}
@@ -274,10 +331,18 @@ class Sglang(OpenAi):
 
     async def info(self, request, body):
         ranks = [{"effective_max_running_requests_per_dp": 24}] * 2
-        sizes = {"max_total_num_tokens": 1600, "max_req_len": CONTEXT_TOKENS - 1}
+        sizes = {"max_total_num_tokens": 1600, "max_req_len": CONTEXT_TOKENS}
+        sizes["max_req_input_len"] = self.max_input_tokens
+        if self.draft_tokens:
+            sizes["speculative_algorithm"] = "EAGLE"
+            sizes["speculative_num_draft_tokens"] = self.draft_tokens
         return web.json_response(sizes | {"max_running_requests": None, "internal_states": ranks})
 
     async def generate(self, request, body):
+        prompt_tokens, count = len(body["input_ids"]), body["sampling_params"]["max_new_tokens"]
+        too_long = prompt_tokens + self.draft_tokens + count > CONTEXT_TOKENS
+        if too_long or prompt_tokens > self.max_input_tokens:
+            return await error(400, "exceeds the maximum context length")(request, body)
         return await self.stream(request, self._outputs(body))
 
     async def _outputs(self, body):
@@ -292,6 +357,7 @@ class Sglang(OpenAi):
                 continue  # it merges events when its reader lags
             shown, sent = answer[sent if self.incremental else 0 :], len(answer)
             meta = {"completion_tokens": sent, "finish_reason": finish and {"type": finish}}
+            meta["cached_tokens"] = self.cached
             if body.get("return_logprob"):
                 meta["output_token_logprobs"] = [[-0.5, each, None] for each in shown]
                 if top := body["top_logprobs_num"]:
@@ -308,6 +374,16 @@ class IncrementalSglang(Sglang):
 class Llama(OpenAi):
     owner = "llamacpp"
     slots = 2
+    refusal = 500
+
+    def extras(self, body):
+        return {"timings": {"cache_n": self.cached}}
+
+    def last_chunks(self, body, usage):
+        *others, last = super().last_chunks(body, usage)
+        timings = {"cache_n": self.cached, "predicted_n": usage["completion_tokens"]}
+        timings["prompt_n"] = usage["prompt_tokens"] - self.cached
+        return [*others, last | {"timings": timings}]
 
     def routes(self):
         more = {"/health": self.health, "/tokenize": self.tokenize, "/completion": self.generate}
@@ -326,11 +402,19 @@ class Llama(OpenAi):
         return web.json_response({"tokens": list(body["content"].encode())})
 
     async def generate(self, request, body):
-        return await self.stream(request, self._partials(body), done=False)
+        if body["stream"]:
+            return await self.stream(request, self._partials(body), done=False)
+        stop_ids = [] if body["ignore_eos"] else [EOS]
+        tokens = [token async for token in self.write(body["prompt"], body["n_predict"], stop_ids)]
+        stop_type = "eos" if tokens[-1] in stop_ids else "limit"
+        return web.json_response({"tokens": tokens, "stop": True, "stop_type": stop_type})
 
     async def _partials(self, body):
         """It has no stop tokens but the model's, and skips a token inside a character."""
         stop_ids, unsent, count = [] if body["ignore_eos"] else [EOS], b"", 0
+        if body.get("return_progress"):
+            progress = {"prompt_progress": {"cache": self.cached}}
+            yield {"content": "", "tokens": [0], "stop": False, "tokens_predicted": 0} | progress
         async for token in self.write(body["prompt"], body["n_predict"], stop_ids):
             unsent, count = unsent + bytes([token] if token < EOS else []), count + 1
             try:
@@ -340,3 +424,29 @@ class Llama(OpenAi):
             yield {"content": content, "tokens": [token], "stop": False, "tokens_predicted": count}
         stop_type = "eos" if token in stop_ids else "limit"
         yield {"tokens": [], "stop": True, "stop_type": stop_type, "tokens_predicted": count}
+
+
+class LlamaRouter(Llama):
+    """llama-server --models-dir, which passes each call on by its `model`."""
+
+    loaded = False
+    autoload = True
+
+    def cards(self):
+        card = super().cards()[0] if self.loaded else OpenAi.cards(self)[0]
+        return [card | {"status": {"value": "loaded" if self.loaded else "unloaded"}}]
+
+    def routes(self):
+        routes = super().routes()
+        own = {path: routes[path] for path in ("/health", "/v1/models")}
+        return {path: self._routed(handler) for path, handler in routes.items()} | own
+
+    def _routed(self, handler):
+        async def route(request, body):
+            model = (body or request.query).get("model")
+            if request.path == "/props" and not model:
+                return web.json_response({"role": "router"})
+            self.loaded |= self.autoload and model == MODEL
+            return await (handler if self.loaded and model == MODEL else error(400))(request, body)
+
+        return route
