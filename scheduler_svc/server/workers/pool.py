@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import replace
+from weakref import WeakSet
 
 from grpc import StatusCode
 
@@ -34,6 +35,7 @@ class WorkerPool:
         self._connections: dict[str, WorkerConnection] = {}
         self._draining: dict[str, str] = {}  # the instance of each name
         self._expected_names: set[str] = set()
+        self._served = WeakSet[Model]()  # have had a worker that takes requests from the scheduler
 
     @property
     def ready(self) -> bool:
@@ -60,9 +62,12 @@ class WorkerPool:
         """Raises Refusal."""
         model = self._manager.models.find_or_add(hello.model.name)
         async with model.joining:
-            self._check_tokens(model, spec.name, vocabulary)
+            if spec.features:
+                self._served.add(model)
+            if defines_tokens := self._defines_tokens(model, spec):
+                self._check_tokens(model, spec.name, vocabulary)
             self._take_name(spec.name, epoch)
-            if not model.core.workers:
+            if defines_tokens and not self._connections_of(model):
                 # The core must see everything that waits, to start the most urgent.
                 self._manager.set_vocabulary(model, vocabulary)
                 await self._manager.inputs[model].wait_idle(_TOKENIZE_WAIT_S)
@@ -148,4 +153,16 @@ class WorkerPool:
             model.vocabulary = replace(serving[-1].vocabulary, context_tokens=longest)
 
     def _connections_of(self, model: Model) -> list[WorkerConnection]:
-        return [each for each in self._connections.values() if each.model is model]
+        """Those that define its tokens."""
+        return [
+            each
+            for each in self._connections.values()
+            if each.model is model and self._defines_tokens(model, each.worker.spec)
+        ]
+
+    def _defines_tokens(self, model: Model, spec: WorkerSpec) -> bool:
+        """A worker that has only its own requests gives way to any that takes the scheduler's.
+
+        The vLLM plug-in is one, from each start of its server until `baton engine` pairs with it.
+        """
+        return bool(spec.features) or model not in self._served
