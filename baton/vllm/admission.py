@@ -163,7 +163,8 @@ class AdmissionController:
         if epoch is not None:
             self._announce_all()
         elif self._enforcing:
-            log.warning("Baton is gone, so vLLM schedules by itself until it is back")
+            if not self._connection.stays_away:
+                log.warning("Baton is gone, so vLLM schedules by itself until it is back")
             for state in self._by_id.values():
                 self._engine.release(state.request)
 

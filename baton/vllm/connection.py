@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 
 import grpc
@@ -49,7 +50,10 @@ class SchedulerConnection:
         self._latest_epoch = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
-        self._silent: asyncio.Future[None] = self._loop.create_future()
+        self._dropped = (
+            asyncio.Event()
+        )  # the stream must end, though the scheduler has not ended it
+        self._away_until_s = 0.0
         self._task = self._loop.create_task(self._stay_attached())
         self._thread = threading.Thread(target=self._run, name="baton-network", daemon=True)
         self._thread.start()
@@ -59,6 +63,18 @@ class SchedulerConnection:
         with contextlib.suppress(RuntimeError):  # the thread has already ended
             self._loop.call_soon_threadsafe(self._leave)
         self._thread.join(2 * _CLOSE_TIMEOUT_S)
+
+    @property
+    def stays_away(self) -> bool:
+        return time.monotonic() < self._away_until_s
+
+    def stay_away(self, duration_s: float) -> None:
+        """Leaves the scheduler, and joins again after this long."""
+        if not self.stays_away:
+            log.info("baton engine is this server's worker now, and the plug-in evicts for it")
+        self._away_until_s = time.monotonic() + duration_s
+        with contextlib.suppress(RuntimeError):  # it was drained, and the thread has ended
+            self._loop.call_soon_threadsafe(self._dropped.set)
 
     # What follows runs on the network thread.
 
@@ -102,18 +118,22 @@ class SchedulerConnection:
                 await asyncio.sleep(RETRY_REFUSED_S)
 
     async def _attach(self) -> bool:
-        """Returns True once drained, and False if the scheduler went silent."""
+        """Returns True once drained, and False if the stream was dropped."""
+        while self.stays_away:  # noqa: ASYNC110  (another thread moves the time)
+            await asyncio.sleep(self._away_until_s - time.monotonic())
+        self._dropped.clear()
         self._connection = Connection(self._target, self)
-        self._silent = silent = self._loop.create_future()
         attached = asyncio.create_task(self._connection.run())
+        dropped = asyncio.create_task(self._dropped.wait())
         try:
-            await asyncio.wait([attached, silent], return_when=asyncio.FIRST_COMPLETED)
-            if not silent.done():
+            await asyncio.wait([attached, dropped], return_when=asyncio.FIRST_COMPLETED)
+            if not dropped.done():
                 attached.result()
-            return not silent.done()
+            return not dropped.done()
         finally:
             self._end_epoch()
             attached.cancel()
+            dropped.cancel()
             await asyncio.wait([attached])
 
     async def _watch(self, epoch: Epoch) -> None:
@@ -125,7 +145,7 @@ class SchedulerConnection:
             while await self._answers(channel):  # noqa: ASYNC110
                 await asyncio.sleep(self._silence_timeout_s / 2)
         log.warning("Baton gave no answer in %g s", self._silence_timeout_s)
-        self._silent.set_result(None)
+        self._dropped.set()
 
     async def _answers(self, channel: grpc.aio.Channel) -> bool:
         """A full cluster sends no orders either, and gRPC answers pings while a process hangs."""

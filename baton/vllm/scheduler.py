@@ -17,9 +17,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from baton.net import pairing
 from baton.vllm import messages, xargs
 from baton.vllm.admission import AdmissionController
 from baton.vllm.connection import SchedulerConnection
+from baton.vllm.pairing import Pairing
 from baton.vllm.settings import read_settings
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         super().__init__(vllm_config, *args, **kwargs)
         self.network = SchedulerConnection(self._settings, messages.hello(self, self._settings))
         self._admission = AdmissionController(self, self.network, self._settings)
+        self._pairing = Pairing(self)
+        self._worker_key = self._settings.target().key
 
     # What vLLM calls.
 
@@ -46,24 +50,18 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         # A session of streamed input keeps its KV between turns, and its prompt grows.
         if not is_new or request.resumable:
             return
-        announcement = messages.announcement(request, self.max_model_len, self._settings.tenant)
-        if self.cache_config.enable_prefix_caching:
-            announcement.block_hashes.extend(messages.shared_blocks(self, request))
-        try:
-            sampling = request.sampling_params
-            announcement.MergeFrom(xargs.from_xargs(sampling and sampling.extra_args))
-        except xargs.XargsError as error:
-            if not self._settings.observe:
-                self._refuse(request, str(error))
-                return
-            if str(error) not in self._logged_errors:
-                self._logged_errors.add(str(error))
-                log.warning("outside observe mode a request would be refused: %s", error)
-        self._admission.add(request, announcement)
+        extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+        if pairing.CONTROL in extra and not self._settings.observe:
+            self._fail(request, "baton", self._take_control(extra).to_message())
+        elif self.network.stays_away and isinstance(extra.get(pairing.TAG), str):
+            self._pairing.add(request, extra[pairing.TAG])
+        else:
+            self._add_own(request, extra)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         only_held = bool(self._held) and not any(super().get_request_counts())
         self._admission.before_step(only_held=only_held)
+        self._pairing.before_step()
         output = super().schedule(*args, **kwargs)
         for request_id in output.preempted_req_ids or ():
             self._admission.preempted(request_id)
@@ -88,15 +86,45 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         """Every request ends here, however it ends."""
         self._held.discard(request)
         self._admission.end(request.request_id, finished=request.status not in _ABORTED)
+        self._pairing.end(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
-    def _refuse(self, request: Request, message: str) -> None:
+    # New requests.
+
+    def _add_own(self, request: Request, extra: dict[str, Any]) -> None:
+        announcement = messages.announcement(request, self.max_model_len, self._settings.tenant)
+        if self.cache_config.enable_prefix_caching:
+            announcement.block_hashes.extend(messages.shared_blocks(self, request))
+        try:
+            announcement.MergeFrom(xargs.from_xargs(extra))
+        except xargs.XargsError as error:
+            if not self._settings.observe:
+                self._fail(request, "validation_error", str(error))
+                return
+            if str(error) not in self._logged_errors:
+                self._logged_errors.add(str(error))
+                log.warning("outside observe mode a request would be refused: %s", error)
+        self._admission.add(request, announcement)
+
+    def _take_control(self, extra: dict[str, Any]) -> pairing.Answer:
+        if self.parallel_config.data_parallel_size > 1:
+            return pairing.Answer(refusal="it would reach only one of the data-parallel engines")
+        text, signature = extra[pairing.CONTROL], extra.get(pairing.SIGNATURE)
+        try:
+            control = pairing.Control.parse(text, signature, self._worker_key())
+        except ValueError as error:
+            return pairing.Answer(refusal=str(error))
+        self.network.stay_away(pairing.LEASE_S)
+        self._pairing.control(control)
+        return pairing.Answer(max_sequences=self.max_num_active_reqs)
+
+    def _fail(self, request: Request, code: str, message: str) -> None:
         """This is how a bad grammar gets back to its client, after the next step."""
         self.hold([request])
-        error = vllm.outputs.RequestError(code="validation_error", message=message)
+        error = vllm.outputs.RequestError(code=code, message=message)
         self.grammar_compile_error_reqs[request.request_id] = error
 
-    # What the admission controller calls.
+    # What the admission controller and the pairing call.
 
     def has_started(self, request: Request) -> bool:
         return bool(request.status == RequestStatus.RUNNING or self._holds_kv_blocks(request))

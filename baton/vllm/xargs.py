@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from math import nan
 
+from baton.net import pairing
 from baton.net.protocol import MAX_DURATION_MS, MAX_NAME_CHARS, is_name
 from baton.v1 import worker_pb2 as pb
 
 _MAX_HEADER_CHARS = 512
 _PREFIX = "baton_"
+# These arrive here in observe mode, and when the adapter's lease has ended.
+_OF_THE_ADAPTER = (pairing.CONTROL, pairing.SIGNATURE, pairing.TAG)
 
 
 class XargsError(ValueError):
@@ -28,7 +31,7 @@ def from_xargs(xargs: Mapping[str, object] | None) -> pb.OwnRequest:
             setattr(fields, key.removeprefix(_PREFIX), _duration_ms(key, value))
         elif key in ("baton_traceparent", "baton_tracestate"):
             setattr(fields, key.removeprefix(_PREFIX), trace_header(xargs, key))
-        elif key.startswith(_PREFIX):
+        elif key.startswith(_PREFIX) and key not in _OF_THE_ADAPTER:
             raise XargsError(
                 f"vllm_xargs has an unknown key that begins with {_PREFIX}; the keys are "
                 "baton_tenant, baton_ttft_slo_ms, baton_tpot_slo_ms, baton_traceparent and "

@@ -14,6 +14,7 @@ from tests.support.fakes.small_engine import SmallEngine
 class Script:
     def __init__(self, slots=2, attached=True, **settings):
         self.epoch, self.has_orders, self.reports = None, threading.Event(), []
+        self.stays_away = False
         self.engine = SmallEngine(self, PluginSettings(**settings), slots)
         if attached:
             self.attach()

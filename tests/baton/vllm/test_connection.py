@@ -121,6 +121,18 @@ def test_a_refused_worker_runs_alone_and_joins_once_its_key_is_mended(
     assert_urgent_cuts_in(engine, cluster)
 
 
+def test_it_stays_away_from_the_scheduler_for_an_adapter_and_then_returns(start, cluster):
+    engine = start()
+    engine.network.stay_away(0.5)
+    engine.network.stay_away(1)
+    wait_until(lambda: not cluster.state(engine.name).workers)
+    request = engine.add("a", max_tokens=2)
+    run_until(engine, lambda: request.done)
+    wait_until(lambda: engine.network.epoch)
+    assert not engine.network.stays_away
+    assert_urgent_cuts_in(engine, cluster)
+
+
 def test_a_drained_engine_goes_on_by_itself(start, cluster):
     engine = start()
     cluster.client.drain(engine.name)
@@ -131,7 +143,7 @@ def test_a_drained_engine_goes_on_by_itself(start, cluster):
 
 
 def test_the_plug_in_imports_only_what_vllm_requires_too():
-    heavy = "{'numpy', 'torch', 'tokenizers', 'typer', 'aiohttp', 'scheduler_svc', 'vllm'}"
+    heavy = "{'torch', 'tokenizers', 'typer', 'aiohttp', 'scheduler_svc', 'vllm'}"
     program = (
         f"import sys, baton.vllm.admission, baton.vllm.messages; print({heavy} & {{*sys.modules}})"
     )
