@@ -1,6 +1,6 @@
-"""Writes a SmolLM2 checkpoint as a float16 GGUF file, for the tests against llama-server.
+"""Writes a checkpoint shaped like SmolLM2 as a float16 GGUF file, for tests against llama-server.
 
-usage: convert_to_gguf.py HUB_NAME FILE
+usage: convert_to_gguf.py HUB_NAME_OR_FOLDER FILE
 """
 
 import json
@@ -25,14 +25,18 @@ def add_shape(writer, config):
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
 
 
 def add_tokenizer(writer, config, tokenizer, chat_template):
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    types = gguf.TokenType
+    added = {
+        token["content"]: types.CONTROL if token["special"] else types.USER_DEFINED
+        for token in tokenizer["added_tokens"]
+    }
     tokens = sorted(vocabulary, key=vocabulary.get)
-    kinds = [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
+    kinds = [added.get(token, types.NORMAL) for token in tokens]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
@@ -66,7 +70,7 @@ def interleave_halves(rows, head_size):
 
 
 def main(model, output):
-    folder = Path(snapshot_download(model, allow_patterns=FILES))
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
     config, tokenizer, text = (json.loads((folder / name).read_bytes()) for name in FILES[:3])
     writer = gguf.GGUFWriter(output, "llama")
     add_shape(writer, config)

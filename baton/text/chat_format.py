@@ -34,13 +34,13 @@ class ChatFormat:
         if for_tools:
             self._with_tools = ChatRenderer(ChatTemplate(for_tools, message.special_tokens))
         examples = self._with_tools.call_examples
-        self._calls = registry.tool_format(message.tool_format, examples, PROBE_CALL)
+        self.calls = registry.tool_format(message.tool_format, examples, PROBE_CALL)
         self._reasoning = registry.reasoning_format(message.reasoning_format, source + for_tools)
         # Whoever names the format of a template that shows only calls has the tools described.
         described = bool(message.tool_format and examples)
         shown = "tools" in (for_tools or source) and self._with_tools.shows_tools
         self._has_place = described or shown
-        self.takes_tools = self._has_place and self._calls is not None
+        self.takes_tools = self._has_place and self.calls is not None
 
     def render(self, chat: Chat) -> Rendered:
         """Raises ChatError and ToolsRefused."""
@@ -58,7 +58,7 @@ class ChatFormat:
         output = OutputFormat(
             reasoning=reasoning,
             in_reasoning=in_reasoning,
-            calls=self._calls,
+            calls=self.calls,
             tools=_allowed(tools, set(chat.allowed_tools)),
             only_these=bool(chat.allowed_tools),
             single_call=chat.single_call,
