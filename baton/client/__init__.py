@@ -2,7 +2,16 @@
 
 from baton.client.aio import AsyncClient, AsyncStream
 from baton.client.request import EncoderSpan, FrontEnd, Passthrough, RequestOptions
-from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
+from baton.client.results import (
+    Answer,
+    BatonError,
+    Candidate,
+    Logprobs,
+    Piece,
+    Reply,
+    ToolCall,
+    Usage,
+)
 from baton.client.sync import Client, Stream
 from baton.net.tls import Tls
 
@@ -22,5 +31,6 @@ __all__ = [
     "RequestOptions",
     "Stream",
     "Tls",
+    "ToolCall",
     "Usage",
 ]

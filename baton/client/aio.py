@@ -31,7 +31,7 @@ class AsyncStream(BaseStream, NonBlocking):
     @property
     def received(self) -> int:
         """Tokens, or pieces of a reply, that have arrived. Some may be unread."""
-        return len(self._state.token_ids) + len(self._state.replies)
+        return len(self._state.replies or self._state.token_ids)
 
     @property
     def weights(self) -> str:
@@ -45,9 +45,9 @@ class AsyncStream(BaseStream, NonBlocking):
 
     @property
     def movable(self) -> bool:
-        """Whether it is unfinished, and not the reply to a passthrough that has begun."""
+        """Whether it is unfinished, and another scheduler could go on from what has arrived."""
         state = self._state
-        return state.outcome is None and state.finish_at is None and not state.replies
+        return state.outcome is None and state.finish_at is None and state.resumable
 
     def move_to(self, client: "AsyncClient") -> None:
         """Cancels the request at its scheduler and resumes it at another. Reading just goes on."""

@@ -249,7 +249,7 @@ class Multiplexer:
             return False
         timeout_s = self._resume_timeout_s if self.has_connected else self._connect_timeout_s
         is_transient = queue_full or error.code is StatusCode.UNAVAILABLE
-        if is_transient and state.replies:
+        if is_transient and not state.resumable:
             message = (
                 f"the reply to a passthrough was cut off, and cannot be resumed: {error.message}"
             )

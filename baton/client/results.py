@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import grpc
 
@@ -30,6 +30,14 @@ class Reply(NamedTuple):
     data: bytes
 
 
+class ToolCall(NamedTuple):
+    """A call that the model made. `arguments` is a JSON object, as text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
 class Piece(NamedTuple):
     """All that arrived since the last read. The text may lag the tokens."""
 
@@ -37,6 +45,23 @@ class Piece(NamedTuple):
     text: str
     logprobs: Sequence[Logprobs] = ()
     reply: Reply | None = None
+
+    # These are no fields, so that a piece still unpacks into four.
+
+    @property
+    def reasoning(self) -> str:
+        return ""
+
+    @property
+    def tool_calls(self) -> Sequence[ToolCall]:
+        return ()
+
+
+class ParsedPiece(Piece):
+    """A piece that has reasoning or calls."""
+
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +85,18 @@ class Answer:
     usage: Usage
     logprobs: Sequence[Logprobs] = ()
     reply: Reply | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as one of `messages`, for the next turn."""
+        calls = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for call_id, name, arguments in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in parts.items() if v}
 
 
 class BatonError(Exception):
@@ -75,3 +112,7 @@ class BatonError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
+
+
+def invalid(message: str) -> BatonError:
+    return BatonError(grpc.StatusCode.INVALID_ARGUMENT, message)

@@ -4,7 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict
 
-from baton.client.results import Answer, BatonError, Candidate, Logprobs, Piece, Reply, Usage
+from baton.client.results import (
+    Answer,
+    BatonError,
+    Candidate,
+    Logprobs,
+    ParsedPiece,
+    Piece,
+    Reply,
+    ToolCall,
+    Usage,
+)
 from baton.v1 import common_pb2, scheduler_pb2
 
 
@@ -23,6 +33,8 @@ class RequestState:
         self.token_ids: list[int] = []
         self.texts: list[str] = []
         self.logprobs: list[Logprobs] = []
+        self.reasonings: list[str] = []
+        self.tool_calls: list[ToolCall] = []
         self.replies: list[common_pb2.Reply] = []
         self.outcome: Answer | BatonError | None = None
         self.finish_at: int | None = None  # the length at which its reader has ended it
@@ -30,6 +42,8 @@ class RequestState:
         self.retries = 0
         self._tokens_read = 0
         self._texts_read = 0
+        self._reasonings_read = 0
+        self._calls_read = 0
         self._replies_read = 0
         self._tokens_at_loss = 0
         self._lost_at_s: float | None = None
@@ -40,6 +54,11 @@ class RequestState:
         """Whether a scheduler has accepted it, and it has had to be sent again."""
         return self.accepted and self.start.request.HasField("resume")
 
+    @property
+    def resumable(self) -> bool:
+        """Another scheduler could go on from what has arrived."""
+        return not self.replies or self.start.request.passthrough.resumable
+
     def next_start(self, handle: int, now_s: float) -> scheduler_pb2.Start:
         """The message that begins the request or, if one went before, resumes it."""
         if self.was_sent:
@@ -49,6 +68,8 @@ class RequestState:
                     token_ids=self.token_ids,
                     text_bytes=len("".join(self.texts).encode()),
                     weights=self.weights,
+                    reasoning_bytes=len("".join(self.reasonings).encode()),
+                    tool_calls=len(self.tool_calls),
                 )
             )
         if self.start.timeout_ms:
@@ -56,7 +77,10 @@ class RequestState:
         self.handle = self.start.handle = handle
         self.was_sent = True
         # Tokens that are still unread came out of an earlier handle's credit.
-        self.credit_owed = self._tokens_read - len(self.token_ids)
+        if self.replies:
+            self.credit_owed = self._replies_read - len(self.replies)
+        else:
+            self.credit_owed = self._tokens_read - len(self.token_ids)
         return self.start
 
     def accept(self, trace_id: str, now_s: float) -> None:
@@ -72,8 +96,12 @@ class RequestState:
             Logprobs(_candidate(each.chosen), [*map(_candidate, each.top)])
             for each in extra.logprobs
         )
+        if extra.reasoning:
+            self.reasonings.append(extra.reasoning)
+        self.tool_calls += (ToolCall(c.id, c.name, c.arguments_json) for c in extra.tool_calls)
         if extra.HasField("reply"):
             self.replies.append(extra.reply)
+            self.token_ids += extra.reply.token_ids
             self.wake()
 
     def interrupt(self, now_s: float) -> float:
@@ -93,7 +121,7 @@ class RequestState:
         if self._replies_read < len(self.replies):
             reply = self._reply_from(self._replies_read)
             self.credit_owed += len(self.replies) - self._replies_read
-            self._replies_read = len(self.replies)
+            self._replies_read, self._tokens_read = len(self.replies), len(self.token_ids)
             return Piece([], "", (), reply)
         all_read = self._tokens_read == len(self.token_ids) and self._texts_read == len(self.texts)
         if all_read or self.finish_at is not None:
@@ -105,7 +133,15 @@ class RequestState:
         )
         self.credit_owed += len(piece.token_ids)
         self._tokens_read, self._texts_read = len(self.token_ids), len(self.texts)
-        return piece
+        return self._with_parts(piece) if self.reasonings or self.tool_calls else piece
+
+    def _with_parts(self, piece: Piece) -> Piece:
+        """They come in the same message as the tokens and text that they go with."""
+        parsed = ParsedPiece(*piece)
+        parsed.reasoning = "".join(self.reasonings[self._reasonings_read :])
+        parsed.tool_calls = self.tool_calls[self._calls_read :]
+        self._reasonings_read, self._calls_read = len(self.reasonings), len(self.tool_calls)
+        return parsed
 
     def cut_short(self, output_tokens: int) -> None:
         if not self.start.request.HasField("front_end"):
@@ -142,6 +178,8 @@ class RequestState:
             ),
             logprobs=self.logprobs or (),
             reply=self._reply_from(0) if self.replies else None,
+            reasoning="".join(self.reasonings),
+            tool_calls=self.tool_calls or (),
         )
         self.wake()
 

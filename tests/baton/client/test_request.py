@@ -76,7 +76,7 @@ def test_a_chosen_seed_survives_a_reader_of_json_that_has_only_doubles():
         ("a", {"timeout_s": 0}, "timeout_s must be above 0"),
         ("a", {"timeout_s": float("nan")}, "timeout_s must be above 0"),
         ("a", {"encoder_spans": [3]}, "encoder_spans must be a list of EncoderSpan"),
-        (None, {"messages": [{"role": "user", "text": "secret"}]}, "each item is role"),
+        (None, {"messages": [{"role": "user", "text": "secret"}]}, "messages[0] must be a dict"),
         (None, {"messages": "secret"}, "each item is role"),
     ],
 )
