@@ -42,7 +42,7 @@ def _outcome(summary: pb.RequestSummary) -> str:
     if summary.HasField("ttft_ms"):
         first = f"first token after {in_words(summary.ttft_ms)}"
         parts.append(first + _against(summary.ttft_ms, summary.ttft_slo_ms))
-    else:
+    elif not summary.output_tokens:
         late = summary.ttft_slo_ms if summary.missed else 0
         parts.append("no first token" + _against(summary.duration_ms, late))
     if summary.HasField("tpot_ms"):

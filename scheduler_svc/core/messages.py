@@ -1,6 +1,6 @@
 """What workers tell the core. These mirror worker.proto, where each field is explained."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -30,9 +30,14 @@ class Feature(StrEnum):
     PASSTHROUGH = auto()
     LOGPROBS = auto()
     PENALTIES = auto()
+    GRAMMAR = auto()
+    LOGIT_FILTERS = auto()
+    EMBEDDINGS = auto()
+    RENDERS = auto()
 
 
 ORDINARY = frozenset({Feature.TOKENS})
+RELAYED = frozenset({Feature.PASSTHROUGH, Feature.EMBEDDINGS})  # a passthrough needs one of these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +61,7 @@ class WorkerSpec:
     can_cache: bool = True
     can_prefetch: bool = False
     can_lend: bool = True
+    can_evict: bool = False
     self_paced: bool = False
     features: frozenset[Feature] = ORDINARY
     adapters: frozenset[str] = frozenset()
@@ -105,6 +111,8 @@ class Relayed(NamedTuple):
     attempt: int
     output_tokens: int
     piece: Any  # the driver's own, which comes back in the plan if it counts
+    prompt_tokens: int = 0
+    whole: bool = False  # it begins a reply that is not streamed
 
 
 class Report(NamedTuple):
@@ -115,3 +123,5 @@ class Report(NamedTuple):
     updates: Sequence[Update] = ()
     relayed: Sequence[Relayed] = ()
     runs: Sequence[DecodeRun] = ()
+    cached_tokens: Mapping[int, int] = {}
+    max_sequences: int = 0

@@ -62,6 +62,12 @@ class CoreSettings(Settings):
         minimum=0,
         maximum=1,
     )
+    pinned_headroom: float = option(
+        0.2,
+        "Share of a server's slots and KV kept from pinned replies, beside more urgent traffic.",
+        minimum=0,
+        maximum=1,
+    )
     prefix_cache: bool = option(True, "Reuse the KV of equal prompt prefixes.")
     share_cache: bool = option(False, "Let all tenants share cached prefixes.")
     grant_tokens: int = option(

@@ -74,6 +74,8 @@ PREFIX_HOLDERS = 16
 LEAST_PREFETCH_MS = 1.0
 # A server has one batch of prompts to work on and one ready. More would be a queue out of reach.
 SERVER_BACKLOG_BATCHES = 2
+# Room is kept from pinned work for this long after a more urgent request has come or gone.
+URGENT_MEMORY_S = 120.0
 
 # The forecast of KV
 

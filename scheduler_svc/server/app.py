@@ -36,7 +36,7 @@ from scheduler_svc.server.observability.recorder import TraceRecorder
 from scheduler_svc.server.reloading import Reloadable, Reloader
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model
-from scheduler_svc.server.requests.output_processor import process_outputs
+from scheduler_svc.server.requests.output_processor import keep_reply_tokens, process_outputs
 from scheduler_svc.server.rpc import handlers, health
 from scheduler_svc.server.rpc.insight_service import InsightService
 from scheduler_svc.server.rpc.scheduler_service import SchedulerService
@@ -147,6 +147,7 @@ def _observer(settings: ServerSettings, stack: AsyncExitStack) -> StatsObserver:
 def _execute_plan(manager: RequestManager, model: Model, plan: Plan, now_s: float) -> None:
     """All that leaves a core goes this way: orders to workers, and output to clients."""
     manager.observer.planned(model, plan, now_s)
+    keep_reply_tokens(plan)
     for worker, orders in plan.orders.items():
         connection: WorkerConnection = worker.payload
         connection.send_orders(orders)

@@ -63,6 +63,7 @@ class Client:
             output=array("i", self.received),
             weights=self.weights,
             needs=self.needs,
+            whole=not self.streams,
             resumed=self.request is not None,
             payload=self,
         )

@@ -121,7 +121,7 @@ class Cluster:
         assert self._check, "only a checked run keeps what its clients received"
         self.core = Scheduler(self.settings, self._attempt_ids)
         for client in list(self.live):
-            if client.request and client.request.opaque and client.received:
+            if client.request and client.request.ties and client.received:
                 client.request.outcome = Outcome.CUT_OFF
                 self._end(client.request)
             else:

@@ -30,7 +30,10 @@ _FAULTY_S = 0.8
 _SETTLE_S = 120.0
 _SERVERS_EVERY = 5  # seeds
 _OVERLOADS_EVERY = 50
+_LARGE_FLEET_EVERY = 7
 _SMALLEST_KV_TOKENS = 192
+_PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
+_RESUMABLE = _PASSTHROUGH | {Feature.RENDERS}
 
 
 def run_seed(seed: int) -> list[Client]:
@@ -38,6 +41,8 @@ def run_seed(seed: int) -> list[Client]:
     random = Random(seed)
     sim = Cluster(random_settings(random), PROFILE, check=True)
     specs = random_workers(random)
+    if large := seed % _LARGE_FLEET_EVERY == 3:  # so that groups are longer than a short list
+        specs = [replace(spec, name=f"{spec.name}{copy}") for spec in specs for copy in "abcd"]
     # Variants draw from their own generator, so a new one leaves the rest of each run as it is.
     variant = Random(f"variant {seed}")
     servers = seed % _SERVERS_EVERY == 0
@@ -46,7 +51,9 @@ def run_seed(seed: int) -> list[Client]:
         varied = as_server(spec, variant) if servers else prefetching(spec, variant)
         sim.start_worker(varied, random_loop(loops))
     faults = Faults(sim, random)
-    clients = [random_client(random, index) for index in range(random.randint(4, 20))]
+    clients = [
+        random_client(random, index) for index in range(random.randint(4, 60 if large else 20))
+    ]
     if servers:
         add_server_traffic(sim, clients, variant)
     for client in clients:
@@ -74,7 +81,7 @@ def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
             Outcome.TOO_LARGE: wanted > _SMALLEST_KV_TOKENS or client.needs != ORDINARY,
             Outcome.OVERLOADED: len(clients) > sim.settings.max_waiting_requests,
             Outcome.WEIGHTS_GONE: faults.rolled_out,
-            Outcome.CUT_OFF: Feature.PASSTHROUGH in client.needs and bool(client.received),
+            Outcome.CUT_OFF: client.needs == _PASSTHROUGH and bool(client.received),
             Outcome.FAILED: client.poison,
         }
         require(excuses[outcome], f"{client.name} ended as {outcome}: {client.record.detail}")
@@ -101,6 +108,8 @@ def random_settings(random: Random) -> CoreSettings:
         max_prompt_share=choose((1.0, 0.3)),
         max_partial_prompts=choose((1, 2)),
         max_waiting_requests=choose((8, 1000, 1000, 1000)),
+        shortlist=choose((0, 1, 2, 2)),
+        pinned_headroom=choose((0.0, 0.2, 0.9)),
         transfer_timeout_s=0.2,
         stall_timeout_s=0.4,
         tenants={"b": TenantSettings(weight=2, kv_quota_tokens=choose((None, 400)))},
@@ -159,9 +168,9 @@ def as_server(spec: WorkerSpec, random: Random) -> WorkerSpec:
     if spec.role is Role.MIXED and random.random() < 0.3:
         return spec
     passes = spec.role is not Role.MIXED or random.random() < 0.5
-    features = {Feature.TOKENS, Feature.PASSTHROUGH} if passes else {Feature.TOKENS}
+    features = ORDINARY | _RESUMABLE if passes else ORDINARY
     spec = replace(spec, can_chunk=False, can_pause=False, can_cache=False, host_blocks=0)
-    return replace(spec, self_paced=True, features=frozenset(features))
+    return replace(spec, self_paced=True, features=features, can_evict=random.random() < 0.5)
 
 
 def add_server_traffic(sim: Cluster, clients: list[Client], random: Random) -> None:
@@ -175,7 +184,8 @@ def add_server_traffic(sim: Cluster, clients: list[Client], random: Random) -> N
     for client in clients:
         client.poison = False
         if random.random() < 0.4:
-            client.needs, client.encoder_spans = frozenset({Feature.PASSTHROUGH}), ()
+            client.needs = random.choice((_PASSTHROUGH, _PASSTHROUGH, _RESUMABLE))
+            client.encoder_spans, client.streams = (), random.random() < 0.7
     specs = (worker.spec for worker in sim.workers.values())
     owners = [spec.name for spec in specs if spec.self_paced and spec.role is Role.MIXED]
     for index in range(len(clients), len(clients) + random.randint(0, 16) * bool(owners)):

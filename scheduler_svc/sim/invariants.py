@@ -71,7 +71,7 @@ def _check_quotas(state: SchedulerState) -> None:
         ):
             holders = [r for r in state.requests if r.flow.tenant is tenant and r.attempt]
             tokens = sum(max(r.length - 1, r.attempt.granted) for r in holders if r.attempt)
-            excused = len(holders) == 1 or any(request.pinned for request in holders)
+            excused = len(holders) == 1 or any(request.tied for request in holders)
             require(excused or tokens <= settings.kv_quota_tokens, f"{name} holds {tokens} tokens")
 
 

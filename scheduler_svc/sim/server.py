@@ -11,7 +11,7 @@ from baton.workload.rows import StepMark
 from scheduler_svc.core.messages import OwnEvent, Relayed, Report, Update, UpdateKind, WorkerSpec
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.state.entities import Request, Worker
-from scheduler_svc.core.state.plan import Evict, Order, Place, Pull, Release, Run
+from scheduler_svc.core.state.plan import Evict, Order, Place, Pull, Release, Run, SwapIn, SwapOut
 from scheduler_svc.sim.client import Client, block_hashes, next_token
 from scheduler_svc.sim.clock import Clock
 from scheduler_svc.sim.pool import BlockPool
@@ -30,7 +30,7 @@ class _Sequence:
     written: int
     last_token: int
     end: int
-    waits: bool  # for a pull, or to be released after its hand-off
+    waits: bool  # for a pull, to be released after its hand-off, or since it was evicted
     unsent: list[Relayed] = field(default_factory=list)
 
 
@@ -107,7 +107,8 @@ class SimulatedServer:
             case Place(attempt, request, written):
                 require(request.needs <= self.spec.features, "it was given what it cannot serve")
                 client: Client = request.payload
-                last_token = request.output[written - 1] if written else 0
+                tokens = client.received if request.opaque else request.output[:written]
+                written, last_token = len(tokens), tokens[-1] if tokens else 0
                 most = request.limit - request.prompt_tokens
                 end = client.answer_tokens if request.opaque else min(most, client.answer_tokens)
                 sequence = _Sequence(order, client, written, last_token, end, order.awaits_pull)
@@ -119,6 +120,13 @@ class SimulatedServer:
             case Release(attempt):
                 if attempt in self._sequences:
                     self._end(attempt, UpdateKind.RELEASED)
+            case SwapOut(attempt) | SwapIn(attempt):
+                require(self.spec.can_evict, "it was ordered to evict, and cannot")
+                if evicted := self._sequences.get(attempt):
+                    require(evicted.place.request.ties, "only a passthrough is evicted")
+                    evicted.waits = out = isinstance(order, SwapOut)
+                    kind = UpdateKind.SWAPPED_OUT if out else UpdateKind.SWAPPED_IN
+                    self._updates.append(Update(attempt, kind))
             case Run(request) | Evict(request):
                 for own in [own for own in self.own if own.request is request]:
                     if isinstance(order, Run):
@@ -161,6 +169,10 @@ class SimulatedServer:
                 else:
                     attempts.append(attempt)
                     tokens.append(sequence.last_token)
+            if sequence.written == sequence.end:
+                sequence.unsent[-1:] = [
+                    _with_usage(each, sequence) for each in sequence.unsent[-1:]
+                ]
             if sequence.client.streams or sequence.written == sequence.end:
                 relayed += sequence.unsent
                 sequence.unsent.clear()
@@ -220,3 +232,9 @@ class SimulatedServer:
 def _submit(request: Request, core: Scheduler, owner: Worker, now_s: float) -> None:
     request.owner = owner
     core.submit(request, now_s)
+
+
+def _with_usage(piece: Relayed, sequence: _Sequence) -> Relayed:
+    """The real length of a passthrough's prompt is half or double the estimate."""
+    estimate = sequence.client.row.input_length
+    return piece._replace(prompt_tokens=estimate // 2 if estimate % 2 else 2 * estimate)

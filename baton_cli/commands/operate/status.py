@@ -1,8 +1,10 @@
 from dataclasses import dataclass
 
 from rich.console import Console
+from rich.text import Text
 
 from baton.cli.flags import Origin
+from baton.cli.terminal import one_line
 from baton.config.settings import Settings, option
 from baton.v1 import scheduler_pb2
 from baton_cli.cells import CellsSettings, polling
@@ -46,6 +48,9 @@ def _show(model: scheduler_pb2.ModelState, cell: str, console: Console) -> None:
     if model.workers:
         headers = ("worker", "role", "health", "sequences", "KV tokens")
         console.print(table(headers, map(_worker_row, model.workers)))
+    for worker in model.workers:
+        if worker.pinned_sequences:
+            console.print(Text(_pinned(worker)))
     if model.requests:
         columns = ("request", "tenant", "priority", "state", "worker", "prompt", "output", "why")
         console.print(table(columns, map(_request_row, model.requests)))
@@ -59,6 +64,14 @@ def _worker_row(worker: scheduler_pb2.WorkerState) -> tuple[object, ...]:
         worker.health,
         f"{worker.sequences} / {worker.max_sequences}",
         f"{used * block_tokens:,} / {blocks * block_tokens:,}",
+    )
+
+
+def _pinned(worker: scheduler_pb2.WorkerState) -> str:
+    tokens = worker.pinned_kv_blocks * worker.block_tokens
+    return one_line(
+        f"{worker.name} has {worker.pinned_sequences} sequences and {tokens:,} KV tokens pinned, "
+        f"which cannot be preempted, because of {'; '.join(worker.pinned_reasons)}"
     )
 
 

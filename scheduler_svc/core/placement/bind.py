@@ -12,7 +12,7 @@ def bind(state: SchedulerState, request: Request, worker: Worker, decodes: bool)
     if attempt is not before:
         worker.start(attempt)
         status = State.TRANSFERRING if before else State.PREFILLING
-    elif attempt.host_blocks:
+    elif request.state is State.SWAPPED:
         worker.order(attempt, UpdateKind.SWAPPED_IN)
         status = State.RESTORING
     else:

@@ -8,6 +8,7 @@ from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import Role
 from scheduler_svc.core.state.entities import Attempt, Health, Request, Worker
 from scheduler_svc.core.state.fleet import Fleet
+from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.view import ClusterView
 from scheduler_svc.core.state.worker_group import WorkerGroup
 
@@ -93,7 +94,7 @@ def destinations(fleet: Fleet, attempt: Attempt) -> Eligible:
 def for_resuming(view: ClusterView, attempt: Attempt) -> Eligible:
     """For a request that has KV on some worker."""
     here, request = attempt.worker, attempt.request
-    if not attempt.prefilled or attempt.host_blocks:
+    if not attempt.prefilled or request.state is State.SWAPPED:
         return Eligible({here: attempt.decodes})
     others = destinations(view.fleet, attempt)
     if not view.fleet.may_stay(attempt) or (here.health is Health.DRAINING and others):

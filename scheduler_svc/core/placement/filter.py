@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from scheduler_svc.core.placement import eligibility, kv_forecast
+from scheduler_svc.core.placement import eligibility, headroom, kv_forecast
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.fleet import Fleet
 from scheduler_svc.core.state.reasons import Cause, Wait
@@ -23,6 +23,7 @@ class Holdback:
     # earlier one is ahead by being overdue.
     closed_from: float = inf
     behind: Request | None = None
+    headroom: bool = False  # one of them waits for pinned work to end
 
     def close(self, urgency: float, behind: Request) -> None:
         if urgency < self.closed_from:
@@ -44,7 +45,7 @@ def filter_workers(
     fit, full, waits = result = Filtered([], [], [])
     for candidate in candidates:
         worker, holdback = candidate.worker, holdbacks[candidate.worker]
-        if wait := _barred(worker, request, holdback):
+        if wait := _barred(view, request, candidate, holdback):
             waits.append(wait)
             continue
         wait = _lack(candidate, holdback)
@@ -60,15 +61,21 @@ def filter_workers(
     return result
 
 
-def _barred(worker: Worker, request: Request, holdback: Holdback) -> Wait | None:
+def _barred(
+    view: ClusterView, request: Request, candidate: Candidate, holdback: Holdback
+) -> Wait | None:
     """What keeps it off this worker, however much room there is."""
+    worker = candidate.worker
     if holdback.behind and request.urgency >= holdback.closed_from:
         return Wait(Cause.BEHIND, worker.name, behind=holdback.behind.ref())
     if request.suspect:
         others = (*(a.request for a in worker.suspects if a.has_slot), *worker.reservations)
         if any(other.suspect and other is not request for other in others):
             return Wait(Cause.SUSPECT, worker.name)
-    return None
+    if worker.stepped or not headroom.applies(view, request, candidate):
+        return None
+    lacking = holdback.headroom or headroom.is_lacking(view, request, candidate)
+    return Wait(Cause.HEADROOM, worker.name) if lacking else None
 
 
 def _lack(candidate: Candidate, holdback: Holdback) -> Wait | None:

@@ -37,6 +37,8 @@ def fallbacks(
             _take(chosen, eligible, subgroup, group.sorted_by(worker_group.by_room), most)
             if (by_victims := group.sorted_by(worker_group.by_victims))[0].has_victims_for(request):
                 _take(chosen, eligible, subgroup, by_victims, most)
+            if group.example.pins(request):
+                _take(chosen, eligible, subgroup, group.sorted_by(worker_group.by_pinned), most)
     for candidate in weighed:
         chosen.pop(candidate.worker, None)
     return [Candidate.of(request, worker, decodes) for worker, decodes in chosen.items()]

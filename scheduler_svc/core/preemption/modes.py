@@ -1,4 +1,7 @@
-"""Makes a victim yield in the cheapest way that it can survive: pause, swap, move or recompute."""
+"""Makes a victim yield in the cheapest way that it can survive: pause, swap, move or recompute.
+
+A passthrough that has work to lose survives only an eviction inside its engine.
+"""
 
 from collections import defaultdict
 
@@ -34,7 +37,7 @@ def preempt(
     reason = counted(mode, costs_ms)
     if mode is Mode.PAUSE:
         _stop(state, victim, UpdateKind.PAUSED, reason)
-    elif mode is Mode.SWAP:
+    elif mode in (Mode.SWAP, Mode.EVICT):
         _stop(state, victim, UpdateKind.SWAPPED_OUT, reason)
     elif mode is Mode.MOVE and destination:
         _move(state, victim, destination, reason)
@@ -67,6 +70,17 @@ def _costs_ms(
     """The time that each possible mode would add, all told."""
     worker, timing, tokens = victim.worker, victim.worker.timing, victim.request.kv_tokens
     costs_ms: dict[Mode, float] = {}
+    request = victim.request
+    if (
+        worker.spec.can_evict
+        and victim.decodes
+        and request.ties
+        and (request.tied or request.whole)
+    ):
+        costs_ms[Mode.EVICT] = timing.prefill_ms(
+            0, request.length + victim.unseen_tokens(view.now_s)
+        )
+        return costs_ms
     if not for_blocks and worker.spec.can_pause:
         costs_ms[Mode.PAUSE] = 0.0
     fits_on_host = worker.host_used + victim.blocks <= worker.spec.host_blocks

@@ -12,7 +12,7 @@ def make_room(state: SchedulerState, winner: Request) -> bool:
         return True
     charges = state.tenants.charges[winner.flow.tenant]
     cutoff = state.settings.preemptible_above(winner.preemptor_priority)
-    preemptible = [request for request in charges if request.victim_priority > cutoff]
+    preemptible = [r for r in charges if r.victim_priority > cutoff and not r.tied]
     preemptible.sort(key=lambda request: (-request.victim_priority, request.length))
     chosen = victims.for_quota(preemptible, charges, short_tokens)
     if sum(charges[victim] for victim in chosen) < short_tokens or not _can_drop(state, chosen):
@@ -30,7 +30,7 @@ def enforce(state: SchedulerState) -> None:
             tenant.kv_tokens - tenant.quota_tokens,
         )
         first, *others = sorted(charges, key=Request.rank_as_holder)
-        chosen = victims.for_quota((r for r in others[::-1] if not r.pinned), charges, short_tokens)
+        chosen = victims.for_quota((r for r in others[::-1] if not r.tied), charges, short_tokens)
         if _can_drop(state, chosen):
             _drop(state, chosen, first, short_tokens, for_growth=True)
 

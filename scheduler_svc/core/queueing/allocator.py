@@ -42,9 +42,14 @@ class Allocator:
             return self._bind(request, fit)
         if self._preempt(request, score.score(state, request, full)):
             return None
-        wait = min(waits, key=lambda wait: (wait.cause is Cause.BEHIND, wait.short_blocks))
+        wait = min(waits, key=_telling)
+        # The room that it may not use is open to those behind it that may.
+        barred = {each.worker for each in waits if each.cause is Cause.HEADROOM}
+        for candidate in candidates:
+            self._holdbacks[candidate.worker].headroom |= candidate.worker.name in barred
         if wait.cause is not Cause.SUSPECT:
-            self._close(request, candidates, wait.worker)
+            usable = [each for each in candidates if each.worker.name not in barred]
+            self._close(request, usable, wait.worker)
         return wait
 
     def _weigh(self, request: Request, candidates: list[Candidate]) -> Filtered:
@@ -111,3 +116,8 @@ class Allocator:
         for worker in (*own, *(candidate.worker for candidate in candidates)):
             urgency = request.preemptor_priority if worker.name == nearest else request.urgency
             self._holdback(worker).close(urgency, request)
+
+
+def _telling(wait: Wait) -> tuple[bool, bool, int]:
+    """The first by this stands for all of a request's reasons."""
+    return (wait.cause is not Cause.HEADROOM, wait.cause is Cause.BEHIND, wait.short_blocks)

@@ -165,7 +165,10 @@ class _Pass:
             self._blocked.add(tenant)
 
     def _pass_over(self, request: Request, wait: Wait, workers: Eligible) -> bool:
-        """Whether those behind it may still fit, on a worker that it cannot use."""
+        """Whether those behind it may still fit, on a worker or in room that it cannot use."""
+        if wait.cause is Cause.HEADROOM:
+            self._blocked.add(request.kind)
+            return True
         fleet = self._state.fleet
         whole = {group for group, least, _ in workers.subgroups if least <= group.shortest}
         others = [group.example for group in fleet.groups if group.prefills and group not in whole]

@@ -9,6 +9,10 @@ _FIELDS = {
     Feature.PASSTHROUGH: "a passthrough",
     Feature.LOGPROBS: "sampling.logprobs",
     Feature.PENALTIES: "presence_penalty, frequency_penalty or repetition_penalty",
+    Feature.GRAMMAR: "a grammar, strict tools or a tool_choice that forces a call",
+    Feature.LOGIT_FILTERS: "min_p or logit_bias",
+    Feature.EMBEDDINGS: "a passthrough to /v1/embeddings",
+    Feature.RENDERS: "passthrough.resumable",
 }
 
 

@@ -131,7 +131,7 @@ class Attempt:
     @property
     def writes_unseen(self) -> bool:
         """A passthrough that is not streamed shows nothing until its end."""
-        return Feature.PASSTHROUGH in self.request.needs and not self.request.pinned
+        return self.request.ties and not self.request.tied
 
     def unseen_tokens(self, now_s: float) -> int:
         """What such an answer has probably written so far, going by its server's others."""
@@ -207,6 +207,7 @@ class Worker(ABC):
         self.stopping: dict[Attempt, None] = {}
         self.suspects: dict[Attempt, None] = {}
         self.with_logprobs: dict[Attempt, None] = {}
+        self.pinning: dict[Attempt, None] = {}  # those that are pinned, or will be by their output
         self.holders: dict[float, int] = {}  # attempts that keep blocks, by `victim_priority`
         self.runners: dict[float, int] = {}  # attempts that keep a slot, likewise
         self.grants = GrantState[Attempt]()
@@ -257,6 +258,10 @@ class Worker(ABC):
     def serves(self, request: Request) -> bool:
         has_adapter = not request.adapter or request.adapter in self.spec.adapters
         return has_adapter and request.needs <= self.spec.features
+
+    def pins(self, request: Request) -> bool:
+        """Whether the request would hold its room here to its end, whoever else wanted it."""
+        return not (self.stepped or self.spec.can_evict or request.whole) and request.ties
 
     def hashes_of(self, request: Request) -> Sequence[int]:
         shares = request.owner is self if request.owner else self.spec.can_cache
@@ -358,6 +363,10 @@ class Worker(ABC):
         _set_member(self.stopping, attempt, stopping and attempt.id in self.attempts)
         _set_member(self.prefilling, attempt, runs and not attempt.prefilled)
         _set_member(self.decoding, attempt, runs and attempt.prefilled)
+        if not self.stepped:
+            _set_member(
+                self.pinning, attempt, runs and attempt.decodes and self.pins(attempt.request)
+            )
         if not runs:
             self.grants.forget(attempt)
         self._tally(*attempt.indexed_as, -1)

@@ -1,6 +1,7 @@
 """The workers of one model, in groups, and which of them have changed."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
@@ -99,6 +100,11 @@ class Fleet:
             self.healthy.append(worker)
         self.touch(worker)
         self._refresh()
+
+    def set_max_sequences(self, worker: Worker, max_sequences: int) -> None:
+        self._unfile(worker)
+        worker.spec = replace(worker.spec, max_sequences=max_sequences)
+        self.set_health(worker, worker.health)
 
     def touch(self, worker: Worker) -> None:
         """Its load has changed, so the next plan visits it."""

@@ -11,7 +11,7 @@ class State(StrEnum):
     DECODING = auto()
     YIELDING = auto()  # ordered out, and its worker has not yet confirmed
     PAUSED = auto()  # has its KV and no slot
-    SWAPPED = auto()  # has its KV in host memory
+    SWAPPED = auto()  # has its KV in host memory, or its engine keeps it without
     RESTORING = auto()
     ENDED = auto()
 

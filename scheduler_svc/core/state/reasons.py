@@ -28,6 +28,7 @@ class Cause(StrEnum):
     DECODE_SLOTS = auto()
     BATCH_BUDGET = auto()
     CLAIMED = auto()
+    HEADROOM = auto()
     QUOTA = auto()
     SUSPECT = auto()
     READER = auto()
@@ -42,6 +43,7 @@ _WAITS = {
     Cause.DECODE_SLOTS: "every decode slot is spoken for",
     Cause.BATCH_BUDGET: "the next batch of {worker} is full",
     Cause.CLAIMED: "room is being freed for it on {worker}",
+    Cause.HEADROOM: "it would be pinned, and {worker} keeps room for more urgent requests",
     Cause.QUOTA: "its tenant's KV quota is used up",
     Cause.SUSPECT: "workers died while running it, so it is kept apart from other such requests",
     Cause.READER: "its client is not reading",
@@ -65,6 +67,7 @@ class Mode(StrEnum):
     SWAP = auto()
     MOVE = auto()
     RECOMPUTE = auto()
+    EVICT = auto()  # inside its engine, which keeps the request
 
 
 @dataclass(frozen=True, slots=True)

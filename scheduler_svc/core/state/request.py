@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import ORDINARY, Feature
+from scheduler_svc.core.messages import ORDINARY, RELAYED, Feature
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.flows import TenantFlow
 from scheduler_svc.core.state.lifecycle import State
@@ -16,7 +16,7 @@ from scheduler_svc.core.state.reasons import Record, RequestRef, Wait
 
 Key = tuple[float, ...]
 Rank = tuple[object, ...]
-Kind = tuple[frozenset[Feature], str]
+Kind = tuple[frozenset[Feature], str, bool]
 
 
 class Outcome(StrEnum):
@@ -48,6 +48,8 @@ class BaseRequest:
     encoder_spans: Sequence[range] = ()
     needs: frozenset[Feature] = ORDINARY
     adapter: str = ""
+    whole: bool = False  # it is a passthrough whose reply is not streamed
+    why_passed: str = ""  # and not sent as tokens
     resumed: bool = False  # a scheduler has accepted it before
     extra_tokens: int = 0  # the memory that it takes beside its prompt, for the queue's limits
     hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
@@ -78,7 +80,8 @@ class BaseRequest:
     protected: bool = False  # no arrival may displace it
     escalated: bool = False  # it has found no room for another `max_wait_s`
     backpressured: bool = False  # its client is not reading
-    pinned: bool = False  # its answer has begun, and cannot be resumed
+    tied: bool = False  # its answer has begun, and can go on only in the attempt that began it
+    pinned: bool = False  # and that cannot be preempted
     waited_s: float = 0.0  # in all, with the time of any work that it lost
     tpot_origin_s: float = 0.0  # token n, from 0, is due n * tpot_slo_ms after this
     yielded_at_tokens: int = -1  # its output's length when it last yielded
@@ -104,7 +107,17 @@ class BaseRequest:
     @property
     def kind(self) -> Kind:
         """Requests of one kind can use the same workers, sizes apart."""
-        return (self.needs, self.adapter)
+        return (self.needs, self.adapter, self.whole)
+
+    @property
+    def relayed(self) -> bool:
+        """It is a passthrough."""
+        return not RELAYED.isdisjoint(self.needs)
+
+    @property
+    def ties(self) -> bool:
+        """Its first output will tie it to its attempt."""
+        return self.relayed and Feature.RENDERS not in self.needs
 
     @property
     def opaque(self) -> bool:

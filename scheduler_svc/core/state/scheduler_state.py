@@ -12,6 +12,7 @@ from math import inf
 from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
+from scheduler_svc.core.prediction.urgency import ExpectedUrgency
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Attempt, Request, Reservation, Worker
 from scheduler_svc.core.state.fleet import Fleet
@@ -36,6 +37,7 @@ class SchedulerState:
         self.tenants = Tenants(settings)
         self.overdue = OverdueLane(settings)
         self.answers = AnswerLengths()
+        self.urgency = ExpectedUrgency(settings)
         self.requests: dict[Request, None] = {}
         self.prefilling: dict[Request, None] = {}
         self.transfers: dict[Request, float] = {}  # with the time at which each is given up
@@ -50,6 +52,7 @@ class SchedulerState:
         self.settings = settings
         self.tenants.reconfigure(settings)
         self.overdue.reconfigure(settings)
+        self.urgency.reconfigure(settings)
         self.queues.unpark_all()
         self.next.replan()
 
@@ -60,6 +63,7 @@ class SchedulerState:
         request.waited_s = max(0.0, self.now_s - request.arrival_s)
         self.requests[request] = None
         self.tenants.enter(request)
+        self.urgency.observe(request.urgency, self.now_s)
         request.key = key_of(request)
         if request.owner:
             request.owner.own[request] = None
@@ -79,6 +83,7 @@ class SchedulerState:
         self.set_state(request, State.ENDED)
         self.overdue.discard(request)
         self.tenants.exit(request)
+        self.urgency.observe(request.urgency, self.now_s)
         del self.requests[request]
         if request.owner:
             del request.owner.own[request]
@@ -278,11 +283,29 @@ class SchedulerState:
         request.weights = attempt.worker.spec.weights
         self.next.plan.began.append(request)
 
-    def pin(self, request: Request) -> None:
+    def tie(self, attempt: Attempt) -> None:
         """A passthrough has output, so it can no longer be started again."""
-        if not request.pinned:
+        if not (request := attempt.request).tied:
             with self._reordering(request):
-                request.pinned = True
+                request.tied, request.pinned = True, not attempt.worker.spec.can_evict
+
+    def set_whole(self, request: Request) -> None:
+        with self._reordering(request):
+            request.whole = True
+
+    def correct_prompt(self, attempt: Attempt, prompt_tokens: int) -> None:
+        """A passthrough's server has said how long its prompt really is."""
+        request, longest = attempt.request, attempt.worker.max_length
+        prompt = max(1, min(prompt_tokens, longest - len(request.output) - 1))
+        if attempt.prefilled:
+            request.flow.serve(max(0, prompt - request.prompt_tokens))
+        attempt.ordered += prompt - request.prompt_tokens
+        with self._reordering(request):
+            request.prompt_tokens = prompt
+            wanted = max(request.max_tokens or longest, len(request.output) + 1)
+            request.limit = min(longest, prompt + wanted)
+            attempt.granted, attempt.renew_at = min(attempt.granted, request.limit - 1), -1
+        self.tenants.charge(request, True)
 
     def begin_transfer(self, request: Request, timeout_s: float) -> None:
         self.transfers[request] = self.now_s + timeout_s
@@ -332,7 +355,7 @@ class SchedulerState:
 
     def requeue(self, request: Request, reason: Reason | None = None) -> None:
         """Gives up whatever KV it has. Its tokens, and its place in the order, are kept."""
-        if request.pinned:
+        if request.tied:
             why = f"{reason or 'it lost its KV'}, and a passthrough cannot be resumed"
             self.end(request, Outcome.CUT_OFF, f"{why}: send it again from the start")
             return

@@ -3,7 +3,6 @@
 from bisect import bisect_left, insort
 from itertools import count
 
-from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.flows import Backlog, Tenant, TenantFlow
@@ -50,7 +49,7 @@ class Tenants:
     def _charge_for(self, request: Request) -> int:
         """Its tokens and its next grant. A passthrough cannot yield later, so it pays ahead."""
         tokens = request.length + self._settings.grant_tokens
-        if Feature.PASSTHROUGH in request.needs:
+        if request.ties:
             answer_tokens = request.max_tokens or self._settings.reserve_clip_tokens
             tokens = max(tokens, request.prompt_tokens + answer_tokens)
         return min(tokens, request.limit)

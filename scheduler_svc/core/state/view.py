@@ -8,6 +8,7 @@ from typing import Protocol
 from baton.costs import StepShape
 from scheduler_svc.core import tuning
 from scheduler_svc.core.prediction.slack import Slack
+from scheduler_svc.core.prediction.urgency import ExpectedUrgency
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.fleet import Fleet
@@ -53,6 +54,8 @@ class ClusterView(Protocol):
     def queues(self) -> WaitingQueues: ...
     @property
     def scores(self) -> Sequence[Score]: ...
+    @property
+    def urgency(self) -> ExpectedUrgency: ...
 
 
 def recent_slack(worker: Worker, now_s: float) -> Slack:

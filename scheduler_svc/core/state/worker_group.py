@@ -42,6 +42,10 @@ def by_victims(worker: Worker) -> tuple[float, int]:
     return (-least_urgent, -worker.holders.get(least_urgent, 0))
 
 
+def by_pinned(worker: Worker) -> float:
+    return len(worker.pinning) / worker.spec.max_sequences
+
+
 def by_size(worker: Worker) -> int:
     return -worker.max_length
 
@@ -50,7 +54,7 @@ def likeness(worker: Worker) -> Hashable:
     """Equal for the workers of one group. They may differ in size and speed."""
     spec = worker.spec
     takes = (spec.weights, spec.features, spec.adapters, spec.encoder_tokens)
-    return (worker.role, worker.stepped, spec.can_transfer, spec.can_lend, takes)
+    return (worker.role, worker.stepped, spec.can_transfer, spec.can_lend, spec.can_evict, takes)
 
 
 class WorkerGroup:

@@ -168,7 +168,7 @@ class BaseWorker(Worker):
         attempt.awaits = None
         self._touch(self)
         self._replan()
-        if update.kind is not UpdateKind.PAUSED:
+        if confirms is UpdateKind.PULLED or (self.stepped and confirms is not UpdateKind.PAUSED):
             state.next.plan.copies.append(
                 Copy(update.kind, update.copied_tokens, update.duration_ms)
             )

@@ -10,10 +10,11 @@ from itertools import repeat
 from math import inf
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import Feature, ProtocolViolation, Report, UpdateKind
+from scheduler_svc.core.messages import ProtocolViolation, Relayed, Report, UpdateKind
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.plan import Advance
+from scheduler_svc.core.state.reasons import Note
 from scheduler_svc.core.workers.base import BaseWorker
 
 
@@ -23,7 +24,7 @@ class ServerWorker(BaseWorker):
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         """Goes by the prompts that have no output. A passthrough may show none until its end."""
         rank, prompts = request.rank(), (attempt.request for attempt in self.prefilling)
-        backlog = (r for r in prompts if Feature.PASSTHROUGH not in r.needs and r.rank() < rank)
+        backlog = (r for r in prompts if not r.relayed and r.rank() < rank)
         return (
             sum(r.length for r in backlog) < tuning.SERVER_BACKLOG_BATCHES * self.spec.batch_tokens
         )
@@ -36,7 +37,7 @@ class ServerWorker(BaseWorker):
 
     def unreported_share(self, attempt: Attempt) -> float:
         """Its prompts share the time until their first output."""
-        timed = attempt in self.prefilling and Feature.PASSTHROUGH not in attempt.request.needs
+        timed = attempt in self.prefilling and not attempt.request.relayed
         return 1 / len(self.prefilling) if timed else 0.0
 
     # Orders
@@ -44,7 +45,31 @@ class ServerWorker(BaseWorker):
     def place(self, attempt_id: int, request: Request, decodes: bool, now_s: float) -> Attempt:
         attempt = super().place(attempt_id, request, decodes, now_s)
         attempt.ordered = request.length
+        if decodes and not (request.owner or request.preemptions):
+            request.record(now_s, Note(self._way(request)))
         return attempt
+
+    def _way(self, request: Request) -> str:
+        if not request.relayed:
+            return "it runs as tokens, so it can be preempted and moved"
+        if not request.ties:
+            way = "as tokens that its server renders and parses, so it can be preempted and moved"
+        elif self.spec.can_evict:
+            way = "as a passthrough that its engine can evict and resume"
+        elif request.whole:
+            way = "as a passthrough, which starts again if it is preempted"
+        else:
+            way = "as a passthrough, which is pinned once it has output"
+        return f"it runs {way}" + f" (because of {request.why_passed})" * bool(request.why_passed)
+
+    def close(self, attempt: Attempt) -> None:
+        """Only by now has its server said how long the prompt was, and how much was cached."""
+        if attempt.fresh:
+            self._state.next.plan.prefilled_tokens += max(0, attempt.ordered - attempt.reusable)
+        super().close(attempt)
+
+    def _hold_on_host(self, attempt: Attempt, blocks: int) -> None:
+        """Its engine frees the KV of an attempt that it evicts."""
 
     def _pull_timeout_s(self, request: Request) -> float:
         """Its transfer cannot be told from its other work, so it watches the time itself."""
@@ -53,19 +78,22 @@ class ServerWorker(BaseWorker):
     # Reports
 
     def _check(self, report: Report) -> None:
-        self._require_known({*report.attempts, *(piece.attempt for piece in report.relayed)})
+        relayed = (piece.attempt for piece in report.relayed)
+        self._require_known({*report.attempts, *relayed, *report.cached_tokens})
         if report.batch is not None:
             raise ProtocolViolation("a report has a batch, and none was ordered")
         if report.runs:
             raise ProtocolViolation("a report has runs, and the worker is self-paced")
 
     def _read_output(self, report: Report, completed: list[Request]) -> None:
+        for attempt_id, tokens in report.cached_tokens.items():
+            self._read_cached(self.attempts[attempt_id], tokens)
         plan = self._state.next.plan
         advanced: list[Request] = []
         token_ids = array("i")
         plan.advanced.append(Advance(advanced, 1, token_ids))
         for attempt_id, token in zip(report.attempts, report.token_ids, strict=True):
-            attempt = self._writing(attempt_id, Feature.TOKENS)
+            attempt = self._writing(attempt_id, relayed=False)
             request = attempt.request
             if not attempt.current:
                 continue
@@ -77,18 +105,44 @@ class ServerWorker(BaseWorker):
             self._advanced(attempt, 1)
             if request.length == request.limit:
                 completed.append(request)
-        for attempt_id, output_tokens, piece in report.relayed:
-            attempt = self._writing(attempt_id, Feature.PASSTHROUGH)
-            if attempt.released:
-                continue  # it was preempted just before its first output, and will start again
-            self._state.pin(attempt.request)
-            plan.relayed.append((attempt.request, piece))
-            self._count(attempt.request, output_tokens)
+        for piece in report.relayed:
+            self._read_relayed(piece)
         plan.output_tokens += len(report.attempts)
+        if 0 < report.max_sequences < self.spec.max_sequences:
+            self._lower_limit(report.max_sequences)
 
-    def _writing(self, attempt_id: int, kind: Feature) -> Attempt:
+    def _read_cached(self, attempt: Attempt, tokens: int) -> None:
+        attempt.reusable = tokens
+        if attempt.current and not (attempt.started_at_tokens or attempt.request.preemptions):
+            attempt.request.cached_tokens = tokens
+
+    def _read_relayed(self, relayed: Relayed) -> None:
+        attempt, state = self._writing(relayed.attempt, relayed=True), self._state
+        request = attempt.request
+        if attempt.released:
+            return  # it was preempted just before this, and will go on from what came earlier
+        if request.ties:
+            state.tie(attempt)
+        if relayed.whole and not request.whole:
+            state.set_whole(request)
+        if relayed.prompt_tokens not in (0, request.prompt_tokens):
+            state.correct_prompt(attempt, relayed.prompt_tokens)
+        state.next.plan.relayed.append((request, relayed.piece))
+        self._count(request, relayed.output_tokens)
+
+    def _lower_limit(self, max_sequences: int) -> None:
+        """Those that wait inside the server come back, where an urgent request can pass them."""
+        self._state.fleet.set_max_sequences(self, max_sequences)
+        running = [a for a in (*self.decoding, *self.prefilling) if not a.request.owner]
+        running.sort(key=lambda a: (not a.request.tied, not a.prefilled, a.id))
+        for attempt in running[max_sequences:]:
+            if not attempt.request.tied:
+                why = f"{self.name} proved to run only {max_sequences} sequences at once"
+                self._state.requeue(attempt.request, Note(why))
+
+    def _writing(self, attempt_id: int, relayed: bool) -> Attempt:
         attempt = self.attempts[attempt_id]
-        if kind not in attempt.request.needs:
+        if attempt.request.relayed != relayed or attempt.request.owner:
             raise ProtocolViolation(f"attempt {attempt_id} has output of the wrong kind")
         if not attempt.decodes or attempt.awaits is UpdateKind.PULLED:
             raise ProtocolViolation(f"attempt {attempt_id} has output, and is not running")
@@ -99,7 +153,7 @@ class ServerWorker(BaseWorker):
         most = request.limit - request.prompt_tokens - 1
         new = max(0, min(output_tokens, most) - len(request.output))
         self._state.next.plan.output_tokens += new
-        if request.attempt:
+        if request.attempt and request.state is not State.SWAPPED:
             request.output.extend(repeat(0, new))
             self._advanced(request.attempt, new)
         elif new:
@@ -109,7 +163,7 @@ class ServerWorker(BaseWorker):
         request, state = attempt.request, self._state
         request.flow.serve(tokens)
         if request.first_token_s is None:
-            state.begin_answer(attempt, 0)
+            state.begin_answer(attempt, request.cached_tokens)
         if not attempt.prefilled:
             self._prefilled(attempt)
             if request.state is State.PREFILLING:
@@ -122,7 +176,10 @@ class ServerWorker(BaseWorker):
         attempt.prefilled = True
         self.reindex(attempt)
         attempt.request.flow.serve(attempt.ordered)
-        self._state.next.plan.prefilled_tokens += attempt.ordered
+        if attempt.request.owner:
+            self._state.next.plan.prefilled_tokens += attempt.ordered
+        else:
+            attempt.fresh = attempt.ordered
         self._replan()
 
     def _ready_to_hand_off(self, attempt: Attempt, ticket: bytes) -> None:

@@ -51,7 +51,7 @@ class Activity:
 
     def ended(self, snapshot: RequestSnapshot) -> None:
         self._totals["ended"] += 1
-        self._totals["finished"] += snapshot.ttft_ms is not None
+        self._totals["finished"] += snapshot.ttft_ms is not None or snapshot.whole
         at_s, priority = snapshot.end_s, snapshot.priority
         if snapshot.tpot_ms is not None:
             self._tpots.append(_Latency(at_s, priority, snapshot.tpot_ms, snapshot.tpot_slo_ms))

@@ -29,6 +29,7 @@ _PAST = {
     Cause.DECODE_SLOTS: "every decode slot was spoken for",
     Cause.BATCH_BUDGET: "the next batch of {0.worker} was full",
     Cause.CLAIMED: "room was being freed for it on {0.worker}",
+    Cause.HEADROOM: "it would have been pinned, and {0.worker} kept room for more urgent requests",
     Cause.QUOTA: "its tenant's KV quota was used up",
     Cause.READER: "its client was not reading",
 }
@@ -41,6 +42,7 @@ _DONE = {
     Mode.SWAP: "swapped out",
     Mode.MOVE: "moved",
     Mode.RECOMPUTE: "dropped",
+    Mode.EVICT: "evicted",
 }
 
 

@@ -14,6 +14,7 @@ from scheduler_svc.server.observability.activity import Activity
 from scheduler_svc.server.observability.history import History
 from scheduler_svc.server.observability.metrics import catalog
 from scheduler_svc.server.observability.metrics.counters import Counters
+from scheduler_svc.server.observability.pinned import PinnedLogger
 from scheduler_svc.server.observability.recorder import TraceRecorder
 from scheduler_svc.server.observability.request_log import RequestLogger
 from scheduler_svc.server.observability.snapshot import Victim, snapshot_of
@@ -34,6 +35,7 @@ class StatsObserver:
         self._tracing = tracing
         self._recorder = recorder
         self._logger = RequestLogger()
+        self._pinned = PinnedLogger()
         self._activities: dict[Model, Activity] = {}
 
     def begin(self, traceparent: str, tracestate: str) -> TraceIds:
@@ -48,6 +50,7 @@ class StatsObserver:
         self.counters.ended(model, snapshot, request.accepted)
         if request.model:
             self.activity(request.model).ended(snapshot)
+            self._count_prompt(request.model, request)
         if request.trace.sampled:
             self._tracing.export(partial(spans.build, snapshot, spans.request_attributes(request)))
         if self._recorder:
@@ -59,14 +62,24 @@ class StatsObserver:
         self.counters.planned(model.name, plan)
         for began in plan.began:
             ttft_ms = None  # a resumed answer had its first token from another call
-            if began.first_token_s is not None and began.payload.params.resume is None:
+            timed = began.payload.params.resume is None and not began.whole
+            if began.first_token_s is not None and timed:
                 ttft_ms = (began.first_token_s - began.arrival_s) * 1000
             activity.began(began, ttft_ms, now_s)
             self.counters.began(model.name, began, ttft_ms)
+            if began.owner or (began.attempt and began.attempt.worker.stepped):
+                self._count_prompt(model, began.payload)
         for core_request, how in plan.preempted:
             victim = Victim(now_s, core_request.ref(), how)
             activity.victims.append(victim)
             self.history.add_victim(victim)
+
+    def _count_prompt(self, model: Model, request: ServerRequest) -> None:
+        """Once, when its figures are known. A server may give them only at the answer's end."""
+        core_request = request.core_request
+        if core_request and core_request.first_token_s is not None and not request.prompt_counted:
+            request.prompt_counted = True
+            self.counters.prompt(model.name, core_request)
 
     def activity(self, model: Model) -> Activity:
         if (activity := self._activities.get(model)) is None:
@@ -95,3 +108,4 @@ class StatsObserver:
         for activity in self._activities.values():
             activity.tick(monotonic())
         self._logger.tick()
+        self._pinned.tick(manager.models, monotonic())

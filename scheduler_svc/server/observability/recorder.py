@@ -42,7 +42,7 @@ class TraceRecorder:
     def record(self, request: ServerRequest, status: Status) -> None:
         """Only a request with some answer has the lengths that a trace needs."""
         params, prompt = request.params, request.prompt
-        if not (request.core_request and request.output_tokens and isinstance(prompt, array)):
+        if not (request.core_request and request.output_tokens) or request.stream is None:
             return
         if status.code in CUT_OFF or not self._has_room():
             return
@@ -57,11 +57,11 @@ class TraceRecorder:
         }
         line: dict[str, object] = {
             "timestamp": round((request.arrival_s - self._epoch_s) * 1000, 3),
-            "input_length": len(prompt),
+            "input_length": request.prompt_tokens,
             "output_length": request.output_tokens,
             **{name: value for name, value in optional.items() if value},
         }
-        self._lines.put((line, prompt))
+        self._lines.put((line, prompt if isinstance(prompt, array) else array("i")))
 
     def close(self, timeout_s: float) -> None:
         self._lines.put(None)

@@ -51,6 +51,7 @@ class RequestSnapshot(NamedTuple):
     preemptions: int
     resumed: bool
     observed: bool
+    whole: bool = False  # its reply was not streamed, so it has no TTFT and no TPOT
 
     @property
     def duration_ms(self) -> float:
@@ -63,7 +64,7 @@ class RequestSnapshot(NamedTuple):
 
     @property
     def missed_ttft(self) -> bool:
-        return 0 < self.ttft_slo_ms < self.awaited_ms and not self.resumed
+        return 0 < self.ttft_slo_ms < self.awaited_ms and not (self.resumed or self.whole)
 
     @property
     def missed(self) -> bool:
@@ -93,7 +94,7 @@ def snapshot_of(
     params, core_request, status = request.params, request.core_request, request.status
     targets = core_request or params  # the core fills in those of the priority
     ttft_ms = tpot_ms = None
-    if core_request and core_request.first_token_s is not None:
+    if core_request and core_request.first_token_s is not None and not core_request.whole:
         ttft_ms = (core_request.first_token_s - request.arrival_s) * 1000
         if request.output_tokens > 1 and params.resume is None:
             writing_s = now_s - core_request.first_token_s - _unread_s(core_request.history, now_s)
@@ -126,6 +127,7 @@ def snapshot_of(
         core_request.preemptions if core_request else 0,
         params.resume is not None,
         request.observed,
+        core_request.whole if core_request else False,
     )
 
 

@@ -17,6 +17,7 @@ from scheduler_svc.server.errors import Refusal, Status
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
+from scheduler_svc.server.requests.reply import Reply
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Prepared, prepare
 
@@ -26,10 +27,9 @@ _BROKEN = Status(StatusCode.INTERNAL, "the model's tokenizer failed on this requ
 
 
 class InputProcessor:
-    def __init__(self, model: Model, cache_secret: str, segments: SegmentCache, end: End) -> None:
+    def __init__(self, model: Model, segments: SegmentCache, end: End) -> None:
         self.pending = PendingRequests(end)
         self._model = model
-        self._cache_secret = cache_secret
         self._end = end
         self._segments = segments
         self._lanes = Lanes()
@@ -40,9 +40,7 @@ class InputProcessor:
         model, prompt, resume = self._model, request.prompt, request.params.resume
         request.model = model
         if isinstance(prompt, Passthrough):
-            core_request = request.new_core_request(prompt.prompt_tokens)
-            core_request.extra_tokens = max(0, prompt_bytes(prompt) // 4 - prompt.prompt_tokens)
-            request.submit(core_request)
+            self._submit_passthrough(request, prompt)
         elif isinstance(prompt, array) and not (resume and resume.token_ids):
             if model.vocabulary:
                 model.vocabulary.check(request.params, prompt)
@@ -106,9 +104,20 @@ class InputProcessor:
             request.accept()
             self._end(request, status)
 
+    def _submit_passthrough(self, request: ServerRequest, prompt: Passthrough) -> None:
+        core_request = request.new_core_request(prompt.prompt_tokens)
+        core_request.extra_tokens = max(0, prompt_bytes(prompt) // 4 - prompt.prompt_tokens)
+        core_request.whole, core_request.why_passed = prompt.whole, prompt.reason
+        request.reply = Reply(resumable=not core_request.ties)
+        if resume := request.params.resume:
+            request.reply.token_ids += resume.token_ids
+            core_request.output = array("i", [0]) * len(resume.token_ids)
+            core_request.weights = resume.weights
+        request.submit(core_request)
+
     def _submit(self, request: ServerRequest, token_ids: "array[int]") -> None:
         params, spans = request.params, request.params.encoder_spans
-        salt = self._cache_secret + self._model.settings.cache_salt(params.tenant)
+        salt = self._model.salts.for_blocks(self._model.settings, params)
         core_request = request.new_core_request(len(token_ids))
         core_request.encoder_spans = tuple(range(at, at + size) for at, size, _ in spans)
         core_request.extra_tokens = params.extra_tokens()

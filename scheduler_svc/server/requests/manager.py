@@ -18,6 +18,7 @@ from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import STOPPING, TIMED_OUT, Refusal, Status, invalid, refusal
+from scheduler_svc.server.requests.cache_salts import CacheSalts
 from scheduler_svc.server.requests.input_processor import InputProcessor
 from scheduler_svc.server.requests.model import Model, timer_delay_s
 from scheduler_svc.server.requests.params import Passthrough
@@ -64,11 +65,11 @@ class RequestManager:
         self._loop = asyncio.get_running_loop()
         attempt_ids = count(time_ns())  # from the time, so none repeats even across schedulers
         execute = partial(execute_plan, self)
-        cache_secret, segments = settings.cache_secret or "", SegmentCache()
+        salts, segments = CacheSalts(settings.cache_secret or ""), SegmentCache()
 
         def new_model(name: str, aliases: tuple[str, ...]) -> Model:
-            model = Model(name, aliases, self.core_settings, attempt_ids, execute, crash)
-            self.inputs[model] = InputProcessor(model, cache_secret, segments, self.end)
+            model = Model(name, aliases, self.core_settings, salts, attempt_ids, execute, crash)
+            self.inputs[model] = InputProcessor(model, segments, self.end)
             return model
 
         self.models = ModelRegistry(settings.models, new_model)

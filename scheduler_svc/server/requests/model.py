@@ -9,6 +9,7 @@ from time import monotonic
 from scheduler_svc.core.scheduler import Scheduler
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.server.requests.cache_salts import CacheSalts
 from scheduler_svc.server.requests.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ class Model:
         name: str,
         aliases: tuple[str, ...],
         settings: CoreSettings,
+        salts: CacheSalts,
         attempt_ids: Iterator[int],
         execute: Callable[["Model", Plan, float], None],  # also takes the plan's time
         crash: Callable[[Exception], None],
@@ -32,6 +34,7 @@ class Model:
         self.aliases = aliases
         self.adapters: frozenset[str] = frozenset()
         self.settings = settings
+        self.salts = salts
         self.core = Scheduler(settings, attempt_ids)
         self.vocabulary: Vocabulary | None = None  # until a worker has supplied it
         self.joining = asyncio.Lock()

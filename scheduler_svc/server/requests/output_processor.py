@@ -13,7 +13,7 @@ from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import LENGTH, STOP, Status, overloaded
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_REPLY_BYTES
 from scheduler_svc.server.requests.pending import End
-from scheduler_svc.server.requests.request import Outbox, OutputStream, Reply, ServerRequest
+from scheduler_svc.server.requests.request import Outbox, OutputStream, ServerRequest
 
 _UNREAD = Status(
     StatusCode.ABORTED,
@@ -29,6 +29,13 @@ _CODES = {
     Outcome.INVALID: StatusCode.INVALID_ARGUMENT,
     Outcome.FAILED: StatusCode.INTERNAL,
 }
+
+
+def keep_reply_tokens(plan: Plan) -> None:
+    """Before the plan's orders, one of which may resume a reply from these tokens."""
+    for core_request, piece in plan.relayed:
+        if (reply := core_request.payload.reply).resumable:
+            reply.token_ids.extend(piece.reply.token_ids)
 
 
 def process_outputs(plan: Plan, end: End) -> None:
@@ -96,16 +103,14 @@ def _queue_tokens(request: ServerRequest, token_ids: "array[int]", end: End) -> 
 
 
 def _send_reply(request: ServerRequest, piece: Relayed, end: End) -> None:
-    if request.status is not None:
+    if request.status is not None or (reply := request.reply) is None:
         return
-    if request.reply is None:
-        request.reply = Reply(piece.reply)
-    request.reply.data += piece.reply.data
+    reply.add(piece.reply)
     request.output_tokens = min(max(request.output_tokens, piece.output_tokens), INT32_MAX)
     request.prompt_tokens = min(piece.prompt_tokens or request.prompt_tokens, INT32_MAX)
     request.notify()
-    if len(request.reply.data) > MAX_UNREAD_REPLY_BYTES:
-        request.reply.data.clear()
+    if reply.unsent_bytes > MAX_UNREAD_REPLY_BYTES:
+        reply.drop_unsent()
         end(request, _UNREAD)
 
 

@@ -6,7 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 from baton.text.lanes import BYTES_PER_TOKEN
 from baton.text.prompts import TextPrompt, count_chars
+from baton.v1.common_pb2 import Grammar
 from scheduler_svc.core.messages import ORDINARY, Feature
+
+_TOKENS_A_BIAS = 30  # a pair of Python numbers takes as much memory
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -14,6 +17,8 @@ class Passthrough:
     path: str
     body: bytes
     prompt_tokens: int
+    whole: bool = False
+    reason: str = ""
 
 
 Prompt: TypeAlias = "array[int] | TextPrompt | Passthrough"
@@ -38,6 +43,8 @@ class Resume:
     token_ids: "array[int]"
     text_bytes: int
     weights: str
+    reasoning_bytes: int = 0
+    tool_calls: int = 0
 
 
 @dataclass(slots=True, repr=False)
@@ -55,6 +62,11 @@ class RequestParams:
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    any_seed: bool = False
+    grammar: Grammar | None = None
+    min_p: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    cache_salt: str = ""
     penalties: Penalties = NO_PENALTIES
     logprobs: int | None = None
     ignore_eos: bool = False
@@ -70,14 +82,17 @@ class RequestParams:
     @property
     def runs_to_limit(self) -> bool:
         may_finish = self.front_end is not None and self.front_end.may_finish
-        return self.ignore_eos and not (self.stop or self.stop_token_ids or may_finish)
+        may_stop = self.stop or self.stop_token_ids or self.grammar or may_finish
+        return self.ignore_eos and not may_stop
 
     def extra_tokens(self) -> int:
         """The memory that a request takes beside its prompt."""
         resumed = len(self.resume.token_ids) if self.resume else 0
         data_bytes = sum(len(data) for _, _, data in self.encoder_spans)
         stop_bytes = sum(len(stop.encode()) for stop in self.stop)
-        return (data_bytes + stop_bytes) // BYTES_PER_TOKEN + len(self.stop_token_ids) + resumed
+        data_bytes += self.grammar.ByteSize() if self.grammar else 0
+        ids = len(self.stop_token_ids) + _TOKENS_A_BIAS * len(self.logit_bias) + resumed
+        return (data_bytes + stop_bytes) // BYTES_PER_TOKEN + ids
 
 
 def prompt_bytes(prompt: Prompt) -> int:

@@ -11,7 +11,6 @@ from baton.net.protocol import FINISH_WINDOW_TOKENS
 from baton.telemetry.tracing import TraceIds
 from baton.text.detokenizer import Detokenizer
 from baton.text.lanes import BYTES_PER_TOKEN
-from baton.v1 import common_pb2
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.request import Outcome
@@ -22,9 +21,9 @@ from scheduler_svc.server.requests.params import (
     RequestParams,
     prompt_bytes,
 )
+from scheduler_svc.server.requests.reply import Reply
 
 UNLIMITED = 2**62
-_REPLY_PIECE_BYTES = 2**18
 
 
 class TokenRun(NamedTuple):
@@ -52,25 +51,6 @@ class OutputStream(Protocol):
 
     def open_outbox(self, tokens_each: int) -> Outbox | None:
         """Its last run takes that many tokens of each request. None: the client is behind."""
-
-
-class Reply:
-    """The part of a passthrough's reply that has not been sent yet."""
-
-    def __init__(self, first: common_pb2.Reply) -> None:
-        self.data = bytearray()
-        self._head: tuple[int, str] | None = (first.status, first.content_type)
-
-    def __bool__(self) -> bool:
-        return bool(self._head or self.data)
-
-    def take(self, piece: common_pb2.Reply) -> int:
-        """Fills in the next piece, and returns its size."""
-        if self._head:
-            (piece.status, piece.content_type), self._head = self._head, None
-        piece.data = data = bytes(self.data[:_REPLY_PIECE_BYTES])
-        del self.data[:_REPLY_PIECE_BYTES]
-        return len(data)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -108,6 +88,9 @@ class ServerRequest:
     streaming: bool = False  # it has begun and not ended, and a token is only an id and a text
     backpressured: bool = False  # it is paused until its client has read more
 
+    has_key: bool = False
+    hides_cached: bool = False  # its server's cache is shared, so a hit would tell of other tenants
+    prompt_counted: bool = False  # in the metrics
     observed: bool = False  # an engine's own request, whose orders the engine does not enforce
 
     @property

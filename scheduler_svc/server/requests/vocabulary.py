@@ -52,8 +52,11 @@ class Vocabulary:
             raise refusal(StatusCode.FAILED_PRECONDITION, message)
         checks.in_vocabulary("prompt_token_ids", token_ids, self.size)
         checks.in_vocabulary("sampling.stop_token_ids", params.stop_token_ids, self.size)
-        if params.stop and self.codec is None:
-            raise invalid("sampling.stop needs a tokenizer, and the model has none")
+        if params.logit_bias:
+            checks.in_vocabulary("sampling.logit_bias", params.logit_bias[-1][:1], self.size)
+        if (params.stop or params.grammar) and self.codec is None:
+            field = "sampling.stop" if params.stop else "sampling.grammar"
+            raise invalid(f"{field} needs a tokenizer, and the model has none")
 
     def _is_current(self, text_digest: str, resume: Resume | None) -> bool:
         """An answer that has begun keeps its prompt, though the template may have changed."""

@@ -59,6 +59,7 @@ class Call:
         parent = (start.traceparent, start.tracestate) if start.traceparent else self._trace
         trace, params = self._manager.observer.begin(*parent), validation.salvage(start.request)
         request = ServerRequest(start.handle, self.stream, trace, monotonic(), params)
+        request.has_key = bool(self._access.keyring)
         request.credit = start.credit_tokens or UNLIMITED
         self.stream.requests[request.handle] = request
         try:

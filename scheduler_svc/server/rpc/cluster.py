@@ -8,6 +8,7 @@ from baton.v1 import scheduler_pb2 as pb
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.server.limits import MAX_LISTED_REQUESTS
+from scheduler_svc.server.observability.pinned import pinned_on
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.pending import PendingRequests
@@ -70,7 +71,7 @@ def _model(model: Model, pending: PendingRequests, order: _Order, most: int) -> 
 
 
 def _worker(worker: Worker) -> pb.WorkerState:
-    spec = worker.spec
+    spec, pinned = worker.spec, pinned_on([worker])
     return pb.WorkerState(
         name=spec.name,
         role=_ROLE_NUMBERS[spec.role],
@@ -83,6 +84,9 @@ def _worker(worker: Worker) -> pb.WorkerState:
         sequences=worker.slots_used,
         batch_tokens=spec.batch_tokens,
         kv_bytes_per_token=spec.kv_bytes_per_token,
+        pinned_sequences=pinned.sequences,
+        pinned_kv_blocks=pinned.blocks,
+        pinned_reasons=pinned.reasons,
     )
 
 

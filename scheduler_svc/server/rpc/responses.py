@@ -134,7 +134,7 @@ class ResponseStream:
         del unsent[:count]
         request.credit -= count
         if not request.began:
-            _announce(request, message, count)
+            _announce(request, message, count > 0)
         if request.logprobs and count:
             entries = [request.logprobs.pop(position) for position in range(start, start + count)]
             message.extras.add(handle=request.handle, logprobs=map(Logprobs.FromString, entries))
@@ -146,8 +146,8 @@ class ResponseStream:
         return count * (1 if top is None else 16 * (1 + top)) + len(text)
 
     def _take_reply(self, request: ServerRequest, message: GenerateManyResponse) -> int:
-        _announce(request, message, 0)
         reply, size = request.reply, 0
+        _announce(request, message, bool(reply and reply.token_ids and not request.began))
         if reply and request.credit:
             request.credit -= 1
             size = reply.take(message.extras.add(handle=request.handle).reply)
@@ -163,7 +163,8 @@ class ResponseStream:
         del self.requests[request.handle]
         usage = Usage(prompt_tokens=request.prompt_tokens, output_tokens=request.output_tokens)
         if core_request := request.core_request:
-            usage.cached_tokens = core_request.cached_tokens
+            cached_tokens = min(core_request.cached_tokens, request.prompt_tokens)
+            usage.cached_tokens = 0 if request.hides_cached else cached_tokens
             usage.preemptions = core_request.preemptions
         message.ended.add(
             handle=request.handle,
@@ -176,7 +177,7 @@ class ResponseStream:
         )
 
 
-def _announce(request: ServerRequest, message: GenerateManyResponse, count: int) -> None:
+def _announce(request: ServerRequest, message: GenerateManyResponse, begins: bool) -> None:
     if request.accepted and not request.announced:
         request.announced = True
         message.accepted.add(
@@ -185,7 +186,7 @@ def _announce(request: ServerRequest, message: GenerateManyResponse, count: int)
             trace_id=request.trace.trace_hex,
             seed=request.params.seed,
         )
-    if count and request.core_request is not None:
+    if begins and request.core_request is not None:
         request.began = True
         request.streaming = request.status is None and request.logprobs is None
         message.began.add(handle=request.handle, weights=request.core_request.weights)

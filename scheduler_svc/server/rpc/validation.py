@@ -4,8 +4,9 @@ import random
 import secrets
 from array import array
 from collections.abc import Sequence
+from copy import copy
 
-from baton.net.protocol import INT32_MAX, MAX_REPETITION_PENALTY, SEED_BITS, is_name
+from baton.net.protocol import INT32_MAX, MAX_REPETITION_PENALTY, SEED_BITS, is_name, printable
 from baton.text import Message
 from baton.text.lanes import BYTES_PER_TOKEN
 from baton.v1 import common_pb2, scheduler_pb2
@@ -23,8 +24,13 @@ from scheduler_svc.server.requests.params import (
     prompt_bytes,
 )
 
-_PATHS = ("/v1/chat/completions", "/v1/completions")
-_PASSTHROUGH = frozenset({Feature.PASSTHROUGH})
+_CHAT_PATH = "/v1/chat/completions"
+_EMBEDDINGS = "/v1/embeddings"
+_PATH_NEEDS = {
+    _CHAT_PATH: frozenset({Feature.PASSTHROUGH}),
+    "/v1/completions": frozenset({Feature.PASSTHROUGH}),
+    _EMBEDDINGS: frozenset({Feature.EMBEDDINGS}),
+}
 
 
 def parse(
@@ -45,6 +51,9 @@ def parse(
     checks.number("ttft_slo_ms", params.ttft_slo_ms, 0, limits.MAX_DURATION_MS)
     checks.number("tpot_slo_ms", params.tpot_slo_ms, 0, limits.MAX_DURATION_MS)
     _read_sampling(request.sampling, params)
+    params.any_seed = request.any_seed or not request.sampling.HasField("seed")
+    if request.cache_salt:
+        params.cache_salt = checks.name("cache_salt", request.cache_salt)
     prompt = _prompt(request)
     if request.HasField("front_end"):
         if request.sampling.stop or not isinstance(prompt, array):
@@ -52,10 +61,7 @@ def parse(
         digest = checks.name("front_end.text_digest", request.front_end.text_digest)
         params.front_end = FrontEnd(digest, request.front_end.may_finish)
     if isinstance(prompt, Passthrough):
-        if request.encoder_spans or request.resume.token_ids:
-            raise invalid("a passthrough takes no encoder_spans, and no tokens to resume from")
-        params.needs, params.is_chat = _PASSTHROUGH, prompt.path == _PATHS[0]
-        params.resume = Resume(array("i"), 0, "") if request.HasField("resume") else None
+        _read_passthrough_params(request, prompt, params)
         return params, prompt
     _read_stops(request.sampling, params)
     _read_extras(request.sampling, params)
@@ -105,13 +111,32 @@ def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
 
 
 def _passthrough(given: common_pb2.Passthrough) -> Passthrough:
-    if given.path not in _PATHS:
-        raise invalid(f"passthrough.path must be {' or '.join(_PATHS)}")
+    if given.path not in _PATH_NEEDS:
+        raise invalid(f"passthrough.path must be {' or '.join(_PATH_NEEDS)}")
     if not (body := given.body):
         raise invalid("passthrough.body must not be empty")
     checks.count("passthrough.body", len(body), limits.MAX_PASSTHROUGH_BYTES, "bytes")
     tokens = min(given.prompt_tokens or len(body) // BYTES_PER_TOKEN + 1, limits.MAX_PROMPT_TOKENS)
-    return Passthrough(given.path, body, tokens)
+    reason = printable(given.reason[: limits.MAX_NAME_CHARS])
+    return Passthrough(given.path, body, tokens, given.whole or given.path == _EMBEDDINGS, reason)
+
+
+def _read_passthrough_params(
+    request: scheduler_pb2.GenerateRequest, prompt: Passthrough, params: RequestParams
+) -> None:
+    resumable = request.passthrough.resumable
+    if request.encoder_spans or (request.resume.token_ids and not resumable):
+        raise invalid(
+            "a passthrough takes no encoder_spans, and no tokens to resume from unless it is "
+            "resumable"
+        )
+    params.needs, params.is_chat = _PATH_NEEDS[prompt.path], prompt.path == _CHAT_PATH
+    if resumable:
+        params.needs |= {Feature.RENDERS}
+    if prompt.path == _EMBEDDINGS:
+        params.max_tokens = 1
+    if request.HasField("resume"):
+        params.resume = _resume(request.resume, None)
 
 
 def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
@@ -128,6 +153,21 @@ def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
     if sampling.HasField("logprobs"):
         checks.number("sampling.logprobs", sampling.logprobs, 0, limits.MAX_LOGPROBS)
         params.logprobs, params.needs = sampling.logprobs, params.needs | {Feature.LOGPROBS}
+    if sampling.min_p or sampling.logit_bias:
+        checks.number("sampling.min_p", sampling.min_p, 0, 1)
+        params.min_p, params.logit_bias = sampling.min_p, _logit_bias(sampling)
+        params.needs |= {Feature.LOGIT_FILTERS}
+    if sampling.HasField("grammar"):
+        params.grammar, params.needs = copy(sampling.grammar), params.needs | {Feature.GRAMMAR}
+
+
+def _logit_bias(sampling: common_pb2.Sampling) -> tuple[tuple[int, float], ...]:
+    field, biases = "sampling.logit_bias", sampling.logit_bias
+    checks.count(field, len(biases), limits.MAX_LOGIT_BIASES, "entries")
+    for token_id, bias in biases.items():
+        checks.number(f"a token id in {field}", token_id, 0, INT32_MAX)
+        checks.number(f"{field}[{token_id}]", bias, -100, 100)
+    return tuple(sorted(biases.items()))
 
 
 def _read_sampling(sampling: common_pb2.Sampling, params: RequestParams) -> None:

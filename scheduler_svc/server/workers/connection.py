@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from time import monotonic
 
 from grpc import StatusCode
@@ -48,7 +49,7 @@ class WorkerConnection:
         self.empty = asyncio.Event()  # it has been drained, or is gone
         self._unsent: deque[tuple[worker_pb2.AttachResponse, int]] = deque()
         self._unsent_bytes = 0
-        self._packs_tokens = hello.abilities.packed_tokens
+        self._abilities = copy(hello.abilities)  # or it would keep the whole message
         self._own = OwnRequests(self.worker, model, observer)
         self._wake = asyncio.Event()
         model.plan_soon()
@@ -66,7 +67,7 @@ class WorkerConnection:
         if self._unsent_bytes > MAX_UNSENT_ORDER_BYTES:
             self.close(_NOT_READING)
             return
-        for message in serialization.write_orders(orders, self.vocabulary, self._packs_tokens):
+        for message in serialization.write_orders(orders, self.vocabulary, self._abilities):
             self.send(message)
 
     async def next_message(self) -> worker_pb2.AttachResponse:
@@ -79,7 +80,7 @@ class WorkerConnection:
 
     def report(self, message: worker_pb2.Report) -> None:
         """Raises Refusal or ProtocolViolation."""
-        report = serialization.read_report(message, self.vocabulary.size)
+        report = serialization.read_report(message, self.vocabulary.size, not self.worker.stepped)
         if self.status is not None:
             return
         if message.logprobs or self.worker.with_logprobs:

@@ -37,6 +37,10 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
         Feature.PASSTHROUGH: abilities.passthrough,
         Feature.LOGPROBS: abilities.logprobs,
         Feature.PENALTIES: abilities.penalties,
+        Feature.GRAMMAR: abilities.grammar,
+        Feature.LOGIT_FILTERS: abilities.logit_filters,
+        Feature.EMBEDDINGS: abilities.embeddings,
+        Feature.RENDERS: abilities.renders,
     }
     return WorkerSpec(
         name=hello.name,
@@ -58,6 +62,7 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
         can_cache=abilities.prefix_cache,
         can_prefetch=abilities.prefetch,
         can_lend=not abilities.no_lending,
+        can_evict=abilities.evict,
         self_paced=abilities.self_paced,
         adapters=frozenset(model.adapters),
         features=frozenset(feature for feature, offered in features.items() if offered),
@@ -126,8 +131,10 @@ def _check_abilities(hello: worker_pb2.Hello) -> None:
         raise invalid("abilities.self_paced rules out chunk, pause and prefix_cache")
     if able.self_paced and hello.budgets.host_blocks:
         raise invalid("abilities.self_paced rules out budgets.host_blocks")
-    if (able.passthrough or able.no_tokens) and not able.self_paced:
-        raise invalid("abilities.passthrough and no_tokens need self_paced")
+    if (able.passthrough or able.embeddings or able.no_tokens) and not able.self_paced:
+        raise invalid("abilities.embeddings, passthrough and no_tokens need self_paced")
+    if (able.renders or able.evict) and not able.passthrough:
+        raise invalid("abilities.renders and evict need passthrough")
     if able.prefetch and not (able.transfer and able.prefix_cache):
         raise invalid("abilities.prefetch needs transfer and prefix_cache")
 

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from baton.costs import StepShape
 from baton.decode_runs import DecodeRun
-from baton.net.protocol import printable
+from baton.net.protocol import INT32_MAX, printable
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core import messages
 from scheduler_svc.core.state import plan
@@ -22,6 +22,7 @@ from scheduler_svc.server.requests.vocabulary import Vocabulary
 _KV_KEY = secrets.token_bytes(32)
 _MESSAGE_BYTES = 2**20  # long prompts are spread over messages, to stay below gRPC's limit
 _MAX_PAIRS = 2**63
+_EVENT_STREAM = "text/event-stream"
 
 _UPDATE_KINDS = {
     worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in messages.UpdateKind
@@ -33,7 +34,7 @@ def kv_secret(attempt: int) -> bytes:
 
 
 def write_orders(
-    orders: Sequence[plan.Order], vocabulary: Vocabulary, packs_tokens: bool
+    orders: Sequence[plan.Order], vocabulary: Vocabulary, abilities: worker_pb2.Abilities
 ) -> Iterator[worker_pb2.AttachResponse]:
     message, placed_bytes = worker_pb2.AttachResponse(), 0
     for order in orders:
@@ -42,7 +43,7 @@ def write_orders(
             message, placed_bytes = worker_pb2.AttachResponse(), 0
         out = message.orders.orders.add()
         if isinstance(order, plan.Place):
-            _write_place(order, vocabulary, packs_tokens, out.place)
+            _write_place(order, vocabulary, abilities, out.place)
             placed_bytes += out.ByteSize()
         else:
             _write_order(order, out)
@@ -90,7 +91,10 @@ def _write_order(order: plan.Command, out: worker_pb2.Order) -> None:
 
 
 def _write_place(
-    order: plan.Place, vocabulary: Vocabulary, packs_tokens: bool, out: worker_pb2.Place
+    order: plan.Place,
+    vocabulary: Vocabulary,
+    abilities: worker_pb2.Abilities,
+    out: worker_pb2.Place,
 ) -> None:
     core_request = order.request
     request: ServerRequest = core_request.payload
@@ -101,15 +105,16 @@ def _write_place(
         out.traceparent = request.trace.traceparent
         if request.trace.tracestate:
             out.tracestate = request.trace.tracestate.to_header()
+    if abilities.self_paced:
+        _write_for_server(request, abilities, out)
     if isinstance(request.prompt, Passthrough):
-        out.passthrough.path, out.passthrough.body = request.prompt.path, request.prompt.body
-        out.adapter = core_request.adapter
+        _write_passthrough(request, request.prompt, out)
         return
     assert isinstance(request.prompt, array)
     if request.detokenizer is None:  # made only now, as a request that waits needs none
         request.detokenizer = vocabulary.detokenizer(request.params, request.prompt)
     token_ids = request.prompt + core_request.output[: order.output_tokens]
-    if packs_tokens:
+    if abilities.packed_tokens:
         out.packed_token_ids = token_ids.tobytes()
     else:
         out.token_ids.extend(token_ids.tolist())
@@ -121,16 +126,39 @@ def _write_place(
         out.encoder_spans.add(start=start, length=length, data=data)
 
 
+def _write_for_server(
+    request: ServerRequest, abilities: worker_pb2.Abilities, out: worker_pb2.Place
+) -> None:
+    assert request.model is not None
+    out.any_seed = request.params.any_seed
+    out.cache_salt = request.model.salts.for_server(request.model.settings, request.params)
+    if abilities.shared_cache and request.has_key and out.cache_salt:
+        request.hides_cached = out.hide_cached_tokens = True
+
+
+def _write_passthrough(request: ServerRequest, given: Passthrough, out: worker_pb2.Place) -> None:
+    out.passthrough.path, out.passthrough.body = given.path, given.body
+    out.passthrough.whole, out.adapter = given.whole, request.params.adapter
+    if request.reply is not None and request.reply.resumable:
+        out.passthrough.resumable, out.sampling.seed = True, request.params.seed
+        out.token_ids.extend(request.reply.token_ids)
+
+
 def _write_sampling(params: RequestParams, out: common_pb2.Sampling) -> None:
     out.temperature, out.top_k, out.top_p = params.temperature, params.top_k, params.top_p
     out.seed, out.ignore_eos = params.seed, params.ignore_eos
     if messages.Feature.PENALTIES in params.needs:
         out.presence_penalty, out.frequency_penalty, out.repetition_penalty = params.penalties
+    if messages.Feature.LOGIT_FILTERS in params.needs:
+        out.min_p = params.min_p
+        out.logit_bias.update(params.logit_bias)
+    if params.grammar:
+        out.grammar.CopyFrom(params.grammar)
     if params.logprobs is not None:
         out.logprobs = params.logprobs
 
 
-def read_report(report: worker_pb2.Report, vocab_size: int) -> messages.Report:
+def read_report(report: worker_pb2.Report, vocab_size: int, self_paced: bool) -> messages.Report:
     """Checks the report's form, and leaves its sense to the core. Raises Refusal."""
     attempts, token_ids = report.attempts[:], report.token_ids[:]
     if token_ids:
@@ -142,9 +170,20 @@ def read_report(report: worker_pb2.Report, vocab_size: int) -> messages.Report:
         attempts,
         token_ids,
         [_read_update(update) for update in report.updates],
-        [messages.Relayed(piece.attempt, piece.output_tokens, piece) for piece in report.relayed],
+        [_read_relayed(piece) for piece in report.relayed],
         [_read_run(run, vocab_size) for run in report.runs],
+        _read_cached(report) if self_paced else {},
+        report.max_sequences,
     )
+
+
+def _read_relayed(piece: worker_pb2.Relayed) -> messages.Relayed:
+    whole = piece.reply.status != 0 and not piece.reply.content_type.startswith(_EVENT_STREAM)
+    return messages.Relayed(piece.attempt, piece.output_tokens, piece, piece.prompt_tokens, whole)
+
+
+def _read_cached(report: worker_pb2.Report) -> dict[int, int]:
+    return {attempt: min(tokens, INT32_MAX) for attempt, tokens in report.cached_tokens.items()}
 
 
 def _read_run(run: worker_pb2.DecodeRun, vocab_size: int) -> DecodeRun:

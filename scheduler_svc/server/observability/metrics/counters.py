@@ -87,19 +87,22 @@ class Counters:
             self._add(catalog.TRANSFER_TOKENS, labels, copy.tokens)
 
     def began(self, model: str, request: Request, ttft_ms: float | None) -> None:
+        if ttft_ms is not None:
+            label_set = self.label_set(model, request.priority, request.tenant)
+            self.observe(catalog.TTFT, label_set[:2], ttft_ms / 1000)
+            self._judge(label_set, "ttft", ttft_ms, request.ttft_slo_ms)
+
+    def prompt(self, model: str, request: Request) -> None:
         label_set = self.label_set(model, request.priority, request.tenant)
         self._add(catalog.PROMPT_TOKENS, label_set, request.prompt_tokens)
         self._add(catalog.CACHED_TOKENS, label_set, request.cached_tokens)
-        if ttft_ms is not None:
-            self.observe(catalog.TTFT, label_set[:2], ttft_ms / 1000)
-            self._judge(label_set, "ttft", ttft_ms, request.ttft_slo_ms)
 
     def ended(self, model: str | None, snapshot: RequestSnapshot, accepted: bool) -> None:
         assert snapshot.status is not None
         code = snapshot.status.code
         label_set = self.label_set(model, snapshot.priority, snapshot.tenant, claim=accepted)
         self._add(catalog.REQUESTS, (*label_set, _STATUSES[code]))
-        if snapshot.ttft_ms is not None and code not in CUT_OFF:
+        if (snapshot.ttft_ms is not None or snapshot.whole) and code not in CUT_OFF:
             self._add(catalog.ANSWER_TOKENS, label_set, snapshot.output_tokens)
         if code is StatusCode.OK:
             self.observe(catalog.DURATION, label_set[:2], snapshot.end_s - snapshot.arrival_s)
