@@ -126,7 +126,9 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
-        """A conversation, rendered with the model's chat template. All of the answer is text."""
+        """A conversation, rendered with the model's chat template. Each has only a role and content,
+        and all of the answer is text.
+        """
 
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling:

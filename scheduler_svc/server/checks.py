@@ -28,6 +28,7 @@ def refusing(check: Callable[P, T]) -> Callable[P, T]:
 
 name = refusing(prompts.check_name)
 count = refusing(prompts.check_count)
+chat = refusing(prompts.check_chat)
 stops = refusing(prompts.check_stops)
 token_array = refusing(prompts.token_array)
 in_vocabulary = refusing(prompts.check_in_vocabulary)

@@ -13,13 +13,14 @@ from grpc import StatusCode
 from baton.hashing import block_hashes
 from baton.text.cache import SegmentCache
 from baton.text.lanes import Job, Lanes, Share
+from scheduler_svc.core.messages import Feature
 from scheduler_svc.server.errors import Refusal, Status
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
+from scheduler_svc.server.requests.preparation import Prepared, prepare
 from scheduler_svc.server.requests.reply import Reply
 from scheduler_svc.server.requests.request import ServerRequest
-from scheduler_svc.server.requests.vocabulary import Prepared, prepare
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +38,11 @@ class InputProcessor:
 
     def add(self, request: ServerRequest) -> None:
         """Raises Refusal."""
-        model, prompt, resume = self._model, request.prompt, request.params.resume
+        model, prompt = self._model, request.prompt
         request.model = model
         if isinstance(prompt, Passthrough):
             self._submit_passthrough(request, prompt)
-        elif isinstance(prompt, array) and not (resume and resume.token_ids):
+        elif isinstance(prompt, array) and not request.params.needs_preparing:
             if model.vocabulary:
                 model.vocabulary.check(request.params, prompt)
             self._submit(request, prompt)
@@ -96,8 +97,12 @@ class InputProcessor:
         if isinstance(result := outcome.result(), Status):
             self._end(request, result)
             return
-        request.prompt, request.detokenizer, request.late_text, status = result
-        if status is None:
+        request.prompt, request.params.grammar = result.token_ids, result.grammar
+        request.parser, request.detokenizer = result.parser, result.detokenizer
+        request.late_text = result.late_text
+        if result.grammar:
+            request.params.needs |= {Feature.GRAMMAR}
+        if (status := result.status) is None:
             self._submit(request, result.token_ids)
         else:
             request.prompt_tokens = len(result.token_ids)

@@ -85,6 +85,13 @@ class RequestParams:
         may_stop = self.stop or self.stop_token_ids or self.grammar or may_finish
         return self.ignore_eos and not may_stop
 
+    @property
+    def needs_preparing(self) -> bool:
+        """Even a prompt of tokens may bring slow work. A front end has checked its own grammar."""
+        return bool(
+            (self.resume and self.resume.token_ids) or (self.grammar and not self.front_end)
+        )
+
     def extra_tokens(self) -> int:
         """The memory that a request takes beside its prompt."""
         resumed = len(self.resume.token_ids) if self.resume else 0

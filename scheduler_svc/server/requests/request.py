@@ -21,6 +21,7 @@ from scheduler_svc.server.requests.params import (
     RequestParams,
     prompt_bytes,
 )
+from scheduler_svc.server.requests.parts import AnswerParser
 from scheduler_svc.server.requests.reply import Reply
 
 UNLIMITED = 2**62
@@ -73,6 +74,7 @@ class ServerRequest:
 
     # Its answer.
     detokenizer: Detokenizer | None = None
+    parser: AnswerParser | None = None
     prompt_tokens: int = 0
     output_tokens: int = 0  # the core may have more, from after a stop string
     texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
@@ -138,7 +140,7 @@ class ServerRequest:
         if core_request.outcome in (None, Outcome.FINISHED):
             self.accept()
         else:
-            self.late_text = ""  # a refused resume gets its text when it is next accepted
+            self.late_text, self.parser = "", None  # a resume gets its text once it is accepted
         self.model.plan_soon()
 
     def set_backpressured(self, backpressured: bool) -> None:

@@ -23,6 +23,7 @@ _Order = Callable[[ServerRequest], tuple[int, float]]
 
 def offer_of(model: Model) -> pb.ModelOffer:
     offer = pb.ModelOffer(name=model.name, aliases=model.aliases, ready=model.core.ready)
+    offer.parses = True
     if vocabulary := model.vocabulary:
         offer.context_tokens = vocabulary.context_tokens
         offer.text_digest, offer.vocab_size = vocabulary.text_digest, vocabulary.size
@@ -33,6 +34,7 @@ def offer_of(model: Model) -> pb.ModelOffer:
             setattr(offer, feature, model.core.offers(feature))
         if offer.tokens and vocabulary.codec:
             offer.text, offer.chat = True, vocabulary.codec.chats
+            offer.tools = vocabulary.codec.takes_tools
     return offer
 
 

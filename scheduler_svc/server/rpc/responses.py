@@ -126,7 +126,13 @@ class ResponseStream:
         unsent, output = request.texts, request.core_request.output if request.core_request else ()
         count, start = min(len(unsent), request.credit), request.output_tokens - len(unsent)
         text, request.late_text = request.late_text + "".join(unsent[:count]), ""
-        if count or text:
+        has_parts = False
+        if request.parser:
+            last = count == len(unsent) and bool(request.status and request.status.finish_reason)
+            text, reasoning, calls = request.parser.take(text, last)
+            if has_parts := bool(reasoning or calls):
+                message.extras.add(handle=request.handle, reasoning=reasoning, tool_calls=calls)
+        if count or text or has_parts:
             message.handles.append(request.handle)
             message.token_counts.append(count)
             message.token_ids.extend(output[start : start + count])
@@ -188,5 +194,7 @@ def _announce(request: ServerRequest, message: GenerateManyResponse, begins: boo
         )
     if begins and request.core_request is not None:
         request.began = True
-        request.streaming = request.status is None and request.logprobs is None
+        request.streaming = (
+            request.status is None and request.logprobs is None and request.parser is None
+        )
         message.began.add(handle=request.handle, weights=request.core_request.weights)

@@ -168,6 +168,8 @@ def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
         response.weights = began.weights
     for extra in message.extras:
         response.logprobs.extend(extra.logprobs)
+        response.reasoning += extra.reasoning
+        response.tool_calls.extend(extra.tool_calls)
         if extra.HasField("reply"):
             response.reply.CopyFrom(extra.reply)
     for ended in message.ended:

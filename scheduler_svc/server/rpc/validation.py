@@ -65,7 +65,7 @@ def parse(
         return params, prompt
     _read_stops(request.sampling, params)
     _read_extras(request.sampling, params)
-    params.is_chat = isinstance(prompt, tuple) or request.front_end.chat
+    params.is_chat = isinstance(prompt, tuple | scheduler_pb2.Chat) or request.front_end.chat
     if request.encoder_spans:
         prompt_tokens = len(prompt) if isinstance(prompt, array) else 0
         params.encoder_spans = _spans(request.encoder_spans, prompt_tokens)
@@ -84,11 +84,16 @@ def salvage(request: scheduler_pb2.GenerateRequest) -> RequestParams:
 def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
     text, token_ids, messages = request.prompt, request.prompt_token_ids, request.messages
     passes, packed = request.HasField("passthrough"), request.packed_prompt
-    if (given := bool(text) + bool(token_ids) + bool(packed) + bool(messages) + passes) != 1:
+    chats = request.HasField("chat")
+    given = bool(text) + bool(token_ids) + bool(packed) + bool(messages) + chats + passes
+    if given != 1:
         raise invalid(
-            "exactly one of prompt, prompt_token_ids, packed_prompt, messages and passthrough must "
-            f"be set and not empty, and {given} are"
+            "exactly one of prompt, prompt_token_ids, packed_prompt, messages, chat and "
+            f"passthrough must be set and not empty, and {given} are"
         )
+    if chats:
+        checks.chat(request.chat)
+        return copy(request.chat)
     if passes:
         return _passthrough(request.passthrough)
     if packed:
@@ -106,6 +111,8 @@ def _prompt(request: scheduler_pb2.GenerateRequest) -> Prompt:
         Message(checks.name("messages.role", message.role, required=True), message.content)
         for message in messages
     )
+    if any(len(message.ListFields()) > 1 + bool(message.content) for message in messages):
+        raise invalid("messages take only a role and content; send the conversation as chat")
     checks.count("messages", prompt_bytes(chat), limits.MAX_PROMPT_CHARS, "characters")
     return chat
 
@@ -158,6 +165,9 @@ def _read_extras(sampling: common_pb2.Sampling, params: RequestParams) -> None:
         params.min_p, params.logit_bias = sampling.min_p, _logit_bias(sampling)
         params.needs |= {Feature.LOGIT_FILTERS}
     if sampling.HasField("grammar"):
+        checks.count(
+            "sampling.grammar", sampling.grammar.ByteSize(), limits.MAX_GRAMMAR_BYTES, "bytes"
+        )
         params.grammar, params.needs = copy(sampling.grammar), params.needs | {Feature.GRAMMAR}
 
 
@@ -221,4 +231,10 @@ def _resume(resume: scheduler_pb2.Resume, max_tokens: int | None) -> Resume:
     if resume.text_bytes < 0 or (resume.text_bytes and not token_ids):
         raise invalid(f"resume.text_bytes is {resume.text_bytes}, which its tokens do not make")
     weights = checks.name("resume.weights", resume.weights)
-    return Resume(token_ids, resume.text_bytes, weights if token_ids else "")
+    return Resume(
+        token_ids,
+        resume.text_bytes,
+        weights if token_ids else "",
+        resume.reasoning_bytes,
+        resume.tool_calls,
+    )

@@ -112,7 +112,7 @@ def _write_place(
         return
     assert isinstance(request.prompt, array)
     if request.detokenizer is None:  # made only now, as a request that waits needs none
-        request.detokenizer = vocabulary.detokenizer(request.params, request.prompt)
+        request.detokenizer = vocabulary.detokenizer(request.params, request.prompt, request.parser)
     token_ids = request.prompt + core_request.output[: order.output_tokens]
     if abilities.packed_tokens:
         out.packed_token_ids = token_ids.tobytes()
