@@ -106,7 +106,7 @@ class Model:
         return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
 
     def sample(self, tokenized, rng, most_tokens=1500):
-        """A random answer of the grammar, drawn to whatever may end a part. None: it is too long."""
+        """A random answer of the grammar, drawn to what ends a part. None: it is too long."""
         matcher, token_ids = self._matcher(tokenized), []
         closers = set(self.codec.encode('"}]\n</>,parameter_think'))
         while len(token_ids) < most_tokens:
