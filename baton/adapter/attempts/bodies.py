@@ -21,7 +21,7 @@ _REFUSED_FIELDS = {
     "the request's tenant and priority": r"vllm_xargs\.baton_.*",
 }
 _REFUSED = {why: re.compile(pattern, re.DOTALL) for why, pattern in _REFUSED_FIELDS.items()}
-_UNSET = (None, {}, -1)  # -1 is llama-server's "any slot"
+_UNSET: tuple[object, ...] = (None, {}, -1)  # -1 is llama-server's "any slot"
 _MAX_QUOTED_CHARS = 64
 
 

@@ -175,3 +175,33 @@ def test_a_bad_url_is_refused_and_not_quoted(url):
     with pytest.raises(SettingError, match="--url") as caught:
         EngineSettings(url=url)
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_vllm_with_no_route_for_its_engines_health_joins():
+    assert await hello_of(having(mock.Vllm(), engine_health=mock.error(404)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shared"), [(mock.Vllm, False), (mock.Sglang, False), (mock.Llama, True)]
+)
+async def test_a_cache_that_takes_no_salt_is_declared_and_logged(kind, shared, caplog):
+    caplog.set_level("INFO", "baton")
+    abilities = (await hello_of(kind())).abilities
+    assert abilities.shared_cache == shared == ("shared by all tenants" in caplog.text)
+    assert abilities.logit_filters and not (abilities.grammar or abilities.embeddings)
+
+
+async def test_a_router_of_llama_servers_loads_its_model_and_is_like_any_other(cluster):
+    assert (await hello_of(mock.LlamaRouter())).model == (await hello_of(mock.Llama())).model
+    await cluster.add(mock.LlamaRouter())
+    answer = await cluster.client.generate("go", max_tokens=3).result()
+    assert answer.token_ids == mock.reference(b"go", 3)
+
+
+async def test_a_router_that_loads_nothing_by_itself_is_waited_for(cluster, caplog):
+    caplog.set_level("INFO", "baton")
+    server = await cluster.start(having(mock.LlamaRouter(), autoload=False))
+    cluster.adapt(server.url)
+    await until(lambda: "it has not loaded 'mock'" in caplog.text)
+    server.loaded = True
+    await cluster.joined()

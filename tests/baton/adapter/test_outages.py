@@ -154,3 +154,15 @@ async def test_an_adapter_that_an_operator_drains_ends(cluster):
     await cluster.add(mock.Vllm())
     await cluster.client.drain("engine")
     await asyncio.wait_for(cluster.tasks["engine"], 30)
+
+
+async def test_an_engine_that_hangs_behind_a_healthy_http_server_is_left(cluster):
+    """With the default --silence-timeout-s, and no request that fails."""
+    first = await cluster.add(mock.Vllm(), "first", health_timeout_s=1)
+    first.hold(b"go", after=4)
+    stream = cluster.client.generate("go", max_tokens=10)
+    await read_tokens(stream, 4)
+    first.hung = True
+    await cluster.add(mock.Vllm(), "second")
+    await cluster.gone("first")
+    assert (await stream.result()).token_ids == reference(b"go", 10)
