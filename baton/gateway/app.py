@@ -17,10 +17,12 @@ from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.pool import CellPool
 from baton.gateway.cells.reloading import follow
 from baton.gateway.cells.router import Router
+from baton.gateway.http.cors import Cors
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.probes import gateway_probes, proxied_probes
-from baton.gateway.openai.routes import OpenAiApi
+from baton.gateway.openai.routes import routes as openai_routes
+from baton.gateway.pipeline.service import Pipeline
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
@@ -33,6 +35,9 @@ KEY_CHECK_S = 10.0
 _GRACE_S = 2.0  # for cut-off answers to send their errors
 _FLUSH_S = 3.0  # for spans
 _OPEN_FILES = 65_536
+_APIS = (
+    openai_routes,  # the last, since it takes whatever is left
+)
 
 
 @contextlib.asynccontextmanager
@@ -74,10 +79,13 @@ async def running(
             probes = gateway_probes(pool.is_ready, lambda: middleware.stopping)
             if exposed:
                 await _check_exposure(settings, pool)
-        openai = OpenAiApi(api, Router(pool, failover), limiter)
-        stack.callback(openai.close)
+        pipeline = Pipeline(api, Router(pool, failover), limiter)
+        stack.callback(pipeline.close)
         app = web.Application()
-        app.add_routes([*probes, *openai.routes(middleware)])
+        app.add_routes(probes)
+        Cors(api.cors_origin).install(app, middleware)
+        for routes in _APIS:
+            app.add_routes(routes(pipeline, middleware))
         _allow_many_connections()
         address = (settings.host, settings.http_port)
         port, site = await stack.enter_async_context(

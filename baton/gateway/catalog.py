@@ -141,7 +141,7 @@ class ModelCatalog:
 
 def _is_known(offer: ModelOffer) -> bool:
     """A model has a context a moment before it has a worker, and until then offers nothing."""
-    return offer.ready or offer.tokens or offer.passthrough
+    return offer.ready or offer.tokens or offer.passthrough or offer.embeddings
 
 
 def names_of(offer: ModelOffer) -> list[str]:

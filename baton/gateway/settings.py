@@ -1,5 +1,6 @@
 """What can be set on a gateway."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ from baton.net.channels import check_address, check_cells
 from baton.net.security import TlsSettings
 
 _TIER_STEP = 10
+_ORIGIN = re.compile(r"\*|[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9._:\[\]-]+/?")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(Settings):
-    """How the OpenAI API behaves, in a gateway or under `baton up`."""
+    """How the HTTP APIs behave, in a gateway or under `baton up`."""
 
     fast_priority: int | None = option(
         None,
@@ -37,6 +39,21 @@ class ApiSettings(Settings):
     resume_timeout_s: float = option(
         60.0, "How long an HTTP request waits for a scheduler that went away.", minimum=0
     )
+    cors_origin: tuple[str, ...] = option(
+        (), "An origin whose pages may call the API from a browser, or '*' for any. Repeatable."
+    )
+    pass_tools: bool = option(
+        False, "Leave chats with tools to an attached server's own template and parser."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for origin in self.cors_origin:
+            if not _ORIGIN.fullmatch(origin):
+                raise SettingError(
+                    "--cors-origin must be '*' or a scheme and a host with no path, such as "
+                    f"https://chat.example.com or http://localhost:3000, not {origin!r}"
+                )
 
     def urgency(self, priority: int) -> int:
         """Lower is more urgent, whichever way priorities run."""

@@ -10,9 +10,18 @@ from baton.client.request import Prompt
 from baton.gateway.cells.cell import Cell
 from baton.gateway.cells.loads import Demand
 from baton.gateway.http.context import RequestContext
+from baton.v1.common_pb2 import Passthrough
 
 # These would end the request in any cell.
 _FINAL = (StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNAVAILABLE)
+# A scheduler that does not know one of these options would drop it, and give another answer.
+_NEEDS = {
+    "chat": "parses",
+    "cache_salt": "parses",
+    "grammar": "grammar",
+    "min_p": "logit_filters",
+    "logit_bias": "logit_filters",
+}
 
 
 class RoutedStream:
@@ -23,7 +32,7 @@ class RoutedStream:
         self.cell = cell
         self.home = cell  # where it last got a token, or else began
         self._demand = demand
-        self._is_passthrough = bool(options.get("passthrough"))
+        self._needs = _needs(options)
         self._has_token_ids = bool(options.get("front_end"))
         source = options.get("front_end") or cell.catalog.find(demand.model)
         self._text_digest = source.text_digest if source else ""
@@ -44,12 +53,14 @@ class RoutedStream:
             return False
         if cell.loads.cannot_serve(self._demand, self.stream.weights):
             return False
-        if self._is_passthrough:
-            return offer.passthrough
+        if not all(getattr(offer, need) for need in self._needs):
+            return False
+        if "tokens" not in self._needs:
+            return True
         ours, theirs = self._text_digest, offer.text_digest
         if self._has_token_ids and self.stream.received:  # it keeps its prompt under any template
             ours, theirs = ours.partition("-")[0], theirs.partition("-")[0]
-        return offer.tokens and ours in ("", theirs)
+        return ours in ("", theirs)
 
     def move_to(self, cell: Cell) -> None:
         self.has_advanced()
@@ -65,6 +76,15 @@ class RoutedStream:
         self._refused_by += (self.cell,)
         self.move_to(self.home)
         return True
+
+
+def _needs(options: RequestOptions) -> tuple[str, ...]:
+    """The fields of a ModelOffer that must be true."""
+    if isinstance(passed := options.get("passthrough"), Passthrough):
+        if passed.path == "/v1/embeddings":
+            return ("embeddings",)
+        return ("passthrough", "renders") if passed.resumable else ("passthrough",)
+    return ("tokens", *(need for name, need in _NEEDS.items() if options.get(name)))
 
 
 class Route:

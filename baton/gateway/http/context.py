@@ -2,28 +2,37 @@
 
 import secrets
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 
 from baton.client import AsyncClient, AsyncStream, RequestOptions
 from baton.client.request import Prompt
+from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError
-from baton.gateway.http.sse import dumps, event
+from baton.gateway.http.sse import EVENT_STREAM, dumps
 from baton.telemetry.tracing import Span, Tracing
 
-_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl", "/v1/completions": "cmpl"}
+
+class ErrorEvents(Protocol):
+    """The part of a serializer that has a say in a stream's errors."""
+
+    def is_event(self, error: ApiError) -> bool: ...
+
+    def error_event(self, error: ApiError) -> str | None: ...
 
 
 class RequestContext:
-    def __init__(self, request: web.Request, tracing: Tracing) -> None:
+    def __init__(self, request: web.Request, tracing: Tracing, dialect: Dialect) -> None:
         self.request = request
-        self.id = f"{_ID_PREFIXES.get(request.path, 'req')}-{secrets.token_hex(12)}"
+        self.dialect = dialect
+        self.id = dialect.id_prefix + secrets.token_hex(12)
         self.model = ""
         self.body_bytes = 0
         self.reserved_bytes = 0
         self.has_output = False  # the caller has been sent more than a head and comments
         self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
+        self.error_events: ErrorEvents | None = None  # if it asks for a stream
         self._streams: list[AsyncStream] = []
         self._start_s = time.monotonic()
         resource = request.match_info.route.resource
@@ -56,7 +65,7 @@ class RequestContext:
         return (self._streams and self._streams[0].trace_id) or self._trace.trace_hex
 
     def headers(self) -> dict[str, str]:
-        return {"X-Request-Id": self.id, "X-Trace-Id": self.trace_id}
+        return self.dialect.id_headers(self.id) | {"X-Trace-Id": self.trace_id}
 
     def json(self, value: object, status: int = 200, **headers: str) -> web.Response:
         return web.Response(
@@ -77,12 +86,15 @@ class RequestContext:
         return self.response
 
     async def send_error(self, error: ApiError) -> web.StreamResponse:
-        body = {"error": error.fields() | {"request_id": self.id, "trace_id": self.trace_id}}
-        if self.response is None:
+        body, own = self.dialect.error_body(error, self.id, self.trace_id), self.error_events
+        if self.response is None and not (own and own.is_event(error)):
             return self.json(body, error.status, **error.headers())
         # The blank line ends any event that a server left half written.
-        await self.response.write(f"\n\n{event(body)}".encode())
-        return self.response
+        gap = "" if self.response is None else "\n\n"
+        events = (own and own.error_event(error)) or self.dialect.error_event(body)
+        response = await self.start_stream(EVENT_STREAM)
+        await response.write(f"{gap}{events}".encode())
+        return response
 
     def end(self, status: int, error_code: str | None) -> None:
         self.cancel_streams()

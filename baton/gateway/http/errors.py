@@ -1,6 +1,7 @@
 """Failures, as OpenAI's clients expect them."""
 
 import math
+import re
 from typing import Any
 
 from grpc import StatusCode
@@ -23,6 +24,17 @@ _STATUSES = {
     StatusCode.UNAVAILABLE: (503, "unavailable"),
     StatusCode.DEADLINE_EXCEEDED: (504, "timeout"),
 }
+# A prompt that does not fit, in the words of Baton, vLLM, SGLang and llama.cpp.
+_TOO_LONG = re.compile(
+    r"^the prompt \(\d+ tokens\) .*exceeds |^\w+ has more tokens than the model's context"
+    r"|maximum context length|longer than the model's context|exceeds the available context size"
+)
+_CONTEXT_TOKENS = re.compile(
+    r"(?:which is|context of|context length(?: is| of)?|context size) \(?(\d{1,12})"
+)
+_PROMPT_TOKENS = re.compile(
+    r"(?:prompt \(|input \(|request \(|contains )(\d{1,12}) (?:input )?tokens"
+)
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -57,6 +69,8 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
+        if self.status == 409:  # which the openai package would send again, with the same id
+            return {"X-Should-Retry": "false"}
         if self.status not in (429, 503):
             return {}
         return {
@@ -65,8 +79,30 @@ class ApiError(Exception):
         }
 
 
+class ContextExceeded(ApiError):
+    """A prompt does not fit. On this, clients shorten a chat or fall back to another model."""
+
+    def __init__(self, cause: str) -> None:
+        self.context_tokens = _number(_CONTEXT_TOKENS, cause)
+        self.prompt_tokens = _number(_PROMPT_TOKENS, cause)
+        # LiteLLM looks for OpenAI's first words, and LangChain for the last.
+        most = f"{self.context_tokens} tokens" if self.context_tokens else "too short"
+        lead = f"This model's maximum context length is {most}. Input tokens exceed the configured limit"
+        super().__init__(400, "context_length_exceeded", f"{lead}: {cause}")
+
+
+def _number(pattern: re.Pattern[str], text: str) -> int | None:
+    found = pattern.search(text)
+    return int(found[1]) if found else None
+
+
 def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, "invalid_value", f"{param} {problem}", param=param)
+
+
+def unknown_model(name: str) -> ApiError:
+    message = f"model {shortened(name)!r} is unknown; /v1/models lists them"
+    return ApiError(404, "model_not_found", message, param="model")
 
 
 def shortened(text: str) -> str:
@@ -81,10 +117,17 @@ def from_baton(error: BatonError) -> ApiError:
         message = "the API key is missing or unknown; send it as `Authorization: Bearer KEY`"
     elif status == 429 and error.retry_after_s is None:  # no wait will make room for it
         status, code = 413, "request_too_large"
-    elif status == 400 and "the model's context" in message:
-        code = "context_length_exceeded"  # on which clients shorten a chat, or fall back
+    elif status == 400 and _TOO_LONG.search(message):
+        return ContextExceeded(message)
     elif status == 400 and message.startswith("sampling."):
         message = message.removeprefix("sampling.")
         param = message.split()[0]
     wait_s = error.retry_after_s or RETRY_AFTER_S
     return ApiError(status, code, message, param=param, retry_after_s=wait_s)
+
+
+def from_server(status: int, message: str) -> ApiError:
+    """An attached server's refusal of a passthrough."""
+    if status == 400 and _TOO_LONG.search(message):
+        return ContextExceeded(message)
+    return ApiError(status if status >= 400 else 502, "server_reply", message)

@@ -1,13 +1,16 @@
 """Reads one field of a JSON object, or names it in an error. Null is the same as absent."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from baton.gateway.http.errors import invalid
+from baton.gateway.http.errors import ApiError, invalid
 from baton.net.protocol import INT32_MAX
 
 Json = Mapping[str, Any]
+
+_json_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 def integer(body: Json, name: str, least: int, most: int = INT32_MAX) -> int | None:
@@ -43,3 +46,30 @@ def text(body: Json, name: str) -> str:
 
 def is_list_of(kind: type, value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {kind}
+
+
+def mapping(body: Json, name: str) -> Json:
+    value = body.get(name)
+    if value is None or isinstance(value, dict):
+        return value or {}
+    raise invalid(name, "must be an object")
+
+
+def objects(body: Json, name: str) -> list[Json]:
+    value = body.get(name)
+    if value is None or is_list_of(dict, value):
+        return value or []
+    raise invalid(name, "must be a list of objects")
+
+
+def inside(parent: str, error: ApiError) -> ApiError:
+    """An error about a field of `parent`, with the field's whole name."""
+    message, param = f"{parent}.{error.message}", f"{parent}.{error.param}"
+    return ApiError(error.status, error.code, message, param=param)
+
+
+def json_text(value: object, name: str) -> str:
+    try:
+        return _json_text(value)
+    except (ValueError, RecursionError):
+        raise invalid(name, "has a number that is not finite, or too many levels") from None

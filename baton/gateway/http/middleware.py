@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 
 from baton.client import BatonError
 from baton.gateway.http.context import RequestContext
+from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError, from_baton
 from baton.gateway.http.limits import RequestLimiter
 from baton.telemetry.tracing import Tracing
@@ -15,6 +16,8 @@ from baton.telemetry.tracing import Tracing
 log = logging.getLogger(__name__)
 
 Route = Callable[[RequestContext], Awaitable[web.StreamResponse]]
+
+_OPENAI = Dialect()
 
 
 class Middleware:
@@ -24,9 +27,9 @@ class Middleware:
         self._limiter = limiter
         self._tracing = tracing
 
-    def wrap(self, route: Route) -> Handler:
+    def wrap(self, route: Route, dialect: Dialect = _OPENAI) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            context = RequestContext(request, self._tracing)
+            context = RequestContext(request, self._tracing, dialect)
             # The outcome if the caller disconnects, which cancels this task or fails a write.
             outcome: tuple[int, str | None] = (499, "caller_left")
             try:

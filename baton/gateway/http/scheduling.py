@@ -24,8 +24,11 @@ BATON_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, "service_tier"})
 
 
 def bearer_key(headers: Mapping[str, str]) -> str:
-    """Empty if there is none, or it cannot be one, as a placeholder such as "not needed" cannot."""
-    key = parse_bearer(headers.get("Authorization", ""))
+    return usable_key(parse_bearer(headers.get("Authorization", "")))
+
+
+def usable_key(key: str) -> str:
+    """Empty if it cannot be a key, as a placeholder such as "not needed" cannot."""
     return key if len(key) <= _MAX_KEY_CHARS and re.fullmatch("[!-~]*", key) else ""
 
 

@@ -9,3 +9,7 @@ dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 def event(value: object) -> str:
     return f"data: {dumps(value)}\n\n"
+
+
+def named_event(name: str, value: object) -> str:
+    return f"event: {name}\n{event(value)}"

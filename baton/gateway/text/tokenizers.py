@@ -6,14 +6,16 @@ from array import array
 from collections import OrderedDict
 from functools import partial
 
-from baton.client import AsyncClient, BatonError, RequestOptions
+from baton.client import AsyncClient, AsyncStream, BatonError, RequestOptions
+from baton.gateway.text.streams import DetokenizedStream, ParsedStream
 from baton.text import Codec
 from baton.text.cache import SegmentCache
 from baton.text.detokenizer import Detokenizer
 from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
-from baton.text.prompts import TextPrompt, count_chars, tokenize
+from baton.text.prompts import TextPrompt, Tokenized, count_chars, tokenize
 from baton.threads import off_loop
 from baton.v1 import worker_pb2
+from baton.v1.common_pb2 import Grammar
 from baton.v1.scheduler_pb2 import ModelOffer
 
 log = logging.getLogger(__name__)
@@ -29,19 +31,36 @@ class ModelText:
         self._cache = cache
         self._lanes = Lanes()
 
-    async def tokenize(self, prompt: TextPrompt, offer: ModelOffer, share: Share) -> "array[int]":
+    async def tokenize(
+        self, prompt: TextPrompt, offer: ModelOffer, share: Share, grammar: Grammar | None = None
+    ) -> Tokenized:
         """Raises InvalidField."""
         limits = (offer.context_tokens, offer.vocab_size)
-        work = partial(tokenize, self._codec, prompt, *limits, self._cache.of(share.tenant))
-        tokens = count_chars(prompt) // BYTES_PER_TOKEN + 1
-        return (await self._lanes.run(work, share, tokens)).token_ids
+        cache = self._cache.of(share.tenant)
+        work = partial(tokenize, self._codec, prompt, *limits, cache, grammar)
+        size = count_chars(prompt) + (grammar.ByteSize() if grammar else 0)
+        return await self._lanes.run(work, share, size // BYTES_PER_TOKEN + 1)
 
-    def detokenizer(
-        self, prompt: "array[int]", offer: ModelOffer, options: RequestOptions
-    ) -> Detokenizer:
+    async def decode(self, token_ids: "array[int]", share: Share) -> str:
+        """The text of a prompt, whose ids are in the vocabulary."""
+
+        def work() -> str:
+            decoder = self._codec.decoder()
+            return "".join(map(decoder.push, token_ids)) + decoder.flush()
+
+        return await self._lanes.run(work, share, len(token_ids))
+
+    def read(
+        self, stream: AsyncStream, prompt: Tokenized, offer: ModelOffer, options: RequestOptions
+    ) -> DetokenizedStream:
         eos = () if options.get("ignore_eos") else offer.eos_token_ids
         stop_ids = frozenset((*eos, *(options.get("stop_token_ids") or ())))
-        return Detokenizer(self._codec.decoder(prompt), stop_ids, options.get("stop") or ())
+        decoder = self._codec.decoder(prompt.token_ids, prompt.output)
+        detokenizer = Detokenizer(decoder, stop_ids, options.get("stop") or ())
+        if prompt.output is None:
+            return DetokenizedStream(stream, len(prompt.token_ids), detokenizer)
+        parser = prompt.output.parser(stream.request_id)
+        return ParsedStream(stream, len(prompt.token_ids), detokenizer, parser)
 
 
 class Tokenizers:

@@ -9,7 +9,7 @@ import pytest
 
 from baton.errors import StartupError
 from baton.gateway import app
-from baton.gateway.openai import generation
+from baton.gateway.pipeline import generation
 from scheduler_svc.server.settings import ModelEntry
 from tests.support.collector import Collector
 from tests.support.fakes import mock_servers as mock

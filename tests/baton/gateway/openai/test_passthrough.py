@@ -6,8 +6,8 @@ import json
 from grpc import StatusCode
 
 from baton.gateway import catalog
-from baton.gateway.openai import generation
-from baton.gateway.openai.passthrough import MEDIA_TOKENS
+from baton.gateway.pipeline import generation
+from baton.gateway.reading.passthrough import MEDIA_TOKENS
 from baton.v1.scheduler_pb2 import ModelOffer
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT
 

@@ -9,7 +9,7 @@ from grpc import StatusCode
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from baton.gateway.openai import generation
+from baton.gateway.pipeline import generation
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT
 

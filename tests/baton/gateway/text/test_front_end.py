@@ -11,7 +11,7 @@ from tokenizers import decoders, pre_tokenizers
 from baton.client import AsyncClient, BatonError
 from baton.gateway import catalog
 from baton.gateway.http.context import RequestContext
-from baton.gateway.openai import completion
+from baton.gateway.pipeline import prompts
 from baton.gateway.text import tokenizers
 from baton.text import Codec
 from baton.text.lanes import Share
@@ -210,7 +210,7 @@ async def test_a_hopeless_prompt_is_refused_in_the_schedulers_words(monkeypatch)
         await rig.state(lambda model: model.ready)
         bodies = [TRACED | {"prompt": [1] * 33, "max_tokens": most} for most in (None, 5)]
         theirs = [told(await caller.post(TEXT, body)) for body in bodies]
-        monkeypatch.setattr(completion, "_WORTH_REFUSING_TOKENS", 0)
+        monkeypatch.setattr(prompts, "_WORTH_REFUSING_TOKENS", 0)
         monkeypatch.delattr(RequestContext, "generate")
         assert [told(await caller.post(TEXT, body)) for body in bodies] == theirs
 

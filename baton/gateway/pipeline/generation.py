@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from baton.client import Answer
 from baton.gateway.http.context import RequestContext
-from baton.gateway.http.sse import EVENT_STREAM, dumps
-from baton.gateway.openai.serializers import Serializer
-from baton.gateway.text.streams import DetokenizedStream, TextStream
+from baton.gateway.http.sse import EVENT_STREAM
+from baton.gateway.pipeline.api import Outcome, Serializer
+from baton.gateway.text.streams import AnswerStream, DetokenizedStream, ParsedStream
 
 T = TypeVar("T")
 
@@ -22,21 +21,23 @@ _MAX_UNSENT_BYTES = 2**16
 
 
 async def generate_full(
-    context: RequestContext, streams: Sequence[TextStream], serializer: Serializer
+    context: RequestContext, streams: Sequence[AnswerStream], serializer: Serializer
 ) -> web.Response:
     answers = await _gather([stream.result() for stream in streams])
     return context.json(serializer.full_response(answers) | {"trace_id": context.trace_id})
 
 
 async def generate_stream(
-    context: RequestContext, streams: Sequence[TextStream], serializer: Serializer
+    context: RequestContext, streams: Sequence[AnswerStream], serializer: Serializer, *, pipes: bool
 ) -> web.StreamResponse:
+    """With `pipes`, tokens are written as they arrive. It is not for answers with logprobs."""
     for stream in streams:
         await stream.accepted()
     events = _EventWriter(context)
-    keep_alive = asyncio.create_task(events.keep_alive())
+    keep_alive = asyncio.create_task(events.keep_alive(serializer))
     try:
-        answers = await _gather([_relay(s, i, serializer, events) for i, s in enumerate(streams)])
+        jobs = [_relay(s, i, serializer, events, pipes) for i, s in enumerate(streams)]
+        answers = await _gather(jobs)
     finally:
         keep_alive.cancel()
     await events.send(serializer.closing_events(answers))
@@ -51,36 +52,42 @@ class _EventWriter:
         self._context = context
         self._silent = True
 
-    async def send(self, events: str) -> None:
-        self._silent, self._context.has_output = False, True
-        await self._write(events)
+    @property
+    def has_head(self) -> bool:
+        return self._context.has_output
 
-    def sender(self, before: str, after: str) -> Callable[[str], bool]:
-        """Sends a text between these at once, and says whether there is room for more.
+    async def send(self, events: str) -> None:
+        if events:
+            self._silent, self._context.has_output = False, True
+            await self._write(events)
+
+    def sender(self, around: tuple[str, str] | None = None) -> Callable[[str], bool]:
+        """Sends events, or a text `around` which an event is made, and says if there is room for more.
 
         This is the path of most events, so it goes past aiohttp. The head must have been sent.
         """
         transport, response = self._context.request.transport, self._context.response
         assert response is not None
         chunked = "Transfer-Encoding" in response.headers  # HTTP/1.0 has no chunks
+        before, after = around or ("", "")
 
         def send_now(text: str) -> bool:
             if transport is None or transport.is_closing():
                 return False
-            self._silent = False
-            data = f"{before}{quoted(text)}{after}"  # all ASCII, so its length is that of its bytes
-            transport.write((f"{len(data):x}\r\n{data}\r\n" if chunked else data).encode())
+            if data := (f"{before}{quoted(text)}{after}" if around else text).encode():
+                self._silent = False
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
             return transport.get_write_buffer_size() < _MAX_UNSENT_BYTES
 
         return send_now
 
-    async def keep_alive(self) -> None:
+    async def keep_alive(self, serializer: Serializer) -> None:
         """A request may wait or be preempted for longer than a proxy puts up with silence."""
         with contextlib.suppress(ConnectionError):
             while True:
                 await asyncio.sleep(KEEP_ALIVE_S)
                 if self._silent:
-                    await self._write(": waiting\n\n")
+                    await self._write(serializer.keep_alive_event())
                 self._silent = True
 
     async def _write(self, text: str) -> None:
@@ -90,20 +97,31 @@ class _EventWriter:
 
 
 async def _relay(
-    stream: TextStream, index: int, serializer: Serializer, events: _EventWriter
-) -> Answer:
+    stream: AnswerStream, index: int, serializer: Serializer, events: _EventWriter, pipes: bool
+) -> Outcome:
     """A caller that reads slowly holds up `send`, and so the scheduler pauses its answer."""
-    first, write_logprobs = serializer.first_event(index), serializer.logprobs_writer()
-    while piece := await stream.read():
-        if piece.text or piece.logprobs:
-            logprobs = dumps(write_logprobs(piece.logprobs)) if piece.logprobs else "null"
-            await events.send(first + serializer.text_event(index, piece.text, logprobs))
-            first = ""
-            if isinstance(stream, DetokenizedStream) and not serializer.has_logprobs:
-                await stream.pipe_text(events.sender(*serializer.around_text(index)))
-    answer = await stream.result()
-    await events.send(first + serializer.last_event(index, answer.finish_reason))
-    return answer
+    has_begun = False
+    while chunk := await stream.read():
+        if chunk.parts or chunk.logprobs:
+            first = "" if has_begun else serializer.first_event(index, stream.prompt_tokens)
+            has_begun = True
+            await events.send(first + serializer.part_events(index, *chunk))
+            if pipes and isinstance(stream, DetokenizedStream) and events.has_head:
+                await _pipe(stream, index, serializer, events)
+    outcome = await stream.result()
+    first = "" if has_begun else serializer.first_event(index, outcome.usage.prompt_tokens)
+    await events.send(first + serializer.last_event(index, outcome))
+    return outcome
+
+
+async def _pipe(
+    stream: DetokenizedStream, index: int, serializer: Serializer, events: _EventWriter
+) -> None:
+    if not isinstance(stream, ParsedStream) and (around := serializer.around_text(index)):
+        await stream.pipe_text(events.sender(around))
+    else:
+        send = events.sender()
+        await stream.pipe_parts(lambda parts: send(serializer.part_events(index, parts, ())))
 
 
 async def _gather(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:

@@ -1,28 +1,47 @@
 """Parses a completion or chat request into the arguments of the client's `generate`."""
 
+import re
 from array import array
 from collections import ChainMap
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from baton.client import RequestOptions
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import Json, is_list_of
-from baton.text import Message, prompts
+from baton.gateway.reading import tools
+from baton.gateway.reading.chat import as_plain, read_chat
+from baton.gateway.reading.grammar import read_grammar
+from baton.gateway.reading.unsupported import Target
+from baton.text import prompts
 from baton.text.prompts import InvalidField, TextPrompt
-from baton.v1.scheduler_pb2 import ModelOffer
+from baton.v1.scheduler_pb2 import Chat, ModelOffer
 
 MAX_CHOICES = 1024
+MAX_BIASES = 1024
 
 # OpenAI's defaults, where they are not the scheduler's.
 _TEMPERATURE = 1.0
 _COMPLETION_TOKENS = 16
 
 _MAX_TOP_LOGPROBS = 20
+_MAX_BIAS = 100
 _SEED_SPAN = 2**63
 
 Prompt: TypeAlias = "TextPrompt | array[int]"
+
+
+class ReplyForm(NamedTuple):
+    """What a request says about how its answers are written."""
+
+    echo: bool = False
+    hides_reasoning: bool = False
+    legacy_calls: bool = False  # as `function_call`
+    custom_tools: frozenset[str] = frozenset()
+
+
+_PLAIN_FORM = ReplyForm()
 
 
 class CompletionRequest(NamedTuple):
@@ -33,6 +52,8 @@ class CompletionRequest(NamedTuple):
     options: RequestOptions
     stream: bool
     include_usage: bool
+    extension: str | None  # a field that asks for more than plain text
+    form: ReplyForm
 
     def choices(self) -> list[RequestOptions]:
         """The options of each choice of one prompt, in the order of their indexes."""
@@ -44,28 +65,81 @@ class CompletionRequest(NamedTuple):
         return None if seed is None else (seed + index + _SEED_SPAN) % (2 * _SEED_SPAN) - _SEED_SPAN
 
 
-def parse_request(body: Json, chat: bool, offer: ModelOffer | None) -> CompletionRequest:
+def parse_request(
+    body: Json, chat: bool, target: Target, extension: str | None
+) -> CompletionRequest:
     """Raises ApiError, and InvalidField for what is over the scheduler's limits."""
-    options = _sampling(_with_defaults(body, offer)) | _ending(body, chat)
+    options = _sampling(_with_defaults(body, target.offer)) | _ending(body, chat)
     n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
     given: list[Prompt]
     if chat:
-        given = [_messages(body.get("messages"))]
+        given = [_chat(body, target, extension is not None)]
         options["logprobs"] = _chat_logprobs(body)
     else:
         given = _prompts(body.get("prompt"), n)
         if body.get("logprobs") is not False:
             options["logprobs"] = fields.integer(body, "logprobs", 0, _MAX_TOP_LOGPROBS)
-    stream_options = body.get("stream_options") or {}
-    if not isinstance(stream_options, dict):
-        raise invalid("stream_options", "must be an object")
-    include_usage = fields.flag(stream_options, "include_usage")
-    return CompletionRequest(given, n, options, fields.flag(body, "stream"), include_usage)
+    form = _PLAIN_FORM
+    if extension:
+        options, form = options | _extended_options(body), _form(body)
+    stream = fields.flag(body, "stream")
+    include_usage = fields.flag(fields.mapping(body, "stream_options"), "include_usage")
+    return CompletionRequest(given, n, options, stream, include_usage, extension, form)
+
+
+def _chat(body: Json, target: Target, extended: bool) -> TextPrompt:
+    chat = read_chat(body, extended)
+    if extended and target.offer and not target.offer.tools:  # so none of them may be called
+        return Chat(
+            messages=chat.messages,
+            template_kwargs_json=chat.template_kwargs_json,
+            reasoning_effort=chat.reasoning_effort,
+            continue_last=chat.continue_last,
+        )
+    return chat if target.parses else as_plain(chat)
+
+
+def _extended_options(body: Json) -> RequestOptions:
+    return {
+        "grammar": read_grammar(body),
+        "min_p": fields.number(body, "min_p") or None,
+        "logit_bias": _logit_bias(body.get("logit_bias")),
+        "cache_salt": fields.text(body, "cache_salt") or None,
+    }
+
+
+def _form(body: Json) -> ReplyForm:
+    hides = body.get("include_reasoning") is not None and not fields.flag(body, "include_reasoning")
+    return ReplyForm(
+        fields.flag(body, "echo"), hides, tools.is_legacy(body), tools.custom_names(body)
+    )
+
+
+def _logit_bias(given: Any) -> dict[int, float] | None:
+    """llama.cpp also takes a list of pairs, and false to forbid a token. vLLM clamps a bias."""
+    if given in (None, {}, []):
+        return None
+    wrong = invalid("logit_bias", "must be an object from token ids to numbers")
+    if not isinstance(given, dict | list):
+        raise wrong
+    prompts.check_count("logit_bias", len(given), MAX_BIASES, "tokens")
+    biases = {}
+    for pair in given.items() if isinstance(given, dict) else given:
+        match pair:
+            case (str() | int() as token, int() | float() as bias) if (
+                re.fullmatch("[0-9]{1,9}", str(token)) and bias is not True and bias == bias
+            ):
+                clamped = max(-_MAX_BIAS, min(bias, _MAX_BIAS))
+                biases[int(token)] = -_MAX_BIAS if bias is False else clamped
+            case _:
+                raise wrong
+    return biases
 
 
 def max_tokens(body: Json) -> int | None:
     newer = fields.integer(body, "max_completion_tokens", 1)
-    return newer or fields.integer(body, "max_tokens", 1)
+    llama_cpp = max(fields.integer(body, "n_predict", -1) or 0, 0)  # -1 is no limit
+    return newer or fields.integer(body, "max_tokens", 1) or llama_cpp or None
 
 
 def _with_defaults(body: Json, offer: ModelOffer | None) -> Json:
@@ -82,12 +156,13 @@ def _with_defaults(body: Json, offer: ModelOffer | None) -> Json:
 def _sampling(body: Json) -> RequestOptions:
     temperature, top_p = fields.number(body, "temperature"), fields.number(body, "top_p")
     top_k = max(fields.integer(body, "top_k", -1) or 0, 0)  # to vLLM and SGLang, -1 is all
+    seed = fields.integer(body, "seed", -_SEED_SPAN, _SEED_SPAN - 1)
     repetition = fields.number(body, "repetition_penalty")
     return {
         "temperature": _TEMPERATURE if temperature is None else temperature,
         "top_k": 1 if top_p == 0 else top_k,  # OpenAI takes a top_p of 0 as the likeliest token
         "top_p": top_p or None,
-        "seed": fields.integer(body, "seed", -_SEED_SPAN, _SEED_SPAN - 1),
+        "seed": None if seed == -1 else seed,  # to vLLM and llama.cpp, -1 is a random one
         "presence_penalty": fields.number(body, "presence_penalty"),
         "frequency_penalty": fields.number(body, "frequency_penalty"),
         "repetition_penalty": None if repetition == 1 else repetition,
@@ -109,7 +184,7 @@ def _ending(body: Json, chat: bool) -> RequestOptions:
     if not _is_unicode(stops):
         raise InvalidField("stop must be a list in which each item is valid Unicode text")
     # As in vLLM, a max_tokens of null asks for no limit.
-    default = None if chat or "max_tokens" in body else _COMPLETION_TOKENS
+    default = None if chat or "max_tokens" in body or "n_predict" in body else _COMPLETION_TOKENS
     return {
         "max_tokens": max_tokens(body) or default,
         "stop": stops,
@@ -149,31 +224,6 @@ def _token_ids(given: list[int]) -> "array[int]":
     return prompts.token_array("prompt_token_ids", packed, prompts.MAX_PROMPT_TOKENS)
 
 
-def _messages(messages: object) -> tuple[Message, ...]:
-    if not (isinstance(messages, list) and messages and is_list_of(dict, messages)):
-        raise invalid("messages", "must be a list of at least one object with a role and content")
-    prompts.check_count("messages", len(messages), prompts.MAX_MESSAGES, "entries")
-    chat = tuple(_message(each, f"messages[{index}]") for index, each in enumerate(messages))
-    if not _is_unicode(text for message in chat for text in message):
-        each = "each item is role (valid Unicode text) and content (valid Unicode text)"
-        raise InvalidField(f"messages must be a list in which {each}")
-    for role in dict.fromkeys(message.role for message in chat):
-        prompts.check_name("messages.role", role)
-    return chat
-
-
-def _message(message: Json, name: str) -> Message:
-    role, content = message.get("role"), message.get("content")
-    if not (role and isinstance(role, str)):
-        raise invalid(f"{name}.role", "must be a string, such as 'system', 'user' or 'assistant'")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise invalid(f"{name}.content", "must be a string or a list of text parts")
-    # Open models' templates know OpenAI's newer name for it by the older one.
-    return Message("system" if role == "developer" else role, content)
-
-
 def _is_unicode(texts: Iterable[str]) -> bool:
     """JSON can spell half a character."""
     try:
@@ -183,7 +233,3 @@ def _is_unicode(texts: Iterable[str]) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str

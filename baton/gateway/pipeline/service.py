@@ -1,0 +1,129 @@
+"""Takes a request of any API from its key and its body to a cell."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from aiohttp import web
+from grpc import StatusCode
+
+from baton.client import BatonError
+from baton.gateway.catalog import names_of
+from baton.gateway.cells.loads import Demand
+from baton.gateway.cells.route import Route
+from baton.gateway.cells.router import Router
+from baton.gateway.http.bodies import Body, BodyParser
+from baton.gateway.http.context import RequestContext
+from baton.gateway.http.errors import ApiError, from_baton, unknown_model
+from baton.gateway.http.limits import RequestLimiter
+from baton.gateway.http.scheduling import scheduling_headers
+from baton.gateway.pipeline.api import Api
+from baton.gateway.pipeline.completion import Call, Completion
+from baton.gateway.pipeline.readers import read_routing
+from baton.gateway.settings import ApiSettings
+from baton.gateway.text.tokenizers import Tokenizers
+from baton.text.lanes import BYTES_PER_TOKEN, Share
+from baton.v1.scheduler_pb2 import Caller, ModelOffer
+
+T = TypeVar("T")
+
+
+class Pipeline:
+    """Its methods raise ApiError and BatonError."""
+
+    def __init__(self, settings: ApiSettings, router: Router, limiter: RequestLimiter) -> None:
+        self._tiers = tiers = settings.tier_priorities()
+        self._tier_names = {tiers["flex"]: "flex", tiers["priority"]: "priority"}
+        self._router = router
+        self._pool = router.pool
+        self._limiter = limiter
+        self._urgency = settings.urgency
+        self._pass_tools = settings.pass_tools
+        self._parser = BodyParser()
+        self._tokenizers = Tokenizers()
+
+    def close(self) -> None:
+        self._parser.close()
+        self._tokenizers.close()
+
+    async def answer(self, context: RequestContext, api: Api) -> web.StreamResponse:
+        return await self._serve(context, api, Completion.answer)
+
+    async def count_tokens(self, context: RequestContext, api: Api) -> int:
+        """Those of its prompt. No request is started."""
+
+        async def count(completion: Completion) -> int:
+            if completion.model and not await completion.find_offer():
+                offers = await self.list_models(context)
+                if offers and not any(completion.model in names_of(offer) for offer in offers):
+                    raise unknown_model(completion.model)
+            return await completion.count_tokens()
+
+        return await self._serve(context, api, count)
+
+    async def list_models(self, context: RequestContext) -> list[ModelOffer]:
+        """Of every cell, so a model may appear more than once."""
+        key = context.dialect.key(context.request.headers)
+        await self._pool.authenticate(key)
+        return await self._pool.list_models(key)
+
+    async def _serve(
+        self, context: RequestContext, api: Api, work: Callable[[Completion], Awaitable[T]]
+    ) -> T:
+        key = context.dialect.key(context.request.headers)
+        voucher = await self._pool.authenticate(key)
+        caller = await voucher.catalog.caller(key)
+        share = self._share(caller, None)
+        body = Body(await self._limiter.read_body(context), self._parser)
+        headers = scheduling_headers(context.request.headers)
+        tiers = self._tiers | {name: self._tiers[same] for name, same in api.tiers.items()}
+        options = await body.read(partial(read_routing, headers, tiers), share or Share())
+        model = options["model"] or await self._pool.default_model(key)
+        options |= {"api_key": key, "model": model}
+        context.id = options["request_id"] or context.id
+        priority = self._priority(caller, options["priority"])
+        demand = Demand(key, model, priority, context.body_bytes // BYTES_PER_TOKEN)
+        tier = self._tier_names.get(options["priority"], "default")
+        call = Call(context, api, body, options, tier, self._pass_tools)
+        try:
+            return await self._router.serve(context, demand, partial(self._in_cell, call, work))
+        except BatonError as error:
+            if api.field_names and error.code is StatusCode.INVALID_ARGUMENT:
+                raise _renamed(from_baton(error), api) from None
+            raise
+        except ApiError as error:
+            _renamed(error, api)
+            raise
+
+    async def _in_cell(
+        self, call: Call, work: Callable[[Completion], Awaitable[T]], route: Route
+    ) -> T:
+        caller = await route.cell.catalog.caller(route.demand.key, call.options["tenant"] or "")
+        share = self._share(caller, call.options["priority"])
+        return await work(Completion(call, route, share, self._limiter, self._tokenizers))
+
+    def _priority(self, caller: Caller | None, claimed: int | None) -> int:
+        """What a scheduler will make of it."""
+        if claimed is not None:
+            return claimed
+        return max(0, caller.most_urgent_priority if caller else 0, key=self._urgency)
+
+    def _share(self, caller: Caller | None, priority: int | None) -> Share | None:
+        """A priority that the key may not use gains nothing here, and the scheduler refuses it."""
+        if caller is None:
+            return None
+        urgency = self._urgency(priority or 0)
+        if caller.HasField("most_urgent_priority"):
+            urgency = max(urgency, self._urgency(caller.most_urgent_priority))
+        return Share(caller.tenant, caller.weight, urgency)
+
+
+def _renamed(error: ApiError, api: Api) -> ApiError:
+    """Gives it the API's own name for the field that it begins with."""
+
+    def rename(text: str) -> str:
+        return re.sub(r"^\w+", lambda word: api.field_names.get(word[0], word[0]), text)
+
+    error.message, error.param = rename(error.message), error.param and rename(error.param)
+    return error

@@ -1,0 +1,267 @@
+"""Finds what a request asks for that cannot be served as tokens.
+
+Such a request goes to a server that reads it for itself, or is refused. A field is never just
+dropped, unless it is listed here as one that cannot change the answer.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from baton.gateway.http.errors import ApiError, shortened
+from baton.gateway.http.fields import Json
+from baton.gateway.http.scheduling import BATON_FIELDS
+from baton.gateway.reading.chat import TEXT_PARTS, THINKING_PART
+from baton.gateway.reading.grammar import GRAMMAR_FIELDS, STRUCTURED, grammar_field
+from baton.gateway.reading.tools import choice_field
+from baton.v1.scheduler_pb2 import ModelOffer
+
+_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+_SUPPORTED = {
+    *BATON_FIELDS,
+    *_PENALTIES,
+    *("model", "n", "stream", "stream_options", "logprobs", "max_tokens", "max_completion_tokens"),
+    *("temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos"),
+    "n_predict",
+}
+_IGNORED = {
+    *("user", "safety_identifier", "metadata", "store", "parallel_tool_calls", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"),
+    *("cache_prompt", "guided_decoding_backend", "stream_interval"),
+}
+_CHAT_FIELDS = frozenset({*_SUPPORTED, *_IGNORED, "messages", "top_logprobs"})
+_COMPLETION_FIELDS = frozenset({*_SUPPORTED, *_IGNORED, "prompt"})
+# Extensions: fields that are served as tokens where the scheduler and the workers can.
+_EXTENSIONS = {*GRAMMAR_FIELDS, "min_p", "logit_bias", "cache_salt", "echo"}
+_ALL_COMPLETION_FIELDS = _COMPLETION_FIELDS | _EXTENSIONS
+_ALL_CHAT_FIELDS = (
+    _CHAT_FIELDS
+    | _EXTENSIONS
+    | {
+        *("tools", "tool_choice", "functions", "function_call", "chat_template_kwargs"),
+        *(
+            "reasoning_effort",
+            "include_reasoning",
+            "continue_final_message",
+            "add_generation_prompt",
+        ),
+    }
+)
+# Clients send back a reply's message with whatever they or its server added to it.
+_MESSAGE_FIELDS = frozenset(
+    {
+        *("role", "content", "id", "type", "status", "annotations", "parsed", "cache_control"),
+        *("provider_specific_fields", "reasoning_details", "thinking_blocks"),
+    }
+)
+_ALL_MESSAGE_FIELDS = _MESSAGE_FIELDS | {
+    *("name", "refusal", "reasoning", "reasoning_content", "prefix"),
+    *("tool_calls", "tool_call_id", "function_call"),
+}
+_ALL_PARTS = (*TEXT_PARTS, THINKING_PART)
+_TOOL_ROLES = ("tool", "function")
+
+# Values that ask for nothing, which many clients send as their defaults. A `reasoning_effort` of
+# "none" is not among them: it stops a model such as Qwen3 from thinking.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": ("",),
+    "id_slot": (-1,),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "logit_bias": ({}, []),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "mirostat": (0,),
+    "modalities": (["text"],),
+    "n_probs": (0,),
+    "reasoning_format": ("auto", "deepseek"),
+    "repeat_penalty": (1,),
+    "response_format": ({"type": "text"}, {}),
+    "return_progress": (False,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "separate_reasoning": (True,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "stream_reasoning": (True,),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "timings_per_token": (False,),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "xtc_probability": (0,),
+}
+
+_PASS_IT_ON = "leave it out, or serve the model with `baton engine`, which passes it on"
+_NO_PLACE = (
+    "its chat template has no place for tools, or its format of calls is not known; give its "
+    "workers --chat-template or --tool-format, or use a model that calls tools"
+)
+
+
+class Target(NamedTuple):
+    """Where a request is going."""
+
+    offer: ModelOffer | None  # None: the model has had no worker yet
+    parses: bool  # the scheduler takes a Chat and the other extensions, which 0.1.0 does not
+    pass_tools: bool
+
+
+class Unsupported(NamedTuple):
+    """A field, and what to do about it if there is no server to pass it to."""
+
+    name: str
+    advice: str = _PASS_IT_ON
+
+
+def first_extension(body: Json, chat: bool) -> str | None:
+    """The name of a field that asks for more than plain text, if any."""
+    if name := _first_unknown(body, _CHAT_FIELDS if chat else _COMPLETION_FIELDS):
+        return name
+    return next(_in_messages(body.get("messages"), extended=False), None) if chat else None
+
+
+def first_unsupported(
+    body: Json, chat: bool, target: Target, extension: str | None
+) -> Unsupported | None:
+    """What is merely malformed is left to whoever reads it."""
+    if extension and not target.parses:
+        return Unsupported(extension)
+    if extension and (name := next(_never_served(body, chat), None)):
+        return Unsupported(name)
+    if target.offer and (found := next(_not_offered(body, chat, target.offer), None)):
+        return found
+    return next(_extensions_not_offered(body, target), None) if extension else None
+
+
+def unsupported_error(found: Unsupported, chat: bool, offer: ModelOffer) -> ApiError:
+    """For when there is no server to pass it to."""
+    name, param = found.name, found.name.partition("=")[0]
+    if not offer.tokens and offer.embeddings:
+        message, param = "this model only makes embeddings, so call /v1/embeddings", "model"
+    elif not offer.tokens:
+        message = "this model's workers take requests only at their own API, so call one of them"
+        param = "model"
+    elif name == ("prompt" if chat else "messages"):
+        route, wanted = ("completions", "messages") if chat else ("chat/completions", "prompt")
+        message = f"{name} belongs to /v1/{route}; call that, or send {wanted}"
+    else:
+        message = f"{name} is not supported by this model's workers; {found.advice}"
+    return ApiError(400, "unsupported_parameter", message, param=param)
+
+
+def _first_unknown(body: Json, known: frozenset[str]) -> str | None:
+    for name in body:  # a large value is parsed only if it is looked at
+        if name not in known and body[name] not in (None, *_NO_OP_VALUES.get(name, ())):
+            return shortened(name) or '""'
+    return None
+
+
+def _never_served(body: Json, chat: bool) -> Iterator[str]:
+    if name := _first_unknown(body, _ALL_CHAT_FIELDS if chat else _ALL_COMPLETION_FIELDS):
+        yield name
+    if chat:
+        yield from _in_messages(body.get("messages"), extended=True)
+    if body.get("add_generation_prompt") is False and not body.get("continue_final_message"):
+        yield "add_generation_prompt"
+    if not chat and body.get("echo") and _wants_logprobs(body):  # those of the prompt
+        yield "echo"
+    if isinstance(structured := body.get("structured_outputs"), dict):
+        others = (key for key, value in structured.items() if value and key not in STRUCTURED)
+        yield from (f"structured_outputs.{shortened(key)}" for key in others)
+
+
+def _in_messages(messages: object, *, extended: bool) -> Iterator[str]:
+    known, parts = (_ALL_MESSAGE_FIELDS, _ALL_PARTS) if extended else (_MESSAGE_FIELDS, ("text",))
+    for index, message in enumerate(messages if isinstance(messages, list) else ()):
+        if not isinstance(message, dict):
+            continue
+        if not extended and message.get("role") in _TOOL_ROLES:
+            yield f"messages[{index}].role={message['role']}"
+        for name, value in message.items():
+            if name not in known and value not in (None, "", []):
+                yield f"messages[{index}].{shortened(name)}"
+        content = message.get("content")
+        for at, part in enumerate(content if isinstance(content, list) else ()):
+            kind = part.get("type") if isinstance(part, dict) else None
+            if isinstance(kind, str) and kind not in parts:
+                yield f"messages[{index}].content[{at}].{shortened(kind)}"
+
+
+def _not_offered(body: Json, chat: bool, offer: ModelOffer) -> Iterator[Unsupported]:
+    prompt = body.get("prompt")
+    if body.get("model") in list(offer.adapters):
+        yield Unsupported("model")
+    if chat and not offer.chat:
+        yield Unsupported("messages", "it has no chat template, so use /v1/completions")
+    if not chat and not offer.text:
+        first = prompt[0] if isinstance(prompt, list) and prompt else prompt
+        # Token ids alone would be answered with no text, which a server can do better than.
+        if isinstance(first, str) or offer.passthrough or not offer.tokens:
+            yield Unsupported("prompt", "it has no tokenizer, so send token ids")
+    if not offer.logprobs and _wants_logprobs(body):
+        yield Unsupported("logprobs")
+    if not offer.penalties:
+        used = (name for name, off in _PENALTIES.items() if body.get(name) not in (None, off))
+        yield from map(Unsupported, used)
+
+
+def _extensions_not_offered(body: Json, target: Target) -> Iterator[Unsupported]:
+    offer = target.offer
+    offered = next((name for name in ("tools", "functions") if body.get(name)), None)
+    callable_ = offered if body.get(choice_field(body)) != "none" else None
+    if offer and not offer.tools and (name := callable_ or _past_calls(body)):
+        yield Unsupported(name, _NO_PLACE)
+    if offer and not offer.grammar and (name := grammar_field(body) or (callable_ and _held(body))):
+        yield Unsupported(name)
+    if offer and not offer.logit_filters:
+        yield from (Unsupported(name) for name in ("min_p", "logit_bias") if body.get(name))
+    is_passed = target.pass_tools and (offer is None or offer.passthrough)
+    if is_passed and (name := offered or _past_calls(body)):
+        yield Unsupported(name)
+
+
+def _past_calls(body: Json) -> str | None:
+    for index, message in _objects(body.get("messages")):
+        if message.get("role") in _TOOL_ROLES:
+            return f"messages[{index}].role={message['role']}"
+        for name in ("tool_calls", "function_call"):
+            if message.get(name):
+                return f"messages[{index}].{name}"
+    return None
+
+
+def _held(body: Json) -> str | None:
+    """The name of what holds calls to a grammar, if anything does."""
+    choice = body.get(name := choice_field(body))
+    if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+        choice = allowed.get("mode")
+    if choice not in (None, "auto"):
+        return name
+    for index, tool in _objects(body.get("tools")):
+        if isinstance(function := tool.get("function"), dict) and function.get("strict"):
+            return f"tools[{index}].function.strict"
+    strict = (index for index, each in _objects(body.get("functions")) if each.get("strict"))
+    return next((f"functions[{index}].strict" for index in strict), None)
+
+
+def _objects(value: object) -> Iterator[tuple[int, Json]]:
+    items = enumerate(value if isinstance(value, list) else ())
+    return ((index, each) for index, each in items if isinstance(each, dict))
+
+
+def _wants_logprobs(body: Json) -> bool:
+    return body.get("logprobs") is not None and body.get("logprobs") is not False
