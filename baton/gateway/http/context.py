@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 from aiohttp import web
 
@@ -10,16 +11,8 @@ from baton.client import AsyncClient, AsyncStream, RequestOptions
 from baton.client.request import Prompt
 from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError
-from baton.gateway.http.sse import EVENT_STREAM, dumps
+from baton.gateway.http.sse import dumps
 from baton.telemetry.tracing import Span, Tracing
-
-
-class ErrorEvents(Protocol):
-    """The part of a serializer that has a say in a stream's errors."""
-
-    def is_event(self, error: ApiError) -> bool: ...
-
-    def error_event(self, error: ApiError) -> str | None: ...
 
 
 class RequestContext:
@@ -32,7 +25,7 @@ class RequestContext:
         self.reserved_bytes = 0
         self.has_output = False  # the caller has been sent more than a head and comments
         self.response: web.StreamResponse | None = None  # a streamed one, once it has begun
-        self.error_events: ErrorEvents | None = None  # if it asks for a stream
+        self.error_event: Callable[[ApiError], str | None] = lambda _: None  # a serializer's
         self._streams: list[AsyncStream] = []
         self._start_s = time.monotonic()
         resource = request.match_info.route.resource
@@ -86,15 +79,13 @@ class RequestContext:
         return self.response
 
     async def send_error(self, error: ApiError) -> web.StreamResponse:
-        body, own = self.dialect.error_body(error, self.id, self.trace_id), self.error_events
-        if self.response is None and not (own and own.is_event(error)):
-            return self.json(body, error.status, **error.headers())
+        body = self.dialect.error_body(error, self.id, self.trace_id)
+        if self.response is None:
+            return self.json(body, self.dialect.status(error), **error.headers())
+        events = self.error_event(error) or self.dialect.error_event(body)
         # The blank line ends any event that a server left half written.
-        gap = "" if self.response is None else "\n\n"
-        events = (own and own.error_event(error)) or self.dialect.error_event(body)
-        response = await self.start_stream(EVENT_STREAM)
-        await response.write(f"{gap}{events}".encode())
-        return response
+        await self.response.write(f"\n\n{events}".encode())
+        return self.response
 
     def end(self, status: int, error_code: str | None) -> None:
         self.cancel_streams()

@@ -21,6 +21,9 @@ class Dialect:
     def id_headers(self, request_id: str) -> dict[str, str]:
         return {"X-Request-Id": request_id}
 
+    def status(self, error: ApiError) -> int:
+        return error.status
+
     def error_body(self, error: ApiError, request_id: str, trace_id: str) -> dict[str, Any]:
         return {"error": error.fields() | {"request_id": request_id, "trace_id": trace_id}}
 

@@ -85,10 +85,13 @@ class ContextExceeded(ApiError):
     def __init__(self, cause: str) -> None:
         self.context_tokens = _number(_CONTEXT_TOKENS, cause)
         self.prompt_tokens = _number(_PROMPT_TOKENS, cause)
-        # LiteLLM looks for OpenAI's first words, and LangChain for the last.
+        # LiteLLM looks for the first words. LangChain looks for the code, or in a stream the last.
         most = f"{self.context_tokens} tokens" if self.context_tokens else "too short"
-        lead = f"This model's maximum context length is {most}. Input tokens exceed the configured limit"
-        super().__init__(400, "context_length_exceeded", f"{lead}: {cause}")
+        message = (
+            f"This model's maximum context length is {most}, and the request exceeds the context "
+            f"window: {cause}"
+        )
+        super().__init__(400, "context_length_exceeded", message)
 
 
 def _number(pattern: re.Pattern[str], text: str) -> int | None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from aiohttp import web
 
-from baton.gateway.catalog import names_of
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError, shortened, unknown_model
@@ -54,11 +53,7 @@ async def _get_model(pipeline: Pipeline, context: RequestContext) -> web.Respons
 
 
 async def _cards(pipeline: Pipeline, context: RequestContext) -> list[dict[str, Any]]:
-    named: dict[str, list[ModelOffer]] = {}
-    for offer in await pipeline.list_models(context):
-        for name in names_of(offer):
-            named.setdefault(name, []).append(offer)
-    return [_card(name, offers) for name, offers in named.items()]
+    return [_card(name, offers) for name, offers in (await pipeline.models(context)).items()]
 
 
 async def _not_found(context: RequestContext) -> web.StreamResponse:

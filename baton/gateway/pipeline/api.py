@@ -66,10 +66,6 @@ class Serializer(ABC):
         """It may come before `first_event`. None: as the dialect writes it."""
         return None
 
-    def is_event(self, error: ApiError) -> bool:
-        """Whether it is sent in a stream even while it could still have its own status."""
-        return False
-
 
 @dataclass(frozen=True, kw_only=True)
 class Api:

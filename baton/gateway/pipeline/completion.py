@@ -125,7 +125,7 @@ class Completion:
         if not (offer and self._knows_caller) or self._call.api.path == EMBEDDINGS_PATH:
             return None
         text = await self._tokenizers.find(offer, self._route.cell.client, self._key)
-        return text and PromptTokenizer(text, offer, self._share)
+        return PromptTokenizer(text, offer, self._share) if text else None
 
     async def _try(
         self, offer: ModelOffer | None, tokenizer: PromptTokenizer | None
@@ -157,7 +157,6 @@ class Completion:
         serializer = self._serializer(translation, None)
         if request.passthrough.whole:
             return await generate_full(context, streams, serializer)
-        context.error_events = serializer
         return await generate_stream(context, streams, serializer, pipes=False)
 
     async def _generate(
@@ -170,7 +169,6 @@ class Completion:
         self._limiter.reserve_choices(context, len(request.prompts), request.n, shared)
         shown = await _with_text_prompts(request, tokenizer) if request.form.echo else request
         serializer = self._serializer(translation, shown)
-        context.error_events = serializer if request.stream else None
         if tokenizer:
             streams = await self._send_tokens(request, translation, tokenizer)
         else:

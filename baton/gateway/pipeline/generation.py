@@ -31,6 +31,7 @@ async def generate_stream(
     context: RequestContext, streams: Sequence[AnswerStream], serializer: Serializer, *, pipes: bool
 ) -> web.StreamResponse:
     """With `pipes`, tokens are written as they arrive. It is not for answers with logprobs."""
+    context.error_event = serializer.error_event
     for stream in streams:
         await stream.accepted()
     events = _EventWriter(context)
@@ -62,7 +63,7 @@ class _EventWriter:
             await self._write(events)
 
     def sender(self, around: tuple[str, str] | None = None) -> Callable[[str], bool]:
-        """Sends events, or a text `around` which an event is made, and says if there is room for more.
+        """Sends events, or a text with these `around` it, and says if there is room for more.
 
         This is the path of most events, so it goes past aiohttp. The head must have been sent.
         """

@@ -35,7 +35,7 @@ class PromptTokenizer:
         return PromptTokenizer(self.text, offer, self._share)
 
     async def truncate(self, prompt: Prompt, grammar: Grammar | None, answer: int) -> Tokenized:
-        """Drops as few of the oldest turns as leave room for `answer` tokens, or else all but one."""
+        """Drops the fewest old turns that leave room for `answer` tokens, or else all but one."""
         tokenize, most = self.unlimited().tokenize, self.offer.context_tokens - answer
         best = await tokenize(prompt, grammar)
         if len(best.token_ids) <= most or not isinstance(prompt, Chat):

@@ -1,6 +1,6 @@
 """What the pipeline reads from a body. A big body is read in another process, so these are pure."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from baton.client import RequestOptions
@@ -14,7 +14,9 @@ from baton.gateway.reading.request import CompletionRequest
 from baton.gateway.reading.unsupported import Target
 from baton.gateway.reading.ways import pass_through, read_request
 from baton.text.prompts import InvalidField
-from baton.v1.scheduler_pb2 import Chat, ModelOffer
+from baton.v1.scheduler_pb2 import ModelOffer
+
+_LEAST_FITTED_TOKENS = 1024
 
 
 class Reading(NamedTuple):
@@ -40,43 +42,49 @@ class Reader(NamedTuple):
     def read(self, body: Json) -> Reading:
         translation = self._translated(body)
         request = read_request(self.path, self.target, translation.body)
+        offer = self.target.offer
+        is_counted = isinstance(request, CompletionRequest) and offer and offer.text_digest
+        if not is_counted and (fitted := _fitted(translation, offer)) is not translation.body:
+            request = read_request(self.path, self.target, fitted)
         return Reading(request, translation._replace(body={}))
 
     def read_for_server(self, field: str, body: Json) -> Reading:
-        translation = self._translated(body)
-        request = pass_through(self.path, self.target.offer, translation.body, field)
+        translation, offer = self._translated(body), self.target.offer
+        request = pass_through(self.path, offer, _fitted(translation, offer), field)
         return Reading(request, translation._replace(body={}))
 
     def estimate_tokens(self, body: Json) -> int:
         return estimate_tokens(self._translated(body).body)
 
-    def way(self, body: Json) -> Hashable:
-        """It differs between two targets if they would be sent different things."""
+    def way(self, body: Json) -> str:
         try:
             request = self.read(body).request
         except (ApiError, InvalidField):
-            return None
+            return "refused"
         if isinstance(request, PassedRequest):
-            return "passthrough", request.passthrough.resumable
-        prompt = request.prompts[0]
-        tools = prompt.tools if isinstance(prompt, Chat) else ()
-        return "tokens", len(tools), sum(tool.strict for tool in tools)
+            return "resumable" if request.passthrough.resumable else "passthrough"
+        return "tokens"
 
     def _translated(self, body: Json) -> Translation:
         if self.translate is None:
             return Translation(body)
-        translation = self.translate(body, offer := self.target.offer)
+        translation = self.translate(body, self.target.offer)
         chat = dict(translation.body)
         if model := body.get("model"):
             chat["model"] = model
         if chat.get("stream"):
             chat["stream_options"] = {"include_usage": True}
-        if translation.fit_max_tokens and offer and _cannot_fit(chat, offer):
-            del chat["max_tokens"]  # so it is as long as fits, even behind a server
         return translation._replace(body=chat)
 
 
-def _cannot_fit(chat: Json, offer: ModelOffer) -> bool:
-    """Even if the prompt has half the tokens that it seems to."""
-    most = fields.integer(chat, "max_tokens", 1)
-    return most is not None and 0 < offer.context_tokens <= most + estimate_tokens(chat) // 2
+def _fitted(translation: Translation, offer: ModelOffer | None) -> Json:
+    """Its body, with a max_tokens that is likely to fit beside a prompt that nobody has counted."""
+    body = translation.body
+    most = fields.integer(body, "max_tokens", 1) if translation.fit_max_tokens else None
+    if not (most and offer and offer.context_tokens):
+        return body
+    estimate = estimate_tokens(body)
+    if most >= offer.context_tokens - estimate // 2:  # so the context is what ends the answer
+        return {name: body[name] for name in body if name != "max_tokens"}
+    room = max(offer.context_tokens - estimate * 4 // 3, _LEAST_FITTED_TOKENS)
+    return body if most <= room else {**body, "max_tokens": room}

@@ -55,18 +55,22 @@ class Pipeline:
 
         async def count(completion: Completion) -> int:
             if completion.model and not await completion.find_offer():
-                offers = await self.list_models(context)
-                if offers and not any(completion.model in names_of(offer) for offer in offers):
+                models = await self.models(context)
+                if models and completion.model not in models:
                     raise unknown_model(completion.model)
             return await completion.count_tokens()
 
         return await self._serve(context, api, count)
 
-    async def list_models(self, context: RequestContext) -> list[ModelOffer]:
-        """Of every cell, so a model may appear more than once."""
+    async def models(self, context: RequestContext) -> dict[str, list[ModelOffer]]:
+        """By each name, alias and adapter, what each cell offers."""
         key = context.dialect.key(context.request.headers)
         await self._pool.authenticate(key)
-        return await self._pool.list_models(key)
+        named: dict[str, list[ModelOffer]] = {}
+        for offer in await self._pool.list_models(key):
+            for name in names_of(offer):
+                named.setdefault(name, []).append(offer)
+        return named
 
     async def _serve(
         self, context: RequestContext, api: Api, work: Callable[[Completion], Awaitable[T]]

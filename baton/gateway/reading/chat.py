@@ -29,7 +29,7 @@ def read_chat(body: Json, extended: bool) -> Chat:
     if not (isinstance(messages, list) and messages and is_list_of(dict, messages)):
         raise invalid("messages", "must be a list of at least one object with a role and content")
     prompts.check_count("messages", len(messages), prompts.MAX_MESSAGES, "entries")
-    read = _messages(messages)
+    read: list[Any] = _messages(messages)
     rest = read_tools(body) | _for_the_template(body, messages[-1]) if extended else {}
     try:
         chat = Chat(messages=read, **rest)

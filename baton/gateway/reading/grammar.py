@@ -1,4 +1,4 @@
-"""Reads the form that an answer must have, as OpenAI, vLLM, SGLang and llama.cpp each ask for it."""
+"""Reads the form that an answer must have, as OpenAI, vLLM, SGLang and llama.cpp ask for it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

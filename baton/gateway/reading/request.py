@@ -16,7 +16,7 @@ from baton.gateway.reading.grammar import read_grammar
 from baton.gateway.reading.unsupported import Target
 from baton.text import prompts
 from baton.text.prompts import InvalidField, TextPrompt
-from baton.v1.scheduler_pb2 import Chat, ModelOffer
+from baton.v1.scheduler_pb2 import ModelOffer
 
 MAX_CHOICES = 1024
 MAX_BIASES = 1024
@@ -73,7 +73,8 @@ def parse_request(
     n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
     given: list[Prompt]
     if chat:
-        given = [_chat(body, target, extension is not None)]
+        conversation = read_chat(body, extension is not None)
+        given = [conversation if target.parses else as_plain(conversation)]
         options["logprobs"] = _chat_logprobs(body)
     else:
         given = _prompts(body.get("prompt"), n)
@@ -85,18 +86,6 @@ def parse_request(
     stream = fields.flag(body, "stream")
     include_usage = fields.flag(fields.mapping(body, "stream_options"), "include_usage")
     return CompletionRequest(given, n, options, stream, include_usage, extension, form)
-
-
-def _chat(body: Json, target: Target, extended: bool) -> TextPrompt:
-    chat = read_chat(body, extended)
-    if extended and target.offer and not target.offer.tools:  # so none of them may be called
-        return Chat(
-            messages=chat.messages,
-            template_kwargs_json=chat.template_kwargs_json,
-            reasoning_effort=chat.reasoning_effort,
-            continue_last=chat.continue_last,
-        )
-    return chat if target.parses else as_plain(chat)
 
 
 def _extended_options(body: Json) -> RequestOptions:

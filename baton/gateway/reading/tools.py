@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton.gateway.http import fields
-from baton.gateway.http.errors import ApiError, invalid, shortened
+from baton.gateway.http.errors import ApiError, invalid
 from baton.gateway.http.fields import Json
 from baton.gateway.reading import custom_tools
 from baton.v1.scheduler_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_UNSPECIFIED
@@ -28,12 +28,8 @@ def read_tools(body: Json) -> dict[str, Any]:
     tools = [_tool(each, index, legacy) for index, each in enumerate(given)]
     name = choice_field(body)
     chat = _choice(body.get(name), name)
-    for wanted in sorted({*chat.get("allowed_tools", ())} - {tool["name"] for tool in tools}):
-        raise invalid(name, f"names {shortened(wanted)!r}, which is not one of the tools")
     if not tools:
-        if chat["tool_choice"] == TOOL_CHOICE_REQUIRED:
-            raise invalid(name, "asks for a call, and there are no tools")
-        return {}
+        return chat if chat["tool_choice"] == TOOL_CHOICE_REQUIRED else {}  # which is refused
     one = body.get("parallel_tool_calls") is not None and not fields.flag(
         body, "parallel_tool_calls"
     )
