@@ -21,7 +21,7 @@ from baton.workload.rows import TraceRow
 _PROBES = 24
 _SHORT_PROMPT = 8
 _IDLE_S = 0.03  # before each, since a process that has slept is slower to answer
-_FIRST_TOKEN_MESSAGES = 4  # to the scheduler, to the worker, and back
+FIRST_TOKEN_MESSAGES = 4  # to the scheduler, to the worker, and back
 _HAND_OFF_MESSAGES = 6  # the order, two round trips to the source, and the report
 
 
@@ -67,7 +67,7 @@ def fit_overheads(waits: Sequence[Wait], message_ms: float) -> Overheads:
     # A short prompt's KV takes no time on the link.
     hand_offs_ms = [ms for tokens, _, ms in waits if tokens == short and ms is not None]
     return Overheads(
-        request_ms=max(0.0, short_ms - short * token_ms - _FIRST_TOKEN_MESSAGES * message_ms),
+        request_ms=max(0.0, short_ms - short * token_ms - FIRST_TOKEN_MESSAGES * message_ms),
         prompt_token_ms=token_ms,
         transfer_ms=max(0.0, median(hand_offs_ms or [0.0]) - _HAND_OFF_MESSAGES * message_ms),
     )

@@ -98,9 +98,12 @@ class Profiler:
                 while tokens < _STEPS_TOGETHER and (piece := await stream.read()):
                     tokens += len(piece.token_ids)
 
-    def _start(self, probe: Probe) -> AsyncStream:
+    def _next_prompt(self, probe: Probe) -> list[int]:
         self._sent += 1
-        prompt = self._prompts.make(self._sent, TraceRow(0, probe.prompt_tokens, 1))
+        return self._prompts.make(self._sent, TraceRow(0, probe.prompt_tokens, 1))
+
+    def _start(self, probe: Probe) -> AsyncStream:
+        prompt = self._next_prompt(probe)
         return self._client.generate(
             prompt, model=self._model.name, max_tokens=probe.answer_tokens, ignore_eos=True
         )

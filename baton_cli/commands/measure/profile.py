@@ -8,9 +8,10 @@ import typer
 
 from baton.cli.terminal import one_line
 from baton.config.settings import SettingError, Settings, option
-from baton.profile import Profile, fit_costs, save_profile
+from baton.profile import Overheads, Profile, fit_costs, save_profile
 from baton.v1.scheduler_pb2 import ModelState, WorkerState
 from baton.workload.live.client import CountingClient
+from baton.workload.live.engine_profiler import EngineProfiler, reports_steps
 from baton.workload.live.load_generator import pick_model
 from baton.workload.live.overheads import fit_overheads, measure_waits
 from baton.workload.live.profiler import Profiler, message_ms, plan, typical_steps
@@ -67,21 +68,24 @@ async def _measure(client: CountingClient, settings: ProfileSettings) -> Fit:
     model = pick_model(await client.cluster(), settings.model)
     workers = _workers(model, settings.worker)
     delay_ms = await message_ms(client)
-    profiler, sweeps = Profiler(client, model, workers), plan(model)
+    profiler, sweeps = await _profiler(client, model, workers), plan(model)
     probes = sum(map(len, sweeps))
     with progress("Probes", probes) as advance:
         await profiler.run(sweeps, settings.budget_s * _STEPS_SHARE, advance)
-    typical = typical_steps(profiler.samples)
-    if not (any(s.decodes for s, _ in typical) and any(s.chunk_tokens for s, _ in typical)):
+    shapes = [shape for shape, _ in profiler.samples]
+    if not (any(s.decodes for s in shapes) and any(s.chunk_tokens for s in shapes)):
+        advice = ", or leave out --worker, or run that worker alone" if settings.worker else ""
         raise typer.TyperException(
             "a profile needs both prefill and decode steps, and only one kind or none was seen; "
-            "raise --budget-s, or leave out --worker, or run that worker alone"
+            f"raise --budget-s{advice}"
         )
     if profiler.probes_run < probes:
         note(f"{profiler.probes_run} of {probes} probes fitted in --budget-s; the largest did not.")
-    waits = await measure_waits(client, model, settings.budget_s * (1 - _STEPS_SHARE))
-    if not waits:
-        note("No request ran alone within --budget-s, so the overheads are left at 0.")
+    if isinstance(profiler, EngineProfiler):
+        overheads = profiler.take_overheads(delay_ms)
+    else:
+        overheads = await _overheads(client, model, settings, delay_ms)
+    typical = typical_steps(profiler.samples)
     costs = fit_costs(typical)
     errors = [abs(costs.step_ms(shape) / ms - 1) for shape, ms in typical]
     first = workers[0]
@@ -92,7 +96,7 @@ async def _measure(client: CountingClient, settings: ProfileSettings) -> Fit:
         link_gb_s=settings.link_gb_s,
         host_gib=settings.host_gib,
         message_ms=round(delay_ms, 3),
-        overheads=fit_overheads(waits, delay_ms),
+        overheads=overheads,
     )
     return Fit(
         profile,
@@ -105,6 +109,37 @@ async def _measure(client: CountingClient, settings: ProfileSettings) -> Fit:
         max_sequences=first.max_sequences,
         batch_tokens=first.batch_tokens,
     )
+
+
+async def _profiler(
+    client: CountingClient, model: ModelState, workers: list[WorkerState]
+) -> Profiler:
+    if not any(offer.tokens for offer in await client.list_models() if offer.name == model.name):
+        raise typer.TyperException(
+            f"a profile sends token ids, and no worker of {model.name!r} takes them; "
+            "attach a vLLM, SGLang or llama.cpp server that writes text, with a --tokenizer"
+        )
+    if await reports_steps(client, model):
+        return Profiler(client, model, workers)
+    if len(workers) < len(model.workers):
+        raise SettingError(
+            "engines are timed from outside, so --worker cannot pick one of several; "
+            "leave it out, or attach that engine alone"
+        )
+    note(
+        "An engine reports no steps, so its answers are timed instead. It does not tell the size "
+        "of its KV: set kv_bytes_per_token in the file before you simulate hand-offs or swaps."
+    )
+    return EngineProfiler(client, model, workers)
+
+
+async def _overheads(
+    client: CountingClient, model: ModelState, settings: ProfileSettings, delay_ms: float
+) -> Overheads:
+    waits = await measure_waits(client, model, settings.budget_s * (1 - _STEPS_SHARE))
+    if not waits:
+        note("No request ran alone within --budget-s, so the overheads are left at 0.")
+    return fit_overheads(waits, delay_ms)
 
 
 def _workers(model: ModelState, name: str | None) -> list[WorkerState]:

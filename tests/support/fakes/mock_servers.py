@@ -158,13 +158,16 @@ class OpenAi:
             for index in range(count):
                 while self._is_held(token_ids):
                     await self._changed.wait()
-                await asyncio.sleep(0)
+                await asyncio.sleep(self.step_s(len(prompt) if index == 0 else 0))
                 token_ids.append(self.script[index] if self.script else next_token(token_ids))
                 yield token_ids[-1]
                 if token_ids[-1] in stop_ids:
                     return
         finally:
             self.writing -= 1
+
+    def step_s(self, prompt_tokens):
+        return 0
 
     async def _wait_for_slot(self):
         self.waiting += 1
