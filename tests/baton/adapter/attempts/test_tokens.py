@@ -154,3 +154,54 @@ async def test_with_tracing_off_the_server_gets_the_callers_context_as_it_was(fl
         await caller.post(CHAT, body | {"messages": HI, "tools": [{}], "prompt": None}, headers)
     for name in ("traceparent", "tracestate"):
         assert [call.headers.get(name) for call in server.calls] == [headers.get(name)] * 2
+
+
+@pytest.mark.parametrize("kind", [mock.Vllm, mock.Sglang, mock.Llama])
+async def test_an_answer_that_is_cut_inside_a_character_ends_with_a_replacement(cluster, kind):
+    server = await cluster.add(kind())
+    server.script = [*"a🦜".encode() * 4]
+    assert (await cluster.client.generate("go", max_tokens=3).result()).text == "a\ufffd"
+
+
+async def test_an_end_that_llama_server_never_streams_is_asked_for_again(cluster, monkeypatch):
+    server = await cluster.add(mock.Llama())
+    sequence = [*b"goa\xf0\x9f", EOS]
+    monkeypatch.setattr(mock, "next_token", lambda token_ids: sequence[len(token_ids)])
+    answer = await cluster.client.generate("go").result()
+    assert (answer.token_ids, answer.text) == (sequence[2:], "a\ufffd")
+    assert (answer.finish_reason, len(server.calls)) == ("stop", 2)
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 16])
+async def test_sglang_serves_an_answer_with_no_limit_and_its_latest_resume(cluster, draft_tokens):
+    server = mock.Sglang()
+    server.draft_tokens = draft_tokens
+    await cluster.add(server, max_sequences=1)
+    prompt = b"x" * (server.max_input_tokens - 3)
+    server.hold(prompt, after=3)
+    victim = cluster.client.generate(list(prompt), priority=10)
+    await read_tokens(victim, 3)
+    await cluster.client.generate("now", priority=0, max_tokens=1).result()
+    server.let_go()
+    assert (await victim.result()).token_ids == reference(prompt, 4)
+    assert len(server.calls[-1].body["input_ids"]) == server.max_input_tokens
+
+
+@pytest.mark.parametrize(("kind", "field"), [(mock.Vllm, "seed"), (mock.Sglang, "sampling_seed")])
+async def test_only_a_callers_own_seed_is_sent(cluster, kind, field):
+    server = await cluster.add(kind())
+    for seed in (None, 0, 7):
+        await cluster.client.generate("go", max_tokens=1, temperature=1, seed=seed).result()
+    bodies = [call.body.get("sampling_params", call.body) for call in server.calls]
+    assert [body.get(field) for body in bodies] == [None, 0, 7]
+
+
+@pytest.mark.parametrize(
+    ("kind", "bias"),
+    [(mock.Vllm, {"7": -2.5}), (mock.Sglang, {"7": -2.5}), (mock.Llama, [[7, -2.5]])],
+)
+async def test_min_p_and_logit_bias_go_with_the_tokens(cluster, kind, bias):
+    server = await cluster.add(kind())
+    await cluster.client.generate("go", max_tokens=1, min_p=0.25, logit_bias={7: -2.5}).result()
+    (body,) = (call.body.get("sampling_params", call.body) for call in server.calls)
+    assert (body["min_p"], body["logit_bias"]) == (0.25, bias)
