@@ -101,7 +101,7 @@ async def test_each_failure_has_its_status(caller, scheduler):
         call = asyncio.create_task(caller.post(TEXT, {"prompt": "a"}))
         scheduler.end(await scheduler.accept(), code)
         assert (await call).status == status
-    for path in ("/v1/embeddings", "/v1/completions%0A"):
+    for path in ("/v1/moderations", "/v1/completions%0A"):
         got = await caller.post(path, {})
         assert (got.status, got.error["code"]) == (404, "unknown_url")
         assert got.error["trace_id"] == got.headers["X-Trace-Id"]
