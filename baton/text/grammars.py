@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 
+from baton.text.grammar_process import TooDeep, TooSlow, compile_lark
 from baton.v1.common_pb2 import Grammar
 
 MAX_GRAMMAR_CHARS = 262_144
 MAX_CHOICES = 4_096
+MAX_COMPILE_CPU_S = 1.0
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -23,6 +25,10 @@ class GrammarError(ValueError):
     """The message may quote the grammar, so keep it out of logs."""
 
 
+class GrammarTooBig(GrammarError):
+    """It has used up the time for the request's grammars."""
+
+
 class Lark:
     """A grammar under construction. Each method returns an expression to use in further rules."""
 
@@ -30,6 +36,7 @@ class Lark:
         """llguidance matches the tokens in `special_ids` by id only, and never as text."""
         self._special_ids = special_ids
         self._names: dict[tuple[str, str], str] = {}
+        self._chars = 0
 
     def rule(self, expression: str) -> str:
         return self._define("r", expression)
@@ -78,7 +85,34 @@ class Lark:
         return f"<[{self._special_ids[text]}]>" if text in self._special_ids else None
 
     def _define(self, prefix: str, expression: str) -> str:
-        return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")
+        if (key := (prefix, expression)) not in self._names:
+            self._chars += len(expression)
+            check_size(self._chars)
+            self._names[key] = f"{prefix}{len(self._names)}"
+        return self._names[key]
+
+
+class Validator:
+    """Checks the grammars of one request, which share a limit of time."""
+
+    def __init__(self) -> None:
+        self._left_s = MAX_COMPILE_CPU_S
+
+    def check(self, source: str) -> None:
+        """Slow. Raises GrammarError, whose message lacks a subject."""
+        check_size(len(source))
+        try:
+            if self._left_s < 0.001:
+                raise TooSlow
+            error, cpu_s = compile_lark(source, self._left_s)
+        except TooDeep:
+            raise GrammarTooBig("is nested too deeply, by its references or its rules") from None
+        except TooSlow:
+            limit = f"{MAX_COMPILE_CPU_S:g} s"
+            raise GrammarTooBig(f"is too big: it takes more than {limit} to compile") from None
+        self._left_s -= cpu_s
+        if error:
+            raise GrammarError(f"cannot be compiled: {_cause(error)}")
 
 
 def quoted(text: str) -> str:
@@ -101,23 +135,17 @@ def check(grammar: Grammar) -> None:
     try:
         check_size(sum(map(len, texts)))
         lark = Lark({})
-        validate(grammar.lark if kind == "lark" else lark.source(lark.embed(grammar)))
+        Validator().check(grammar.lark if kind == "lark" else lark.source(lark.embed(grammar)))
     except GrammarError as error:
         raise GrammarError(f"grammar.{kind} {error}") from None
 
 
-def validate(source: str) -> None:
-    """Raises GrammarError, whose message lacks a subject."""
-    check_size(len(source))
-    limits = LLParserLimits(verbose_errors=False)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(
-        LLMatcher.grammar_from_lark(source), limits=limits
-    )
-    if failed:
-        # The lines that quote the source are numbered, and are of no use to one who sent a schema.
-        lines = [each for each in messages[0].splitlines() if not re.match(r"\s*\d*\s*\|", each)]
-        cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
-        raise GrammarError(f"cannot be compiled: {cause[:_MAX_ERROR_CHARS]}")
+def _cause(error: str) -> str:
+    """Without the lines that point into a source, which one who sent a schema has never seen."""
+    lines = [each for each in error.splitlines() if not re.match(r"\s*(\d*\s*\||\^+$)", each)]
+    cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
+    half = _MAX_ERROR_CHARS // 2
+    return cause if len(cause) <= _MAX_ERROR_CHARS else f"{cause[:half]} ... {cause[-half:]}"
 
 
 def check_size(chars: int) -> None:

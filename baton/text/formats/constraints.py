@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from baton.text import grammars
 from baton.text.formats.base import ToolFormat, Tools
 from baton.text.formats.output import OutputFormat
-from baton.text.grammars import ANY_TEXT, GrammarError, Lark, quoted
+from baton.text.grammars import ANY_TEXT, GrammarError, GrammarTooBig, Lark, Validator, quoted
 from baton.v1.common_pb2 import Grammar
 from baton.v1.scheduler_pb2 import TOOL_CHOICE_REQUIRED, Chat
 
@@ -17,11 +16,23 @@ def answer_grammar(
     chat: Chat, output: OutputFormat, given: Grammar | None, special_ids: Mapping[str, int]
 ) -> Grammar:
     """`given` is the caller's, for the text. Raises GrammarError."""
-    lark = Lark(special_ids)
+    validator = Validator()
+    schemas = _schemas(chat, output.calls, output.tools, validator) if output.calls else {}
+    try:
+        source = _source(Lark(special_ids), chat, output, given, schemas)
+        validator.check(source)
+    except GrammarError as error:
+        raise GrammarError(f"the grammar of the whole answer {error}") from None
+    return Grammar(lark=source)
+
+
+def _source(
+    lark: Lark, chat: Chat, output: OutputFormat, given: Grammar | None, schemas: Tools
+) -> str:
     forced = chat.tool_choice == TOOL_CHOICE_REQUIRED
     options = [lark.embed(given)] if given and not forced else []
     if calls := output.calls:
-        rest = lark.rule(calls.grammar(lark, _schemas(chat, calls, output.tools), chat.single_call))
+        rest = lark.rule(calls.grammar(lark, schemas, chat.single_call))
         if calls.bare_start:
             options.append(rest)
         if given or forced:
@@ -32,12 +43,7 @@ def answer_grammar(
                 lark.without(calls.opener, text),
                 f"{lark.until(calls.opener, text)} {rest}",
             ]
-    source = lark.source(f"{_reasoning(lark, output)} {lark.either(options)}")
-    try:
-        grammars.validate(source)
-    except GrammarError as error:
-        raise GrammarError(f"the grammar of the whole answer {error}") from None
-    return Grammar(lark=source)
+    return lark.source(f"{_reasoning(lark, output)} {lark.either(options)}")
 
 
 def _reasoning(lark: Lark, output: OutputFormat) -> str:
@@ -53,29 +59,26 @@ def _free_text(output: OutputFormat, calls: ToolFormat) -> str:
     return " & ".join([ANY_TEXT, *(rf"~(/[ \t\r\n]*/ {quoted(s)} {ANY_TEXT})" for s in starts)])
 
 
-def _schemas(chat: Chat, calls: ToolFormat, tools: Tools) -> Tools:
+def _schemas(chat: Chat, calls: ToolFormat, tools: Tools, validator: Validator) -> Tools:
     """A forced call of a tool that is not strict fits its schema too, if that can be compiled."""
     schemas: dict[str, Mapping[str, Any]] = dict.fromkeys(tools, _ANY_ARGUMENTS)
-    chars = 0
     for index, tool in enumerate(chat.tools):
         if tool.name not in tools or not (tool.strict or chat.tool_choice == TOOL_CHOICE_REQUIRED):
             continue
         schema = _ANY_ARGUMENTS | dict(tools[tool.name])
         try:
-            grammars.check_size(chars + len(tool.parameters_json))
-            _check(calls, tool.name, schema)
+            _check(calls, tool.name, schema, validator)
             schemas[tool.name] = schema
         except GrammarError as error:
-            if tool.strict:
-                raise GrammarError(f"tools[{index}] is strict, and its schema {error}") from None
-        chars += len(tool.parameters_json)
+            if tool.strict or isinstance(error, GrammarTooBig):
+                raise GrammarError(f"the schema of tools[{index}], {tool.name}, {error}") from None
     return schemas
 
 
-def _check(calls: ToolFormat, name: str, schema: Mapping[str, Any]) -> None:
+def _check(calls: ToolFormat, name: str, schema: Mapping[str, Any], validator: Validator) -> None:
     if schema["type"] != "object":
         raise GrammarError('must have the type "object"')
     # As JSON first, so that a format may rely on the schema's being well formed.
     as_json, as_call = Lark({}), Lark({})
-    grammars.validate(as_json.source(as_json.json(schema)))
-    grammars.validate(as_call.source(calls.grammar(as_call, {name: schema}, single=True)))
+    validator.check(as_json.source(as_json.json(schema)))
+    validator.check(as_call.source(calls.grammar(as_call, {name: schema}, single=True)))

@@ -11,7 +11,9 @@ from baton.text.grammars import ANY_TEXT, GrammarError, Lark, quoted, regex
 Schema: TypeAlias = Mapping[str, Any]
 
 _PARAMETER, _PARAMETER_END, _FUNCTION_END = "<parameter=", "</parameter>", "</function>"
-_MAX_SCHEMA_NODES = 256  # that are looked at for one parameter, since references can loop
+# For one parameter, since references can loop.
+_MAX_SCHEMA_NODES = 256
+_MAX_REFERENCES_IN_A_ROW = 8
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
 _TYPES: dict[type, set[str]] = {
     str: {"string"},
@@ -100,7 +102,7 @@ def _alternatives(schema: object, root: Schema) -> Iterator[Schema]:
 
 def _resolve(schema: object, root: Schema) -> Schema:
     """Follows references within the tool's schema, and an `allOf` of one."""
-    for _ in range(_MAX_SCHEMA_NODES):
+    for _ in range(_MAX_REFERENCES_IN_A_ROW):
         match schema:
             case {"$ref": str(reference), **rest}:
                 target: Any = root
@@ -143,7 +145,8 @@ def _value(lark: Lark, schema: object, root: Schema) -> str:
         if each["type"] == "string":
             options.append(lark.until(_PARAMETER_END, rf'({_string(each)}) "\n"'))
             continue
-        options.append(f"{lark.json({**each, **definitions})} {end}")
+        refers = '"$ref"' in json.dumps(each)
+        options.append(f"{lark.json({**each, **definitions} if refers else each)} {end}")
         options += [
             f"{quoted(word)} {end}"
             for word, value in _PYTHON_WORDS.items()
