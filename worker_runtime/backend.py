@@ -23,6 +23,8 @@ class Sampling(NamedTuple):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # how many of the likeliest tokens to return
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = None  # by token
 
     @property
     def penalizes(self) -> bool:
@@ -40,6 +42,11 @@ class Logprobs(NamedTuple):
 class Sampled(NamedTuple):
     token_ids: list[int]  # one for each slice that has `sampling`
     logprobs: Sequence[Logprobs] = ()  # one for each of those that asks
+
+
+# Waits for the tokens that grammars allow, as a bit for each token from the lowest. They are by
+# index in `Sampled.token_ids`, and a slice that is left out may have any token.
+Masks = Callable[[], Mapping[int, bytes]]
 
 
 class Encoded(NamedTuple):
@@ -157,7 +164,7 @@ class Backend(Protocol):
     def overlaps(self) -> bool:
         """Whether a step runs by itself once launched, so that the next can be launched early."""
 
-    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+    def launch(self, slices: Sequence[Slice], masks: Masks | None = None) -> Callable[[], Sampled]:
         """Starts one forward pass, and returns a function that waits for its result.
 
         Steps run in the order launched, and at most two are under way. The slices, and the lists
@@ -168,6 +175,9 @@ class Backend(Protocol):
         Each function is called once, in the same order. If the backend `overlaps`, that is on
         another thread, while this one launches the next step. When it returns, the step's KV is
         written, also for a reader on another stream.
+
+        With `masks`, that function calls them and then samples, so the slices are read until then.
+        The next `launch` may wait for that.
         """
 
 

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from baton.costs import StepCosts
 from baton.v1 import worker_pb2 as pb
-from baton.worker import Commit, Engine, Output, Sequence, SequenceError, Work
+from baton.worker import Commit, Engine, Output, Sequence, SequenceError, Work, shape_of
 from worker_runtime.backend import Backend, Encoded, Encoder, Sampling, Slice
+from worker_runtime.grammar.masking import Grammars, StepMasks
+from worker_runtime.grammar.vocabulary import load_vocabulary
 from worker_runtime.memory import KvMemory
 from worker_runtime.sampling import output_of, sampling_of
 from worker_runtime.settings import WorkerSettings
@@ -47,6 +49,10 @@ class PagedEngine(Engine):
             nixl,
         )
         self._swapper = Swapper(self._memory)
+        self._grammars = None
+        if vocabulary := load_vocabulary(backend.card):
+            vocab_size = backend.card.vocab_size
+            self._grammars = Grammars(vocabulary, vocab_size, settings.grammar_timeout_s)
         # By attempt: its sampling, the tokens of its prompt, and its spans if it has any.
         self._params: dict[int, tuple[Sampling, int, _EncodedSpans | None]] = {}
 
@@ -80,6 +86,8 @@ class PagedEngine(Engine):
                 prefetch=True,
                 logprobs=True,
                 penalties=True,
+                grammar=self._grammars is not None,
+                logit_filters=True,
                 no_lending=not settings.lending,
             ),
             step_costs=pb.StepCosts(**dataclasses.asdict(self._costs)),
@@ -91,13 +99,27 @@ class PagedEngine(Engine):
         place = sequence.place
         if place.encoder_spans and not self._encoder:
             raise SequenceError("the prompt has encoder spans, and the model has no encoder")
+        if sequence.has_grammar and not self._grammars:
+            raise SequenceError("the request has a grammar, and this worker takes none")
+        sampling = sampling_of(place.sampling, self._backend.card.vocab_size)
         self._memory.place(sequence)
         encoded: _EncodedSpans | None = {} if place.encoder_spans else None
-        self._params[sequence.attempt] = sampling_of(place.sampling), place.prompt_tokens, encoded
+        self._params[sequence.attempt] = sampling, place.prompt_tokens, encoded
+        if self._grammars and sequence.has_grammar:
+            self._grammars.place(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self._memory.release(sequence.attempt)
         del self._params[sequence.attempt]
+        if self._grammars and sequence.has_grammar:
+            self._grammars.release(sequence)
+
+    def advance_grammar(self, sequence: Sequence) -> None:
+        if self._grammars:
+            self._grammars.advance(sequence)
+
+    def is_grammar_ready(self, sequence: Sequence) -> bool:
+        return not self._grammars or self._grammars.is_ready(sequence)
 
     def held_tokens(self, sequence: Sequence) -> int:
         return self._memory.manager.count_computed(self._memory.allocations[sequence.attempt].table)
@@ -107,8 +129,16 @@ class PagedEngine(Engine):
 
     def launch(self, work: list[Work]) -> Callable[[], Output]:
         slices = self._slices(work)
-        wait = self._backend.launch(slices)
-        return lambda: output_of(wait(), slices)
+        masks = self._masks(work)
+        wait = self._backend.launch(slices, masks)
+        return lambda: output_of(wait(), slices, masks.late if masks else [])
+
+    def _masks(self, work: list[Work]) -> StepMasks | None:
+        if not (self._grammars and self._grammars.states):
+            return None
+        forward_s = self._costs.step_ms(shape_of(work)) / 1000 if self._backend.overlaps else 0.0
+        masks = StepMasks(self._grammars, work, forward_s)
+        return masks if masks.rows else None
 
     def written(self, work: list[Work]) -> None:
         allocations = self._memory.allocations
@@ -179,4 +209,6 @@ class PagedEngine(Engine):
         await self._swapper.close()
 
     def close(self) -> None:
+        if self._grammars:
+            self._grammars.close()
         self._backend.kv.close()

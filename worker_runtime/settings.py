@@ -119,6 +119,13 @@ class WorkerSettings(ListenerSettings, ChatSettings, ModelSettings):
     encoder_tokens: int = option(
         2048, "Encoder tokens in one step, if the model has an encoder.", minimum=0, maximum=2**24
     )
+    grammar_timeout_s: float = option(
+        5.0,
+        "A request fails when its grammar takes this long to compile, or for one token. "
+        "Keep it below the scheduler's --stall-timeout-s.",
+        minimum=0.01,
+        maximum=86_400,
+    )
     toy_step_ms: float = option(
         2.0, "How long a step of the toy model lasts.", minimum=0, maximum=600_000
     )

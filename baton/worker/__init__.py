@@ -1,7 +1,25 @@
 """The worker SDK: subclass `Engine`, pass it to `serve`, and it joins a scheduler."""
 
-from baton.worker.engine import Commit, Engine, Output, SequenceError, Work, shape_of
+from baton.worker.engine import (
+    Commit,
+    Engine,
+    InvalidRequest,
+    Output,
+    SequenceError,
+    Work,
+    shape_of,
+)
 from baton.worker.sequence import Sequence
 from baton.worker.serving import serve
 
-__all__ = ["Commit", "Engine", "Output", "Sequence", "SequenceError", "Work", "serve", "shape_of"]
+__all__ = [
+    "Commit",
+    "Engine",
+    "InvalidRequest",
+    "Output",
+    "Sequence",
+    "SequenceError",
+    "Work",
+    "serve",
+    "shape_of",
+]

@@ -23,6 +23,10 @@ class SequenceError(Exception):
     """
 
 
+class InvalidRequest(SequenceError):
+    """The request itself is at fault, so it is not tried again and its client gets the message."""
+
+
 @dataclass(slots=True)
 class Work:
     """The tokens of one sequence to compute in a step: a chunk of its prompt, or one to decode."""
@@ -44,6 +48,8 @@ class Output:
     token_ids: list[int]  # one for each item that `samples`
     # One for each of those whose sequence has `sampling.logprobs`. Goes with `abilities.logprobs`.
     logprobs: list[common_pb2.Logprobs] = field(default_factory=list)
+    # The attempts whose grammar was not ready. Their tokens are dropped, and will be asked again.
+    late: list[int] = field(default_factory=list)
 
 
 def shape_of(work: list[Work]) -> StepShape:
@@ -102,6 +108,16 @@ class Engine(ABC):
     def held_tokens(self, sequence: Sequence) -> int:
         """How many leading tokens have KV by now, counting what a prefix cache supplies."""
         return sequence.computed
+
+    def advance_grammar(self, sequence: Sequence) -> None:
+        """A sequence with a grammar has one more token, and goes on."""
+
+    def is_grammar_ready(self, sequence: Sequence) -> bool:
+        """Whether a sequence with a grammar may sample in the next step. It must not block.
+
+        Until it may, it is asked again before each step, or every millisecond.
+        """
+        return True
 
     async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
         """Moves the KV to the host, and returns the tokens copied. Goes with `host_blocks`.

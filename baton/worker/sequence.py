@@ -12,6 +12,7 @@ class Sequence:
         "attempt",
         "computed",
         "grant",
+        "has_grammar",
         "live",
         "max_length",
         "penalized",
@@ -35,6 +36,7 @@ class Sequence:
         self.swapped = False  # from the start of a swap out to the end of the swap in
         self.live = True  # until it ends
         self.penalized = _has_penalties(place.sampling)
+        self.has_grammar = place.sampling.HasField("grammar")
         self.stop_token_ids = frozenset(place.sampling.stop_token_ids)
         max_tokens = place.sampling.max_tokens or context_tokens
         self.max_length = min(place.prompt_tokens + max_tokens, context_tokens)

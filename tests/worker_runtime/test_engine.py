@@ -45,6 +45,8 @@ async def test_hello_describes_the_worker_and_the_tokenizer_matches_its_digest(s
         prefetch=True,
         logprobs=True,
         penalties=True,
+        grammar=True,
+        logit_filters=True,
     )
     assert hello.step_costs.memory_ms == 6.5
     serialized = worker.tokenizer.SerializeToString(deterministic=True)

@@ -86,9 +86,11 @@ def assemble(
     pool = PagedKvPool(built.shape, blocks, settings.block_tokens, platform.device, dtype, ipc)
     progress("warming up")
     backend = TorchBackend(card, pool, built.model, built.make_runner(platform, pool.cache))
-    # CUDA loads a kernel when it is first used, so use those of penalties, logprobs and feeding.
-    everything = Sampling(presence_penalty=1, logprobs=1)
-    backend.launch([Slice([0], 0, [0], everything, history=[0])])()
+    # CUDA loads a kernel when it is first used, so use those of every part of sampling.
+    everything = Sampling(1, presence_penalty=1, logprobs=1, min_p=0.5, logit_bias={0: 1})
+    any_token = b"\xff" * -(-card.vocab_size // 8)
+    for sampling in (everything, Sampling(1, min_p=0.5)):  # in float32, and in the model's type
+        backend.launch([Slice([0], 0, [0], sampling, history=[0])], lambda: {0: any_token})()
     backend.launch([Slice([0], 0, [0], Sampling(), fed_from=0)])()
     return backend
 

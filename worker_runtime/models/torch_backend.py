@@ -1,24 +1,29 @@
 """The `Backend` of a real model: forward passes, then sampling."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from worker_runtime.backend import Logprobs, ModelCard, Sampled, Slice
+from worker_runtime.backend import Logprobs, Masks, ModelCard, Sampled, Slice
 from worker_runtime.fast_paths import FastPath, FastPaths
 from worker_runtime.models.batch import Batch, passes
 from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.kv_pool import PagedKvPool
 from worker_runtime.models.native.transformer import Transformer
+from worker_runtime.models.sampling.filters import add_biases, apply_masks, apply_min_p
 from worker_runtime.models.sampling.logprobs import start_logprobs
 from worker_runtime.models.sampling.penalties import penalize
 from worker_runtime.models.sampling.sampler import sample
 from worker_runtime.models.staging import Staging
 
 T = TypeVar("T")
+
+_Pass = tuple[list[Slice], Tensor]  # the slices of a forward pass that sample, and their logits
 
 
 class Runner(Protocol):
@@ -96,19 +101,68 @@ class TorchBackend:
         # One for the step that runs, and one for the step that is launched meanwhile.
         self._stagings = itertools.cycle([Staging(kv.cache.device), Staging(kv.cache.device)])
         self._no_tokens = self._previous = kv.cache.new_empty(0, dtype=torch.int64)
+        self._unsampled: threading.Event | None = None  # set once the last step has its masks
 
     @torch.inference_mode()
-    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
+    def launch(self, slices: Sequence[Slice], masks: Masks | None = None) -> Callable[[], Sampled]:
         staging = self._begin()
-        try:
-            results = [self._sample(*part, staging) for part in self._forward(slices, staging)]
-            tokens = torch.cat([self._no_tokens, *(part for part, _ in results)])
-            on_host = staging.download(tokens)
-        except Exception:
-            # What was queued still writes KV, into blocks that the caller is about to free.
-            staging.end()
-            staging.wait()
-            raise
+        with _ending_on_error(staging):
+            if masks is None:
+                return self._sample_all(self._forward(slices, staging), {}, staging)
+            parts = list(self._forward(slices, staging))
+        self._unsampled = queued = threading.Event()
+
+        @torch.inference_mode()
+        def sample_and_wait() -> Sampled:
+            try:
+                self.runner.enter()
+                with _ending_on_error(staging):
+                    wait = self._sample_all(parts, masks(), staging)
+            finally:
+                parts.clear()  # frees the logits before the next step makes its own
+                queued.set()
+            return wait()
+
+        return sample_and_wait
+
+    @torch.inference_mode()
+    def logits(self, slices: Sequence[Slice]) -> list[_Pass]:
+        """Runs a step to its end. Returns the slices that sample with their logits, by pass."""
+        staging = self._begin()
+        parts = list(self._forward(slices, staging))
+        staging.end()
+        staging.wait()
+        return parts
+
+    def _begin(self) -> Staging:
+        if self._unsampled:  # this step is fed from its tokens
+            self._unsampled.wait()
+            self._unsampled = None
+        self.runner.enter()
+        staging = next(self._stagings)
+        staging.begin()
+        return staging
+
+    def _forward(self, slices: Sequence[Slice], staging: Staging) -> Iterator[_Pass]:
+        block_tokens = self.kv.cache.shape[2]
+        for part in passes(slices, self.runner.pass_tokens):
+            logits = self.runner.forward(Batch.of(part, block_tokens), staging, self._previous)
+            if sampled := [s for s in part if s.sampling is not None]:
+                yield sampled, logits
+
+    def _sample_all(
+        self, parts: Iterable[_Pass], masks: Mapping[int, bytes], staging: Staging
+    ) -> Callable[[], Sampled]:
+        """Queues the rest of a step, and returns what waits for it."""
+        results, first = [], 0
+        for slices, logits in parts:
+            own = {
+                row - first: mask for row, mask in masks.items() if 0 <= row - first < len(slices)
+            }
+            results.append(self._sample(slices, logits, own, staging))
+            first += len(slices)
+        tokens = torch.cat([self._no_tokens, *(part for part, _ in results)])
+        on_host = staging.download(tokens)
         staging.end()
         self._previous = tokens
 
@@ -118,35 +172,25 @@ class TorchBackend:
 
         return wait
 
-    @torch.inference_mode()
-    def logits(self, slices: Sequence[Slice]) -> list[tuple[list[Slice], Tensor]]:
-        """Runs a step to its end. Returns the slices that sample with their logits, by pass."""
-        staging = self._begin()
-        parts = list(self._forward(slices, staging))
-        staging.end()
-        staging.wait()
-        return parts
-
-    def _begin(self) -> Staging:
-        self.runner.enter()
-        staging = next(self._stagings)
-        staging.begin()
-        return staging
-
-    def _forward(
-        self, slices: Sequence[Slice], staging: Staging
-    ) -> Iterator[tuple[list[Slice], Tensor]]:
-        block_tokens = self.kv.cache.shape[2]
-        for part in passes(slices, self.runner.pass_tokens):
-            logits = self.runner.forward(Batch.of(part, block_tokens), staging, self._previous)
-            if sampled := [s for s in part if s.sampling is not None]:
-                yield sampled, logits
-
     def _sample(
-        self, slices: list[Slice], logits: Tensor, staging: Staging
+        self, slices: list[Slice], logits: Tensor, masks: Mapping[int, bytes], staging: Staging
     ) -> tuple[Tensor, Callable[[], list[Logprobs]]]:
         samplings = [s.sampling for s in slices if s.sampling is not None]
         positions = [s.start + len(s.token_ids) for s in slices]
-        penalized = penalize(logits, slices, staging)
-        tokens = sample(penalized, samplings, positions, self.runner.pick, staging)
+        scores = add_biases(logits, samplings, staging)
+        scores = penalize(scores, slices, staging)
+        scores = apply_masks(scores, masks, staging)
+        scores = apply_min_p(scores, samplings, staging)
+        tokens = sample(scores, samplings, positions, self.runner.pick, staging)
         return tokens, start_logprobs(logits, tokens, samplings, staging)
+
+
+@contextlib.contextmanager
+def _ending_on_error(staging: Staging) -> Iterator[None]:
+    """What was queued still writes KV, into blocks that the caller is about to free."""
+    try:
+        yield
+    except Exception:
+        staging.end()
+        staging.wait()
+        raise

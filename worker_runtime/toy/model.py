@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.v1 import worker_pb2
-from worker_runtime.backend import ModelCard, Sampled, Slice
+from worker_runtime.backend import Masks, ModelCard, Sampled, Slice
 from worker_runtime.toy import reference
 from worker_runtime.toy.chat import CHAT_TEMPLATE, has_tools
 from worker_runtime.toy.pool import ToyPool
@@ -48,10 +48,10 @@ class ToyModel:
     def encode(self, data: bytes) -> int:
         return reference.span_features(data)
 
-    def launch(self, slices: Sequence[Slice]) -> Callable[[], Sampled]:
-        return partial(self._run, _Batch(slices, self._block_tokens))
+    def launch(self, slices: Sequence[Slice], masks: Masks | None = None) -> Callable[[], Sampled]:
+        return partial(self._run, _Batch(slices, self._block_tokens), masks)
 
-    def _run(self, batch: "_Batch") -> Sampled:
+    def _run(self, batch: "_Batch", masks: Masks | None) -> Sampled:
         self._write(batch)
         salts = [
             reference.seed_salt(sampling.seed) if sampling and sampling.temperature > 0 else 0
@@ -59,13 +59,22 @@ class ToyModel:
         ]
         draws = reference.mix(self._read(batch) ^ np.array(salts, np.uint64))
         token_ids, logprobs = (draws % reference.VOCAB_SIZE).tolist(), []
+        allowed = {}
+        if masks:
+            indexes = list(compress(range(len(token_ids)), batch.samplings))
+            allowed = {indexes[row]: mask for row, mask in masks().items()}
         for index, sampling in enumerate(batch.samplings):
-            if sampling and (sampling.logprobs is not None or index in batch.histories):
+            if sampling and (
+                sampling.logprobs is not None
+                or sampling.logit_bias
+                or index in batch.histories
+                or index in allowed
+            ):
                 history, prompt_tokens = batch.histories.get(index, ([], 0))
                 if history and batch.fed_from[index] >= 0:
                     history.append(self._last_token_ids[batch.fed_from[index]])
                 token_ids[index], odds = reference.choose(
-                    int(draws[index]), sampling, history, prompt_tokens
+                    int(draws[index]), sampling, history, prompt_tokens, allowed.get(index)
                 )
                 if sampling.logprobs is not None:
                     logprobs.append(odds)

@@ -9,7 +9,7 @@ from functools import partial
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Engine, SequenceError
 from baton.worker.loop.copies import KvCopy, WriteBarrier
-from baton.worker.loop.errors import describe_error, require_device
+from baton.worker.loop.errors import Failure, require_device
 from baton.worker.loop.spans import AttemptSpans
 from baton.worker.loop.step import QueuedChunk, Step
 from baton.worker.loop.thread import ModelThread
@@ -44,6 +44,8 @@ class Epoch:
         self.engine = engine
         self.spans = spans
         self.sequences: dict[int, Sequence] = {}
+        self.with_grammar: dict[int, Sequence] = {}
+        self.unready: set[int] = set()  # of those, as the last plan found
         self.batches: deque[list[QueuedChunk]] = deque()  # until they are reported
         self.steps: deque[Step] = deque()  # under way, oldest first
         self.deferred: dict[int, deque[_Action]] = {}
@@ -93,14 +95,31 @@ class Epoch:
 
     def blocked_attempts(self) -> Container[int]:
         """The attempts that may not decode now, whatever their grant."""
-        return {*self.deferred, *self.pulls}
+        return {*self.deferred, *self.pulls, *self.unready}
+
+    def check_grammars(self, running: Step | None) -> None:
+        """Finds who must sit out the step after `running`, and ends those whose grammar failed."""
+        self.unready = set(running.dropped) if running else set()
+        for attempt, sequence in list(self.with_grammar.items()):
+            try:
+                if attempt in self.unready or self.engine.is_grammar_ready(sequence):
+                    continue
+            except Exception as error:
+                self.end(sequence, pb.UPDATE_KIND_FAILED, *Failure.of(error))
+            self.unready.add(attempt)
 
     def refresh(self, sequence: Sequence) -> None:
         """Takes note of shared KV that others have written since the last look."""
         if not (sequence.swapped or sequence.prefilled):
             sequence.computed = self.engine.held_tokens(sequence)
 
-    def end(self, sequence: Sequence, kind: "pb.UpdateKind.ValueType", error: str = "") -> None:
+    def end(
+        self,
+        sequence: Sequence,
+        kind: "pb.UpdateKind.ValueType",
+        error: str = "",
+        invalid: bool = False,
+    ) -> None:
         attempt = sequence.attempt
         if kv_copy := self.pulls.pop(attempt, None) or self.swaps.pop(attempt, None):
             kv_copy.cancel()
@@ -110,7 +129,8 @@ class Epoch:
         sequence.live = False
         del self.sequences[attempt]
         self.deferred.pop(attempt, None)
-        self._updates.append(pb.Update(attempt=attempt, kind=kind, error=error))
+        self.with_grammar.pop(attempt, None)
+        self._updates.append(pb.Update(attempt=attempt, kind=kind, error=error, invalid=invalid))
         self.spans.end(attempt, kind, error)
 
     def close(self) -> None:
@@ -145,28 +165,32 @@ class Epoch:
             if not self.deferred[attempt]:
                 del self.deferred[attempt]
             self.spans.stopped(attempt)
-            if error := self._try(action, sequence):
-                self.end(sequence, pb.UPDATE_KIND_FAILED, error)
+            if failure := self._try(action, sequence):
+                self.end(sequence, pb.UPDATE_KIND_FAILED, *failure)
 
-    def _try(self, action: _Action, sequence: Sequence) -> str | None:
+    def _try(self, action: _Action, sequence: Sequence) -> Failure | None:
         try:
             action(sequence)
         except Exception as error:
-            cause = describe_error(error)
+            failure = Failure.of(error)
         else:
             return None
         require_device(self.engine)
-        return cause
+        return failure
 
     def _place(self, place: pb.Place) -> None:
         if place.attempt in self.sequences:
             return
         sequence = Sequence(place, self._model.context_tokens)
-        if error := self._try(self._admit, sequence):
-            failed = pb.Update(attempt=place.attempt, kind=pb.UPDATE_KIND_FAILED, error=error)
+        if failure := self._try(self._admit, sequence):
+            failed = pb.Update(
+                attempt=place.attempt, kind=pb.UPDATE_KIND_FAILED, **failure._asdict()
+            )
             self._updates.append(failed)
         else:
             self.sequences[place.attempt] = sequence
+            if sequence.has_grammar:
+                self.with_grammar[place.attempt] = sequence
             self.spans.start(sequence)
 
     def _admit(self, sequence: Sequence) -> None:

@@ -2,11 +2,23 @@
 
 import logging
 import traceback
+from typing import NamedTuple
 
 from baton.errors import StartupError
-from baton.worker.engine import Engine, SequenceError
+from baton.worker.engine import Engine, InvalidRequest, SequenceError
 
 log = logging.getLogger(__name__)
+
+
+class Failure(NamedTuple):
+    """As in `Update`."""
+
+    error: str
+    invalid: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        return cls(describe_error(error), isinstance(error, InvalidRequest))
 
 
 def describe_error(error: Exception) -> str:

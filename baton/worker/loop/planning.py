@@ -1,16 +1,21 @@
 """What goes into a step, for every role: each sequence that can use its grant, and a batch."""
 
+import time
+
 from baton.worker.engine import Work
 from baton.worker.loop.epoch import Epoch
 from baton.worker.loop.step import QueuedChunk, Step
 
+_GRAMMAR_HOLD_S = 0.01
+
 
 def plan_step(epoch: Epoch, running: Step | None) -> Step | None:
     """The step that follows `running`. None: there is none, or not before that has ended."""
+    epoch.check_grammars(running)
     decodes = _decodes(epoch, running)
     if decodes is None:
         return None
-    batch = epoch.next_batch()
+    batch = None if _waits_for_grammars(epoch) else epoch.next_batch()
     chunks = _chunks(epoch, batch or [], running)
     if chunks is None:
         if running:
@@ -19,6 +24,18 @@ def plan_step(epoch: Epoch, running: Step | None) -> Step | None:
     if decodes or chunks or (batch is not None and not running):
         return Step(decodes, chunks, batch)
     return None
+
+
+def _waits_for_grammars(epoch: Epoch) -> bool:
+    """A chunk that is reported as skipped is ordered again at once, so do that only so often."""
+    if not epoch.unready:
+        return False
+    held_since_s = time.monotonic() - _GRAMMAR_HOLD_S
+    return all(
+        chunk.order.attempt in epoch.unready and chunk.queued_s > held_since_s
+        for batch in epoch.batches
+        for chunk in batch
+    )
 
 
 def _decodes(epoch: Epoch, running: Step | None) -> list[Work] | None:
@@ -60,6 +77,7 @@ def _chunks(epoch: Epoch, batch: list[QueuedChunk], running: Step | None) -> dic
             start = max(start, running.chunks[attempt].end)
         if start < order.start and running and running.chunks:
             return None  # another prompt may be writing the prefix that it lacks
-        if order.start <= start < (end := min(order.end, length)):
+        end = min(order.end, length - 1 if attempt in epoch.unready else length)
+        if order.start <= start < end:
             planned[attempt] = Work(sequence, start, end, end == length, tuple(order.encode))
     return planned

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress
 
 from baton.decode_runs import ReportBatcher
@@ -40,8 +41,10 @@ class Reporter:
         """`step` is the oldest under way. `done` is its work, less any that failed."""
         epoch, batcher = self._epoch, self._batcher
         epoch.barrier.open()
-        if [item for item in done if not item.sequence.live]:
-            done, output = _without_ended(done, output)
+        if output.late:
+            _note_late(epoch, output.late)
+        if step.dropped or [item for item in done if not item.sequence.live]:
+            done, output = _without_dropped(step, done, output)
         self._sample = _sample_of(step, done)
         report, token_ids = pb.Report(), output.token_ids
         attempts = _enter(epoch, step, done, token_ids, report)
@@ -102,6 +105,8 @@ def _enter(
     for sequence, token_id in zip(sampled, token_ids, strict=True):
         if sequence.append(token_id):
             epoch.end(sequence, pb.UPDATE_KIND_FINISHED)
+        elif sequence.has_grammar:
+            epoch.engine.advance_grammar(sequence)
     epoch.apply_deferred()
     return [sequence.attempt for sequence in sampled]
 
@@ -110,13 +115,27 @@ def _asks_for_logprobs(item: Work) -> bool:
     return item.samples and item.sequence.place.sampling.HasField("logprobs")
 
 
-def _without_ended(work: list[Work], output: Output) -> tuple[list[Work], Output]:
-    """Drops what was computed for sequences that the step before turned out to finish."""
-    sampled = [item.sequence for item in work if item.samples]
-    token_ids = compress(output.token_ids, (sequence.live for sequence in sampled))
-    asking = (item.sequence for item in work if _asks_for_logprobs(item))
-    logprobs = compress(output.logprobs, (sequence.live for sequence in asking))
-    return [item for item in work if item.sequence.live], Output(list(token_ids), list(logprobs))
+def _note_late(epoch: Epoch, attempts: list[int]) -> None:
+    """A step launched ahead was fed the token that is dropped."""
+    for step in epoch.steps:
+        step.dropped.update(filter(step.token_indexes.__contains__, attempts))
+
+
+def _without_dropped(step: Step, work: list[Work], output: Output) -> tuple[list[Work], Output]:
+    """Drops the tokens of late grammars, and of sequences that the step before has finished."""
+
+    def counts(item: Work) -> bool:
+        return item.sequence.live and item.sequence.attempt not in step.dropped
+
+    token_ids = compress(output.token_ids, (counts(item) for item in work if item.samples))
+    logprobs = compress(output.logprobs, map(counts, filter(_asks_for_logprobs, work)))
+    kept = list(filter(counts, work))
+    for attempt in step.dropped.intersection(step.chunks):
+        chunk = step.chunks[attempt]  # only its last token is to be computed again
+        step.chunks[attempt] = replace(chunk, end=chunk.end - 1, samples=False)
+        if chunk.sequence.live:
+            kept.append(step.chunks[attempt])
+    return kept, Output(list(token_ids), list(logprobs))
 
 
 def _batch_done(epoch: Epoch, step: Step) -> pb.BatchDone:

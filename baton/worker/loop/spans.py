@@ -52,7 +52,7 @@ class AttemptSpans:
                     "baton.step.decodes": step.shape.decodes,
                 }
                 self._export(traced, "worker.chunk", step.started_s, step.ended_s, attributes)
-            elif attempt in step.token_indexes:
+            elif attempt in step.token_indexes and attempt not in step.dropped:
                 run = traced.run = traced.run or _Decoding(step.started_s)
                 run.end_s = step.ended_s
                 run.tokens += 1

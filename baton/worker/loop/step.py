@@ -2,7 +2,7 @@
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Output, Work, shape_of
@@ -12,6 +12,7 @@ from baton.worker.engine import Output, Work, shape_of
 class QueuedChunk:
     order: pb.Chunk
     revoked: bool = False
+    queued_s: float = field(default_factory=time.monotonic)
 
 
 class Step:
@@ -25,6 +26,8 @@ class Step:
         sampling = [item.sequence.attempt for item in self.work if item.samples]
         # By attempt, where its token will be in the output.
         self.token_indexes = dict(zip(sampling, range(len(sampling)), strict=True))
+        # Attempts that get no token from it, as a grammar was late for it or for the one before.
+        self.dropped: set[int] = set()
         self.output: Output | None = None
         self.started_s = 0.0  # when it was launched, or when the step before it ended if later
         self.ended_s = 0.0

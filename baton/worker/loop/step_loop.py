@@ -17,6 +17,8 @@ from baton.worker.loop.reporting import Reporter
 from baton.worker.loop.step import Step
 from baton.worker.loop.thread import ModelThread
 
+_GRAMMAR_POLL_S = 0.001
+
 
 class StepLoop:
     """Another thread waits for the device, so orders are applied while a step runs."""
@@ -50,7 +52,7 @@ class StepLoop:
         step = None if self._epoch.swaps else plan_step(self._epoch, None)
         self._reporter.before_step(step)
         if step is None:
-            return None
+            return self._idle_s()
         self._steps.append(step)
         done, output, at_once = run_bisecting(self._epoch, step.work)
         step.started_s = started_s
@@ -67,7 +69,7 @@ class StepLoop:
                 return wait_s
         step = plan_step(self._epoch, running)
         if step is None:
-            return None
+            return self._idle_s()
         step.started_s = now_s
         self._steps.append(step)
         try:
@@ -78,6 +80,9 @@ class StepLoop:
             self._thread.wait_for(partial(self._await, step, wait))
             self._launch_timer.note_launch(step, time.monotonic() - now_s)
         return 0.0
+
+    def _idle_s(self) -> float | None:
+        return _GRAMMAR_POLL_S if self._epoch.unready else None
 
     @staticmethod
     def _await(step: Step, wait: Callable[[], Output]) -> None:
@@ -100,7 +105,11 @@ class StepLoop:
         if len(self._steps) > 1:
             self._steps.pop()  # it built on what failed, and is planned anew
         require_device(self._epoch.engine)
-        work = [replace(item, fed_from=None) for item in step.work if item.sequence.live]
+        work = [
+            replace(item, fed_from=None)
+            for item in step.work
+            if item.sequence.live and item.sequence.attempt not in step.dropped
+        ]
         done, output, _ = run_bisecting(self._epoch, work)
         step.ended_s = time.monotonic()
         self._reporter.after_step(step, done, output)

@@ -1,4 +1,7 @@
-"""Steps launched ahead, penalties and logprobs."""
+"""Steps launched ahead, masks, biases, min-p, penalties and logprobs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,3 +117,60 @@ def test_a_launch_that_fails_midway_waits_for_what_it_queued(backend, monkeypatc
     with pytest.raises(MemoryError):
         backend.launch([Slice([1, 2], 0, table, Sampling(temperature=1))])
     assert events[-3:] == ["failed", "marked", "waited"]
+
+
+def mask_of(token_ids):
+    return sum(1 << token_id for token_id in token_ids).to_bytes(-(-VOCAB_SIZE // 8), "little")
+
+
+def test_masks_hold_for_their_own_rows_in_every_pass_and_leave_logprobs_alone(backend, model):
+    prompt, some = random_prompt(6), [0, 9, 130, VOCAB_SIZE - 1]
+    samplings = [Sampling(logprobs=0), None, GREEDY, Sampling(9, 50, 0.9, seed=1)]
+    tables = shuffled_tables(backend, [6] * 4)
+    slices = [Slice(prompt, 0, table, s) for table, s in zip(tables, samplings, strict=True)]
+    tokens, [found] = backend.launch(slices, lambda: {0: mask_of(some), 2: mask_of([7, 8])})()
+    expected = reference_logits(model, prompt)[-1].log_softmax(0)
+    assert tokens[0] == some[expected[some].argmax()] != tokens[1] == expected.argmax()
+    assert tokens[2] in (7, 8)
+    assert found.chosen == pytest.approx(expected[tokens[0]].item(), abs=1e-4)
+
+
+def test_masks_are_asked_for_after_the_launch_and_the_next_step_is_fed_their_token(backend, model):
+    prompt, [table], known = random_prompt(3), shuffled_tables(backend, [9]), threading.Event()
+    one = backend.launch(
+        [Slice(prompt, 0, table, GREEDY)], lambda: known.wait(60) and {0: mask_of([5])}
+    )
+    with ThreadPoolExecutor(2) as threads:
+        two = threads.submit(backend.launch, [Slice([0], 3, table, GREEDY, fed_from=0)])
+        first = threads.submit(one)
+        known.set()
+        assert first.result().token_ids == [5]
+        assert two.result()().token_ids == reference_answer(model, [*prompt, 5], 1)
+
+
+def test_masks_that_fail_do_not_hold_up_the_next_step(backend, model):
+    slices = [Slice([1], 0, [0], GREEDY)]
+    with pytest.raises(ZeroDivisionError):
+        backend.launch(slices, lambda: 1 / 0)()
+    assert step(backend, slices) == reference_answer(model, [1], 1)
+
+
+def test_a_bias_is_added_to_its_own_rows_logits(backend, model):
+    logits = reference_logits(model, [1])[-1]
+    (best, second, *_, last) = logits.argsort(descending=True).tolist()
+    gap = (logits[best] - logits[last]).item()
+    biases = [{last: gap - 0.01}, {last: gap + 0.01}, None, {best: -100, last: -1}]
+    slices = [Slice([1], 0, [i], Sampling(logit_bias=bias)) for i, bias in enumerate(biases)]
+    assert step(backend, slices) == [best, last, best, second]
+
+
+def test_min_p_keeps_the_tokens_that_are_likely_enough_after_temperature(backend, model):
+    top, top_ids = (reference_logits(model, [1])[-1] / 50).softmax(0).topk(3)
+    min_p = ((top[1] + top[2]) / 2 / top[0]).item()
+    rows = []
+    for seed in range(8):
+        samplings = [Sampling(50, seed=seed, min_p=each) for each in (min_p, 1, 0)]
+        rows.append(step(backend, [Slice([1], 0, [i], s) for i, s in enumerate(samplings)]))
+    two, one, every = map(set, zip(*rows, strict=True))
+    assert (two, one) == (set(top_ids[:2].tolist()), {top_ids[0].item()})
+    assert len(every) > 2

@@ -1,0 +1,1 @@
+"""Holds answers to their grammars, with llguidance and off the model's thread."""
