@@ -2,6 +2,7 @@
 
 from baton.conformance.rules import (
     answers,
+    constraints,
     epochs,
     grants,
     handshake,
@@ -43,6 +44,11 @@ RULES = (
     answers.seeds,
     answers.logprobs,
     answers.penalties,
+    constraints.grammar,
+    constraints.grammar_resume,
+    constraints.invalid_grammar,
+    constraints.logit_bias,
+    constraints.min_p,
     preemption.crossed_orders,
     preemption.pause,
     preemption.pause_in_prefill,

@@ -3,6 +3,7 @@
 import itertools
 import json
 import secrets
+import time
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -67,6 +68,7 @@ class Harness(Session):
         salt: str = "",
         passthrough: bool = False,
         plain: bool = False,
+        ignore_eos: bool = True,
         **sampling: Any,
     ) -> Attempt:
         """Makes one up. Only with a salt has it block hashes, and it shares by that salt.
@@ -78,7 +80,7 @@ class Harness(Session):
             attempt=id,
             prompt_tokens=len(prompt),
             sampling=common_pb2.Sampling(
-                max_tokens=max_tokens, seed=7, ignore_eos=True, **sampling
+                max_tokens=max_tokens, seed=7, ignore_eos=ignore_eos, **sampling
             ),
             kv_secret=secrets.token_bytes(16),
             request_id=f"conformance-{id}",
@@ -125,8 +127,7 @@ class Harness(Session):
         fresh, length = 0, attempt.length
         for first in range(start, end, size):
             last = min(first + size, end)
-            self.order(orders.batch((attempt, first, last)))
-            (done,) = await self.batches()
+            done = await self._compute(attempt, first, last)
             self.check_not_lost(attempt)
             if not (attempt.ended or last <= done.computed[0] <= length):
                 raise Violation(
@@ -140,6 +141,18 @@ class Harness(Session):
                 "no grant, and report it with that BatchDone."
             )
         return fresh
+
+    async def _compute(self, attempt: Attempt, start: int, end: int) -> pb.BatchDone:
+        """While a grammar is not ready, the last token is left out, and has to be ordered again."""
+        may_wait = attempt.place.sampling.HasField("grammar") and end == attempt.length
+        deadline_s = time.monotonic() + self.settings.patience_s
+        while True:
+            self.order(orders.batch((attempt, start, end)))
+            (done,) = await self.batches()
+            if not may_wait or attempt.ended or done.computed[0] != end - 1:
+                return done
+            self._check_deadline(deadline_s, f"the grammar of {attempt} to be ready")
+            start = end - 1
 
     async def begin(self, attempt: Attempt) -> Attempt:
         """Places it and waits for its first output."""

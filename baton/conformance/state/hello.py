@@ -19,6 +19,9 @@ _NEEDS = {
     "prefetch": ("transfer", "prefix_cache"),
     "passthrough": ("self_paced",),
     "no_tokens": ("self_paced",),
+    "embeddings": ("self_paced",),
+    "renders": ("passthrough",),
+    "evict": ("passthrough",),
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from baton.conformance import RULES, ConformanceSettings, Outcome, check
+from tests.support.fakes.constrained_worker import ConstrainedWorker
 from tests.support.fakes.flawed_worker import FlawedServer, FlawedWorker
 
 # flaw, the rule that catches it, and words of the message
@@ -97,6 +98,14 @@ SERVER_FLAWS = [
     ("never says PULLED", "ticket", "before PULLED"),
     ("runs on when evicted", "own-requests", "grew after STOPPED"),
 ]
+CONSTRAINT_FLAWS = [
+    ("renders with no passthrough", "hello", "abilities.renders needs passthrough"),
+    ("ignores grammars", "grammar", "Allow only tokens that fit"),
+    ("starts the grammar again", "grammar-resume", "after `prompt_tokens` first"),
+    ("takes the blame", "invalid-grammar", "FAILED with `invalid`"),
+    ("no biases", "logit-bias", "Add each bias"),
+    ("no min_p", "min-p", "is not the likeliest"),
+]
 # These fail by doing nothing, so their checks last until the patience is gone.
 OMISSIONS = {
     "no heartbeats",
@@ -122,8 +131,12 @@ def names(verdict, outcome):
 
 @pytest.mark.parametrize(
     ("worker", "flaw", "rule", "words"),
-    [(FlawedWorker, *row) for row in FLAWS] + [(FlawedServer, *row) for row in SERVER_FLAWS],
-    ids=[row[0] for row in FLAWS] + [f"self-paced, {row[0]}" for row in SERVER_FLAWS],
+    [(FlawedWorker, *row) for row in FLAWS]
+    + [(FlawedServer, *row) for row in SERVER_FLAWS]
+    + [(ConstrainedWorker, *row) for row in CONSTRAINT_FLAWS],
+    ids=[row[0] for row in FLAWS]
+    + [f"self-paced, {row[0]}" for row in SERVER_FLAWS]
+    + [row[0] for row in CONSTRAINT_FLAWS],
 )
 async def test_a_flaw_fails_its_rule_with_the_cure(worker, flaw, rule, words):
     verdict = await verdict_on(worker(flaw), rule)
@@ -141,7 +154,9 @@ async def test_long_steps_need_heartbeats(flaw, outcome):
 
 
 def test_every_rule_can_fail():
-    caught = {rule for _, rule, _ in FLAWS + SERVER_FLAWS} | {"heartbeats-in-steps"}
+    caught = {rule for _, rule, _ in FLAWS + SERVER_FLAWS + CONSTRAINT_FLAWS} | {
+        "heartbeats-in-steps"
+    }
     assert caught == {rule.name for rule in RULES}
 
 
@@ -149,6 +164,8 @@ async def test_every_rule_can_pass():
     stepped, self_paced = await verdict_on(FlawedWorker()), await verdict_on(FlawedServer())
     assert stepped.having(Outcome.FAILED) == self_paced.having(Outcome.FAILED) == []
     passed = names(stepped, Outcome.PASSED) | names(self_paced, Outcome.PASSED)
+    constrained = await verdict_on(ConstrainedWorker(), *(row[1] for row in CONSTRAINT_FLAWS))
+    passed |= names(constrained, Outcome.PASSED)
     assert passed | {"heartbeats-in-steps"} == {rule.name for rule in RULES}
 
 

@@ -46,6 +46,8 @@ def only(step, attempt, kept=True):
 class FlawedWorker:
     """Takes batches and grants, and holds decodes back for as many steps as it may."""
 
+    vocab_size = VOCAB
+
     def __init__(self, flaw="", *, max_sequences=8, batch_tokens=64):
         self.flaw = flaw
         self.status = None
@@ -97,7 +99,7 @@ class FlawedWorker:
                 name="flawed",
                 weights=WEIGHTS,
                 context_tokens=512,
-                vocab_size=VOCAB,
+                vocab_size=self.vocab_size,
                 tokenizer_digest=digest,
                 block_tokens=BLOCK,
                 kv_bytes_per_token=8,
@@ -387,7 +389,7 @@ class FlawedWorker:
     def sample(self, sequence, report):
         place, sampling = sequence.place, sequence.place.sampling
         rng = random.Random(hash(tuple(sequence.kv)))
-        logits = [rng.uniform(0, 6) for _ in range(VOCAB)]
+        logits = [rng.uniform(0, 6) for _ in range(self.vocab_size)]
         token = self.choose(sequence, list(logits))
         sequence.tokens.append(token)
         sequence.ready = True
@@ -416,10 +418,10 @@ class FlawedWorker:
             for token, count in Counter(sequence.tokens[start:]).items():
                 logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
         if not sampling.temperature:
-            return max(range(VOCAB), key=logits.__getitem__)
+            return max(range(len(logits)), key=logits.__getitem__)
         drawn = len(sequence.tokens) - len(place.token_ids) * self.has("keeps a random state")
         rng = random.Random(hash((sampling.seed, drawn)))
-        return rng.choices(range(VOCAB), list(map(math.exp, logits)))[0]
+        return rng.choices(range(len(logits)), list(map(math.exp, logits)))[0]
 
 
 class KvService(kv_pb2_grpc.KvServiceServicer):

@@ -24,6 +24,7 @@ SCHEMA = {
     "required": ["name", "size"],
     "additionalProperties": False,
 }
+WIDE = {"type": "object", "properties": {f"k{i}": {"const": i} for i in range(700)}}
 STOP = {"stop_token_ids": [EOS_TOKEN_ID]}
 both_ways = pytest.mark.parametrize("overlap", [True, False])
 
@@ -175,7 +176,7 @@ async def test_what_cannot_be_served_is_invalid_and_quotes_no_answer(scheduler):
         (Grammar(regex="(a"), {}, "the grammar is invalid"),
         (Grammar(lark="start: missing"), {}, "unknown name"),
         (Grammar(), {}, "the grammar is invalid"),
-        (Grammar(lark="start: " + ' "a"?' * 2500), {}, "too complex"),
+        (Grammar(json_schema=json.dumps(WIDE)), {"answer": b'{"k0": 0, "k1": 1'}, "too complex"),
         (CYCLE, {"answer": b"a1~"}, "^the answer so far does not fit the grammar$"),
         (None, {"logit_bias": {257: 1}}, "from 0 to 256"),
     ]
