@@ -43,7 +43,7 @@ SUITES = {
     "code": Suite("AzureLLMInferenceTrace_code.csv", 4000, [(0, 2000, 25)], 40),
     "long": Suite("conversation_trace.jsonl", 1000, [(0, 5000, 40)], 4.2),
 }
-PARTS = ("lending", "deadlines", "cache")
+PARTS = ("lending", "deadlines", "cache", "shortlist")
 
 
 def classed(row: TraceRow, priority: int, ttft_ms: float, tpot_ms: float) -> TraceRow:
@@ -53,14 +53,16 @@ def classed(row: TraceRow, priority: int, ttft_ms: float, tpot_ms: float) -> Tra
     )
 
 
-def run(label: str, rows: Sequence[TraceRow], without: str | None) -> Summary:
+def run(label: str, rows: Sequence[TraceRow], arguments: argparse.Namespace) -> Summary:
     """Without deadlines the scheduler is not told the targets, and is still judged by them."""
-    settings = replace(
-        CoreSettings(), lending=without != "lending", prefix_cache=without != "cache"
-    )
+    without, each_role = arguments.without, arguments.workers // 2
+    settings = CoreSettings(lending=without != "lending", prefix_cache=without != "cache")
+    if without == "shortlist":
+        settings = replace(settings, shortlist=0)
+    cluster = ClusterSettings(prefill=each_role, decode=each_role)
     blind = [row._replace(ttft_slo_ms=0, tpot_slo_ms=0) for row in rows]
     began_s = time.process_time()
-    result = simulate(blind if without == "deadlines" else rows, ClusterSettings(), settings)
+    result = simulate(blind if without == "deadlines" else rows, cluster, settings)
     summary = summarize(rows, result)
     assert summary.finished == len(rows), summary.failures
     assert summary.gap_ms
@@ -74,9 +76,10 @@ def run(label: str, rows: Sequence[TraceRow], without: str | None) -> Summary:
 
 def goodput(arguments: argparse.Namespace, name: str) -> None:
     suite = SUITES[name]
-    trace = read_trace(arguments.traces / suite.file)[arguments.start :][: suite.requests]
+    trace = read_trace(arguments.traces / suite.file)[arguments.start :]
+    trace = trace[: arguments.requests or suite.requests]
     rows = [classed(row, *suite.classes[n % len(suite.classes)]) for n, row in enumerate(trace)]
-    measure = cache(lambda rate: run(f"{rate:.2f}/s", at_rate(rows, rate), arguments.without))
+    measure = cache(lambda rate: run(f"{rate:.2f}/s", at_rate(rows, rate), arguments))
     if arguments.rate:
         measure(arguments.rate)
         return
@@ -84,7 +87,7 @@ def goodput(arguments: argparse.Namespace, name: str) -> None:
     def passes(share: float, rate: float) -> bool:
         return measure(rate).sustains(share)
 
-    rate = arguments.guess or suite.guess_per_s
+    rate = arguments.guess or suite.guess_per_s * arguments.workers / 4
     for share in arguments.attainment:
         rate = highest_rate(partial(passes, share), rate, arguments.precision)
         if not rate:
@@ -100,7 +103,7 @@ def flood(arguments: argparse.Namespace) -> None:
     ]
     chat = at_rate([classed(row, 0, 300, 40) for row in trace[:300]], 10)
     urgent = [row._replace(arrival_s=10 + row.arrival_s - chat[0].arrival_s) for row in chat]
-    ttft_ms = run("urgent", background + urgent, arguments.without).classes[0].ttft_ms
+    ttft_ms = run("urgent", background + urgent, arguments).classes[0].ttft_ms
     assert ttft_ms
     print(f"  urgent TTFT: p50 {ttft_ms.p50:.0f} ms, p99 {ttft_ms.p99:.0f} ms")
 
@@ -112,6 +115,8 @@ def main() -> None:
     parser.add_argument("traces", type=Path)
     parser.add_argument("suites", nargs="*", default=[*SUITES, "flood"], metavar="SUITE")
     parser.add_argument("--start", type=int, default=0, help="the first row of the trace to use")
+    parser.add_argument("--requests", type=int, help="by default, the suite's own number")
+    parser.add_argument("--workers", type=int, default=4, help="half prefill and half decode")
     parser.add_argument("--without", choices=PARTS, help="turn one part of the scheduler off")
     parser.add_argument("--attainment", type=float, nargs="+", default=[0.9, 0.99])
     parser.add_argument("--guess", type=float, help="the rate at which to begin the search")
