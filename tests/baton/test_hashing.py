@@ -1,6 +1,6 @@
 from array import array
 
-from baton.hashing import block_hashes
+from baton.hashing import BlockHasher, block_hashes
 
 
 def hashes(tokens, salt="", spans=()):
@@ -19,3 +19,12 @@ def test_a_hash_covers_its_prefix_its_salt_and_the_spans_that_begin_by_then():
     assert shared(hashes([0] * 7 + [9] + [0] * 5)) == [True, False, False]
     assert shared(hashes([0] * 13, salt="other")) == [False, False, False]
     assert shared(hashes([0] * 13, spans=[(5, 2, b"cat"), (12, 1, b"dog")])) == [True, False, False]
+
+
+def test_remembered_runs_change_no_hash():
+    remembering, tokens = BlockHasher(most_runs=4), array("i", range(3000))
+    edited = tokens[:700] + array("i", [7]) + tokens[701:]
+    for prompt in (tokens[:1500], tokens, edited, tokens):
+        for salt, spans in (("a", ()), ("b", ()), ("a", [(600, 5, b"image")])):
+            assert remembering(prompt, 4, salt, spans) == BlockHasher(0)(prompt, 4, salt, spans)
+    assert remembering(tokens, 4, "a")[:100] == remembering(tokens[:401], 4, "a")

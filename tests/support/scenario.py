@@ -5,6 +5,7 @@ they should lead to, up to a blank line. More commands may follow. `#` starts a 
 
     settings KEY=VALUE ...      CoreSettings. Lending is off unless it is turned on here.
     tenant NAME KEY=VALUE ...
+    declare PRIORITY            an entry of `priorities`
     worker NAME ROLE [blocks= slots= budget= in_flight= host= encoder= weights= can_chunk= ...]
     submit NAME [count= prompt= answer= max= priority= tenant= prefix= ignore_eos= image=10:110 ...]
     bring NAME on=WORKER [running= ...]     a request that came to a self_paced worker by itself
@@ -29,7 +30,7 @@ from baton.costs import StepCosts
 from baton.profile import Profile
 from baton.workload.rows import TraceRow
 from scheduler_svc.core.messages import Feature, Role, WorkerSpec
-from scheduler_svc.core.settings import CoreSettings, TenantSettings
+from scheduler_svc.core.settings import CoreSettings, Targets, TenantSettings
 from scheduler_svc.core.state.plan import Batch, Place, Prefetch, Pull
 from scheduler_svc.core.state.reasons import Preempted
 from scheduler_svc.sim.client import Client
@@ -113,6 +114,9 @@ class Stage:
 
     def tenant(self, name, **options):
         self.settings(tenants={**self._settings.tenants, name: TenantSettings(**options)})
+
+    def declare(self, priority):
+        self.settings(priorities={**self._settings.priorities, int(priority): Targets()})
 
     def worker(
         self,

@@ -64,3 +64,22 @@ def test_hashes_agree_as_far_as_tokens_salt_and_images_do():
     assert agreeing(hashes_of(tokens, "another tenant", block_tokens=4)) == 0
     cat, dog = (hashes_of(tokens, "", [(5, 2, image)], 4) for image in (b"cat", b"dog"))
     assert (agreeing(cat), cat[1] != dog[1], cat[2] != dog[2]) == (1, True, True)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(prompts, st.integers(0, 7), st.integers(0, 3)), max_size=12), prompts)
+def test_runs_agree_with_sets_of_blocks_through_splits_and_merges(steps, probe):
+    announced, holdings, written = set(), [], set()
+    ledger = KvLedger(1000, (), announced.update, announced.difference_update)
+    for tokens, computed, leaver in steps:
+        hashes = hashes_of(tokens)
+        ledger.acquire(hashes, len(tokens))
+        ledger.mark_written(hashes, computed)
+        holdings.append((hashes, len(tokens)))
+        written.update(hashes[:computed])
+        if leaver < len(holdings):
+            ledger.release(*holdings.pop(leaver))
+        held = {digest for hashes, _ in holdings for digest in hashes}
+        assert (ledger.used, announced) == (blocks_of(holdings), held | written)
+        assert ledger.held(hashes_of(probe)) == len(held.intersection(hashes_of(probe)))
+        assert ledger.cached(hashes_of(probe)) == len(written.intersection(hashes_of(probe)))

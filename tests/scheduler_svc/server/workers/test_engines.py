@@ -7,53 +7,11 @@ from baton.v1 import common_pb2, scheduler_pb2
 from baton.v1 import worker_pb2 as pb
 from scheduler_svc.server.requests import output_processor
 from tests.support.fakes.echo_worker import hello
-from tests.support.rigs.server_rig import ask, serving, until
+from tests.support.fakes.scripted_server import Server
+from tests.support.rigs.server_rig import ask, serving
 
 CHAT = {"path": "/v1/chat/completions", "body": b'{"tools": []}'}
 FINISHED, RELEASED = pb.UPDATE_KIND_FINISHED, pb.UPDATE_KIND_RELEASED
-
-
-class Server:
-    """A self-paced worker that says only what the test tells it to."""
-
-    def __init__(self, worker):
-        self.worker = worker
-        self._seen = 0
-
-    @classmethod
-    async def join(cls, rig, name="e", role="mixed", slots=4, adapters=(), **abilities):
-        greeting = hello(name, role, max_sequences=slots)
-        greeting.abilities.CopyFrom(pb.Abilities(self_paced=True, **abilities))
-        greeting.model.adapters.extend(adapters)
-        greeting.kv_address = ""
-        worker = rig.attach(greeting, steps=0, ignore=("release", "pull", "run", "evict"))
-        await until(lambda: worker.welcome)
-        return cls(worker)
-
-    async def order(self, kind):
-        await until(lambda: len(self.worker.orders) > self._seen)
-        order = self.worker.orders[self._seen]
-        self._seen += 1
-        assert order.WhichOneof("order") == kind
-        return getattr(order, kind)
-
-    def say(self, **fields):
-        self.worker.send(report=pb.Report(**fields))
-
-    def end(self, attempt, kind, **fields):
-        self.say(updates=[pb.Update(attempt=attempt, kind=kind, **fields)])
-
-    def relay(self, attempt, data, tokens=1, **head):
-        reply = {"data": data, **head}
-        self.say(relayed=[{"attempt": attempt, "reply": reply, "output_tokens": tokens}])
-
-    def own(self, *announced, **events):
-        kinds = [
-            (pb.OwnEventKind.Value(f"OWN_EVENT_KIND_{k.upper()}"), h) for k, h in events.items()
-        ]
-        self.say(
-            own={"announced": announced, "events": [{"kind": k, "handle": h} for k, h in kinds]}
-        )
 
 
 async def responses(call):
@@ -179,7 +137,7 @@ async def test_the_offer_says_what_is_taken_and_the_rest_is_refused_by_name():
         await Server.join(rig, passthrough=True, penalties=True, adapters=["sql"])
         (offer,) = (await rig.stub.ListModels(scheduler_pb2.ListModelsRequest())).models
         taken = {field.name for field, value in offer.ListFields() if value is True}
-        assert taken == {"ready", "tokens", "text", "chat", "passthrough", "penalties"}
+        assert taken == {"ready", "tokens", "text", "chat", "parses", "passthrough", "penalties"}
         assert offer.adapters == ["sql"]
         many = rig.many()
         for request, words in (
