@@ -429,7 +429,8 @@ class Abilities(_message.Message):
     """It reads `Place.packed_token_ids`."""
     grammar: _builtins.bool
     """It applies `sampling.grammar`, to the answer from its first token. One that it cannot compile
-    is FAILED and `invalid`.
+    is FAILED and `invalid`. Until a grammar is ready, a last chunk may stop one token short and
+    sample nothing. That token is then ordered again.
     """
     logit_filters: _builtins.bool
     """It applies `sampling.min_p` and `sampling.logit_bias`."""
@@ -826,7 +827,7 @@ class Place(_message.Message):
     """
     cache_salt: _builtins.str
     """For a self-paced worker: requests may share cached prefixes only if they agree in this. It is
-    a keyed hash of the cache group and the caller's own salt. Empty: all may share.
+    a keyed hash of the cache group and the caller's own salt, or empty for the default group.
     """
     any_seed: _builtins.bool
     """As in GenerateRequest."""

@@ -6,6 +6,8 @@ import secrets
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server.requests.params import RequestParams
 
+_NAMELESS = CoreSettings().cache_salt("")
+
 
 class CacheSalts:
     def __init__(self, secret: str) -> None:
@@ -16,9 +18,11 @@ class CacheSalts:
         return self._secret + _salt(settings, params)
 
     def for_server(self, settings: CoreSettings, params: RequestParams) -> str:
-        """Whoever can call the server directly must not be able to guess it."""
+        """Nobody can guess it. The tenant with no name has none, as a direct caller has none."""
         salt = _salt(settings, params)
-        return salt and hmac.digest(self._key, salt.encode(), "sha256").hex()
+        if salt in ("", _NAMELESS):
+            return ""
+        return hmac.digest(self._key, salt.encode(), "sha256").hex()
 
 
 def _salt(settings: CoreSettings, params: RequestParams) -> str:

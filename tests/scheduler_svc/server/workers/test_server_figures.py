@@ -120,6 +120,8 @@ async def test_salts_keep_groups_and_callers_apart_and_do_not_name_them():
         ):
             await many.open(request)
             salts.append((await server.order("place")).cache_salt)
+        await many.open(ask("x"))
+        assert not (await server.order("place")).cache_salt
     assert salts[0] == salts[1] and len(set(salts)) == 4
     assert all(len(bytes.fromhex(salt)) == 32 for salt in salts)
 
