@@ -55,6 +55,7 @@ class ApiError(Exception):
         self.code = code
         self.message = message
         self.param = param
+        self.is_from_translation = False  # so it has the names of the caller's own API
         self._retry_after_s = retry_after_s
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -100,8 +100,8 @@ class Completion:
             if tokenizer is None or isinstance(request, PassedRequest):
                 return await self._call.body.read(reader.estimate_tokens, self._share)
             if translation.truncates:
-                return len((await tokenizer.truncate(request.prompts[0], None, 1)).token_ids)
-            return len((await tokenizer.unlimited().tokenize(request.prompts[0], None)).token_ids)
+                return len((await tokenizer.truncate(request, 1)).token_ids)
+            return len((await tokenizer.tokenize_whole(request)).token_ids)
         except InvalidField as error:
             raise _refusal(error) from None
 
@@ -190,13 +190,12 @@ class Completion:
     async def _send_tokens(
         self, request: CompletionRequest, translation: Translation, tokenizer: PromptTokenizer
     ) -> list[AnswerStream]:
-        offer, grammar = tokenizer.offer, request.options.get("grammar")
-        max_tokens = request.options["max_tokens"]
+        offer, max_tokens = tokenizer.offer, request.options["max_tokens"]
         if translation.truncates:
             room = 1 if translation.fit_max_tokens else max_tokens or 1
-            prompts = [await tokenizer.truncate(each, grammar, room) for each in request.prompts]
+            prompts = [await tokenizer.truncate(request, room)]
         else:
-            prompts = [await tokenizer.tokenize(each, grammar) for each in request.prompts]
+            prompts = await tokenizer.tokenize(request)
         for prompt in prompts:
             tokenizer.check_length(prompt.token_ids, max_tokens)
         may_finish = bool(request.options["stop"])

@@ -1,8 +1,9 @@
 """Takes a request's prompts to tokens, and makes them fit the context where its API allows."""
 
 from array import array
+from functools import partial
 
-from baton.gateway.reading.request import Prompt
+from baton.gateway.reading.request import CompletionRequest, Prompt
 from baton.gateway.text.tokenizers import ModelText
 from baton.text.lanes import Share
 from baton.text.prompts import (
@@ -11,7 +12,7 @@ from baton.text.prompts import (
     Tokenized,
     check_in_vocabulary,
 )
-from baton.v1.common_pb2 import Grammar
+from baton.threads import off_loop
 from baton.v1.scheduler_pb2 import Chat, ModelOffer
 
 # A shorter prompt is the scheduler's to refuse, so that its metrics and `explain` know of it.
@@ -24,27 +25,33 @@ class PromptTokenizer:
     def __init__(self, text: ModelText, offer: ModelOffer, share: Share) -> None:
         self.text, self.offer, self._share = text, offer, share
 
-    async def tokenize(self, prompt: Prompt, grammar: Grammar | None) -> Tokenized:
-        if isinstance(prompt, array):
-            return Tokenized(prompt, grammar, None)
-        return await self.text.tokenize(prompt, self.offer, self._share, grammar)
+    async def tokenize(self, request: CompletionRequest) -> list[Tokenized]:
+        grammar = request.options.get("grammar")
+        return [
+            Tokenized(prompt, grammar)
+            if isinstance(prompt, array)
+            else await self.text.tokenize(prompt, self.offer, self._share, grammar, chars)
+            for prompt, chars in zip(request.prompts, request.chars, strict=True)
+        ]
 
-    def unlimited(self) -> "PromptTokenizer":
-        """One that does not stop at the model's context."""
+    async def tokenize_whole(self, request: CompletionRequest) -> Tokenized:
+        """A chat, even if it is longer than the model's context."""
         offer = ModelOffer(context_tokens=MAX_PROMPT_TOKENS, vocab_size=self.offer.vocab_size)
-        return PromptTokenizer(self.text, offer, self._share)
+        (whole,) = await PromptTokenizer(self.text, offer, self._share).tokenize(request)
+        return whole
 
-    async def truncate(self, prompt: Prompt, grammar: Grammar | None, answer: int) -> Tokenized:
-        """Drops the fewest old turns that leave room for `answer` tokens, or else all but one."""
-        tokenize, most = self.unlimited().tokenize, self.offer.context_tokens - answer
-        best = await tokenize(prompt, grammar)
-        if len(best.token_ids) <= most or not isinstance(prompt, Chat):
+    async def truncate(self, request: CompletionRequest, answer_tokens: int) -> Tokenized:
+        """Drops the fewest old turns that leave room for the answer, or else all but one."""
+        chat, most = request.prompts[0], self.offer.context_tokens - answer_tokens
+        best = await self.tokenize_whole(request)
+        if len(best.token_ids) <= most or not isinstance(chat, Chat):
             return best
-        starts = [at for at, message in enumerate(prompt.messages) if message.role == "user"]
+        starts = await off_loop(partial(_turn_starts, chat))
         low, high = 1, len(starts) - 1
         while low <= high:
             middle = (low + high) // 2
-            tried = await tokenize(_from_message(prompt, starts[middle]), grammar)
+            shorter = await off_loop(partial(_from_message, chat, starts[middle]))
+            tried = await self.tokenize_whole(request._replace(prompts=[shorter]))
             if len(tried.token_ids) <= most:
                 best, high = tried, middle - 1
             else:
@@ -69,6 +76,10 @@ class PromptTokenizer:
                 f"the prompt ({len(prompt)} tokens) plus {asked} exceeds the model's context, "
                 f"which is {context_tokens} tokens: shorten the prompt or lower max_tokens"
             )
+
+
+def _turn_starts(chat: Chat) -> list[int]:
+    return [at for at, message in enumerate(chat.messages) if message.role == "user"]
 
 
 def _from_message(chat: Chat, start: int) -> Chat:

@@ -68,7 +68,11 @@ class Reader(NamedTuple):
     def _translated(self, body: Json) -> Translation:
         if self.translate is None:
             return Translation(body)
-        translation = self.translate(body, self.target.offer)
+        try:
+            translation = self.translate(body, self.target.offer)
+        except ApiError as error:
+            error.is_from_translation = True
+            raise
         chat = dict(translation.body)
         if model := body.get("model"):
             chat["model"] = model

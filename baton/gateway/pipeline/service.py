@@ -124,10 +124,12 @@ class Pipeline:
 
 
 def _renamed(error: ApiError, api: Api) -> ApiError:
-    """Gives it the API's own name for the field that it begins with."""
-
-    def rename(text: str) -> str:
-        return re.sub(r"^\w+", lambda word: api.field_names.get(word[0], word[0]), text)
-
-    error.message, error.param = rename(error.message), error.param and rename(error.param)
+    """Gives it the API's own name for the field that it begins with. Indexes would not match."""
+    if error.is_from_translation:
+        return error
+    found = re.match(r"(\w+)(?:\[\d+\]\S*?(?:\.([\w=]+))?(?= ))?", error.message)
+    if found and (name := api.field_names.get(found[1])):
+        place = f"{found[2]} in {name}" if found[2] else name
+        error.message = place + error.message[found.end() :]
+    error.param = error.param and api.field_names.get(error.param.partition("[")[0], error.param)
     return error

@@ -54,6 +54,7 @@ class CompletionRequest(NamedTuple):
     include_usage: bool
     extension: str | None  # a field that asks for more than plain text
     form: ReplyForm
+    chars: list[int]  # of each prompt that is text. Counting a long chat's is not for the loop
 
     def choices(self) -> list[RequestOptions]:
         """The options of each choice of one prompt, in the order of their indexes."""
@@ -85,7 +86,8 @@ def parse_request(
         options, form = options | _extended_options(body), _form(body)
     stream = fields.flag(body, "stream")
     include_usage = fields.flag(fields.mapping(body, "stream_options"), "include_usage")
-    return CompletionRequest(given, n, options, stream, include_usage, extension, form)
+    chars = [0 if isinstance(each, array) else prompts.count_chars(each) for each in given]
+    return CompletionRequest(given, n, options, stream, include_usage, extension, form, chars)
 
 
 def _extended_options(body: Json) -> RequestOptions:

@@ -223,13 +223,13 @@ def _extensions_not_offered(body: Json, target: Target) -> Iterator[Unsupported]
     offer = target.offer
     offered = next((name for name in ("tools", "functions") if body.get(name)), None)
     callable_ = offered if body.get(choice_field(body)) != "none" else None
+    if offer and not offer.grammar and (name := grammar_field(body) or (callable_ and _held(body))):
+        yield Unsupported(name)
     if offer and not offer.tools:
         # With no server, it is the template's to say whether it shows past calls.
         past = _past_calls(body) if offer.passthrough else None
         if name := callable_ or past:
             yield Unsupported(name, _NO_PLACE)
-    if offer and not offer.grammar and (name := grammar_field(body) or (callable_ and _held(body))):
-        yield Unsupported(name)
     if offer and not offer.logit_filters:
         yield from (Unsupported(name) for name in ("min_p", "logit_bias") if body.get(name))
     is_passed = target.pass_tools and (offer is None or offer.passthrough)

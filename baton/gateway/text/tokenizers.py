@@ -12,7 +12,7 @@ from baton.text import Codec
 from baton.text.cache import SegmentCache
 from baton.text.detokenizer import Detokenizer
 from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
-from baton.text.prompts import TextPrompt, Tokenized, count_chars, tokenize
+from baton.text.prompts import TextPrompt, Tokenized, tokenize
 from baton.threads import off_loop
 from baton.v1 import worker_pb2
 from baton.v1.common_pb2 import Grammar
@@ -32,13 +32,18 @@ class ModelText:
         self._lanes = Lanes()
 
     async def tokenize(
-        self, prompt: TextPrompt, offer: ModelOffer, share: Share, grammar: Grammar | None = None
+        self,
+        prompt: TextPrompt,
+        offer: ModelOffer,
+        share: Share,
+        grammar: Grammar | None,
+        chars: int,
     ) -> Tokenized:
         """Raises InvalidField."""
         limits = (offer.context_tokens, offer.vocab_size)
         cache = self._cache.of(share.tenant)
         work = partial(tokenize, self._codec, prompt, *limits, cache, grammar)
-        size = count_chars(prompt) + (grammar.ByteSize() if grammar else 0)
+        size = chars + (grammar.ByteSize() if grammar else 0)
         return await self._lanes.run(work, share, size // BYTES_PER_TOKEN + 1)
 
     async def decode(self, token_ids: "array[int]", share: Share) -> str:

@@ -22,6 +22,22 @@ async def scheduler():
 
 
 @pytest.fixture
+def current(scheduler):
+    """That scheduler is release 0.1.0. This one takes a Chat, and knows what each model can do."""
+    usual = {"context_tokens": 8192, "tokens": True, "text": True, "chat": True, "parses": True}
+    usual |= {"logprobs": True, "logit_filters": True}
+    engine = usual | {"passthrough": True, "adapters": ["lora"]}
+    scheduler.offers = [
+        ModelOffer(name="own", ready=True, tools=True, grammar=True, **usual),
+        ModelOffer(name="toolless", grammar=True, **usual),
+        ModelOffer(name="engine", tools=True, **engine | {"adapters": []}),
+        ModelOffer(name="renders", renders=True, **engine),
+        ModelOffer(name="embedder", context_tokens=512, embeddings=True, parses=True),
+    ]
+    return scheduler
+
+
+@pytest.fixture
 async def caller(scheduler):
     async with gateway(scheduler.address) as caller:
         yield caller

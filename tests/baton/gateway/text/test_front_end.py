@@ -272,9 +272,9 @@ async def test_work_is_done_as_the_keys_tenant_and_no_more_urgently_than_it_may(
 ):
     shares, tokenize = [], tokenizers.ModelText.tokenize
 
-    async def noted(text, prompt, offer, share, grammar):
+    async def noted(text, prompt, offer, share, *more):
         shares.append(share)
-        return await tokenize(text, prompt, offer, share, grammar)
+        return await tokenize(text, prompt, offer, share, *more)
 
     monkeypatch.setattr(tokenizers.ModelText, "tokenize", noted)
     weights = {"acme": {"weight": 3}, "other": {"weight": 2}}
