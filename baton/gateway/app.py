@@ -12,6 +12,8 @@ from aiohttp import web
 
 from baton.client import AsyncClient, BatonError
 from baton.errors import StartupError
+from baton.gateway.anthropic.routes import routes as anthropic_routes
+from baton.gateway.anthropic.routes import sharing_models
 from baton.gateway.cells.cell import Cell, ask_each
 from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.pool import CellPool
@@ -36,7 +38,8 @@ _GRACE_S = 2.0  # for cut-off answers to send their errors
 _FLUSH_S = 3.0  # for spans
 _OPEN_FILES = 65_536
 _APIS = (
-    openai_routes,  # the last, since it takes whatever is left
+    anthropic_routes,
+    sharing_models(openai_routes),  # the last, since it takes whatever is left
 )
 
 
