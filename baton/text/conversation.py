@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from os.path import commonprefix
 from typing import Any, NamedTuple, TypeAlias
 
@@ -36,8 +36,8 @@ class ChatRenderer:
 
     def render(self, chat: Chat, tools: list[Turn] | None) -> str:
         """`tools` is from `tool_definitions`. Raises ChatError."""
-        turns = [self._turn(message, index) for index, message in enumerate(chat.messages)]
-        if any(message.tool_calls for message in chat.messages) and not self._takes_parallel_calls:
+        turns = [*map(self._turn, chat.messages, count())]
+        if any("tool_calls" in turn for turn in turns) and not self._takes_parallel_calls:
             turns = list(_one_call_a_turn(turns))
         variables = {**self._variables(chat), "tools": tools}
         return self._template.render_turns(self._fit_roles(turns), variables, chat.continue_last)
@@ -63,14 +63,14 @@ class ChatRenderer:
         role = message.role
         if role == "developer" and not self._template.mentions(role):
             role = "system"
-        turn = {"role": role, "content": message.content}
+        turn: Turn = {"role": role, "content": message.content}
         if reasoning := message.reasoning:  # under each name that templates know it by
             turn.update(reasoning_content=reasoning, thinking=reasoning, reasoning=reasoning)
         if message.name:
             turn["name"] = message.name
         if call_id := message.tool_call_id:
             turn["tool_call_id"] = _call_id(call_id, self._call_style or _CallStyle())
-        if not message.tool_calls:
+        if role != "assistant" or not message.tool_calls:
             return turn
         if self._call_style is None:
             raise ChatError(f"it has no place for the tool calls of messages[{index}]")
@@ -85,7 +85,7 @@ class ChatRenderer:
             turns = [*_merged(turns[:leading]), *late]
         if roles[0] == "system" and not self._takes_system:
             turns = [_as_user(turn) for turn in turns]
-        if any(map(_repeats, turns, turns[1:])) and not self._takes_repeats:
+        if not self._takes_repeats:
             turns = _merged(turns)
         return turns
 

@@ -170,10 +170,13 @@ def field_of(prompt: TextPrompt) -> str:
 
 
 def count_chars(prompt: TextPrompt) -> int:
+    """For a Chat within the limit it is a little more, its bytes, which are far quicker to get."""
     if isinstance(prompt, str):
         return len(prompt)
     if not isinstance(prompt, Chat):
         return sum(len(role) + len(content) for role, content in prompt)
+    if (size_bytes := prompt.ByteSize()) <= MAX_PROMPT_CHARS:
+        return size_bytes
     chars = len(prompt.template_kwargs_json)
     for each in prompt.messages:
         chars += len(each.role) + len(each.content) + len(each.reasoning)

@@ -7,7 +7,6 @@
 """
 
 import json
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from typing import NamedTuple
 import openai
 from tokenizers import Tokenizer
 
+from baton.v1.scheduler_pb2 import RequestState
 from tests.support.cluster import wait_until
 from tests.support.examples import TOOLS, tool
 from tests.support.tool_caller import script
@@ -54,10 +54,10 @@ JSON_VALUE = Task(schema=script.SCHEMA, version=2)
 
 
 def through_gateway(url, model):
-    """Returns `ask(task, city, priority, request_id)`, which streams an answer to its end."""
+    """Returns `ask(task, city, priority)`, which streams an answer to its end."""
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
 
-    def ask(task, city, priority=LOW, request_id=None):
+    def ask(task, city, priority=LOW):
         form = {"type": "json_schema", "json_schema": {"name": "plan", "schema": task.schema}}
         chunks = client.chat.completions.create(
             model=model,
@@ -66,7 +66,6 @@ def through_gateway(url, model):
             max_tokens=400,
             stream=True,
             extra_body={"priority": priority},
-            extra_headers={"X-Request-Id": request_id or uuid.uuid4().hex},
             **({"tools": task.tools} if task.tools else {"response_format": form}),
         )
         return _joined([chunk.choices[0].delta for chunk in chunks if chunk.choices])
@@ -90,13 +89,12 @@ def _joined(deltas):
 
 
 def through_client(client):
-    def ask(task, city, priority=LOW, request_id=None):
+    def ask(task, city, priority=LOW):
         stream = client.generate(
             messages=[{"role": "user", "content": script.question(city)}],
             temperature=0,
             max_tokens=400,
             priority=priority,
-            request_id=request_id or uuid.uuid4().hex,
             **({"tools": task.tools} if task.tools else {"json_schema": task.schema}),
         )
         pieces = list(iter(stream.read, None))
@@ -147,20 +145,22 @@ def preempt(cluster, engine, ask):
     """A `disturb` that sends an urgent request. It needs at least two slots to count steps."""
 
     def disturb(before):
-        name, city = uuid.uuid4().hex, script.CITIES[-1]
+        city = script.CITIES[-1]
         with ThreadPoolExecutor(1) as pool:
-            urgent = pool.submit(ask, CALLS, city, URGENT, name)
-            wait_until(lambda: name in (now := cluster.requests()) and now[name].prompt_tokens)
-            engine.thaw()
-            while not urgent.done() and not _output_tokens(after := cluster.requests(), name):
+            answer = pool.submit(ask, CALLS, city, URGENT)
+            try:
+                wait_until(lambda: _urgent(cluster.requests()).prompt_tokens, "the urgent request")
+            finally:
+                engine.thaw()
+            while not _urgent(after := cluster.requests()).output_tokens and not answer.done():
                 pass
-            assert _stripped(urgent.result()) == CALLS.expected(city)
-        lows = [after[each] for each in before if each in after]
-        steps = [r.output_tokens - before[r.request_id].output_tokens for r in lows]
-        if len(lows) < len(before) or name not in after:
+            assert _stripped(answer.result()) == CALLS.expected(city)
+        if len(after) != len(before) + 1:
             return None
-        victims = [request.output_tokens for request in lows if request.preemptions]
-        return Cut(victims, max(steps) - after[name].output_tokens + 1)
+        # Whoever was not preempted wrote a token in each step, as the urgent request has since.
+        steps = max(after[name].output_tokens - was.output_tokens for name, was in before.items())
+        victims = [request.output_tokens for request in after.values() if request.preemptions]
+        return Cut(victims, steps - _urgent(after).output_tokens + 1)
 
     return disturb
 
@@ -175,8 +175,8 @@ def kill(part):
     return disturb
 
 
-def _output_tokens(requests, name):
-    return name in requests and requests[name].output_tokens
+def _urgent(requests):
+    return next((each for each in requests.values() if each.priority == URGENT), RequestState())
 
 
 def _settled(cluster):
