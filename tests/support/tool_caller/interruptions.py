@@ -9,6 +9,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import openai
@@ -95,7 +96,8 @@ def through_client(client):
             temperature=0,
             max_tokens=400,
             priority=priority,
-            **({"tools": task.tools} if task.tools else {"json_schema": task.schema}),
+            tools=task.tools or [],
+            json_schema=task.schema,
         )
         pieces = list(iter(stream.read, None))
         calls = [call for piece in pieces for call in piece.tool_calls]
@@ -120,8 +122,9 @@ def interrupt(cluster, engine, ask, task, slots, disturb) -> Cut:
     Fails unless each answer equals its undisturbed one, and unless a cut falls inside the string.
     """
     cities, inside = script.CITIES[:slots], task.inside
-    undisturbed = [ask(task, city) for city in cities]
-    assert [*map(_stripped, undisturbed)] == [task.expected(city) for city in cities]
+    with ThreadPoolExecutor(slots) as pool:
+        undisturbed = [*pool.map(partial(ask, task), cities)]
+    assert [*map(_stripped, undisturbed)] == [*map(task.expected, cities)], undisturbed
     for _ in range(_ATTEMPTS):
         cluster.wait_idle()
         with ThreadPoolExecutor(slots) as pool:
@@ -135,7 +138,8 @@ def interrupt(cluster, engine, ask, task, slots, disturb) -> Cut:
                 requests = _settled(cluster)
                 early = [r for r in requests.values() if r.output_tokens in inside[:-40]]
                 cut = disturb(requests) if len(early) == slots else None
-            assert [answer.result() for answer in answers] == undisturbed
+            disturbed = [answer.result() for answer in answers]
+        assert disturbed == undisturbed, disturbed
         if cut and cut.output_tokens and all(count in inside for count in cut.output_tokens):
             return cut
     raise AssertionError(f"in {_ATTEMPTS} attempts no cut fell inside the value")
@@ -143,6 +147,10 @@ def interrupt(cluster, engine, ask, task, slots, disturb) -> Cut:
 
 def preempt(cluster, engine, ask):
     """A `disturb` that sends an urgent request. It needs at least two slots to count steps."""
+
+    def started(answer):
+        requests = cluster.requests()
+        return (_urgent(requests).output_tokens or answer.done()) and [requests]
 
     def disturb(before):
         city = script.CITIES[-1]
@@ -152,8 +160,7 @@ def preempt(cluster, engine, ask):
                 wait_until(lambda: _urgent(cluster.requests()).prompt_tokens, "the urgent request")
             finally:
                 engine.thaw()
-            while not _urgent(after := cluster.requests()).output_tokens and not answer.done():
-                pass
+            after = wait_until(lambda: started(answer), "its first token")[0]
             assert _stripped(answer.result()) == CALLS.expected(city)
         if len(after) != len(before) + 1:
             return None
