@@ -13,7 +13,7 @@ from baton.text.parts import Part, Reasoning
 from baton.v1.scheduler_pb2 import ToolCall
 
 _TIERS = {"default": "standard", "priority": "priority", "flex": "batch"}
-_EMPTY_BLOCKS = {
+_EMPTY_BLOCKS: dict[str, dict[str, Any]] = {
     "text": {"type": "text", "text": "", "citations": None},
     "thinking": {"type": "thinking", "thinking": "", "signature": ""},
 }
