@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from baton.gateway.http.errors import shortened
 
 _MAX_PATTERN_CHARS = 2**14
-_MAX_GRAMMAR_CHARS = 2**14
 _MAX_DEPTH = 32
+# A string that is never closed is a token too, or each of its quotes would start a new search.
 _TOKEN = re.compile(
-    r"""[ \t\r]+ | (?://|\#)[^\n]* | \n(?=\s*\|) | ->[ \t]*\w+
+    r"""[ \t\r]+ | (?://|\#)[^\n]* | \n\s*(?=\|) | ->[ \t]*\w+
     | (?P<token>
-        "(?:[^"\\\n]|\\.)*"i? | /(?:[^/\\\n]|\\.)+/[ims]* | %?[A-Za-z_][\w.]* | \.\.
-        | ~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)? | \{\d+(?:,\d*)?\} | [\s\S]
+        "(?:[^"\\\n]|\\.)*(?:"i?)? | /(?:[^/\\\n]|\\.)+(?:/[ims]*)? | %?[A-Za-z_][\w.]* | \.\.
+        | ~[ \t]*\d+(?:[ \t]*\.\.[ \t]*\d+)? | \{\d+(?:,\d*)?\} | \n\s* | .
     )""",
     re.VERBOSE | re.ASCII,
 )
@@ -49,9 +49,7 @@ class _NotRegular(Exception):
 
 
 def to_regex(grammar: str) -> str | None:
-    """None: it is recursive or too big for that. Raises ValueError, with what is wrong with it."""
-    if len(grammar) > _MAX_GRAMMAR_CHARS:
-        return None
+    """None: it is recursive, or expands too far. Raises ValueError, with what is wrong with it."""
     try:
         return _Rules(grammar).expand("start", _MAX_DEPTH)
     except _NotRegular:
@@ -113,11 +111,11 @@ class _Rules:
 def _lines(grammar: str) -> Iterator[list[str]]:
     line: list[str] = []
     for found in _TOKEN.finditer(grammar + "\n"):
-        if found["token"] == "\n" and line:
+        if (token := found["token"]) and not token.isspace():
+            line.append(token)
+        elif token and line:
             yield line
             line = []
-        elif found["token"] not in (None, "\n"):
-            line.append(found["token"])
 
 
 def _bounds(repeat: str) -> list[str]:
@@ -125,9 +123,12 @@ def _bounds(repeat: str) -> list[str]:
 
 
 def _terminal(token: str) -> str:
-    end = token.rindex(token[0], 1) + 1
-    pattern = _literal(token[:end]) if token[0] == '"' else token[1 : end - 1]
-    return f"(?{token[end:]}:{pattern})" if token[end:] or token[0] == "/" else pattern
+    text = token.rstrip("ims")
+    if not (flags := token[len(text) :]) and text[0] == '"':
+        return _literal(text)
+    if len(text) < 2 or text[-1] != text[0]:
+        raise ValueError(f"has {shortened(token)!r}, which is not closed")
+    return f"(?{flags}:{text[1:-1] if text[0] == '/' else _literal(text)})"
 
 
 def _literal(token: str) -> str:

@@ -9,6 +9,7 @@ from baton.gateway.responses.shapes import Node, without_nulls
 from baton.gateway.responses.strict import has_strict_form
 
 _ONLY_OWN_TOOLS = "Baton hosts no tools and has none built in, so use function and custom tools"
+_MAX_LARK_CHARS = 2**14  # of all tools together, since they may be rewritten on the event loop
 _MODES = ("auto", "required")
 
 
@@ -31,6 +32,7 @@ class Toolbox:
         self.functions: list[dict[str, Any]] = []  # as Chat Completions takes them
         self.names: dict[str, ToolName] = {}  # by flat name
         self._has_grammars = has_grammars
+        self._lark_chars = 0
 
     def add_all(self, owner: Node) -> list[dict[str, Any]]:
         """Adds its `tools`, and gives them as a response shows them."""
@@ -92,10 +94,20 @@ class Toolbox:
             syntax = given.choice("syntax", ("lark", "regex"))
             grammar = {"syntax": syntax, "definition": given.text("definition")}
         function = as_function(name, description, grammar)
-        if grammar and (pattern := _pattern(given)) and self._has_grammars:
+        if grammar and (pattern := self._pattern(given)) and self._has_grammars:
             function["function"] |= {"parameters": _held_to(pattern), "strict": True}
         self.functions.append(function)
         return {"format": {"type": kind, **(grammar or {})}}
+
+    def _pattern(self, grammar: Node) -> str | None:
+        definition = grammar.text("definition")
+        if grammar.get("syntax") == "regex":
+            return definition
+        self._lark_chars += len(definition)
+        try:
+            return lark.to_regex(definition) if self._lark_chars <= _MAX_LARK_CHARS else None
+        except ValueError as problem:
+            raise invalid(grammar.name("definition"), str(problem)) from None
 
     def _find(self, reference: Node) -> str:
         if reference.text("type") not in ("function", "custom"):
@@ -114,15 +126,6 @@ class Toolbox:
 
 def _function(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name}}
-
-
-def _pattern(grammar: Node) -> str | None:
-    if grammar.get("syntax") == "regex":
-        return grammar.text("definition")
-    try:
-        return lark.to_regex(grammar.text("definition"))
-    except ValueError as problem:
-        raise invalid(grammar.name("definition"), str(problem)) from None
 
 
 def _held_to(pattern: str) -> dict[str, Any]:

@@ -66,7 +66,8 @@ def test_a_grammar_that_is_recursive_or_expands_too_far_has_no_expression():
         ("start: A\n%import other.A", "does not define 'other.A'"),
         ("any words at all", "not a rule"),
         ('start: "\\q"', "not a string"),
-        ('start: "a', "does not define"),
+        ('start: "a', "not a string"),
+        ("start: /a", "not closed"),
     ],
 )
 def test_a_wrong_grammar_is_refused_with_the_cause(lark, words):
