@@ -93,10 +93,11 @@ class Toolbox:
         if (kind := given.choice("type", ("text", "grammar"), "text")) == "grammar":
             syntax = given.choice("syntax", ("lark", "regex"))
             grammar = {"syntax": syntax, "definition": given.text("definition")}
-        function = as_function(name, description, grammar)
+        self.functions.append(as_function(name, description or "", grammar))
         if grammar and (pattern := self._pattern(given)) and self._has_grammars:
-            function["function"] |= {"parameters": _held_to(pattern), "strict": True}
-        self.functions.append(function)
+            function = self.functions[-1]["function"]
+            (argument,) = function["parameters"]["properties"].values()
+            argument["pattern"], function["strict"] = f"^(?:{pattern})$", True
         return {"format": {"type": kind, **(grammar or {})}}
 
     def _pattern(self, grammar: Node) -> str | None:
@@ -126,9 +127,3 @@ class Toolbox:
 
 def _function(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name}}
-
-
-def _held_to(pattern: str) -> dict[str, Any]:
-    text = {"type": "string", "pattern": f"^(?:{pattern})$"}
-    closed = {"required": ["input"], "additionalProperties": False}
-    return {"type": "object", "properties": {"input": text}, **closed}
