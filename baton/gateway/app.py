@@ -25,6 +25,7 @@ from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.probes import gateway_probes, proxied_probes
 from baton.gateway.openai.routes import routes as openai_routes
 from baton.gateway.pipeline.service import Pipeline
+from baton.gateway.responses.routes import routes as responses_routes
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
@@ -40,6 +41,8 @@ _OPEN_FILES = 65_536
 _APIS = (
     anthropic_routes,
     sharing_models(openai_routes),  # the last, since it takes whatever is left
+    responses_routes,
+    openai_routes,  # the last, since it takes whatever is left
 )
 
 

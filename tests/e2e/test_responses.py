@@ -7,9 +7,11 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.agent_docs import served
 from tests.support.cluster import Cluster
 from tests.support.responses import checked_events, checked_response, outline
 from tests.support.rigs.gateway_rig import gateway
+from tests.support.rigs.server_rig import until
 
 pytestmark = pytest.mark.xdist_group("responses")
 
@@ -122,8 +124,7 @@ async def test_batons_fields_and_headers_schedule_it(cluster, caller):
     body = {"input": "hi", "max_output_tokens": 1, "service_tier": "flex", "request_id": "mine"}
     response = checked_response((await caller.post(PATH, body, {"X-Baton-Tenant": "acme"})).json)
     assert (response.id, response.service_tier) == ("mine", "flex")
-    (request,) = cluster.client.explain("mine").requests
-    assert (request.tenant, request.priority) == ("acme", 10)
+    await until(lambda: served(cluster, "acme", 10) == 1)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,7 @@ async def test_batons_fields_and_headers_schedule_it(cluster, caller):
             "text.format",
         ),
         ({"input": "\ud800"}, "input"),
-        ({"input": [{"role": "user", "content": ""}] * 20_000}, "input"),
+        ({"max_tokens": 5}, "max_tokens"),
         ({"previous_response_id": "resp_1", "instructions": "x" * 2**20}, "previous_response_id"),
         ({"surprise": 1}, "surprise"),
     ],

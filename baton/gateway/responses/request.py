@@ -87,7 +87,8 @@ def translate(given: Json, offer: ModelOffer | None) -> Translation:
         chat["tool_choice"] = None if choice == "auto" else choice
         chat["parallel_tool_calls"] = None if echoed["parallel_tool_calls"] else False
     notes = Notes(_to_json(echoed), toolbox.names, bool(echoed["reasoning"]["summary"]))
-    return Translation(without_nulls(chat), notes, truncates=echoed["truncation"] == "auto")
+    truncates = echoed["truncation"] == "auto"
+    return Translation(without_nulls(chat), notes, fit_max_tokens=True, truncates=truncates)
 
 
 def _refuse_unsupported(body: Node) -> None:

@@ -27,7 +27,7 @@ _API = Api(
 )
 
 
-def responses_routes(pipeline: Pipeline, middleware: Middleware) -> list[web.RouteDef]:
+def routes(pipeline: Pipeline, middleware: Middleware) -> list[web.RouteDef]:
     async def create(context: RequestContext) -> web.StreamResponse:
         return await pipeline.answer(context, _API)
 

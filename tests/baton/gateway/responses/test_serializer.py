@@ -1,17 +1,17 @@
 """Responses and their events, from the parts of an answer."""
 
 import pytest
-from baton.gateway.pipeline.api import Outcome, SerializerArgs
 
 from baton.client import Candidate, Logprobs, Usage
 from baton.gateway.http.errors import ApiError
+from baton.gateway.pipeline.api import Outcome, SerializerArgs
 from baton.gateway.responses.request import translate
 from baton.gateway.responses.serializer import ResponseSerializer
 from baton.text.parts import Reasoning
 from baton.v1.scheduler_pb2 import ToolCall
 from tests.support.responses import checked_events, checked_response, outline
 
-USAGE = Usage(prompt_tokens=20, output_tokens=9, cached_tokens=16)
+USAGE = Usage(prompt_tokens=20, output_tokens=9, cached_tokens=16, preemptions=0)
 TOOLS = [
     {"type": "function", "name": "add"},
     {"type": "namespace", "name": "os", "tools": [{"type": "custom", "name": "run"}]},
