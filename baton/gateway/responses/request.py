@@ -74,7 +74,8 @@ def translate(given: Json, offer: ModelOffer | None) -> Translation:
     body = Node(given)
     _refuse_unsupported(body)
     toolbox = Toolbox(has_grammars=bool(offer and offer.grammar))
-    echoed = _read_settings(body) | {"tools": toolbox.add_all(body)}
+    echoed = _read_settings(body)
+    echoed["tools"] = toolbox.add_all(body)
     messages = read_messages(body, toolbox, takes_media=offer is None or offer.passthrough)
     if echoed["reasoning"].get("context") == "current_turn":
         _drop_earlier_reasoning(messages)

@@ -33,7 +33,7 @@ def _inner_schemas(schema: dict[str, Any]) -> list[object] | None:
         return [schema["items"]] if keywords == {"items"} else None
     if kind == "object":
         return [*schema["properties"].values()] if _is_closed(schema, keywords) else None
-    kinds = kind if isinstance(kind, list) else [kind]
+    kinds: list[Any] = kind if isinstance(kind, list) else [kind]
     if not (kinds and all(isinstance(each, str) and each in _SCALARS for each in kinds)):
         return None
     return [] if not keywords or (keywords == {"enum"} and _is_enum(schema, kinds)) else None
