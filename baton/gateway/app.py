@@ -40,9 +40,8 @@ _FLUSH_S = 3.0  # for spans
 _OPEN_FILES = 65_536
 _APIS = (
     anthropic_routes,
-    sharing_models(openai_routes),  # the last, since it takes whatever is left
     responses_routes,
-    openai_routes,  # the last, since it takes whatever is left
+    sharing_models(openai_routes),  # the last, since it takes whatever is left
 )
 
 

@@ -20,6 +20,7 @@ _API = Api(
         "messages": "input",
         "max_tokens": "max_output_tokens",
         "response_format": "text.format",
+        "grammar": "text.format",
         "verbosity": "text.verbosity",
         "reasoning_effort": "reasoning.effort",
         "logprobs": "include",
