@@ -1,6 +1,5 @@
 """The Responses API, from the openai package to toy workers."""
 
-import json
 import re
 
 import openai
@@ -18,6 +17,7 @@ pytestmark = pytest.mark.xdist_group("responses")
 PATH = "/v1/responses"
 CONTEXT_TOKENS = 4096
 ADD = {"type": "function", "name": "add", "parameters": {"type": "object"}}
+UNCLOSED = {"type": "grammar", "syntax": "regex", "definition": "[a"}
 
 
 class Weather(pydantic.BaseModel):
@@ -96,8 +96,8 @@ async def test_a_custom_tools_input_is_held_to_its_format(caller, syntax, defini
 
 
 async def test_the_openai_package_parses_structured_output_from_a_stream(caller):
-    asked = {"model": "toy", "input": "hi", "temperature": 0, "text_format": Weather}
-    async with caller.sdk.responses.stream(**asked) as stream:
+    asked = {"model": "toy", "input": '@say {"sunny": "perhaps"}', "tools": [ADD], "temperature": 0}
+    async with caller.sdk.responses.stream(**asked, text_format=Weather) as stream:
         assert isinstance((await stream.get_final_response()).output_parsed, Weather)
 
 
@@ -136,6 +136,7 @@ async def test_batons_fields_and_headers_schedule_it(cluster, caller):
             "text.format",
         ),
         ({"input": "\ud800"}, "input"),
+        ({"tools": [{"type": "custom", "name": "code", "format": UNCLOSED}]}, "code"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"previous_response_id": "resp_1", "instructions": "x" * 2**20}, "previous_response_id"),
         ({"surprise": 1}, "surprise"),
@@ -143,7 +144,7 @@ async def test_batons_fields_and_headers_schedule_it(cluster, caller):
 )
 async def test_a_refusal_names_the_field_as_this_api_does(caller, body, param):
     got = await caller.post(PATH, {"input": "hi"} | body)
-    assert got.status == 400 and param in json.dumps(got.error), got.data
+    assert got.status == 400 and param in got.error["message"], got.data
 
 
 async def test_a_response_cannot_be_fetched_later(caller):

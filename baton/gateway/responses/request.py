@@ -14,6 +14,7 @@ from baton.gateway.responses.tools import Toolbox, ToolName
 from baton.v1.scheduler_pb2 import ModelOffer
 
 _MAX_TOP_LOGPROBS = 20
+_MAX_ECHOED_CHARS = 2**21
 _MAX_METADATA_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -191,8 +192,14 @@ def _drop_earlier_reasoning(messages: list[Message]) -> None:
 
 
 def _to_json(echoed: Json) -> str:
+    """The event loop reads and writes this, and many small values would hold it up."""
     try:
-        return dumps(echoed)
+        members = {name: dumps(value) for name, value in echoed.items()}
     except (ValueError, RecursionError):
         message = "a schema has a number that JSON lacks, or is nested too deeply"
         raise ApiError(400, "invalid_body", message) from None
+    for name, text in members.items():
+        if name != "instructions" and len(text) > _MAX_ECHOED_CHARS:
+            limit = f"the limit is {_MAX_ECHOED_CHARS:,}"
+            raise invalid(name, f"has {len(text):,} characters of JSON; {limit}")
+    return "{" + ",".join(f'"{name}":{text}' for name, text in members.items()) + "}"

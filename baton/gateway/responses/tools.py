@@ -1,5 +1,6 @@
 """Translates `tools` and `tool_choice`. To the model, every tool is a function with a flat name."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 from baton.gateway.http.errors import invalid, shortened
@@ -7,6 +8,7 @@ from baton.gateway.reading.custom_tools import as_function
 from baton.gateway.responses import lark
 from baton.gateway.responses.shapes import Node, without_nulls
 from baton.gateway.responses.strict import has_strict_form
+from baton.text.prompts import MAX_TOOLS
 
 _ONLY_OWN_TOOLS = "Baton hosts no tools and has none built in, so use function and custom tools"
 _MAX_LARK_CHARS = 2**14  # of all tools together, since they may be rewritten on the event loop
@@ -32,6 +34,7 @@ class Toolbox:
         self.functions: list[dict[str, Any]] = []  # as Chat Completions takes them
         self.names: dict[str, ToolName] = {}  # by flat name
         self._has_grammars = has_grammars
+        self._namespaces: dict[str | None, list[str]] = {}  # the flat names in each
         self._lark_chars = 0
 
     def add_all(self, owner: Node) -> list[dict[str, Any]]:
@@ -51,7 +54,10 @@ class Toolbox:
         choice = body.child("tool_choice")
         if choice.text("type") != "allowed_tools":
             return _function(self._find(choice))
-        names = [name for tool in choice.children("tools") for name in self._find_all(tool)]
+        references = [*islice(choice.children("tools"), MAX_TOOLS + 1)]
+        if len(references) > MAX_TOOLS:
+            raise invalid(choice.name("tools"), f"is over the limit of {MAX_TOOLS:,} tools")
+        names = dict.fromkeys(name for tool in references for name in self._find_all(tool))
         if not names:
             raise invalid(choice.name("tools"), "must name at least one tool")
         allowed = {"mode": choice.choice("mode", _MODES), "tools": [*map(_function, names)]}
@@ -69,11 +75,14 @@ class Toolbox:
     def _add(self, tool: Node, namespace: str | None) -> dict[str, Any]:
         if (kind := tool.text("type")) not in ("function", "custom"):
             raise tool.unsupported_type(_ONLY_OWN_TOOLS)
+        if len(self.names) == MAX_TOOLS:
+            raise invalid(tool.path, f"is over the limit of {MAX_TOOLS:,} tools")
         if not (own_name := tool.text("name")):
             raise invalid(tool.name("name"), "must not be empty")
         if (name := flat_name(namespace, own_name)) in self.names:
             raise invalid(tool.name("name"), f"makes a second tool named {shortened(name)!r}")
         self.names[name] = ToolName(own_name, namespace, kind == "custom")
+        self._namespaces.setdefault(namespace, []).append(name)
         description = tool.optional_text("description")
         add = self._add_custom if kind == "custom" else self._add_function
         shown = {"type": kind, "name": own_name, "description": description}
@@ -121,8 +130,7 @@ class Toolbox:
     def _find_all(self, reference: Node) -> list[str]:
         if reference.get("type") != "namespace":
             return [self._find(reference)]
-        namespace = reference.text("name")
-        return [name for name, tool in self.names.items() if tool.namespace == namespace]
+        return self._namespaces.get(reference.text("name"), [])
 
 
 def _function(name: str) -> dict[str, Any]:

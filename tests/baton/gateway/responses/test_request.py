@@ -245,6 +245,8 @@ def test_what_baton_cannot_do_is_refused_by_name(body, param, words):
             {"input": [{"type": "reasoning", "encrypted_content": "baton.v1.é"}]},
             "input[0].encrypted_content",
         ),
+        ({"tools": [ADD | {"name": f"f{n}"} for n in range(1025)]}, "tools[1024]"),
+        ({"tools": [ADD | {"description": "x" * 2**21}]}, "tools"),
         ({"tools": [ADD, ADD]}, "tools[1].name"),
         ({"tools": [named("add")]}, "tools[0].name"),
         ({"tools": [ADD | {"parameters": []}]}, "tools[0].parameters"),
