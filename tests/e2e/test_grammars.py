@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 # It is one string, so any cut falls inside a value. Each place in it allows other characters.
 LONG = Grammar(json_schema=json.dumps({"type": "string", "pattern": "^([a-m][0-9][N-Z]){100}$"}))
 # It compiles at once, and each token has more ways to be parsed than the last.
-AMBIGUOUS = Grammar(lark='start: s "!"\ns: s s | /[a-z]/')
+AMBIGUOUS = Grammar(lark='start: s "!"\ns: s s s s | s s s | s s | /[a-z]/')
 
 
 def undisturbed(prompt, grammar=LONG, tokens=400):
@@ -28,7 +28,7 @@ def undisturbed(prompt, grammar=LONG, tokens=400):
 def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("grammars")) as cluster:
         cluster.add("prefill", lending=False)
-        cluster.add("decode", max_sequences=2, toy_step_ms=4)
+        cluster.add("decode", max_sequences=2, toy_step_ms=4, grammar_timeout_s=3)
         yield cluster
 
 
@@ -67,7 +67,9 @@ def test_a_grammar_that_grows_too_complex_fails_by_name_and_alone(cluster):
     cluster.wait_ready()
     beside = begin(cluster, "one")
     with pytest.raises(BatonError, match="grammar is too complex") as caught:
-        cluster.client.generate("two", grammar=AMBIGUOUS, logit_bias={ord("a"): 100}).result()
+        cluster.client.generate(
+            "two", grammar=AMBIGUOUS, logit_bias={ord("!"): -100}, timeout_s=120
+        ).result()
     assert caught.value.code == grpc.StatusCode.INVALID_ARGUMENT
     answer = beside.result()
     assert (answer.token_ids, answer.usage.preemptions) == (undisturbed("one"), 0)

@@ -35,7 +35,7 @@ class Grammars:
     def place(self, sequence: Sequence) -> None:
         stops = sorted(each for each in sequence.stop_token_ids if 0 <= each < self._vocab_size)
         finish = partial(self._finish, [each for each in stops if each != self._eos_token_id])
-        self.states[sequence.attempt] = GrammarState(sequence, self._cache, finish)
+        self.states[sequence.attempt] = GrammarState(sequence, self._cache, finish, self._timeout_s)
         self.advance(sequence)
 
     def advance(self, sequence: Sequence) -> None:

@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from baton.worker import Sequence, SequenceError
+from baton.worker import InvalidRequest, Sequence, SequenceError
 from baton.worker.loop.errors import describe_error
 from worker_runtime.grammar.matchers import Matcher, MatcherCache
 
 _COSTLY_MASK_S = 0.002
+_ALLOWED_S_PER_TOKEN = 0.01
 _COST_DECAY = 0.8  # for each token, so that one cold mask is soon forgotten
 
 
@@ -16,7 +17,11 @@ class GrammarState:
     """`work` runs on a thread of its own, and never twice at once."""
 
     def __init__(
-        self, sequence: Sequence, cache: MatcherCache, finish: Callable[[bytes], bytes]
+        self,
+        sequence: Sequence,
+        cache: MatcherCache,
+        finish: Callable[[bytes], bytes],
+        timeout_s: float,
     ) -> None:
         """`finish` makes the sequence's mask from llguidance's."""
         self.late = False  # a step went on without its mask, so it joins no other without one
@@ -29,7 +34,9 @@ class GrammarState:
         self._matcher: Matcher | None = None
         self._consumed = sequence.place.prompt_tokens
         self._mask = (-1, b"")  # with the length of the sequence that it follows
-        self._cost_s = 0.0
+        self._cost_s = 0.0  # of its recent masks
+        self._timeout_s = timeout_s
+        self._spent_s = 0.0  # on all its masks
         self._working = False
         self._closed = False
         self._changed = threading.Condition(threading.Lock())
@@ -100,5 +107,16 @@ class GrammarState:
             self._consumed += 1
         before_s = matcher.cpu_s
         mask = matcher.next_mask()
-        self._cost_s = max(matcher.cpu_s - before_s, self._cost_s * _COST_DECAY)
+        self._note_cost(matcher.cpu_s - before_s)
         return self._consumed, self._finish(mask)
+
+    def _note_cost(self, cpu_s: float) -> None:
+        """An ambiguous grammar's masks grow ever slower, and could take a core for an hour."""
+        self._cost_s = max(cpu_s, self._cost_s * _COST_DECAY)
+        self._spent_s += cpu_s
+        tokens = self._consumed - self._sequence.place.prompt_tokens
+        if self._spent_s > self._timeout_s + tokens * _ALLOWED_S_PER_TOKEN:
+            raise InvalidRequest(
+                f"the grammar is too complex: it took over {_ALLOWED_S_PER_TOKEN * 1000:g} ms of "
+                f"CPU a token, and {self._timeout_s:g} s more (--grammar-timeout-s)"
+            )

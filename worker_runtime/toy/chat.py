@@ -14,6 +14,7 @@ CHAT_TEMPLATE = (
     "{{ '<|' + message.role + '|>\\n' if tools else message.role + ': ' }}"
     "{{ message.content or '' }}"
     "{% for call in message.tool_calls or [] %}"
+    "{{ '' if loop.first else '\\n' }}"
     '<tool_call>\n{"name": {{ call.function.name | tojson }}, '
     '"arguments": {{ call.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}{{ '\\n' }}"
@@ -109,7 +110,8 @@ def _write(verb: str, words: str, tools: list[str]) -> str:
     name, _, arguments = words.strip().partition(" ")
     if not arguments:
         name, arguments = _example_call(name, tools)
-    return f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {arguments}}}\n</tool_call>'
+    call = f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {arguments}}}\n</tool_call>'
+    return f"\n{call}" if verb == "also" else call
 
 
 def _example_call(name: str, tools: list[str]) -> tuple[str, str]:

@@ -88,7 +88,7 @@ def _scorer(
     seen, counts, biases = set(history), Counter(history[prompt_tokens:]), sampling.logit_bias or {}
 
     def score(token_id: int, logprob: float) -> float:
-        if token_id in biases:
+        if biases:
             logprob = max(logprob, _LEAST_BIASED_LOGPROB)
         return (
             logprob * (sampling.repetition_penalty if token_id in seen else 1)

@@ -208,3 +208,18 @@ async def test_a_step_that_fails_is_run_again_with_its_masks(scheduler, monkeypa
     monkeypatch.setattr(ToyModel, "_read", lambda *given: 1 / (next(steps) != 9) and read(*given))
     worker = await scheduler.toy(toy_step_ms=2)
     assert await run(worker, 1, CYCLE) == expected(CYCLE)
+
+
+async def test_one_whose_masks_all_take_long_fails_by_name(scheduler, monkeypatch):
+    def dear(matcher):
+        matcher.cpu_s += 50
+        return next_mask(matcher)
+
+    next_mask = matchers.Matcher.next_mask
+    monkeypatch.setattr(matchers.Matcher, "next_mask", dear)
+    worker = await scheduler.toy(grammar_timeout_s=300)
+    await start(worker, 1, CYCLE)
+    worker.order(grant(1))
+    update = await worker.next_update(1, "FAILED")
+    assert update.invalid and "10 ms of CPU a token, and 300 s more" in update.error
+    assert len(worker.tokens[1]) == 6

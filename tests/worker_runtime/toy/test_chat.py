@@ -34,7 +34,7 @@ def converse(question):
         *answer, last = reference_answer(render(messages), 1000)
         assert last == EOS_TOKEN_ID
         text, *calls = re.split("</?tool_call>", bytes(answer).decode())
-        calls = [json.loads(call) for call in calls if call]
+        calls = [json.loads(call) for call in calls if call.strip()]
         turns.append((text, [(call["name"], call["arguments"]) for call in calls]))
         messages.append({"role": "assistant", "tool_calls": [{"function": c} for c in calls]})
         messages += [{"role": "tool", "content": f"{call['name']} ran"} for call in calls]

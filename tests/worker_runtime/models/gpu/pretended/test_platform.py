@@ -223,3 +223,15 @@ def test_a_model_in_transformers_code_also_serves_without_kernels_that_fail(
     assert answer(device="cuda") == answer(device="cpu")
     assert caplog.text.count("serving without") == bool(verdict)
     assert not verdict or f"serving without fast path triton ({verdict}" in caplog.text
+
+
+def test_masks_follow_a_graph_from_another_thread_and_the_launch_does_not_wait(on_gpu):
+    backend = on_gpu()
+    only_nine = (1 << 9).to_bytes(-(-backend.card.vocab_size // 8), "little")
+    backend.launch(STEPS[0])()
+    graphs.replays.clear()
+    waits, sampling = streams.thread.waits, Sampling(1.0, 5, 0.9, min_p=0.1)
+    finish = backend.launch([Slice([0], 8, [5], sampling, fed_from=0)], lambda: {0: only_nine})
+    assert (len(graphs.replays), streams.thread.waits) == (1, waits + 1)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(finish).result().token_ids == [9]
