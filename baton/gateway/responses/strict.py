@@ -4,8 +4,8 @@ from typing import Any
 
 _MAX_SCHEMAS = 256
 _MAX_DEPTH = 10
-_ANNOTATIONS = {"type", "title", "description", "default"}
-_SCALARS = {"string": str, "integer": int, "number": float, "boolean": bool, "null": type(None)}
+_ANNOTATIONS = {"title", "description"}
+_SCALARS = ("string", "integer", "number", "boolean", "null")
 
 
 def has_strict_form(schema: object) -> bool:
@@ -26,7 +26,9 @@ def has_strict_form(schema: object) -> bool:
 
 def _inner_schemas(schema: dict[str, Any]) -> list[object] | None:
     """None: this one does not have the form."""
-    keywords, kind = schema.keys() - _ANNOTATIONS, schema.get("type")
+    keywords, kind = schema.keys() - _ANNOTATIONS - {"type"}, schema.get("type")
+    if not all(isinstance(schema.get(name, ""), str) for name in _ANNOTATIONS):
+        return None
     if keywords == {"anyOf"} and kind is None:
         return schema["anyOf"] or None if isinstance(schema["anyOf"], list) else None
     if kind == "array":
@@ -34,7 +36,7 @@ def _inner_schemas(schema: dict[str, Any]) -> list[object] | None:
     if kind == "object":
         return [*schema["properties"].values()] if _is_closed(schema, keywords) else None
     kinds: list[Any] = kind if isinstance(kind, list) else [kind]
-    if not (kinds and all(isinstance(each, str) and each in _SCALARS for each in kinds)):
+    if not (kinds and all(each in _SCALARS for each in kinds)):
         return None
     return [] if not keywords or (keywords == {"enum"} and _is_enum(schema, kinds)) else None
 
@@ -52,6 +54,6 @@ def _is_closed(schema: dict[str, Any], keywords: set[str]) -> bool:
 
 
 def _is_enum(schema: dict[str, Any], kinds: list[str]) -> bool:
-    values, types = schema["enum"], {_SCALARS[kind] for kind in kinds}
-    fits = isinstance(values, list) and 0 < len(values) <= _MAX_SCHEMAS
-    return fits and all(type(value) in types for value in values)
+    values = schema["enum"]
+    fits = "string" in kinds and isinstance(values, list) and 0 < len(values) <= _MAX_SCHEMAS
+    return fits and all(isinstance(value, str) for value in values)

@@ -12,6 +12,7 @@ from baton.text.prompts import MAX_TOOLS
 
 _ONLY_OWN_TOOLS = "Baton hosts no tools and has none built in, so use function and custom tools"
 _MAX_LARK_CHARS = 2**14  # of all tools together, since they may be rewritten on the event loop
+_MAX_UNASKED_CHARS = 2**15  # of schemas made strict by default: far below what a grammar may have
 _MODES = ("auto", "required")
 
 
@@ -35,7 +36,7 @@ class Toolbox:
         self.names: dict[str, ToolName] = {}  # by flat name
         self._has_grammars = has_grammars
         self._namespaces: dict[str | None, list[str]] = {}  # the flat names in each
-        self._lark_chars = 0
+        self._lark_chars = self._unasked_chars = 0
 
     def add_all(self, owner: Node) -> list[dict[str, Any]]:
         """Adds its `tools`, and gives them as a response shows them."""
@@ -92,6 +93,8 @@ class Toolbox:
         schema = None if tool.get("parameters") is None else tool.child("parameters").values
         if (strict := tool.flag("strict")) is None:
             strict = self._has_grammars and has_strict_form(schema)
+            self._unasked_chars += len(repr(schema)) if strict else 0
+            strict = strict and self._unasked_chars <= _MAX_UNASKED_CHARS
         function = {"name": name, "description": description, "parameters": schema}
         function = without_nulls(function | {"strict": strict or None})
         self.functions.append({"type": "function", "function": function})

@@ -178,6 +178,7 @@ def test_a_namespace_is_described_once_and_an_item_can_bring_tools():
         (OWN, {"parameters": CLOSED}, True),
         (OWN, {"parameters": CLOSED, "strict": False}, False),
         (OWN, {"parameters": CLOSED | {"required": ["city"]}}, False),
+        (OWN, {"parameters": CLOSED | {"description": "x" * 2**15}}, False),
         (OWN, {"parameters": CLOSED | {"not": {}}}, False),
         (OWN, {"parameters": {"type": "object"}, "strict": True}, True),
         (ENGINE, {"parameters": CLOSED}, False),
