@@ -29,7 +29,7 @@ OFFLINE = (
 def cluster(tmp_path_factory):
     assert CODEX.exists(), "run `make tools`"
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.add_pair(toy_step_ms=0, toy_context_tokens=CONTEXT_TOKENS)
+        cluster.add_pair(toy_step_ms=0, toy_context_tokens=CONTEXT_TOKENS, reasoning_format="think")
         cluster.url = cluster.add_gateway().url
         cluster.wait_ready()
         yield cluster
@@ -66,11 +66,14 @@ def codex(cluster, tmp_path):
         assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
 
 
-def test_codex_runs_a_command_and_reads_its_output(cluster, codex):
-    events = codex('@call exec_command {"cmd": "echo $((6 * 7))-from-the-shell", "login": false}')
+def test_codex_calls_a_tool_in_a_namespace_and_runs_a_command(cluster, codex):
+    command = json.dumps({"cmd": "echo $((6 * 7))-from-the-shell", "login": False})
+    events = codex(f"@think Both. @call goals__get_goal {{}} @also exec_command {command}")
     items = {e["item"]["type"]: e["item"] for e in events if e["type"] == "item.completed"}
     assert items["command_execution"]["aggregated_output"] == "42-from-the-shell\n"
-    assert "42-from-the-shell" in items["agent_message"]["text"]
+    assert items["reasoning"]["text"] == "Both."
+    answer = items["agent_message"]["text"]
+    assert '{"goal":null' in answer and "42-from-the-shell" in answer
     assert events[-1]["type"] == "turn.completed"
     assert events[-1]["usage"]["cached_input_tokens"] > 0
     wait_until(lambda: served(cluster, "editors", -10) == 2, "both of its requests", 20)
