@@ -64,7 +64,7 @@ class RequestOptions(TypedDict, total=False):
     reasoning_effort: str | None
     continue_last: bool | None
     chat: scheduler_pb2.Chat | None
-    passthrough: Passthrough | common_pb2.Passthrough | None
+    passthrough: Passthrough | common_pb2.Passthrough | dict[str, Any] | None
     front_end: FrontEnd | None
     model: str | None
     priority: int | None
@@ -207,7 +207,8 @@ def _span_messages(spans: Sequence[EncoderSpan]) -> list[dict[str, Any]]:
 
 
 def _passthrough_message(passthrough: object) -> common_pb2.Passthrough | dict[str, Any]:
-    if isinstance(passthrough, common_pb2.Passthrough):
+    # A dict has the fields of that message, and its body is copied less often.
+    if isinstance(passthrough, common_pb2.Passthrough | dict):
         return passthrough
     if not isinstance(passthrough, Passthrough):
         raise invalid("passthrough must be a Passthrough(path, body, prompt_tokens)")

@@ -1,7 +1,7 @@
 """One try at serving an HTTP request in a cell, and where each of its answers has gone since."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from grpc import StatusCode
 
@@ -10,7 +10,6 @@ from baton.client.request import Prompt
 from baton.gateway.cells.cell import Cell
 from baton.gateway.cells.loads import Demand
 from baton.gateway.http.context import RequestContext
-from baton.v1.common_pb2 import Passthrough
 
 # These would end the request in any cell.
 _FINAL = (StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNAVAILABLE)
@@ -80,10 +79,10 @@ class RoutedStream:
 
 def _needs(options: RequestOptions) -> tuple[str, ...]:
     """The fields of a ModelOffer that must be true."""
-    if isinstance(passed := options.get("passthrough"), Passthrough):
-        if passed.path == "/v1/embeddings":
+    if isinstance(passed := options.get("passthrough"), Mapping):
+        if passed["path"] == "/v1/embeddings":
             return ("embeddings",)
-        return ("passthrough", "renders") if passed.resumable else ("passthrough",)
+        return ("passthrough", "renders") if passed["resumable"] else ("passthrough",)
     return ("tokens", *(need for name, need in _NEEDS.items() if options.get(name)))
 
 

@@ -3,6 +3,7 @@
 import json
 
 EVENT_STREAM = "text/event-stream"
+WAITING = ": waiting\n\n"  # a comment, which clients skip
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 

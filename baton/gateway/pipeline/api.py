@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from baton.client import Logprobs
 from baton.gateway.http.errors import ApiError
 from baton.gateway.http.fields import Json
+from baton.gateway.http.sse import WAITING
 from baton.gateway.reading.request import CompletionRequest
 from baton.gateway.reading.ways import CHAT_PATH
 from baton.gateway.text.streams import Outcome as Outcome
@@ -60,7 +61,7 @@ class Serializer(ABC):
 
     def keep_alive_event(self) -> str:
         """It may come before `first_event`."""
-        return ": waiting\n\n"
+        return WAITING
 
     def error_event(self, error: ApiError) -> str | None:
         """It may come before `first_event`. None: as the dialect writes it."""

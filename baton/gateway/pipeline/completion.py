@@ -153,9 +153,9 @@ class Completion:
         stream = self._route.generate(None, self._options | request.options())
         if self._call.api.translate is None:
             return await relay_reply(context, stream)
-        streams = [ServerStream(stream, request.passthrough.prompt_tokens)]
+        streams = [ServerStream(stream, request.prompt_tokens)]
         serializer = self._serializer(translation, None)
-        if request.passthrough.whole:
+        if request.whole:
             return await generate_full(context, streams, serializer)
         return await generate_stream(context, streams, serializer, pipes=False)
 

@@ -62,7 +62,7 @@ class Reader(NamedTuple):
         except (ApiError, InvalidField):
             return "refused"
         if isinstance(request, PassedRequest):
-            return "resumable" if request.passthrough.resumable else "passthrough"
+            return "resumable" if request.resumable else "passthrough"
         return "tokens"
 
     def _translated(self, body: Json) -> Translation:

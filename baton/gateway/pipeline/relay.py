@@ -1,32 +1,75 @@
 """Brings a server's reply to a passthrough back as it is."""
 
+import asyncio
+import contextlib
+import json
+
 from aiohttp import web
 
 from baton.client import AsyncStream, Reply
 from baton.gateway.http.context import RequestContext
-from baton.gateway.http.errors import RETRY_AFTER_S, ApiError, from_server
-from baton.gateway.http.sse import EVENT_STREAM
+from baton.gateway.http.errors import RETRY_AFTER_S, ApiError, ContextExceeded, from_server
+from baton.gateway.http.sse import EVENT_STREAM, WAITING
+from baton.gateway.pipeline import generation
+
+_MAX_ERROR_BYTES = 4096
+_EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
 async def relay_reply(context: RequestContext, stream: AsyncStream) -> web.StreamResponse:
     first = await stream.read()
     reply = checked(first.reply if first else None)
-    if not reply.content_type.startswith(EVENT_STREAM):
-        # Held back until it is whole, so that one that is cut off gets an error's status.
-        reply = checked((await stream.result()).reply)
-        if context.response is not None:  # a head was sent while it waited for the model to join
-            raise from_server(reply.status, reply.data.decode(errors="replace"))
-        headers = context.headers() | {"Content-Type": reply.content_type or "application/json"}
-        if reply.status in (429, 503):
-            headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
-        return web.Response(status=reply.status, body=reply.data, headers=headers)
-    response = await context.start_stream(reply.content_type, reply.status)
+    if reply.content_type.startswith(EVENT_STREAM):
+        return await _relay_events(context, stream, reply)
+    # Held back until it is whole, so that one that is cut off gets an error's status.
+    reply = checked((await stream.result()).reply)
+    if context.response is not None:  # a head was sent while it waited for the model to join
+        raise from_server(reply.status, reply.data.decode(errors="replace"))
+    headers = context.headers() | {"Content-Type": reply.content_type or "application/json"}
+    if reply.status in (429, 503):
+        headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
+    data = _with_context_code(reply.data) if reply.status == 400 else reply.data
+    return web.Response(status=reply.status, body=data, headers=headers)
+
+
+async def _relay_events(
+    context: RequestContext, stream: AsyncStream, first: Reply
+) -> web.StreamResponse:
+    response = await context.start_stream(first.content_type, first.status)
     context.has_output = True
-    await response.write(reply.data)
-    while piece := await stream.read():
-        if piece.reply:
-            await response.write(piece.reply.data)
+    last, is_silent = first.data, False
+
+    async def keep_alive() -> None:
+        """It may be preempted for longer than a proxy puts up with silence."""
+        nonlocal is_silent
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(generation.KEEP_ALIVE_S)
+                if is_silent and (not last or last.endswith(_EVENT_ENDS)):
+                    await response.write(WAITING.encode())
+                is_silent = True
+
+    await response.write(first.data)
+    keeping = asyncio.create_task(keep_alive())
+    try:
+        while piece := await stream.read():
+            if piece.reply and piece.reply.data:
+                last, is_silent = piece.reply.data, False
+                await response.write(last)
+    finally:
+        keeping.cancel()
     return response
+
+
+def _with_context_code(data: bytes) -> bytes:
+    """Servers give a prompt that is too long a code of their own, and LangChain wants OpenAI's."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        body = json.loads(data[:_MAX_ERROR_BYTES])
+        error = body.get("error", body)
+        if isinstance(ours := from_server(400, error["message"]), ContextExceeded):
+            error["code"] = ours.code
+            return json.dumps(body).encode()
+    return data
 
 
 def checked(reply: Reply | None) -> Reply:

@@ -10,7 +10,6 @@ from baton.gateway.http.fields import Json, is_list_of
 from baton.gateway.http.json_body import serialize
 from baton.gateway.http.scheduling import BATON_FIELDS
 from baton.net.protocol import INT32_MAX
-from baton.v1.common_pb2 import Passthrough
 
 # What an image costs depends on the model, and hardly on the size of its file.
 MEDIA_TOKENS = 1024
@@ -26,16 +25,23 @@ _REASONS = {
 
 
 class PassedRequest(NamedTuple):
-    passthrough: Passthrough
+    """The first six are those of the protocol's Passthrough, which would copy a big body."""
+
+    path: str
+    body: bytes
+    prompt_tokens: int
+    whole: bool
+    resumable: bool
+    reason: str
     max_tokens: int | None
-    cache_salt: str
+    seed: int | None
+    cache_salt: str | None
 
     def options(self) -> RequestOptions:
-        return {
-            "passthrough": self.passthrough,
-            "max_tokens": self.max_tokens,
-            "cache_salt": self.cache_salt or None,
-        }
+        passthrough = self._asdict()
+        rest: Any = {name: passthrough.pop(name) for name in ("max_tokens", "seed", "cache_salt")}
+        options: RequestOptions = rest
+        return options | {"passthrough": passthrough}
 
 
 def as_passthrough(path: str, body: Json, reason: str, resumable: bool = False) -> PassedRequest:
@@ -44,15 +50,18 @@ def as_passthrough(path: str, body: Json, reason: str, resumable: bool = False) 
         data = serialize(body, (name for name in body if name not in BATON_FIELDS))
     except (ValueError, RecursionError):
         raise _not_json() from None
-    passthrough = Passthrough(
+    seed = body.get("seed")
+    return PassedRequest(
         path=path,
         body=data,
         prompt_tokens=estimate_tokens(body),
         whole=not body.get("stream"),
         resumable=resumable,
         reason=reason,
+        max_tokens=_output_tokens(body),
+        seed=seed if type(seed) is int and 0 <= seed < 2**63 else None,
+        cache_salt=fields.text(body, "cache_salt") or None,
     )
-    return PassedRequest(passthrough, _output_tokens(body), fields.text(body, "cache_salt"))
 
 
 def reason_for(field: str) -> str:

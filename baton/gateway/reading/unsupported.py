@@ -1,109 +1,18 @@
 """Finds what a request asks for that cannot be served as tokens.
 
 Such a request goes to a server that reads it for itself, or is refused. A field is never just
-dropped, unless it is listed here as one that cannot change the answer.
+dropped, unless it is listed in `known` as one that cannot change the answer.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from baton.gateway.http.errors import ApiError, shortened
 from baton.gateway.http.fields import Json
-from baton.gateway.http.scheduling import BATON_FIELDS
-from baton.gateway.reading.chat import TEXT_PARTS, THINKING_PART
-from baton.gateway.reading.grammar import GRAMMAR_FIELDS, STRUCTURED, grammar_field
+from baton.gateway.reading import known
+from baton.gateway.reading.grammar import STRUCTURED, grammar_field
 from baton.gateway.reading.tools import choice_field
 from baton.v1.scheduler_pb2 import ModelOffer
-
-_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
-_SUPPORTED = {
-    *BATON_FIELDS,
-    *_PENALTIES,
-    *("model", "n", "stream", "stream_options", "logprobs", "max_tokens", "max_completion_tokens"),
-    *("temperature", "top_k", "top_p", "seed", "stop", "stop_token_ids", "ignore_eos"),
-    "n_predict",
-}
-_IGNORED = {
-    *("user", "safety_identifier", "metadata", "store", "parallel_tool_calls", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "verbosity"),
-    *("cache_prompt", "guided_decoding_backend", "stream_interval"),
-}
-_CHAT_FIELDS = frozenset({*_SUPPORTED, *_IGNORED, "messages", "top_logprobs"})
-_COMPLETION_FIELDS = frozenset({*_SUPPORTED, *_IGNORED, "prompt"})
-# Extensions: fields that are served as tokens where the scheduler and the workers can.
-_EXTENSIONS = {*GRAMMAR_FIELDS, "min_p", "logit_bias", "cache_salt", "echo"}
-_ALL_COMPLETION_FIELDS = _COMPLETION_FIELDS | _EXTENSIONS
-_ALL_CHAT_FIELDS = (
-    _CHAT_FIELDS
-    | _EXTENSIONS
-    | {
-        *("tools", "tool_choice", "functions", "function_call", "chat_template_kwargs"),
-        *(
-            "reasoning_effort",
-            "include_reasoning",
-            "continue_final_message",
-            "add_generation_prompt",
-        ),
-    }
-)
-# Clients send back a reply's message with whatever they or its server added to it.
-_MESSAGE_FIELDS = frozenset(
-    {
-        *("role", "content", "id", "type", "status", "annotations", "parsed", "cache_control"),
-        *("provider_specific_fields", "reasoning_details", "thinking_blocks"),
-    }
-)
-_ALL_MESSAGE_FIELDS = _MESSAGE_FIELDS | {
-    *("name", "refusal", "reasoning", "reasoning_content", "prefix"),
-    *("tool_calls", "tool_call_id", "function_call"),
-}
-_ALL_PARTS = (*TEXT_PARTS, THINKING_PART)
-_TOOL_ROLES = ("tool", "function")
-
-# Values that ask for nothing, which many clients send as their defaults. A `reasoning_effort` of
-# "none" is not among them: it stops a model such as Qwen3 from thinking.
-_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
-    "dry_multiplier": (0,),
-    "dynatemp_range": (0,),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "grammar": ("",),
-    "id_slot": (-1,),
-    "include_reasoning": (True,),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logit_bias": ({}, []),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "mirostat": (0,),
-    "modalities": (["text"],),
-    "n_probs": (0,),
-    "reasoning_format": ("auto", "deepseek"),
-    "repeat_penalty": (1,),
-    "response_format": ({"type": "text"}, {}),
-    "return_progress": (False,),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "separate_reasoning": (True,),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "stream_reasoning": (True,),
-    "structured_outputs": ({},),
-    "suffix": ("",),
-    "timings_per_token": (False,),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "xtc_probability": (0,),
-}
 
 _PASS_IT_ON = "leave it out, or serve the model with `baton engine`, which passes it on"
 _NO_PLACE = (
@@ -129,7 +38,7 @@ class Unsupported(NamedTuple):
 
 def first_extension(body: Json, chat: bool) -> str | None:
     """The name of a field that asks for more than plain text, if any."""
-    if name := _first_unknown(body, _CHAT_FIELDS if chat else _COMPLETION_FIELDS):
+    if name := _first_unknown(body, known.CHAT_FIELDS if chat else known.COMPLETION_FIELDS):
         return name
     return next(_in_messages(body.get("messages"), extended=False), None) if chat else None
 
@@ -163,15 +72,15 @@ def unsupported_error(found: Unsupported, chat: bool, offer: ModelOffer) -> ApiE
     return ApiError(400, "unsupported_parameter", message, param=param)
 
 
-def _first_unknown(body: Json, known: frozenset[str]) -> str | None:
+def _first_unknown(body: Json, names: frozenset[str]) -> str | None:
     for name in body:  # a large value is parsed only if it is looked at
-        if name not in known and body[name] not in (None, *_NO_OP_VALUES.get(name, ())):
+        if name not in names and body[name] not in (None, *known.NO_OP_VALUES.get(name, ())):
             return shortened(name) or '""'
     return None
 
 
 def _never_served(body: Json, chat: bool) -> Iterator[str]:
-    if name := _first_unknown(body, _ALL_CHAT_FIELDS if chat else _ALL_COMPLETION_FIELDS):
+    if name := _first_unknown(body, known.ALL_CHAT_FIELDS if chat else known.ALL_COMPLETION_FIELDS):
         yield name
     if chat:
         yield from _in_messages(body.get("messages"), extended=True)
@@ -185,14 +94,18 @@ def _never_served(body: Json, chat: bool) -> Iterator[str]:
 
 
 def _in_messages(messages: object, *, extended: bool) -> Iterator[str]:
-    known, parts = (_ALL_MESSAGE_FIELDS, _ALL_PARTS) if extended else (_MESSAGE_FIELDS, ("text",))
+    names, parts = (
+        (known.ALL_MESSAGE_FIELDS, known.ALL_PARTS)
+        if extended
+        else (known.MESSAGE_FIELDS, ("text",))
+    )
     for index, message in enumerate(messages if isinstance(messages, list) else ()):
         if not isinstance(message, dict):
             continue
-        if not extended and message.get("role") in _TOOL_ROLES:
+        if not extended and message.get("role") in known.TOOL_ROLES:
             yield f"messages[{index}].role={message['role']}"
         for name, value in message.items():
-            if name not in known and value not in (None, "", []):
+            if name not in names and value not in (None, "", []):
                 yield f"messages[{index}].{shortened(name)}"
         content = message.get("content")
         for at, part in enumerate(content if isinstance(content, list) else ()):
@@ -215,7 +128,7 @@ def _not_offered(body: Json, chat: bool, offer: ModelOffer) -> Iterator[Unsuppor
     if not offer.logprobs and _wants_logprobs(body):
         yield Unsupported("logprobs")
     if not offer.penalties:
-        used = (name for name, off in _PENALTIES.items() if body.get(name) not in (None, off))
+        used = (name for name, off in known.PENALTIES.items() if body.get(name) not in (None, off))
         yield from map(Unsupported, used)
 
 
@@ -239,7 +152,7 @@ def _extensions_not_offered(body: Json, target: Target) -> Iterator[Unsupported]
 
 def _past_calls(body: Json) -> str | None:
     for index, message in _objects(body.get("messages")):
-        if message.get("role") in _TOOL_ROLES:
+        if message.get("role") in known.TOOL_ROLES:
             return f"messages[{index}].role={message['role']}"
         for name in ("tool_calls", "function_call"):
             if message.get(name):

@@ -58,6 +58,5 @@ def _read_embeddings(offer: ModelOffer | None, body: Json) -> PassedRequest:
     # vLLM also takes a chat, and llama.cpp `content`.
     if not any(body.get(name) for name in ("input", "messages", "content")):
         raise invalid("input", "must be text, token ids, or a list of either, and not empty")
-    request = as_passthrough(EMBEDDINGS_PATH, body, "embeddings")
-    request.passthrough.whole = True
-    return request._replace(max_tokens=1)  # the least, since it has no answer to keep room for
+    # It has no answer to keep room for, and max_tokens cannot be less than 1.
+    return as_passthrough(EMBEDDINGS_PATH, body, "embeddings")._replace(whole=True, max_tokens=1)

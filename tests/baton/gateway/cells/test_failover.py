@@ -7,7 +7,6 @@ import pytest
 
 from baton.config.settings import SettingError
 from baton.gateway import CellSource
-from baton.gateway.cells.route import RoutedStream
 from baton.v1 import worker_pb2
 from baton.v1.scheduler_pb2 import DrainWorkerRequest
 from scheduler_svc.core import tuning
@@ -23,19 +22,6 @@ async def begun(rig, worker, tokens=3):
     worker.allow(tokens)
     await rig.state(lambda model: model.requests and model.requests[0].output_tokens == tokens)
     await rig.state()  # a round trip, by when the gateway has them too
-
-
-@pytest.fixture
-def verdicts(monkeypatch):
-    """Whether a cell fitted, each time that the gateway thought of moving an answer there."""
-    found, fits = [], RoutedStream.fits
-
-    def noted(self, cell):
-        found.append(fits(self, cell))
-        return found[-1]
-
-    monkeypatch.setattr(RoutedStream, "fits", noted)
-    return found
 
 
 @pytest.mark.parametrize(("stream", "tokens"), [(False, 10), (True, 1100)])  # past its credit

@@ -43,7 +43,7 @@ def test_a_servers_own_words_for_it_are_understood(message):
 
 async def test_an_id_that_is_in_use_is_not_sent_again(caller, scheduler):
     sdk = caller.sdk.with_options(max_retries=2)
-    call = asyncio.create_task(sdk.completions.create(model="own", prompt="a"))
+    call = asyncio.create_task(sdk.chat.completions.create(model="own", messages=HI))
     scheduler.end(await scheduler.accept(), StatusCode.ALREADY_EXISTS)
     again = asyncio.create_task(scheduler.starts.get())
     await asyncio.wait([call, again], return_when=asyncio.FIRST_COMPLETED)

@@ -111,3 +111,26 @@ async def test_a_reply_that_is_cut_off_never_looks_whole(caller, scheduler):
     assert (got.events[0], got.events[1]["error"]["message"]) == (1, "lost")
     _, got = await passed(caller, scheduler, TOOLS, [])
     assert (got.status, got.error["code"]) == (502, "bad_reply")
+
+
+async def test_a_servers_refusal_of_a_long_prompt_gains_the_code_that_clients_look_for(
+    caller, scheduler
+):
+    error = {"code": 400, "message": "request exceeds the available context size", "n_ctx": 8}
+    for message, code in [(error["message"], "context_length_exceeded"), ("bad tool", 400)]:
+        data = json.dumps({"error": error | {"message": message}}).encode()
+        _, got = await passed(caller, scheduler, TOOLS, [data], status=400)
+        assert got.error == error | {"message": message, "code": code}
+
+
+async def test_a_reply_that_is_held_up_is_kept_alive_between_its_events(
+    caller, scheduler, monkeypatch
+):
+    monkeypatch.setattr(generation, "KEEP_ALIVE_S", 0.002)
+    call = asyncio.ensure_future(caller.session.post(caller.url + CHAT, json=TOOLS))
+    start = await scheduler.accept()
+    scheduler.reply(start, b"data: 1", status=200, content_type="text/event-stream")
+    content = (await call).content
+    await asyncio.sleep(0.02)  # a comment now would be inside the event
+    scheduler.reply(start, b"2\n\n")
+    assert await content.readuntil(b"waiting") == b"data: 12\n\n: waiting"

@@ -66,7 +66,8 @@ async def test_a_released_scheduler_is_sent_nothing_that_it_would_drop(caller, s
 async def test_a_passthrough_says_whether_it_streams_and_has_the_callers_salt(caller, current):
     for stream in (False, True):
         body = {"model": "lora", "messages": HI, "stream": stream, "cache_salt": "mine"}
-        request = await sent(caller, current, body)
+        request = await sent(caller, current, body | {"seed": 7})
+        assert (request.sampling.seed, request.any_seed) == (7, False)
         assert (request.passthrough.whole, request.cache_salt) == (not stream, "mine")
 
 
