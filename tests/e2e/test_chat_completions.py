@@ -5,6 +5,7 @@ import re
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.cluster import Cluster
 from tests.support.rigs.scripted_calls import ADD, STRICT_ADD
@@ -28,16 +29,18 @@ def ask(sdk, messages, stream=False, **fields):
     fields |= {"model": "toy", "messages": messages, "temperature": 0, "max_tokens": 1000}
     if not stream:
         return sdk.chat.completions.create(**fields).choices[0]
-    with sdk.chat.completions.stream(**fields) as events:
-        return events.get_final_completion().choices[0]
+    state = ChatCompletionStreamState()
+    for chunk in sdk.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+    return state.get_final_completion().choices[0]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_loop_of_several_turns_with_parallel_calls(sdk, stream):
     script = '@think Easy. @call add {"a": 1, "b": 2} @also add {"a": 3, "b": 4} '
     messages = [{"role": "user", "content": script + '@call add {"a": 3, "b": 7}'}]
-    turns, tool = [], STRICT_ADD if stream else ADD  # the package's streams want strict tools
-    while (choice := ask(sdk, messages, stream, tools=[tool])).finish_reason == "tool_calls":
+    turns = []
+    while (choice := ask(sdk, messages, stream, tools=[ADD])).finish_reason == "tool_calls":
         messages.append(choice.message)
         turns.append([])
         for call in choice.message.tool_calls:
