@@ -39,8 +39,8 @@ def ask(sdk, messages, stream=False, **fields):
 def test_a_loop_of_several_turns_with_parallel_calls(sdk, stream):
     script = '@think Easy. @call add {"a": 1, "b": 2} @also add {"a": 3, "b": 4} '
     messages = [{"role": "user", "content": script + '@call add {"a": 3, "b": 7}'}]
-    turns = []
-    while (choice := ask(sdk, messages, stream, tools=[ADD])).finish_reason == "tool_calls":
+    turns, tool = [], STRICT_ADD if stream else ADD
+    while (choice := ask(sdk, messages, stream, tools=[tool])).finish_reason == "tool_calls":
         messages.append(choice.message)
         turns.append([])
         for call in choice.message.tool_calls:

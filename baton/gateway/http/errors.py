@@ -86,11 +86,11 @@ class ContextExceeded(ApiError):
     def __init__(self, cause: str) -> None:
         self.context_tokens = _number(_CONTEXT_TOKENS, cause)
         self.prompt_tokens = _number(_PROMPT_TOKENS, cause)
-        # LiteLLM looks for the first words. LangChain looks for the code, or in a stream the last.
+        # LiteLLM looks for the first phrase, and LangChain for the other two.
         most = f"{self.context_tokens} tokens" if self.context_tokens else "too short"
         message = (
-            f"This model's maximum context length is {most}, and the request exceeds the context "
-            f"window: {cause}"
+            f"This model's maximum context length is {most}, so the prompt is too long and "
+            f"exceeds the context window: {cause}"
         )
         super().__init__(400, "context_length_exceeded", message)
 

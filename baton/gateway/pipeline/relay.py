@@ -28,7 +28,7 @@ async def relay_reply(context: RequestContext, stream: AsyncStream) -> web.Strea
     headers = context.headers() | {"Content-Type": reply.content_type or "application/json"}
     if reply.status in (429, 503):
         headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
-    data = _with_context_code(reply.data) if reply.status == 400 else reply.data
+    data = _with_known_words(reply.data) if reply.status == 400 else reply.data
     return web.Response(status=reply.status, body=data, headers=headers)
 
 
@@ -61,13 +61,13 @@ async def _relay_events(
     return response
 
 
-def _with_context_code(data: bytes) -> bytes:
-    """Servers give a prompt that is too long a code of their own, and LangChain wants OpenAI's."""
+def _with_known_words(data: bytes) -> bytes:
+    """LangChain does not know any server's own words for a prompt that is too long."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         body = json.loads(data[:_MAX_ERROR_BYTES])
         error = body.get("error", body)
         if isinstance(ours := from_server(400, error["message"]), ContextExceeded):
-            error["code"] = ours.code
+            error |= {"code": ours.code, "message": ours.message}
             return json.dumps(body).encode()
     return data
 

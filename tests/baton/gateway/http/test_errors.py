@@ -24,7 +24,7 @@ async def test_a_prompt_that_is_too_long_is_worded_as_litellm_and_langchain_matc
             assert (got.status, got.error["code"]) == (400, "context_length_exceeded")
             message = got.error["message"]
             assert message.startswith("This model's maximum context length is 64 tokens")
-            assert "exceeds the context window" in message
+            assert "prompt is too long" in message and "exceeds the context window" in message
 
 
 @pytest.mark.parametrize(

@@ -113,14 +113,16 @@ async def test_a_reply_that_is_cut_off_never_looks_whole(caller, scheduler):
     assert (got.status, got.error["code"]) == (502, "bad_reply")
 
 
-async def test_a_servers_refusal_of_a_long_prompt_gains_the_code_that_clients_look_for(
+async def test_a_servers_refusal_of_a_long_prompt_gains_the_words_that_clients_look_for(
     caller, scheduler
 ):
     error = {"code": 400, "message": "request exceeds the available context size", "n_ctx": 8}
-    for message, code in [(error["message"], "context_length_exceeded"), ("bad tool", 400)]:
+    for message, is_too_long in [(error["message"], True), ("bad tool", False)]:
         data = json.dumps({"error": error | {"message": message}}).encode()
         _, got = await passed(caller, scheduler, TOOLS, [data], status=400)
-        assert got.error == error | {"message": message, "code": code}
+        assert got.error["message"].endswith(message) and got.error["n_ctx"] == 8
+        assert ("prompt is too long" in got.error["message"]) == is_too_long
+        assert (got.data == data) != is_too_long
 
 
 async def test_a_reply_that_is_held_up_is_kept_alive_between_its_events(
