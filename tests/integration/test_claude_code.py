@@ -1,16 +1,17 @@
-"""Claude Code, as it is, against `baton gateway` and a toy cluster."""
+"""Claude Code, with the settings in docs/agents.md, against `baton gateway` and a toy cluster."""
 
 import json
+import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.agent_docs import ROOT, example, served
+from tests.support.cluster import Cluster, wait_until
 
 pytestmark = pytest.mark.integration
 
-CLAUDE = Path(__file__).resolve().parents[2] / "build/tools/coding_agents/bin/claude"
+CLAUDE = ROOT / "build/tools/coding_agents/bin/claude"
 CONTEXT_TOKENS = 131_072  # a byte is a token
 OFFLINE = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -21,25 +22,24 @@ OFFLINE = {
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def cluster(tmp_path_factory):
     assert CLAUDE.exists(), "run `make tools`"
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.add_pair(toy_context_tokens=CONTEXT_TOKENS, toy_step_ms=0)
-        gateway = cluster.add_gateway()
+        cluster.add_gateway()
         cluster.wait_ready()
-        yield gateway.url
+        yield cluster
 
 
 @pytest.fixture
-def claude(url, tmp_path):
+def claude(cluster, tmp_path):
     """Runs one prompt in a scratch folder, and gives the messages that Claude Code prints."""
     (tmp_path / "home").mkdir()
-    env = OFFLINE | {
+    words = shlex.split(example("Claude Code", "sh", cluster.gateways[0].url), comments=True)
+    env = dict(word.split("=", 1) for word in words if "=" in word) | OFFLINE
+    assert env["ANTHROPIC_BASE_URL"] == cluster.gateways[0].url
+    env |= {
         "HOME": str(tmp_path / "home"),
-        "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_AUTH_TOKEN": "made-up",
-        "ANTHROPIC_MODEL": "toy",
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": "toy",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT_TOKENS),
         "CLAUDE_CODE_MAX_RETRIES": "0",
     }
@@ -60,7 +60,7 @@ def claude(url, tmp_path):
     return run
 
 
-def test_it_reads_a_file_and_answers_from_a_cached_prompt(claude, tmp_path):
+def test_it_reads_a_file_and_answers_from_a_cached_prompt(claude, cluster, tmp_path):
     note = tmp_path / "note.txt"
     note.write_text("The heron stands still.")
     *steps, end = claude(f"@call Read {json.dumps({'file_path': str(note)})}")
@@ -72,6 +72,7 @@ def test_it_reads_a_file_and_answers_from_a_cached_prompt(claude, tmp_path):
     assert answer["text"].startswith("The result is: ") and "heron stands still" in end["result"]
     # Of two prompts that are nearly the same, the second is read from the cache.
     assert end["usage"]["cache_read_input_tokens"] > 0.9 * end["usage"]["input_tokens"] > 0
+    wait_until(lambda: served(cluster, "editors", -10) == 2, "both of its requests", 20)
 
 
 def test_it_recognises_a_prompt_that_is_too_long(claude):
