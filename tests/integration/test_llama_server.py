@@ -1,51 +1,17 @@
 """`baton engine` in front of a real llama-server, with SmolLM2. scripts/tools/llama.sh has both."""
 
 import json
-import subprocess
-import urllib.request
-from pathlib import Path
 
 import openai
 import pytest
 
 from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, Cluster, Part, as_flags, read_tokens, wait_until
+from tests.support.llama_server import TOOLS, LlamaServer
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("llama"), pytest.mark.timeout(600)]
 
-TOOLS = Path(__file__).resolve().parents[2] / "build/tools/llama"
 SLOTS = 2
-KEY = "sesame"
-
-
-class LlamaServer:
-    def __init__(self, folder):
-        self._port = reserve_port(HOST, 0)
-        self.url = f"http://{HOST}:{self._port}"
-        self._log_path = folder / "llama-server.log"
-        self.start()
-
-    def start(self):
-        program = [TOOLS / "env/bin/llama-server", "--model", TOOLS / "smollm2.gguf"]
-        flags = f"--host {HOST} --port {self._port} --parallel {SLOTS} --ctx-size 512"
-        flags += f" --threads 1 --api-key {KEY} --no-warmup"
-        with self._log_path.open("ab") as log:
-            self._process = subprocess.Popen([*program, *flags.split()], stdout=log, stderr=log)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
-
-    def ask(self, path, body=None):
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {KEY}"})
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)
-
-    def answer(self, prompt, count):
-        """What it writes with no Baton in the way."""
-        body = {"prompt": prompt, "n_predict": count, "temperature": 0, "return_tokens": True}
-        return self.ask("/completion", body)
 
 
 @pytest.fixture(scope="module")
@@ -55,25 +21,15 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    yield (server := LlamaServer(folder))
-    server.kill()
+    with LlamaServer(folder, model=TOOLS / "smollm2.gguf", parallel=SLOTS, ctx_size=512) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")
 def cluster(folder, server):
     with Cluster(folder) as cluster:
-        flags = as_flags(
-            url=server.url,
-            server_key=KEY,
-            scheduler=cluster.address,
-            name="llama",
-            served_model_name="smollm2",
-            tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct",
-            health_timeout_s=120,
-            exit_with_stdin=True,
-        )
-        cluster.workers["llama"] = Part("llama", ["engine", *flags], folder)
-        cluster.wait_ready()
+        tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        server.attach(cluster, served_model_name="smollm2", tokenizer=tokenizer)
         yield cluster
 
 
@@ -100,6 +56,27 @@ def test_characters_of_several_tokens_keep_all_their_ids(cluster, server):
     answer = cluster.client.generate("🦜🦜🦜", max_tokens=7, temperature=0).result()
     assert answer.token_ids == server.answer("🦜🦜🦜", 7)["tokens"]
     assert answer.text.startswith("🦜") and answer.finish_reason == "length"
+
+
+def test_logit_bias_applies_and_an_answer_may_end_inside_a_character(cluster, server):
+    lead = server.ask("/tokenize", {"content": "🦜"})["tokens"][0]
+    answer = cluster.client.generate("Hi", max_tokens=1, logit_bias={lead: 100}).result()
+    assert (answer.token_ids, answer.text) == ([lead], "\ufffd")
+
+
+def test_a_min_p_of_one_leaves_only_the_likeliest_token(cluster, server):
+    answer = cluster.client.generate("1, 2, 3,", max_tokens=3, temperature=2, min_p=1).result()
+    assert answer.token_ids == server.answer("1, 2, 3,", 3)["tokens"]
+
+
+def test_cached_tokens_are_the_servers(cluster):
+    first, again = (
+        cluster.client.generate("Roses are red and", max_tokens=1).result() for _ in range(2)
+    )
+    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (
+        0,
+        again.usage.prompt_tokens - 1,
+    )
 
 
 def test_a_seed_repeats_a_sampled_answer(cluster):
