@@ -65,7 +65,7 @@ def _fields_set(body: Json) -> Iterator[str]:
 
 
 def _salt(given: str, own: object) -> str:
-    """The scheduler does not read a body, so it may not know of a salt in it."""
-    if not (given and own):
+    """A salt in the body, which the scheduler does not read, divides the caller's cache further."""
+    if not own:
         return given
     return hashlib.sha256(json.dumps([given, own]).encode()).hexdigest()

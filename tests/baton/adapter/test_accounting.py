@@ -52,8 +52,9 @@ async def test_tenants_and_callers_salts_are_kept_apart_in_the_servers_cache(clu
         await salt(**tokens, tenant="a", cache_salt="own"),
         await salt(passthrough=chat(cache_salt="other"), tenant="a"),
         await salt(passthrough=chat(cache_salt=first), tenant="b"),
+        await salt(passthrough=chat(cache_salt=first)),
     ]
-    assert len({first, *others}) == 5
+    assert len({first, *others}) == 6
 
 
 async def test_counters_take_the_servers_count_of_a_prompt_and_not_the_estimate(cluster):

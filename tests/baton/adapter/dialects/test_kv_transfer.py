@@ -64,7 +64,7 @@ async def test_a_whole_reply_whose_pull_fails_is_computed_where_it_is(pair):
 async def test_several_sequences_share_no_ticket(pair):
     client, prefill, decode = pair
     await client.generate(passthrough=(request := chat(n=2))).result()
-    assert not prefill.calls and "kv_transfer_params" not in decode.calls[0].body
+    assert (prefill.calls, decode.calls[0].raw) == ([], request.body)
 
 
 async def test_a_refusal_comes_from_the_server_that_saw_the_clients_own_request(pair):
