@@ -1,12 +1,13 @@
 """`baton engine` in front of a real llama-server, with SmolLM2. scripts/tools/llama.sh has both."""
 
+import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from baton_cli.local.machine import reserve_port
-from tests.support.cluster import HOST, Cluster, Part, as_flags, read_tokens, wait_until
+from tests.support.cluster import Cluster, read_tokens, wait_until
 from tests.support.llama_server import TOOLS, LlamaServer
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("llama"), pytest.mark.timeout(600)]
@@ -31,6 +32,13 @@ def cluster(folder, server):
         tokenizer = "HuggingFaceTB/SmolLM2-135M-Instruct"
         server.attach(cluster, served_model_name="smollm2", tokenizer=tokenizer)
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def sdk(cluster):
+    url = f"{cluster.add_gateway().url}/v1"
+    with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        yield client
 
 
 def test_an_urgent_request_cuts_in_and_the_victim_goes_on_where_it_stopped(cluster, server):
@@ -69,14 +77,12 @@ def test_a_min_p_of_one_leaves_only_the_likeliest_token(cluster, server):
     assert answer.token_ids == server.answer("1, 2, 3,", 3)["tokens"]
 
 
-def test_cached_tokens_are_the_servers(cluster):
-    first, again = (
-        cluster.client.generate("Roses are red and", max_tokens=1).result() for _ in range(2)
-    )
-    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (
-        0,
-        again.usage.prompt_tokens - 1,
-    )
+def test_cached_tokens_are_the_servers(cluster, server):
+    usages = []
+    for _ in range(2):
+        usages.append(cluster.client.generate("Roses are red and", max_tokens=1).result().usage)
+        wait_until(lambda: not any(slot["is_processing"] for slot in server.ask("/slots")))
+    assert [each.cached_tokens for each in usages] == [0, usages[0].prompt_tokens - 1]
 
 
 def test_a_seed_repeats_a_sampled_answer(cluster):
@@ -87,10 +93,7 @@ def test_a_seed_repeats_a_sampled_answer(cluster):
     assert first.token_ids == again.token_ids != other.token_ids
 
 
-def test_response_format_passes_through_the_gateway(cluster, folder):
-    port = reserve_port(HOST, 0)
-    flags = as_flags(scheduler=cluster.address, http_port=port, exit_with_stdin=True)
-    gateway = Part("gateway", ["gateway", *flags], folder)
+def test_response_format_passes_through_the_gateway(sdk):
     schema = {
         "type": "object",
         "properties": {"city": {"enum": ["Paris", "Rome"]}},
@@ -104,13 +107,8 @@ def test_response_format_passes_through_the_gateway(cluster, folder):
         "temperature": 0,
         "max_tokens": 40,
     }
-    try:
-        wait_until(lambda: str(port) in gateway.log(), "the gateway")
-        with openai.OpenAI(base_url=f"http://{HOST}:{port}/v1", api_key="none") as client:
-            whole = client.chat.completions.create(**request)
-            chunks = list(client.chat.completions.create(**request, stream=True))
-    finally:
-        gateway.kill()
+    whole = sdk.chat.completions.create(**request)
+    chunks = list(sdk.chat.completions.create(**request, stream=True))
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     for text in (whole.choices[0].message.content, streamed):
         assert json.loads(text) in ({"city": "Paris"}, {"city": "Rome"})
@@ -127,3 +125,64 @@ def test_an_answer_outlives_its_server(cluster, server):
     token_ids += read_tokens(stream, waiting.output_tokens + 4 - len(token_ids))
     stream.cancel()
     assert token_ids == server.answer("1, 2, 3,", len(token_ids))["tokens"]
+
+
+@contextlib.contextmanager
+def pinned_streams(cluster, sdk, **scheduler_flags):
+    """As many long streams as there are slots, on a scheduler that has seen no other priority."""
+    cluster.replace_scheduler(**scheduler_flags)
+    cluster.wait_ready()
+    wait_until(lambda: _lists_models(sdk), "the gateway to find the scheduler")
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 100}
+
+    def stream():
+        with contextlib.suppress(openai.APIError):  # it is cancelled
+            chunks = sdk.chat.completions.create(
+                model="smollm2",
+                messages=[{"role": "system", "content": "JSON"}, {"role": "user", "content": "1"}],
+                response_format={
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": schema},
+                },
+                max_tokens=150,
+                stream=True,
+                extra_body={"priority": 10},
+            )
+            list(chunks)
+
+    with ThreadPoolExecutor(SLOTS) as pool:
+        streams = [pool.submit(stream) for _ in range(SLOTS)]
+        try:
+            wait_until(lambda: len(cluster.requests()) == SLOTS, "the streams")
+            yield
+        finally:
+            for request_id in cluster.requests():
+                cluster.client.cancel(request_id)
+        for each in streams:
+            each.result()
+
+
+def _lists_models(sdk):
+    with contextlib.suppress(openai.APIError):
+        return sdk.models.list().data
+
+
+def writing(cluster):
+    return [request for request in cluster.requests().values() if request.output_tokens]
+
+
+def test_a_declared_urgent_class_starts_at_once_beside_pinned_streams(cluster, sdk, tmp_path):
+    (config := tmp_path / "baton.yaml").write_text("priorities: {0: {}}")
+    with pinned_streams(cluster, sdk, config=config):
+        (before,) = wait_until(lambda: writing(cluster), "a pinned stream")
+        urgent = cluster.client.generate("The capital of France is", max_tokens=1, temperature=0)
+        assert urgent.result().text == " Paris"
+        state, (after,) = cluster.state(), writing(cluster)
+    assert (state.workers[0].pinned_sequences, state.waiting, state.preemptions) == (1, 1, 0)
+    assert after.request_id == before.request_id
+
+
+def test_with_one_priority_in_use_and_none_declared_no_room_is_held_back(cluster, sdk):
+    with pinned_streams(cluster, sdk):
+        wait_until(lambda: len(writing(cluster)) == SLOTS, "every slot to have a pinned stream")
+        assert cluster.state().workers[0].pinned_sequences == SLOTS

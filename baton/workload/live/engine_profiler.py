@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
+from grpc import StatusCode
+
+from baton.client import BatonError
 from baton.costs import StepShape
 from baton.profile import Overheads
 from baton.v1 import common_pb2
@@ -54,9 +57,9 @@ class EngineProfiler(Profiler):
             await self._time_decodes(probe)
             return
         for _ in range(probe.sequences):
-            sent, first = await self._answer(probe)
+            sent, *first = await self._answer(probe)
             shape = StepShape().with_chunk(0, probe.prompt_tokens)
-            self.samples.add((shape, (first.at_s - sent.at_s) * 1000))
+            self.samples.update((shape, (mark.at_s - sent.at_s) * 1000) for mark in first)
 
     async def _time_decodes(self, probe: Probe) -> None:
         """Only the time in which all of the answers were being written counts."""
@@ -66,6 +69,8 @@ class EngineProfiler(Profiler):
             return
         probe = probe._replace(answer_tokens=min(probe.answer_tokens + _EXTRA_TOKENS, most))
         answers = await asyncio.gather(*(self._answer(probe) for _ in range(probe.sequences)))
+        if min(map(len, answers)) < 2:
+            return
         start_s = max(marks[1].at_s for marks in answers)
         end_s = min(marks[-1].at_s for marks in answers)
         spans = [[mark for mark in marks if start_s <= mark.at_s <= end_s] for marks in answers]
@@ -85,13 +90,18 @@ class EngineProfiler(Profiler):
             if tokens > marks[-1].tokens:
                 marks.append(_Mark(time.perf_counter(), tokens))
 
-        await self._counting.count(
-            prompt,
-            on_progress,
-            model=self._model.name,
-            max_tokens=probe.answer_tokens,
-            ignore_eos=True,
-        )
+        try:
+            await self._counting.count(
+                prompt,
+                on_progress,
+                model=self._model.name,
+                max_tokens=probe.answer_tokens,
+                ignore_eos=True,
+            )
+        except BatonError as error:
+            # llama-server fails an answer that is not UTF-8, as one to a random prompt may be.
+            if error.code is not StatusCode.INTERNAL:
+                raise
         return marks
 
     async def _collect(self) -> None:
