@@ -81,7 +81,7 @@ class Llama(TokenDialect):
             written=ask.written + len(written),
             max_tokens=ask.max_tokens - len(written),
         )
-        body = self._body(rest) | {"stream": False, "n_predict": count}
+        body = self._body(rest) | {"stream": False, "n_predict": min(count, rest.max_tokens)}
         timeout_s = self.server.silence_timeout_s
         reply = json.loads(
             await self.server.fetch("/completion", body, timeout_s, ask.trace_context)
