@@ -57,7 +57,7 @@ def run(connection: ConnectionSettings, settings: ProfileSettings, config: Path 
     fit = with_client(connection, lambda client: _measure(client, settings))
     save_profile(fit.profile, settings.output.expanduser())
     if fit.mean_error > _POOR_FIT:
-        note("The fit is poor. Profile an idle machine, and with --worker if the devices differ.")
+        note("The fit is poor. Profile an idle machine, and one kind of device at a time.")
     if settings.json:
         print_json(dataclasses.asdict(fit))
     else:
