@@ -52,7 +52,11 @@ class Lark:
 
     def json(self, schema: Mapping[str, Any]) -> str:
         """A JSON value on one line that fits the schema."""
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _ONE_LINE})}")
+        try:
+            text = json.dumps({**schema, "x-guidance": _ONE_LINE})
+        except RecursionError:
+            raise GrammarError("is nested too deeply") from None
+        return self.rule(f"%json {text}")
 
     def without(self, marker: str, terminal: str = ANY_TEXT) -> str:
         """A text that matches `terminal` and does not hold the marker."""

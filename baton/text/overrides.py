@@ -15,7 +15,7 @@ MAX_TEMPLATE_BYTES = 2**20
 def read_overrides(settings: ChatSettings) -> Tokenizer:
     """Only the fields that the flags set. Raises SettingError."""
     overrides = Tokenizer(
-        tool_format=settings.tool_format, reasoning_format=settings.reasoning_format
+        tool_format=settings.tool_format or "", reasoning_format=settings.reasoning_format or ""
     )
     try:
         TOOL_FORMATS.named(overrides.tool_format or "none")

@@ -55,6 +55,15 @@ async def test_the_tokenizer_is_found_where_the_server_says_that_its_model_is(cl
     assert offer.sampling_defaults.top_k == 1
 
 
+async def test_a_template_file_and_a_format_give_a_server_s_model_tools(cluster, tmp_path):
+    (template := tmp_path / "tools.jinja").write_text("{{ tools }}{{ messages[0].content }}")
+    await cluster.add(server := mock.Vllm(), chat_template=template, tool_format="mistral")
+    server.script = list(b'[TOOL_CALLS]f[ARGS]{"a": 1}')
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f"}]}
+    answer = await cluster.client.generate(**chat, max_tokens=len(server.script)).result()
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("f", '{"a": 1}')]
+
+
 def test_the_command_needs_a_url():
     done = baton("engine")
     assert done.status == 2 and "--url must be the server's address" in done.err

@@ -39,3 +39,9 @@ def test_a_grammar_that_compiles_slowly_is_given_up(monkeypatch):
     schema = {"properties": {f"p{i}": {"type": "string"} for i in range(3000)}}
     with pytest.raises(InvalidField, match=r"is too big: it takes more than 0\.002 s"):
         check_grammar(Grammar(json_schema=json.dumps(schema)))
+
+
+def test_a_schema_is_refused_at_each_depth_around_python_s_own_limit():
+    for depth in range(880, 1000):
+        with pytest.raises(InvalidField):
+            check_grammar(Grammar(json_schema='{"items":' * depth + "{}" + "}" * depth))

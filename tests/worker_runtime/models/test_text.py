@@ -179,6 +179,16 @@ def test_a_processors_template_serves_if_the_tokenizer_has_none_and_gets_its_par
     assert codec.encode_chat([Message("user", "the a")]) == codec.encode("the a")[1:]
 
 
+def test_a_template_for_tools_is_read_from_the_config_or_from_its_file(tmp_path):
+    named = [{"name": "tool_use", "template": "b"}, {"name": "default", "template": "a"}]
+    tokenizer = read(write(tmp_path, llama(chat_template=named))).tokenizer
+    assert (tokenizer.chat_template, tokenizer.tool_template) == ("a", "b")
+    assert read(write(tmp_path, {"chat_template.jinja": "c"})).tokenizer.tool_template == ""
+    (tmp_path / "additional_chat_templates").mkdir()
+    tokenizer = read(write(tmp_path, {"additional_chat_templates/tool_use.jinja": "d"})).tokenizer
+    assert (tokenizer.chat_template, tokenizer.tool_template) == ("c", "d")
+
+
 def test_a_tokenizer_that_needs_its_own_code_is_used_as_stored(tmp_path, caplog):
     files = llama(tokenizer_class="Acme", auto_map={"AutoTokenizer": ["acme.Acme", None]})
     files |= {"config.json": {"model_type": "acme"}, "acme.py": "raise SystemExit"}
