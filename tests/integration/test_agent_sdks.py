@@ -1,5 +1,6 @@
 """The real libraries that agents are written with run the examples in docs/agents.md."""
 
+import re
 import subprocess
 from urllib.parse import urlsplit
 
@@ -43,8 +44,7 @@ for ask in {asks}:
 def cluster(tmp_path_factory):
     assert PYTHON.exists(), "run `make tools`"
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.add("decode", toy_step_ms=0, toy_context_tokens=CONTEXT_TOKENS)
-        cluster.add("prefill", toy_step_ms=0, toy_context_tokens=CONTEXT_TOKENS)
+        cluster.add_pair(toy_step_ms=0, toy_context_tokens=CONTEXT_TOKENS)
         cluster.url = cluster.add_gateway().url
         cluster.wait_ready()
         yield cluster
@@ -71,7 +71,8 @@ def run(cluster, tmp_path):
 
 
 def check_loops(lines, cluster, tenant, priority, loops=1):
-    assert sorted(line for line in lines if line.startswith("adding")) == sorted(CALLS * loops)
+    # Parallel calls print from threads, so two may share a line.
+    assert sorted(re.findall(r"adding \d+ and \d+", " ".join(lines))) == sorted(CALLS * loops)
     assert [line for line in lines if "result" in line] == ["The result is: 10"] * loops
     wait_until(lambda: served(cluster, tenant, priority) == 3 * loops, "three turns a loop", 20)
 

@@ -35,7 +35,10 @@ class AnthropicDialect(Dialect):
 
     def error_body(self, error: ApiError, request_id: str, trace_id: str) -> dict[str, Any]:
         default = "invalid_request_error" if error.status < 500 else "api_error"
-        fields = {"type": _TYPES.get(self.status(error), default), "message": _message(error)}
+        kind = _TYPES.get(self.status(error), default)
+        fields: dict[str, Any] = {"type": kind, "message": _message(error)}
+        if error.param == "thread":  # on this, the tool runner sends whole conversations instead
+            fields["details"] = {"error_code": "thread_unsupported_request"}
         return {"type": "error", "error": fields, "request_id": request_id, "trace_id": trace_id}
 
     def error_event(self, body: dict[str, Any]) -> str:
