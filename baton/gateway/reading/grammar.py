@@ -1,19 +1,24 @@
 """Reads the form that an answer must have, as OpenAI, vLLM, SGLang and llama.cpp ask for it."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llguidance.gbnf_to_lark import GbnfToLarkError, any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import Json, is_list_of
+from baton.net.protocol import printable
 from baton.text.prompts import check_count
 from baton.v1.common_pb2 import Grammar
 
-# GBNF is converted in Python, which may be on the event loop.
+# GBNF is converted in Python, maybe on the event loop, in a time that is quadratic in its rules.
 MAX_GBNF_CHARS = 16_384
+MAX_GBNF_RULES = 128
 
+# llguidance's own test takes quadratic time on empty lines.
+_LARK = re.compile(r"^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:))", re.MULTILINE)
 _ANY_OBJECT = {"type": "object"}
 
 _Reader = Callable[[Any, str], dict[str, Any]]
@@ -46,11 +51,15 @@ def _choices(value: object, name: str) -> dict[str, Any]:
 def _rules(value: object, name: str) -> dict[str, Any]:
     if not isinstance(value, str):
         raise invalid(name, "must be a grammar in GBNF or Lark, as a string")
+    if _LARK.search(value):
+        return {"lark": value}
     check_count(name, len(value), MAX_GBNF_CHARS, "characters")
+    check_count(name, value.count("::="), MAX_GBNF_RULES, "rules")
     try:
-        return {"lark": any_to_lark(value)}
-    except (GbnfToLarkError, RecursionError) as error:
-        raise invalid(name, f"is not valid GBNF, and has no Lark rule `start`: {error}") from None
+        return {"lark": gbnf_to_lark(value)}
+    except Exception as error:  # the converter raises plain ones too
+        problem = f"is not valid GBNF, and has no Lark rule `start`: {printable(str(error))}"
+        raise invalid(name, problem) from None
 
 
 #: The keys of vLLM's `structured_outputs`.

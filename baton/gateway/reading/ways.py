@@ -33,7 +33,7 @@ def read_request(path: str, target: Target, body: Json) -> CompletionRequest | P
     try:
         return parse_request(body, chat, target, extension)
     except (ApiError, InvalidField) as error:
-        if not (extension and offer and offer.passthrough):
+        if not extension or (offer and not offer.passthrough):
             raise
         # The server may know a form of it that Baton does not.
         field = error.param if isinstance(error, ApiError) else None

@@ -160,6 +160,8 @@ async def test_what_is_malformed_is_named(caller, current):
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex cannot go with guided_ch"),
         ({"guided_choice": []}, "guided_choice must"),
         ({"grammar": "root ::= ("}, "grammar is not valid"),
+        ({"grammar": "root ::= unknown"}, "grammar is not valid"),
+        ({"grammar": "a ::= b\n" * 129}, "grammar has 129 rules"),
         ({"grammar": "x" * 20_000}, "grammar has 20,000 characters"),
         ({"logit_bias": {"word": 1}}, "logit_bias must"),
         ({"logit_bias": {"1": float("nan")}}, "logit_bias must"),

@@ -6,7 +6,10 @@ import json
 from grpc import StatusCode
 
 from baton.v1.scheduler_pb2 import ModelOffer
+from tests.support.fakes import mock_servers as mock
 from tests.support.fakes.echo_worker import BYTES
+from tests.support.rigs.adapter_rig import engines
+from tests.support.rigs.cells_rig import address
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
 from tests.support.rigs.scripted_calls import ADD, STRICT_ADD, exchange, sent
 
@@ -120,3 +123,17 @@ async def test_a_model_of_the_other_kind_is_refused_with_the_right_route(caller,
     ]:
         got = await caller.post(path, body)
         assert got.status == 400 and advice in got.error["message"]
+
+
+async def test_an_engine_gets_what_it_may_and_its_refusal_names_the_field():
+    async with engines() as cluster, gateway(address(cluster.rig)) as caller:
+        await cluster.add(mock.Sglang())
+        body = {"messages": HI, "max_tokens": 2}
+        assert (await caller.post(CHAT, body | {"top_a": 0.1})).status == 200
+        for name, fields in [
+            ("lora_path", {"lora_path": "other"}),
+            ("vllm_xargs.baton_tenant", {"vllm_xargs": {"baton_tenant": "other"}}),
+        ]:
+            for stream in (False, True):
+                got = await caller.post(CHAT, body | fields | {"stream": stream})
+                assert got.status == 400 and name in got.error["message"]
