@@ -12,7 +12,7 @@ from tests.support.responses import checked_events, checked_response, outline
 from tests.support.rigs.gateway_rig import gateway
 from tests.support.rigs.server_rig import until
 
-pytestmark = pytest.mark.xdist_group("responses")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("responses")]
 
 PATH = "/v1/responses"
 CONTEXT_TOKENS = 4096

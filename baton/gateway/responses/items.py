@@ -8,7 +8,7 @@ from baton.gateway.responses import reasoning
 from baton.gateway.responses.content import Content, read_content
 from baton.gateway.responses.shapes import NOTHING_STORED, Node
 from baton.gateway.responses.tools import Toolbox, flat_name
-from baton.text import prompts
+from baton.text.prompts import MAX_MESSAGES
 
 Message = dict[str, Any]
 
@@ -24,7 +24,8 @@ def read_messages(body: Node, toolbox: Toolbox, takes_media: bool) -> list[Messa
     if isinstance(given, str):
         chat.add_turn("user", given)
     elif isinstance(given, list):
-        prompts.check_count("input", len(given), prompts.MAX_MESSAGES, "items")
+        if len(given) > MAX_MESSAGES:
+            raise invalid("input", f"has {len(given):,} items; the limit is {MAX_MESSAGES:,}")
         for item in body.children("input"):
             chat.add_item(item)
     elif given is not None:

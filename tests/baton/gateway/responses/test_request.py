@@ -237,6 +237,7 @@ def test_what_baton_cannot_do_is_refused_by_name(body, param, words):
     [
         ({"input": None}, "input"),
         ({"input": {}}, "input"),
+        ({"input": user() * 65_537}, "input"),
         ({"input": ["hi"]}, "input[0]"),
         ({"input": [{"role": "tool", "content": ""}]}, "input[0].role"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
