@@ -22,6 +22,14 @@ def next_token(token_ids):
     return ord("a") + zlib.crc32(repr(token_ids).encode()) % 26
 
 
+def biased(token, logit_bias):
+    """The model's own choice leads another letter by 10, and all other tokens by 20."""
+    logits = {ord("a") + (token + 1) % 26: 10, token: 20}
+    for each, bias in logit_bias.items():
+        logits[int(each)] = logits.get(int(each), 0) + bias
+    return max(logits, key=logits.get)
+
+
 def reference(prompt, count):
     token_ids = list(prompt)
     for _ in range(count):
@@ -150,7 +158,7 @@ class OpenAi:
     def extras(self, body):
         return {}
 
-    async def write(self, prompt, count, stop_ids=()):
+    async def write(self, prompt, count, stop_ids=(), sampling=None):
         token_ids = list(prompt)
         await self._wait_for_slot()
         self.writing += 1
@@ -159,7 +167,8 @@ class OpenAi:
                 while self._is_held(token_ids):
                     await self._changed.wait()
                 await asyncio.sleep(self.step_s(len(prompt) if index == 0 else 0))
-                token_ids.append(self.script[index] if self.script else next_token(token_ids))
+                token = self.script[index] if self.script else next_token(token_ids)
+                token_ids.append(biased(token, dict((sampling or {}).get("logit_bias", ()))))
                 yield token_ids[-1]
                 if token_ids[-1] in stop_ids:
                     return
@@ -294,7 +303,7 @@ class Vllm(OpenAi):
     async def _token_chunks(self, body):
         stop_ids = body["stop_token_ids"] + ([] if body["ignore_eos"] else [EOS])
         count, written = min(body["max_tokens"], self.most_tokens), 0
-        async for token in self.write(body["prompt"], count, stop_ids):
+        async for token in self.write(body["prompt"], count, stop_ids, body):
             written += 1
             finish = "stop" if token in stop_ids else "length" if written == count else None
             choice = {"index": 0, "text": "", "finish_reason": finish}
@@ -353,7 +362,7 @@ class Sglang(OpenAi):
         assert sampling["top_k"] != 0
         stop_ids = sampling["stop_token_ids"] + ([] if sampling["ignore_eos"] else [EOS])
         count, sent = sampling["max_new_tokens"], 0
-        async for token in self.write(body["input_ids"], count, stop_ids):
+        async for token in self.write(body["input_ids"], count, stop_ids, sampling):
             answer.append(token)
             finish = "stop" if token in stop_ids else "length" if len(answer) == count else None
             if len(answer) % 3 == 2 and not finish:
@@ -418,7 +427,7 @@ class Llama(OpenAi):
         if body.get("return_progress"):
             progress = {"prompt_progress": {"cache": self.cached}}
             yield {"content": "", "tokens": [0], "stop": False, "tokens_predicted": 0} | progress
-        async for token in self.write(body["prompt"], body["n_predict"], stop_ids):
+        async for token in self.write(body["prompt"], body["n_predict"], stop_ids, body):
             unsent, count = unsent + bytes([token] if token < EOS else []), count + 1
             try:
                 content, unsent = unsent.decode(), b""
