@@ -6,6 +6,7 @@ It exits with 1 unless all are valid. Run it as `python -m benchmarks.grammar_va
 import argparse
 import json
 import random
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -41,6 +42,16 @@ _COORDINATE = {"type": "integer", "minimum": 0, "maximum": 99}
 _POINT = {"type": "array", "prefixItems": [_COORDINATE] * 2, "minItems": 2, "items": False}
 
 Schema = dict[str, Any]
+
+
+_FORMATS = jsonschema.FormatChecker()
+
+
+@_FORMATS.checks("date")
+def _is_date(value: object) -> bool:
+    """RFC 3339 has a year 0000, which Python lacks. It is a leap year, as 2000 is."""
+    shifted = re.sub("^0000", "2000", value) if isinstance(value, str) else value
+    return jsonschema.FormatChecker().conforms(shifted, "date")
 
 
 def make_schema(seed: int) -> Schema:
@@ -90,9 +101,7 @@ def preempted_answers(client: Client, seeds: range) -> list[Answer]:
 
 def fault_of(answer: Answer, schema: Schema) -> str | None:
     try:
-        jsonschema.validate(
-            json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker()
-        )
+        jsonschema.validate(json.loads(answer.text), schema, format_checker=_FORMATS)
     except (ValueError, jsonschema.ValidationError) as error:
         return str(error).partition("\n")[0]
     return None if answer.finish_reason == "stop" else "it did not end"
