@@ -3,11 +3,15 @@
 import hashlib
 import logging
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.adapter.dialects import Dialect, ServerInfo, TokenDialect, detect, kv_transfer
+from baton.adapter.dialects.vllm import Vllm
 from baton.adapter.http.client import ServerClient
 from baton.adapter.http.errors import RequestRejected, parsing_reply
+from baton.adapter.plugin import Plugin
+from baton.adapter.rendering.routes import can_render
 from baton.adapter.settings import EngineSettings
 from baton.adapter.vocabulary import Vocabulary, VocabularyLoader, find_vocabulary
 from baton.errors import StartupError
@@ -27,10 +31,14 @@ class Registration(NamedTuple):
     dialect: Dialect
     hello: pb.Hello
     tokenizer: pb.Tokenizer | None
+    plugin: Plugin | None = None
 
 
 async def discover(
-    server: ServerClient, settings: EngineSettings, load: VocabularyLoader
+    server: ServerClient,
+    settings: EngineSettings,
+    load: VocabularyLoader,
+    worker_key: Callable[[], str | None] = lambda: None,
 ) -> Registration:
     """Raises ServerError if it may help to wait, and otherwise StartupError."""
     with parsing_reply():
@@ -50,13 +58,26 @@ async def discover(
         source = settings.tokenizer if dialect.writes else "none"
         vocabulary = await find_vocabulary(dialect, info, source, load)
         model = _model(dialect, info, vocabulary, settings)
+        abilities = _abilities(dialect, vocabulary is not None, settings.role)
+        plugin = None
+        if isinstance(dialect, Vllm) and dialect.writes:
+            abilities.renders = await can_render(dialect)
+            plugin = await _pair(Plugin(dialect, worker_key), budgets, settings)
+            abilities.evict = plugin is not None
     model.context_tokens = context_tokens
-    abilities = _abilities(dialect, vocabulary is not None, settings.role)
-    _log_findings(dialect, model, budgets)
+    _log_findings(dialect, model, budgets, abilities)
     tokenizer = vocabulary.tokenizer if vocabulary else None
     hello = identity(settings.name, getattr(common_pb2, f"ROLE_{settings.role.upper()}"), tokenizer)
     hello.MergeFrom(pb.Hello(model=model, budgets=budgets, abilities=abilities))
-    return Registration(dialect, hello, tokenizer)
+    return Registration(dialect, hello, tokenizer, plugin)
+
+
+async def _pair(plugin: Plugin, budgets: pb.Budgets, settings: EngineSettings) -> Plugin | None:
+    """The plug-in knows vLLM's limit of sequences, which nothing else tells."""
+    if (limit := await plugin.pair()) is None:
+        return None
+    budgets.max_sequences = min(limit, settings.max_sequences or limit)
+    return plugin
 
 
 def _abilities(dialect: Dialect, takes_tokens: bool, role: str) -> pb.Abilities:
@@ -74,7 +95,9 @@ def _abilities(dialect: Dialect, takes_tokens: bool, role: str) -> pb.Abilities:
     return abilities
 
 
-def _log_findings(dialect: Dialect, model: pb.ModelInfo, budgets: pb.Budgets) -> None:
+def _log_findings(
+    dialect: Dialect, model: pb.ModelInfo, budgets: pb.Budgets, abilities: pb.Abilities
+) -> None:
     tasks = {"text": dialect.writes, "embeddings": dialect.embeds}
     log.info(
         "%s at %s serves %r for %s: a context of %d tokens, %d sequences, and KV for %d tokens",
@@ -82,6 +105,10 @@ def _log_findings(dialect: Dialect, model: pb.ModelInfo, budgets: pb.Budgets) ->
         " and ".join(task for task, served in tasks.items() if served),
         *(model.context_tokens, budgets.max_sequences, budgets.kv_blocks * _BLOCK_TOKENS),
     )
+    if abilities.renders:
+        log.info("it renders and parses tokens, so chats with its own template can be resumed")
+    if abilities.evict:
+        log.info("it has Baton's plug-in, so passthroughs can be paused inside it")
     if dialect.writes and not dialect.has_cache_salt:
         log.info(
             "this server takes no cache salt, so its prefix cache is shared by all tenants, "

@@ -44,22 +44,26 @@ async def run_adapter(settings: EngineSettings, load: VocabularyLoader, shutdown
         stack.push_async_callback(server.close)
         tracing = Tracing("baton-engine")
         stack.callback(tracing.close, _LAST_WAIT_S)
-        registration = await _wait_for(server, settings, load, has_joined=False)
+        registration = await _wait_for(server, settings, load, target, has_joined=False)
         tune_interpreter()
         while await _Attachment(registration, settings, target, tracing).run(shutdown):
             await asyncio.sleep(RETRY_S)
-            registration = await _wait_for(server, settings, load, has_joined=True)
+            registration = await _wait_for(server, settings, load, target, has_joined=True)
 
 
 async def _wait_for(
-    server: ServerClient, settings: EngineSettings, load: VocabularyLoader, has_joined: bool
+    server: ServerClient,
+    settings: EngineSettings,
+    load: VocabularyLoader,
+    target: SchedulerEndpoint,
+    has_joined: bool,
 ) -> Registration:
     """Everything is asked again, as a server that comes back may be another."""
     logged = ""
     while True:
         try:
             server.reload_credentials()
-            return await discover(server, settings, load)
+            return await discover(server, settings, load, target.key)
         except (ServerError, SettingError) as error:
             # Once it has worked, these are more likely a rotation or a restart that is under way.
             if isinstance(error, AuthError | RequestRejected) and not has_joined:
@@ -91,7 +95,12 @@ class _Attachment:
         """Returns whether to come back once the server has."""
         shutdown.connections.append(self._connection)
         watch = asyncio.create_task(self._health.watch())
-        capacity = asyncio.create_task(watch_capacity(self._registration, self._worker))
+        plugin = self._registration.plugin  # with one, the limit of sequences is known
+        upkeep = asyncio.create_task(
+            plugin.keep_paired(self._detach)
+            if plugin
+            else watch_capacity(self._registration, self._worker)
+        )
         collecting = asyncio.create_task(
             collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
         )
@@ -101,7 +110,7 @@ class _Attachment:
                     await self._connection.run()
         finally:
             watch.cancel()
-            capacity.cancel()
+            upkeep.cancel()
             collecting.cancel()
             self._health.close()
             self._worker.close("")

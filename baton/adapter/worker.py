@@ -27,6 +27,7 @@ class Worker:
     ) -> None:
         self.tokenizer = registration.tokenizer
         self._hello = registration.hello
+        self._plugin = registration.plugin
         self._runner = runner
         self._tracing = tracing
         self._report_interval_s = report_interval_ms / 1000
@@ -51,6 +52,10 @@ class Worker:
                     self._pull(order.pull)
                 case "release":
                     self._release(order.release, "")
+                case "swap_out":
+                    self._evict(order.swap_out)
+                case "swap_in":
+                    self._resume(order.swap_in)
 
     @property
     def attempts(self) -> Collection[Attempt]:
@@ -82,6 +87,8 @@ class Worker:
         place = pb.Place()
         place.CopyFrom(given)  # or it would keep the whole message alive
         attempt = self._attempts[place.attempt] = Attempt(place, self._reports, self._tracing)
+        if self._plugin and place.HasField("passthrough") and not place.passthrough.resumable:
+            attempt.tag = self._plugin.tag(place.attempt)
         if not place.awaits_pull:
             self._start(attempt)
 
@@ -95,6 +102,21 @@ class Worker:
             else:
                 attempt.pulling = True
                 self._start(attempt)
+
+    def _evict(self, attempt_id: int) -> None:
+        attempt = self._attempts.get(attempt_id)
+        if self._plugin and attempt and attempt.tag:
+            self._plugin.evict(attempt.tag)
+            attempt.silence.suspend(True)
+            attempt.report(pb.Update(kind=pb.UPDATE_KIND_SWAPPED_OUT))
+        else:
+            self._release(attempt_id, "")
+
+    def _resume(self, attempt_id: int) -> None:
+        if self._plugin and (attempt := self._attempts.get(attempt_id)):
+            self._plugin.resume(attempt.tag)
+            attempt.silence.suspend(False)
+            attempt.report(pb.Update(kind=pb.UPDATE_KIND_SWAPPED_IN))
 
     def _start(self, attempt: Attempt) -> None:
         self._tasks[attempt.place.attempt] = asyncio.create_task(self._run(attempt))
@@ -112,10 +134,16 @@ class Worker:
         if update.kind in _KEPT_UNTIL_RELEASED:
             attempt.report(update)
         else:
-            self._attempts.pop(attempt.place.attempt).end(update, self._hello.name)
+            self._end(attempt, update)
 
     def _release(self, attempt_id: int, cause: str) -> None:
         if task := self._tasks.pop(attempt_id, None):
             task.cancel()
-        if attempt := self._attempts.pop(attempt_id, None):
-            attempt.end(pb.Update(kind=pb.UPDATE_KIND_RELEASED, error=cause), self._hello.name)
+        if attempt := self._attempts.get(attempt_id):
+            self._end(attempt, pb.Update(kind=pb.UPDATE_KIND_RELEASED, error=cause))
+
+    def _end(self, attempt: Attempt, update: pb.Update) -> None:
+        del self._attempts[attempt.place.attempt]
+        if self._plugin:
+            self._plugin.forget(attempt.tag)
+        attempt.end(update, self._hello.name)

@@ -5,6 +5,7 @@ import time
 
 from baton.adapter.attempts.reports import ReportBatcher
 from baton.adapter.dialects.base import RequestContext
+from baton.adapter.http.silence import SilenceTimer
 from baton.adapter.http.sse import Json
 from baton.net.protocol import INT32_MAX
 from baton.telemetry.tracing import Attributes, Span, Tracing
@@ -20,6 +21,8 @@ class Attempt:
         self.kv_transfer: Json = {}
         self.pulling = False  # the scheduler waits for PULLED or PULL_FAILED
         self.has_output = False
+        self.tag = ""  # by which the plug-in can evict it
+        self.silence = SilenceTimer()
         self._output_tokens = 0
         self._knows_cached = False
         self._reports = reports

@@ -9,6 +9,7 @@ from baton.adapter.dialects import Dialect
 from baton.adapter.dialects.base import CHAT, COMPLETIONS, EMBEDDINGS
 from baton.adapter.http.errors import RequestRejected
 from baton.adapter.http.sse import Json
+from baton.net.pairing import TAG
 from baton.v1 import worker_pb2 as pb
 
 # By what the caller would get to choose. The server behind a proxy may be of any kind, so all of
@@ -56,6 +57,12 @@ def usage_option(body: Json, dialect: Dialect) -> Json:
     # It has no effect without `include_usage`, and must not get one.
     options = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
     return {"stream_options": options | {"include_usage": True}}
+
+
+def tag_field(body: Json, tag: str) -> Json:
+    """The field by which the plug-in knows a request, and each of its choices."""
+    extra = body.get("vllm_xargs") or {}
+    return {"vllm_xargs": extra | {TAG: tag}} if isinstance(extra, dict) else {}
 
 
 def _fields_set(body: Json) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Runs a Passthrough: the body goes to the server, and its reply comes back."""
 
 from baton.adapter.attempts.attempt import Attempt
-from baton.adapter.attempts.bodies import body_of, usage_option
+from baton.adapter.attempts.bodies import body_of, tag_field, usage_option
 from baton.adapter.attempts.replies import ReplyReader, StreamReader
 from baton.adapter.dialects import Dialect, kv_transfer
 from baton.adapter.http.client import MAX_REPLY_BYTES, Response, encode
@@ -15,15 +15,16 @@ async def relay(attempt: Attempt, dialect: Dialect, settings: EngineSettings) ->
     body, changed = body_of(place, dialect)
     usage = usage_option(body, dialect)
     added = usage | ({kv_transfer.FIELD: attempt.kv_transfer} if attempt.kv_transfer else {})
+    if attempt.tag:
+        added |= tag_field(body, attempt.tag)
     streamed = bool(body.get("stream"))
     if not streamed:
         attempt.pulled()  # nothing will show it until the answer is complete
-    async with dialect.server.open(
-        place.passthrough.path,
-        encode(body | added) if changed or added else place.passthrough.body,
-        settings.silence_timeout_s if streamed else settings.reply_timeout_s,
-        attempt.trace_context,
-    ) as response:
+    data = encode(body | added) if changed or added else place.passthrough.body
+    async with (
+        attempt.silence.limit(settings.silence_timeout_s if streamed else settings.reply_timeout_s),
+        dialect.server.open(place.passthrough.path, data, None, attempt.trace_context) as response,
+    ):
         if response.status == 200 and response.is_stream:
             reader = StreamReader(place.hide_cached_tokens, hide_usage=bool(usage))
             await _relay_stream(attempt, response, reader)
@@ -46,6 +47,7 @@ async def _relay_stream(attempt: Attempt, response: Response, reader: StreamRead
     held, is_open = bytearray(), True
     while is_open:
         is_open = bool(data := await response.read())
+        attempt.silence.restart()
         held += reader.feed(data) if is_open else reader.flush()
         error = reader.error
         began = attempt.has_output or reader.has_output

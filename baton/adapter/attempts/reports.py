@@ -39,14 +39,17 @@ class ReportBatcher:
         self, attempt: int, reply: common_pb2.Reply, output_tokens: int, prompt_tokens: int
     ) -> None:
         data = reply.data
-        for start in range(0, len(data) or 1, _REPORT_BYTES):
+        # An answer can be resumed after any piece that has tokens, so such a one is not cut.
+        size = max(len(data), 1) if reply.token_ids else _REPORT_BYTES
+        for start in range(0, len(data) or 1, size):
             piece = self._report.relayed.add(
                 attempt=attempt, output_tokens=output_tokens, prompt_tokens=prompt_tokens
             ).reply
             if not start:
                 piece.status, piece.content_type = reply.status, reply.content_type
-            piece.data = data[start : start + _REPORT_BYTES]
-            self._added(min(len(data) - start, _REPORT_BYTES), urgent=bool(reply.status))
+            piece.data = data[start : start + size]
+            piece.token_ids.extend(reply.token_ids)
+            self._added(min(len(data) - start, size), urgent=bool(reply.status))
 
     def cached(self, attempt: int, tokens: int) -> None:
         self._report.cached_tokens[attempt] = tokens

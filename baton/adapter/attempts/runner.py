@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from baton.adapter.attempts import passthrough, tokens
+from baton.adapter.attempts import passthrough, resumable, tokens
 from baton.adapter.attempts.attempt import Attempt
 from baton.adapter.attempts.bodies import body_of
 from baton.adapter.dialects import TokenDialect, kv_transfer
@@ -49,7 +49,9 @@ class AttemptRunner:
     async def _execute(self, attempt: Attempt) -> pb.Update:
         if attempt.place.hand_off:
             return pb.Update(kind=pb.UPDATE_KIND_PREFILLED, ticket=await self._prefill(attempt))
-        if attempt.place.HasField("passthrough"):
+        if attempt.place.passthrough.resumable:
+            await resumable.relay(attempt, self._dialect)
+        elif attempt.place.HasField("passthrough"):
             await passthrough.relay(attempt, self._dialect, self._settings)
         else:
             assert isinstance(self._dialect, TokenDialect), "the Hello said no_tokens"
@@ -60,7 +62,9 @@ class AttemptRunner:
     async def _prefill(self, attempt: Attempt) -> bytes:
         place, dialect = attempt.place, self._dialect
         assert isinstance(dialect, Vllm), "the Hello did not say transfer"
-        if place.HasField("passthrough"):
+        if place.passthrough.resumable:
+            path, body = COMPLETIONS, await resumable.prefill_body(attempt, dialect)
+        elif place.HasField("passthrough"):
             path = place.passthrough.path
             body, _ = body_of(place, dialect)
         else:
@@ -112,7 +116,9 @@ class AttemptRunner:
 
 
 def _fail(attempt: Attempt, error: ServerError) -> pb.Update:
-    if error.reply and attempt.place.HasField("passthrough") and not attempt.place.hand_off:
+    place = attempt.place
+    has_status = attempt.has_output or bool(place.token_ids)
+    if error.reply and place.HasField("passthrough") and not (place.hand_off or has_status):
         attempt.relay(error.reply)
         return pb.Update(kind=pb.UPDATE_KIND_FINISHED, error=str(error))
     invalid = isinstance(error, RequestRejected)

@@ -77,7 +77,11 @@ class ServerClient:
 
     @asynccontextmanager
     async def open(
-        self, path: str, body: bytes | None, silence_s: float, trace: tuple[str, str] = ("", "")
+        self,
+        path: str,
+        body: bytes | None,
+        silence_s: float | None,
+        trace: tuple[str, str] = ("", ""),
     ) -> AsyncIterator[Response]:
         """Leaving the block closes the connection, which is how a server is told to stop."""
         headers = self._authorization | ({"Content-Type": "application/json"} if body else {})
