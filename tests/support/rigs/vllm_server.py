@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -40,7 +40,8 @@ class VllmServer:
     def wait_ready(self):
         def ready():
             assert self._process.poll() is None, self.log()
-            return "Application startup complete" in self.log()
+            with suppress(OSError):
+                return "Application startup complete" in self.log() and self.fetch("/health") == b""
 
         wait_until(ready, "vLLM to start", 900)
         return self
@@ -63,16 +64,12 @@ class VllmServer:
         *lines, _unfinished = (self._folder / "steps").read_text().split("\n")
         return [json.loads(line) for line in lines]
 
-    @contextmanager
-    def engine_core_frozen(self):
-        """The API server goes on answering."""
-        core = int(self.log().partition("(EngineCore pid=")[2].partition(")")[0])
-        assert os.getpgid(core) == self._process.pid
-        os.kill(core, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            os.kill(core, signal.SIGCONT)
+    def freeze(self):
+        """Stops its engine core. The API server goes on answering."""
+        os.kill(self._engine_core(), signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self._engine_core(), signal.SIGCONT)
 
     def fetch(self, path, body=None) -> bytes:
         """With no Baton in the way."""
@@ -92,3 +89,8 @@ class VllmServer:
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
+
+    def _engine_core(self) -> int:
+        pid = int(self.log().partition("(EngineCore pid=")[2].partition(")")[0])
+        assert os.getpgid(pid) == self._process.pid
+        return pid
