@@ -24,9 +24,10 @@ server=(
     python-json-logger==4.2.0 python-multipart==0.0.37 referencing==0.37.0 rpds-py==2026.9.1
     setproctitle==1.3.8 starlette==1.11.2 uvicorn==0.58.0 watchfiles==1.3.0
 )
+parsers=(mistral-common==1.13.1 pycountry==26.2.16 pydantic-extra-types==2.11.1 tiktoken==0.14.0)
 connector=(nixl==1.5.1 nixl-cu12==1.5.1)
 "$folder/bin/python" -m pip install --quiet --no-deps --no-compile \
-    "${engine[@]}" "${server[@]}" "${connector[@]}"
+    "${engine[@]}" "${server[@]}" "${parsers[@]}" "${connector[@]}"
 
 # Most of its wheel is compiled kernels, which are left packed.
 "$folder/bin/python" -m pip download --quiet --no-deps --only-binary :all: --dest "$folder" \

@@ -14,6 +14,8 @@ from baton_cli.local.machine import reserve_port
 from tests.support.cluster import HOST, as_flags, wait_until
 
 ROOT = Path(__file__).resolve().parents[3]
+# So that none of its processes outlives this one.
+_UNTIL_STDIN_ENDS = '(read; kill -KILL 0) <&0 & exec bash "$0" "$@"'
 
 
 class VllmServer:
@@ -28,9 +30,11 @@ class VllmServer:
         self.set_step_s(0)
         flags |= {"port": port, "worker_cls": "tests.support.fakes.vllm_paced.PacedWorker"}
         own = {"PACE_FOLDER": self._folder, "VLLM_NIXL_SIDE_CHANNEL_PORT": reserve_port(HOST, 0)}
+        serve = ROOT / "scripts/vllm_cpu/serve.sh"
         with (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                ["bash", ROOT / "scripts/vllm_cpu/serve.sh", model, *as_flags(**flags)],
+                ["bash", "-c", _UNTIL_STDIN_ENDS, serve, model, *as_flags(**flags)],
+                stdin=subprocess.PIPE,
                 env=os.environ | {name: str(value) for name, value in (own | (env or {})).items()},
                 stdout=log,
                 stderr=log,
@@ -39,7 +43,7 @@ class VllmServer:
 
     def wait_ready(self):
         def ready():
-            assert self._process.poll() is None, self.log()
+            assert self._process.poll() is None, self.log()[-4000:]
             with suppress(OSError):
                 return "Application startup complete" in self.log() and self.fetch("/health") == b""
 
@@ -50,6 +54,7 @@ class VllmServer:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._process.stdin.close()
 
     def log(self) -> str:
         return (self._folder / "log").read_text(errors="replace")
