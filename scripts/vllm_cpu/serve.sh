@@ -8,7 +8,7 @@ root=$here/../..
 tool=${VLLM_FOLDER:-$root/build/tools/vllm}
 
 export PYTHONPATH=$root:$here:$tool/platform
-export VLLM_CACHE_ROOT=$tool/cache OMP_NUM_THREADS=1
+export VLLM_CACHE_ROOT=$tool/cache OMP_NUM_THREADS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 export TORCHDYNAMO_DISABLE=1 # torch.compile would need a C++ compiler, and minutes
 export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 export VLLM_HOST_IP=127.0.0.1 VLLM_NIXL_SIDE_CHANNEL_HOST=127.0.0.1

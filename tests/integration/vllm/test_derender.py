@@ -32,7 +32,8 @@ def read(data):
         earlier = calls.setdefault(call["index"], dict.fromkeys(("id", "name", "arguments"), ""))
         earlier |= {name: earlier[name] + text for name, text in fields.items()}
     texts = {
-        name: "".join(d.get(name, "") for d in deltas) for name in ("role", "reasoning", "content")
+        name: "".join(d.get(name) or "" for d in deltas)
+        for name in ("role", "reasoning", "content")
     }
     return texts | {
         "calls": calls,

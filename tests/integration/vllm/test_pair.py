@@ -77,7 +77,7 @@ def names(cluster):
 
 
 def create(cluster, request_id, **fields):
-    headers = {"X-Baton-Priority": "10", "X-Request-Id": request_id}
+    headers = {"X-Baton-Priority": "10", "X-Baton-Request-Id": request_id}
     reply = openai_client(cluster.url).chat.completions.create(
         **chat(**fields), extra_headers=headers
     )

@@ -71,7 +71,7 @@ def test_a_resumed_reply_has_one_id_and_the_servers_own_usage(cluster, server, s
 
     def read():
         fields = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        headers = {"X-Baton-Priority": "10", "X-Request-Id": f"victim-{stream}"}
+        headers = {"X-Baton-Priority": "10", "X-Baton-Request-Id": f"victim-{stream}"}
         reply = create(**request, **fields, extra_headers=headers)
         return list(reply) if stream else [reply]
 

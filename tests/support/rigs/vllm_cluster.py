@@ -1,7 +1,6 @@
 """Baton before a real vLLM that serves the tiny checkpoint, and ways to disturb its answers."""
 
 import json
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -57,8 +56,8 @@ def calls_of(message) -> list:
 def preempt(cluster, server, ask):
     """A `disturb` that sends an urgent request, and counts the engine's own steps."""
 
-    def disturb(_requests):
-        earlier, name, city = server.steps(), uuid.uuid4().hex, script.CITIES[-1]
+    def disturb(requests):
+        earlier, city = server.steps(), script.CITIES[-1]
         known = {request_id for step in earlier for request_id in step}
 
         def since():
@@ -67,9 +66,11 @@ def preempt(cluster, server, ask):
 
         with ThreadPoolExecutor(1) as pool:
             with _slow(server):
-                urgent = pool.submit(ask, CALLS, city, URGENT, name)
-                wait_until(lambda: name in cluster.requests(), "the urgent request to arrive")
-                server.thaw()
+                urgent = pool.submit(ask, CALLS, city, URGENT)
+                try:
+                    wait_until(lambda: len(cluster.requests()) > len(requests), "it to arrive")
+                finally:
+                    server.thaw()
                 steps = wait_until(since, "the urgent request to start")
                 victims = [r.output_tokens for r in cluster.requests().values() if r.preemptions]
             assert urgent.result().calls == CALLS.expected(city).calls
