@@ -1,4 +1,5 @@
-"""The plug-in in vLLM's real engine loop, with a real Baton scheduler. To run some by hand:
+"""The plug-in in vLLM's real engine loop, with a real Baton scheduler. The device is a fake, so
+that each test has an engine with settings of its own, and can look inside. To run some by hand:
 
 build/tools/vllm/bin/python -m pytest tests/integration/vllm/inside.py -k observe
 """
@@ -283,15 +284,6 @@ def test_a_request_whose_kv_is_being_loaded_yields_once_it_has_arrived(start, cl
     wait_until(lambda: urgent.finish_reason)
     assert not remote.finish_reason
     assert_right(replica, urgent, remote)
-
-
-def test_a_bad_label_fails_its_request_by_name_and_no_other(start):
-    replica = start()
-    bad = replica.submit("bad", 40, 5, xargs={"baton_tpot_slo_ms": -1})
-    wait_until(lambda: bad.finish_reason)
-    assert (bad.finish_reason, bad.token_ids, bad.error.code) == ("error", [], "validation_error")
-    assert "vllm_xargs.baton_tpot_slo_ms must be a number" in bad.error.message
-    assert_right(replica, replica.submit("good", 40, 5, xargs={"theirs": [1]}))
 
 
 def test_a_request_joins_its_callers_trace_under_the_id_that_its_client_knows(start, collector):

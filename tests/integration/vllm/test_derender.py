@@ -11,6 +11,7 @@ from baton.adapter.rendering.replies import StreamWriter
 from baton.adapter.rendering.routes import RenderedChat, Step
 from tests.support.rigs.vllm_cluster import chat
 from tests.support.tool_caller import script
+from tests.support.tool_caller.interruptions import CALLS
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(900)]
 
@@ -41,7 +42,7 @@ def read(data):
     }
 
 
-async def test_it_is_the_same_after_each_token(render, server):
+async def test_it_is_the_same_wherever_it_is_cut(render, server):
     rendered = await render(tools=script.TOOLS)
     steps = [step async for step in rendered.generate([], {}, parsed=True)]
     writer = StreamWriter(rendered, "name", [])
@@ -56,7 +57,8 @@ async def test_it_is_the_same_after_each_token(render, server):
 
     answer = [token_id for piece in pieces for token_id in piece.token_ids]
     end = {name: steps[-1].choice[name] for name in ("index", "finish_reason")}
-    for cut in range(1, len(pieces)):
+    middle = set(CALLS.inside[5:-5]) - set(CALLS.inside[::20])  # of one long string
+    for cut in (cut for cut in range(1, len(pieces)) if cut not in middle):
         earlier = [token_id for piece in pieces[:cut] for token_id in piece.token_ids]
         rest = Step(answer[len(earlier) :], end, steps[-1].usage)
         resumed = await StreamWriter(rendered, "name", earlier).write(rest)

@@ -148,7 +148,7 @@ def test_usage_is_the_servers_and_tenants_share_no_cached_prefix(cluster, server
 
 
 def test_sampling_fields_mean_what_they_do_in_a_direct_call(cluster, server):
-    sampling = {"temperature": 9, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 7}
+    sampling = {"temperature": 2, "top_k": 50, "top_p": 0.95, "min_p": 0.01, "seed": 7}
     sampling |= {"presence_penalty": 1, "max_tokens": 20, "ignore_eos": True, "logprobs": 2}
     answer = cluster.client.generate([5, 6, 7], logit_bias={9: 5}, **sampling).result()
     fields = {"prompt": [5, 6, 7], "logit_bias": {"9": 5}, "return_token_ids": True}

@@ -1,4 +1,4 @@
-"""`baton engine` before a real vLLM that has the plug-in: one worker, which pauses passthroughs."""
+"""The plug-in in a real vLLM: first alone, and then as one worker with `baton engine`."""
 
 import json
 from collections import Counter
@@ -27,14 +27,19 @@ from tests.support.rigs.vllm_cluster import (
 from tests.support.tool_caller import script
 from tests.support.tool_caller.interruptions import (
     CALLS,
-    JSON_VALUE,
-    STRICT_CALLS,
+    Task,
     interrupt,
     through_gateway,
 )
 
-pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("pair"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("plugin"), pytest.mark.timeout(900)]
 
+# vLLM lets a model that is forced off its script escape into white space. So the script fits these.
+PLAN = script.TOOLS[0]["function"]
+STRICT_CALLS = Task([{"type": "function", "function": PLAN | {"strict": True}}, script.TOOLS[1]])
+JSON_VALUE = Task(schema=PLAN["parameters"])
+# This leaves no escape. The model would write 1, so a 2 shows that the grammar lived to the end.
+FORCED = {"structured_outputs": {"regex": r'\s*\{"city": "\w+", "notes": "[^"]*", "version": 2\}'}}
 SILENCE_S = 8
 LONG = {"max_tokens": 2000, "ignore_eos": True}
 
@@ -46,7 +51,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def scheduler(folder):
-    with Cluster(folder, env={"BATON_WORKER_KEY": WORKER}) as cluster:
+    with Cluster(folder) as cluster:
         yield cluster
 
 
@@ -92,6 +97,29 @@ def take_all_slots(cluster, victim):
     return streams
 
 
+def test_alone_it_preempts_for_vllms_own_clients_and_outlives_the_scheduler(scheduler, server):
+    wait_until(lambda: scheduler.serving() and names(scheduler) == ["plug-in"], "the plug-in")
+    ask, cities = through_gateway(server.url, MODEL), script.CITIES[:SLOTS]
+    with ThreadPoolExecutor(SLOTS) as pool:
+
+        def start():
+            return [pool.submit(ask, JSON_VALUE, city) for city in cities]
+
+        with slowed_after(server, JSON_VALUE.inside[30], start) as answers:
+            server.ask("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
+            (victim,) = (each for each in scheduler.requests().values() if each.preemptions)
+            scheduler.scheduler.restart()
+        assert victim.output_tokens in JSON_VALUE.inside
+        plans = [json.loads(answer.result().text) for answer in answers]
+    assert plans == [script.plan(city) for city in cities]
+
+
+def test_alone_it_refuses_a_bad_label_by_name(server):
+    labels = {"vllm_xargs": {"baton_tpot_slo_ms": -1}}
+    with pytest.raises(openai.BadRequestError, match="baton_tpot_slo_ms must be a number"):
+        openai_client(server.url).chat.completions.create(**chat(), extra_body=labels)
+
+
 def test_the_pair_is_one_worker_with_vllms_own_limit(cluster):
     (worker,) = cluster.state().workers
     assert (worker.name, worker.max_sequences) == ("vllm", SLOTS)
@@ -108,7 +136,7 @@ def test_an_urgent_request_cuts_into_a_passthrough_which_goes_on_unchanged(clust
 
 
 def test_a_whole_reply_with_two_choices_loses_no_work(cluster, server):
-    fields = {"tools": script.STRICT_TOOLS, "n": 2, "temperature": 0.01}
+    fields = {"n": 2, "temperature": 0.01, "extra_body": FORCED}
     first = len(server.steps())
     with ThreadPoolExecutor(1) as pool:
         start = lambda: pool.submit(create, cluster, "whole", **fields)  # noqa: E731
@@ -119,7 +147,8 @@ def test_a_whole_reply_with_two_choices_loses_no_work(cluster, server):
             for stream in streams:
                 stream.cancel()
         reply = victim.result()
-    assert [calls_of(choice.message) for choice in reply.choices] == [script.calls("Paris", 2)] * 2
+    plans = [json.loads(choice.message.content) for choice in reply.choices]
+    assert plans == [script.plan("Paris", version=2)] * 2
     steps = Counter(each for step in server.steps()[first:] for each in step if "chatcmpl" in each)
     assert len(steps) == 2 and steps.total() <= reply.usage.completion_tokens + 2 * FEW_STEPS
     explained = run_baton("explain", "whole", "--scheduler", cluster.address).stdout

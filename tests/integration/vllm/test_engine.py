@@ -1,10 +1,10 @@
-"""`baton engine` notices a real vLLM's limit of sequences, and that its engine core hangs."""
+"""`baton engine` conforms before a real vLLM, and notices its limit and a hung engine core."""
 
 import time
 
 import pytest
 
-from tests.support.cluster import Cluster, read_tokens, wait_until
+from tests.support.cluster import BATON, Cluster, read_tokens, run_baton, wait_until
 from tests.support.rigs.vllm_cluster import SLOTS, add_engine, slowed_after
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(900)]
@@ -19,6 +19,13 @@ def cluster(tmp_path_factory, server):
         add_engine(cluster, folder, server, health_timeout_s=None)
         cluster.wait_ready()
         yield cluster
+
+
+def test_it_conforms(server):
+    engine = [*BATON, "engine", "--url", server.url, "--max-sequences", SLOTS]
+    engine += ["--health-timeout-s", 120, "--exit-with-stdin"]
+    run = run_baton("conformance", "--patience-s", 60, "--", *engine, timeout_s=600)
+    assert run.returncode == 0, run.stdout
 
 
 def test_a_lower_limit_is_found_and_an_urgent_request_then_cuts_in(cluster, server):
