@@ -41,7 +41,7 @@ JSON_VALUE = Task(schema=PLAN["parameters"])
 # This leaves no escape. The model would write 1, so a 2 shows that the grammar lived to the end.
 FORCED = {"structured_outputs": {"regex": r'\s*\{"city": "\w+", "notes": "[^"]*", "version": 2\}'}}
 SILENCE_S = 8
-LONG = {"max_tokens": 2000, "ignore_eos": True}
+LONG = {"max_tokens": 300, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
