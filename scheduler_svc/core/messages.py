@@ -112,7 +112,7 @@ class Relayed(NamedTuple):
     output_tokens: int
     piece: Any  # the driver's own, which comes back in the plan if it counts
     prompt_tokens: int = 0
-    whole: bool = False  # it begins a reply that is not streamed
+    whole: bool | None = None  # if it begins a reply: whether that is not streamed
 
 
 class Report(NamedTuple):

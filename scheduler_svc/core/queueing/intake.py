@@ -72,7 +72,8 @@ def _set_limit(state: SchedulerState, request: Request) -> None:
     if not state.fleet.sizes_known:
         return
     longest = sizes.longest(state, request)
-    if request.max_tokens is None and request.output and request.length == longest:
+    is_full = request.output and request.length == longest and not request.opaque
+    if request.max_tokens is None and is_full:
         state.set_limit(request, longest)
         state.end(request, Outcome.FINISHED)  # it was resumed after its last token
     elif sizes.too_large(state, request):

@@ -10,11 +10,12 @@ from itertools import repeat
 from math import inf
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import ProtocolViolation, Relayed, Report, UpdateKind
+from scheduler_svc.core.messages import Feature, ProtocolViolation, Relayed, Report, UpdateKind
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.plan import Advance
 from scheduler_svc.core.state.reasons import Note
+from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.core.workers.base import BaseWorker
 
 
@@ -121,6 +122,12 @@ class ServerWorker(BaseWorker):
         request = attempt.request
         if attempt.released:
             return  # it was preempted just before this, and will go on from what came earlier
+        claims_whole = request.whole and request.ties and Feature.PASSTHROUGH in request.needs
+        if claims_whole and relayed.whole is False:
+            # It was let into the room that is kept from pinned work.
+            why = "passthrough.whole is set, and the reply is a stream"
+            state.end(request, Outcome.INVALID, why)
+            return
         if request.ties:
             state.tie(attempt)
         if relayed.whole and not request.whole:

@@ -15,6 +15,7 @@ from baton.text.cache import SegmentCache
 from baton.text.lanes import Job, Lanes, Share
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.server.errors import Refusal, Status
+from scheduler_svc.server.requests.checked_grammars import CheckedGrammars
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
@@ -34,17 +35,20 @@ class InputProcessor:
         self._end = end
         self._segments = segments
         self._lanes = Lanes()
+        self._grammars = CheckedGrammars()
         self._jobs: dict[ServerRequest, Job] = {}
 
     def add(self, request: ServerRequest) -> None:
         """Raises Refusal."""
-        model, prompt = self._model, request.prompt
+        model, params, prompt = self._model, request.params, request.prompt
         request.model = model
+        if params.grammar:
+            params.grammar_checked = self._grammars.knows(params.tenant, params.grammar)
         if isinstance(prompt, Passthrough):
             self._submit_passthrough(request, prompt)
-        elif isinstance(prompt, array) and not request.params.needs_preparing:
+        elif isinstance(prompt, array) and not params.needs_preparing:
             if model.vocabulary:
-                model.vocabulary.check(request.params, prompt)
+                model.vocabulary.check(params, prompt)
             self._submit(request, prompt)
         elif model.vocabulary is None:
             self.pending.add(request, model.settings, NO_WORKER)
@@ -102,6 +106,7 @@ class InputProcessor:
         request.late_text = result.late_text
         if result.grammar:
             request.params.needs |= {Feature.GRAMMAR}
+            self._grammars.add(request.params.tenant, result.grammar)
         if (status := result.status) is None:
             self._submit(request, result.token_ids)
         else:
@@ -111,7 +116,8 @@ class InputProcessor:
 
     def _submit_passthrough(self, request: ServerRequest, prompt: Passthrough) -> None:
         core_request = request.new_core_request(prompt.prompt_tokens)
-        core_request.extra_tokens = max(0, prompt_bytes(prompt) // 4 - prompt.prompt_tokens)
+        unestimated = max(0, prompt_bytes(prompt) // 4 - prompt.prompt_tokens)
+        core_request.extra_tokens = unestimated + request.params.extra_tokens()
         core_request.whole, core_request.why_passed = prompt.whole, prompt.reason
         request.reply = Reply(resumable=not core_request.ties)
         if resume := request.params.resume:

@@ -64,6 +64,7 @@ class RequestParams:
     seed: int = 0
     any_seed: bool = False
     grammar: Grammar | None = None
+    grammar_checked: bool = False  # by this scheduler, since any caller can claim to be a front end
     min_p: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     cache_salt: str = ""
@@ -87,9 +88,9 @@ class RequestParams:
 
     @property
     def needs_preparing(self) -> bool:
-        """Even a prompt of tokens may bring slow work. A front end has checked its own grammar."""
+        """Even a prompt of tokens may bring slow work."""
         return bool(
-            (self.resume and self.resume.token_ids) or (self.grammar and not self.front_end)
+            (self.resume and self.resume.token_ids) or (self.grammar and not self.grammar_checked)
         )
 
     def extra_tokens(self) -> int:

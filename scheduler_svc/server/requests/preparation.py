@@ -41,7 +41,7 @@ def _tokenize(
 ) -> Tokenized:
     assert not isinstance(prompt, Passthrough), "it goes straight to the core"
     if isinstance(prompt, array):
-        if params.grammar:
+        if params.grammar and not params.grammar_checked:
             checks.refusing(check_grammar)(params.grammar)
         return Tokenized(prompt, params.grammar)
     if (codec := vocabulary.codec) is None:

@@ -16,6 +16,7 @@ _MESSAGE_REQUESTS = 1024
 _MESSAGE_UNITS = 2**18  # tokens and characters
 _PARTS = ("runs", "handles", "accepted", "extras", "ended")
 _OUTBOX_REPORTS = 4
+_OUTBOX_ENTRIES = 2**16
 
 
 class ResponseStream:
@@ -40,7 +41,7 @@ class ResponseStream:
         """
         self._wake.set()
         outbox = self._outbox
-        if outbox.entries > _OUTBOX_REPORTS * len(self.requests):
+        if outbox.entries > min(_OUTBOX_REPORTS * len(self.requests), _OUTBOX_ENTRIES):
             return None
         if outbox.runs and not outbox.runs[-1].handles:
             outbox.runs.pop()

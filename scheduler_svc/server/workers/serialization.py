@@ -178,7 +178,8 @@ def read_report(report: worker_pb2.Report, vocab_size: int, self_paced: bool) ->
 
 
 def _read_relayed(piece: worker_pb2.Relayed) -> messages.Relayed:
-    whole = piece.reply.status != 0 and not piece.reply.content_type.startswith(_EVENT_STREAM)
+    reply = piece.reply
+    whole = not reply.content_type.startswith(_EVENT_STREAM) if reply.status else None
     return messages.Relayed(piece.attempt, piece.output_tokens, piece, piece.prompt_tokens, whole)
 
 

@@ -5,7 +5,8 @@ import json
 import pytest
 from grpc import StatusCode
 
-from baton.client import AsyncClient, BatonError, ToolCall
+from baton.client import AsyncClient, BatonError, FrontEnd, ToolCall
+from baton.text import grammars
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1 import worker_pb2
 from tests.support.fakes.echo_worker import EOS, hello
@@ -94,6 +95,20 @@ async def test_a_resume_from_any_token_gives_the_rest_once():
             assert joined(whole[: cut - cut % 2] + rest) == joined(whole), cut
 
 
+@pytest.mark.parametrize("last", [[EOS], list(b"<tool_")])
+async def test_a_resume_after_the_last_token_gives_only_what_is_missing(last):
+    tokens = [*ANSWER, *last]
+    request = {"chat": CHAT, "request_id": "r", "max_tokens": len(tokens)}
+    async with serving() as rig:
+        server = await join(rig)
+        call = rig.stub.Generate(ask(**request))
+        write(server, await next_place(server), tokens)
+        reasoning, text, calls = joined([response async for response in call])
+        resume = pb.Resume(token_ids=tokens, reasoning_bytes=2, text_bytes=1, tool_calls=1)
+        rest = [response async for response in rig.stub.Generate(ask(**request, resume=resume))]
+    assert joined(rest) == (reasoning[2:], text[1:], calls[1:])
+
+
 async def test_a_call_that_is_cut_off_comes_back_as_text():
     async with serving() as rig, AsyncClient(f"127.0.0.1:{rig.port}") as client:
         server, begun = await join(rig), b'<tool_call>{"name": "ad'
@@ -154,6 +169,20 @@ async def test_a_bad_option_is_named(options, named):
         with pytest.raises(BatonError) as caught:
             await client.generate(**options).result()
     assert caught.value.code is StatusCode.INVALID_ARGUMENT and named in caught.value.message
+
+
+async def test_a_front_end_s_grammar_is_checked_too_and_once_for_each_tenant(monkeypatch):
+    checked, check = [], grammars.check
+    monkeypatch.setattr(grammars, "check", lambda grammar: (checked.append(1), check(grammar)))
+    async with serving() as rig, AsyncClient(f"127.0.0.1:{rig.port}") as client:
+        await join(rig, grammar=True)
+        front_end = FrontEnd((await client.list_models())[0].text_digest)
+        for _ in range(2):
+            with pytest.raises(BatonError, match="regex cannot be compiled"):
+                await client.generate([1], front_end=front_end, regex="(").accepted()
+        for tenant, checks in (("a", 3), ("a", 3), ("b", 4)):
+            await client.generate([1], front_end=front_end, regex="a+", tenant=tenant).accepted()
+            assert len(checked) == checks
 
 
 async def test_what_plain_messages_would_drop_is_refused():

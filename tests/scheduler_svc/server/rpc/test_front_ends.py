@@ -208,3 +208,19 @@ async def test_a_key_decides_who_the_caller_is_and_what_it_may_ask(tmp_path):
         )
     fixed = pb.Caller(tenant="acme", tenant_is_fixed=True, weight=3, most_urgent_priority=-5)
     assert (acme.caller, operator.caller) == (fixed, pb.Caller(tenant="x", weight=1))
+
+
+async def test_the_client_resumes_an_answer_at_another_scheduler():
+    async with serving() as one, serving() as two:
+        await one.worker(steps=4), await two.worker()
+        clients = [AsyncClient(f"127.0.0.1:{rig.port}") for rig in (one, two)]
+        async with clients[0], clients[1]:
+            front_end = FrontEnd(await digest_of(one))
+            stream, read = clients[0].generate([*b"abc"], front_end=front_end, max_tokens=60), []
+            while len(read) < 4:
+                read += (await stream.read()).token_ids
+            stream.move_to(clients[1])
+            read += [token async for piece in stream for token in piece.token_ids]
+            answer = await stream.result()
+    assert read == answer.token_ids == [*b"abc"] * 20
+    assert (answer.text, answer.usage.prompt_tokens, answer.usage.output_tokens) == ("", 3, 60)

@@ -239,6 +239,38 @@ async def test_a_rendered_reply_goes_on_from_its_tokens_on_another_server_and_sc
     assert (answer.reply.data, answer.usage.output_tokens) == (b"abc", 4)
 
 
+async def test_a_rendered_reply_is_not_ended_by_the_estimate_of_its_prompt():
+    async with serving() as rig:
+        server, many = await Server.join(rig, passthrough=True, renders=True), rig.many()
+        model = await rig.state(lambda model: model.workers)
+        (worker,) = model.workers
+        longest = min(model.context_tokens, worker.kv_blocks * worker.block_tokens)
+        given = CHAT | {"resumable": True, "prompt_tokens": longest - 2}
+        await many.open(ask(passthrough=given, resume={"token_ids": [1, 2]}))
+        assert (await server.order("place")).token_ids == [1, 2]
+
+
+async def test_the_tokens_of_a_resumed_reply_count_against_the_queue_s_limit():
+    async with serving(max_waiting_tokens=1500) as rig:
+        server, many = await Server.join(rig, slots=1, passthrough=True, renders=True), rig.many()
+        await many.open(ask("first"))
+        await server.order("place")
+        request = ask(passthrough=CHAT | {"resumable": True}, resume={"token_ids": [1] * 1000})
+        await many.open(request)
+        assert (await many.run(request)).code is StatusCode.RESOURCE_EXHAUSTED
+
+
+async def test_a_stream_cannot_pass_for_a_whole_reply_and_so_pin_the_room_that_is_kept():
+    async with serving() as rig:
+        server, many = await Server.join(rig, passthrough=True), rig.many()
+        handle = await many.open(ask(passthrough=CHAT | {"whole": True}))
+        server.relay(attempt := (await server.order("place")).attempt, b"a", **STREAM)
+        answer = await many.result(handle)
+        assert await server.order("release") == attempt
+    assert answer.code is StatusCode.INVALID_ARGUMENT
+    assert "passthrough.whole" in answer.ended.message
+
+
 async def test_a_server_of_embeddings_gets_only_those_and_the_urgent_first():
     embed = {"path": "/v1/embeddings", "body": b"{}"}
     async with serving() as rig:

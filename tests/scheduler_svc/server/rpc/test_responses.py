@@ -1,0 +1,13 @@
+"""What a call keeps for a client that does not read."""
+
+from scheduler_svc.server.limits import MAX_OPEN_REQUESTS
+from scheduler_svc.server.rpc.responses import ResponseStream
+
+
+async def test_waiting_requests_do_not_make_room_for_a_message_that_is_too_large_to_send():
+    stream = ResponseStream("GenerateMany")
+    stream.requests = dict.fromkeys(range(MAX_OPEN_REQUESTS))
+    while outbox := stream.open_outbox(16):
+        outbox.texts += [(2**40, [100_000] * 16, "a word" * 16)] * 256
+        outbox.entries += 256
+    assert (await stream.next_message()).ByteSize() < 2**24
