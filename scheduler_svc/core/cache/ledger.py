@@ -62,7 +62,7 @@ class KvLedger:
 
     def acquire(self, hashes: Sequence[int], blocks: int) -> None:
         last, depth = self.root, 0
-        for run, matched in self.root.path(hashes):
+        for run, matched in self.root.exact_path(hashes):  # so `path` finds the same runs later
             last = run.split(matched) if matched < len(run.hashes) else run
             depth += matched
             if last.holders:
@@ -129,7 +129,7 @@ class KvLedger:
         run.holders = 1
         if self._unplaced:
             run.written = self._unplaced_until(hashes, 0)
-            self._forget_unplaced([digest for digest in hashes if digest in self._unplaced])
+            self._forget_unplaced(list(self._unplaced.keys() & hashes))
         self._added(hashes)
 
     def _unplaced_until(self, hashes: Sequence[int], start: int) -> int:

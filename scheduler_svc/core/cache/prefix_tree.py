@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import eq
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +27,16 @@ class Run:
             path.append((run, blocks))
             if blocks < len(run.hashes):
                 break
+            depth += blocks
+        return path
+
+    def exact_path(self, hashes: Sequence[int]) -> list[tuple[Run, int]]:
+        """Compares every hash. After a collision, prompts agree on one and not on all before it."""
+        path, depth = self.path(hashes), 0
+        for place, (run, blocks) in enumerate(path):
+            given = array("Q", hashes[depth : depth + blocks])
+            if given != run.hashes[:blocks]:
+                return [*path[:place], (run, list(map(eq, given, run.hashes)).index(False))]
             depth += blocks
         return path
 

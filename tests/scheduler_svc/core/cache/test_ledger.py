@@ -1,4 +1,5 @@
 from array import array
+from itertools import permutations
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -83,3 +84,17 @@ def test_runs_agree_with_sets_of_blocks_through_splits_and_merges(steps, probe):
         assert (ledger.used, announced) == (blocks_of(holdings), held | written)
         assert ledger.held(hashes_of(probe)) == len(held.intersection(hashes_of(probe)))
         assert ledger.cached(hashes_of(probe)) == len(written.intersection(hashes_of(probe)))
+
+
+def test_hashes_that_collide_leave_the_count_exact():
+    holdings = [[1, 2, 3], [1, 9, 3], [1, 7], [4, 5, 4], [1, 2, 8, 6], [1, 0, 8, 5]]
+    for order in permutations(holdings):
+        ledger = KvLedger(32, cached=[4])
+        for hashes in order:
+            ledger.acquire(hashes, len(hashes))
+            ledger.mark_written(hashes, len(hashes) - 1)
+        for hashes in holdings:
+            ledger.release(hashes, len(hashes))
+        assert ledger.used == 0
+        ledger.clear()
+        assert not ledger.root.children
