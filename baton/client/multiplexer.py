@@ -27,6 +27,7 @@ _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
 _BATCH_BYTES = 2**20
 _MAX_START_BYTES = MAX_MESSAGE_BYTES - 16  # less the framing of a message that holds only it
+_LATE_BYTES = 64  # more than the handle, a new priority and a resume's framing add to a start
 
 
 class Multiplexer:
@@ -204,13 +205,15 @@ class Multiplexer:
         batch_bytes = 0
         while self._unsent:
             state = next(iter(self._unsent))
-            if starts and batch_bytes + state.start.ByteSize() > _BATCH_BYTES:
+            first_bytes = state.first_start_bytes()
+            if starts and batch_bytes + first_bytes > _BATCH_BYTES:
                 break
             del self._unsent[state]
             if state.outcome is not None:
                 continue
             start = state.next_start(next(self._handles), now_s)
-            if (size := start.ByteSize()) > _MAX_START_BYTES:
+            size = first_bytes + start.request.resume.ByteSize() + _LATE_BYTES
+            if size > _MAX_START_BYTES and (size := start.ByteSize()) > _MAX_START_BYTES:
                 # Sending it would end the call, and every other request with it.
                 message = (
                     f"the request takes {size:,} bytes, and the limit is {_MAX_START_BYTES:,}; "

@@ -40,6 +40,7 @@ class RequestState:
         self.finish_at: int | None = None  # the length at which its reader has ended it
         self.credit_owed = 0
         self.retries = 0
+        self._start_bytes = 0
         self._tokens_read = 0
         self._texts_read = 0
         self._reasonings_read = 0
@@ -58,6 +59,11 @@ class RequestState:
     def resumable(self) -> bool:
         """Another scheduler could go on from what has arrived."""
         return not self.replies or self.start.request.passthrough.resumable
+
+    def first_start_bytes(self) -> int:
+        """Measured once, since protobuf serializes a message to find its size."""
+        self._start_bytes = self._start_bytes or self.start.ByteSize()
+        return self._start_bytes
 
     def next_start(self, handle: int, now_s: float) -> scheduler_pb2.Start:
         """The message that begins the request or, if one went before, resumes it."""
