@@ -122,7 +122,7 @@ class WorkerSettings(ListenerSettings, ChatSettings, ModelSettings):
     grammar_timeout_s: float = option(
         5.0,
         "A request fails when its grammar takes this long to compile, or for one token. "
-        "Keep it below the scheduler's --stall-timeout-s.",
+        "Keep it well below the scheduler's --stall-timeout-s.",
         minimum=0.01,
         maximum=86_400,
     )

@@ -67,9 +67,10 @@ class Grammars:
         if now_s - state.asked_s < self._timeout_s:
             return
         limit = f"{self._timeout_s:g} s (--grammar-timeout-s)"
-        if started_s is not None and now_s - started_s > self._timeout_s / 2:
+        if started_s is None:
+            raise SequenceError(f"the grammar waited behind others for {limit}")
+        if now_s - started_s > self._timeout_s / 2:  # so that the wait was not mostly a queue's
             raise InvalidRequest(f"the grammar is too complex: one token took over {limit}")
-        raise SequenceError(f"the grammar waited behind others for most of {limit}")
 
     def _finish(self, stop_token_ids: list[int], mask: bytes) -> bytes:
         """Fits it to the model's vocabulary. Any stop token may end an answer that is complete."""
