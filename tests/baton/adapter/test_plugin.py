@@ -54,6 +54,23 @@ async def test_an_eviction_is_sent_until_it_arrives_and_its_time_is_not_silence(
     assert len(server.calls) == 2
 
 
+async def test_a_drain_resumes_what_is_evicted_and_waits_for_its_end(cluster):
+    server = await cluster.add(WithPlugin())
+    server.hold(b"low", after=2)
+    server.hold(b"urgent", after=0)
+    victim = cluster.client.generate(passthrough=chat("low", stream=True), priority=10)
+    await victim.read()
+    urgent = cluster.client.generate(passthrough=chat("urgent"))
+    await until(lambda: server.controls[-1].evicted)
+    cluster.shutdown.connections[0].leave()
+    await cluster.rig.state(lambda model: model.workers[0].health == "draining", mock.MODEL)
+    urgent.cancel()
+    await until(lambda: not server.controls[-1].evicted)
+    server.let_go()
+    assert (await victim.result()).usage.output_tokens == 6
+    await cluster.gone()
+
+
 @pytest.mark.parametrize(
     ("error", "words"),
     [

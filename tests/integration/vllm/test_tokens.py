@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -118,6 +119,19 @@ def test_a_grammar_is_refused_as_resumable_and_served_by_the_gateway(cluster, fi
         cluster.client.generate(passthrough=request).result()
     reply = openai_client(cluster.urls["server"]).chat.completions.create(**body)
     assert reply.usage.completion_tokens == 2
+
+
+def test_anthropics_api_reads_the_calls_that_the_server_parsed(cluster, server):
+    tools = [
+        {"name": tool["function"]["name"], "input_schema": tool["function"]["parameters"]}
+        for tool in script.TOOLS
+    ]
+    before = derenders(server)
+    body, headers = json.dumps(chat(tools=tools)).encode(), {"Content-Type": "application/json"}
+    with urlopen(Request(f"{cluster.urls['server']}/v1/messages", body, headers)) as reply:
+        blocks = json.load(reply)["content"]
+    calls = [(block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"]
+    assert (calls, derenders(server) - before) == (script.calls("Paris"), 1)
 
 
 def test_the_servers_own_refusal_reaches_the_caller(cluster):
