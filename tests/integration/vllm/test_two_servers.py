@@ -51,7 +51,8 @@ def passthrough(city, resumable, **fields):
 
 class TestPrefillAndDecode:
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory, server, second):
+    @classmethod
+    def cluster(cls, tmp_path_factory, server, second):
         folder = tmp_path_factory.mktemp("cluster")
         with Cluster(folder) as cluster:
             add_engine(cluster, folder, server, "prefill", role="prefill", max_sequences=SLOTS)
