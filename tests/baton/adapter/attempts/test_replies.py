@@ -86,7 +86,9 @@ async def test_a_stream_is_counted_and_looks_as_if_called_directly(cluster, kind
 
 @given(st.sets(st.integers(0, 300)))
 def test_a_stream_reads_the_same_wherever_it_is_cut(cuts):
-    kept = b': ping\r\n\r\ndata: {"choices": [{"text": "\xc3\xa9", "finish_reason": "stop"}]}\r\n\r\n'
+    kept = (
+        b': ping\r\n\r\ndata: {"choices": [{"text": "\xc3\xa9", "finish_reason": "stop"}]}\r\n\r\n'
+    )
     usage = b"data: %s\n\n" % json.dumps({"choices": [], "usage": USAGE}).encode()
     stream, reader = kept + usage + b"data: [DONE]", StreamReader(False, hide_usage=True)
     edges = [0, *sorted(cuts), None]
