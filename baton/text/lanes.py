@@ -3,10 +3,15 @@
 Jobs are sorted into lanes by size, and each lane runs one thread at a time. So a short prompt never
 waits behind a huge one. Within a lane the most urgent job goes first, and then that of the tenant
 which has had the least work done for its weight.
+
+Size says little about the time that a grammar takes to compile. So jobs that compile one have lanes
+of their own, run one by one, and are charged for the time that they took.
 """
 
 import asyncio
+import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -25,6 +30,7 @@ _LANE_TOKENS = (2_048, 32_768)  # the largest jobs of each lane but the last
 # Small jobs share a thread, which costs as much to start as one of them does to run.
 _BATCH_TOKENS = 4_096
 _BATCH_JOBS = 32
+_TOKENS_PER_S = 1_000_000  # about the speed of tokenizing
 
 
 class Share(NamedTuple):
@@ -41,31 +47,39 @@ class Job:
     done: Callable[["Future[Any]"], None]  # runs on the loop, with the result or the error
     share: Share
     tokens: int  # an estimate of its size
+    compiles: bool = False  # a grammar
+
+
+class _Lane(NamedTuple):
+    size: int
+    compiles: bool
 
 
 class Lanes:
     def __init__(self, lane_tokens: Sequence[int] = _LANE_TOKENS) -> None:
         self._lane_tokens = lane_tokens
-        self._queues = [_JobQueue() for _ in range(len(lane_tokens) + 1)]
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._queues = defaultdict[_Lane, _JobQueue](_JobQueue)
+        self._tasks: dict[_Lane, asyncio.Task[None]] = {}
 
     def lane_of(self, tokens: int) -> int:
         return bisect_left(self._lane_tokens, tokens)
 
     def add(self, job: Job) -> None:
-        lane = self.lane_of(job.tokens)
+        lane = self._lane(job)
         self._queues[lane].add(job)
         if lane not in self._tasks:
             self._tasks[lane] = asyncio.create_task(self._drain(lane))
 
     def discard(self, job: Job) -> bool:
         """Whether it had yet to start, and now never will."""
-        return self._queues[self.lane_of(job.tokens)].discard(job)
+        return self._queues[self._lane(job)].discard(job)
 
-    async def run(self, work: Callable[[], T], share: Share, tokens: int) -> T:
+    async def run(
+        self, work: Callable[[], T], share: Share, tokens: int, compiles: bool = False
+    ) -> T:
         """Waits for one job. A caller that is cancelled gives up its place."""
         outcomes: asyncio.Queue[Future[T]] = asyncio.Queue()
-        self.add(job := Job(work, outcomes.put_nowait, share, tokens))
+        self.add(job := Job(work, outcomes.put_nowait, share, tokens, compiles))
         try:
             return (await outcomes.get()).result()
         finally:
@@ -76,10 +90,17 @@ class Lanes:
         if self._tasks:
             await asyncio.wait(list(self._tasks.values()), timeout=timeout_s)
 
-    async def _drain(self, lane: int) -> None:
+    def _lane(self, job: Job) -> _Lane:
+        return _Lane(self.lane_of(job.tokens), job.compiles)
+
+    async def _drain(self, lane: _Lane) -> None:
+        queue = self._queues[lane]
         try:
-            while jobs := self._queues[lane].pop_batch():
+            while jobs := queue.pop_batch(1 if lane.compiles else _BATCH_JOBS):
+                start_s = time.monotonic()
                 outcomes = await off_loop(partial(_run_all, jobs))
+                if lane.compiles:
+                    queue.charge(jobs[0].share, (time.monotonic() - start_s) * _TOKENS_PER_S)
                 for job, outcome in zip(jobs, outcomes, strict=True):
                     job.done(outcome)
         finally:
@@ -117,11 +138,15 @@ class _JobQueue:
             del self._flows[job.share.tenant, flow.urgency]
         return True
 
-    def pop_batch(self) -> list[Job]:
+    def charge(self, share: Share, tokens: float) -> None:
+        if flow := self._flows.get((share.tenant, share.urgency)):
+            flow.served += tokens / share.weight
+
+    def pop_batch(self, most_jobs: int) -> list[Job]:
         jobs: list[Job] = []
         tokens = 0
-        while tokens < _BATCH_TOKENS and len(jobs) < _BATCH_JOBS and (job := self._queue.first()):
-            self._places[job][1].served += job.tokens / job.share.weight
+        while tokens < _BATCH_TOKENS and len(jobs) < most_jobs and (job := self._queue.first()):
+            self.charge(job.share, job.tokens)
             self.discard(job)
             jobs.append(job)
             tokens += job.tokens

@@ -73,7 +73,7 @@ def tokenize(
     if output.calls:
         digest = xxh3_128_digest(token_ids.tobytes())
         output = replace(output, prompt_digest=digest, calls_or_text=grammar is not None)
-    if grammar is not None or needs_grammar(prompt):
+    if compiles_grammar(prompt, grammar):
         try:
             grammar = answer_grammar(prompt, output, grammar, codec.grammar_tokens)
         except grammars.GrammarError as error:
@@ -108,6 +108,11 @@ def check_grammar(grammar: Grammar) -> None:
         grammars.check(grammar)
     except grammars.GrammarError as error:
         raise PromptRejected(str(error)) from None
+
+
+def compiles_grammar(prompt: object, grammar: Grammar | None) -> bool:
+    """Whether `tokenize` will, given these."""
+    return grammar is not None or (isinstance(prompt, Chat) and needs_grammar(prompt))
 
 
 def needs_grammar(chat: Chat) -> bool:

@@ -12,7 +12,7 @@ from baton.text import Codec
 from baton.text.cache import SegmentCache
 from baton.text.detokenizer import Detokenizer
 from baton.text.lanes import BYTES_PER_TOKEN, Lanes, Share
-from baton.text.prompts import TextPrompt, Tokenized, tokenize
+from baton.text.prompts import TextPrompt, Tokenized, compiles_grammar, tokenize
 from baton.threads import off_loop
 from baton.v1 import worker_pb2
 from baton.v1.common_pb2 import Grammar
@@ -44,7 +44,8 @@ class ModelText:
         cache = self._cache.of(share.tenant)
         work = partial(tokenize, self._codec, prompt, *limits, cache, grammar)
         size = chars + (grammar.ByteSize() if grammar else 0)
-        return await self._lanes.run(work, share, size // BYTES_PER_TOKEN + 1)
+        compiles = compiles_grammar(prompt, grammar)
+        return await self._lanes.run(work, share, size // BYTES_PER_TOKEN + 1, compiles)
 
     async def decode(self, token_ids: "array[int]", share: Share) -> str:
         """The text of a prompt, whose ids are in the vocabulary."""

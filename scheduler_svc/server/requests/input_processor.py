@@ -13,6 +13,7 @@ from grpc import StatusCode
 from baton.hashing import block_hashes
 from baton.text.cache import SegmentCache
 from baton.text.lanes import Job, Lanes, Share
+from baton.text.prompts import compiles_grammar
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.server.errors import Refusal, Status
 from scheduler_svc.server.requests.checked_grammars import CheckedGrammars
@@ -66,6 +67,7 @@ class InputProcessor:
             partial(self._on_prepared, request),
             Share(params.tenant, weight, settings.urgency(params.priority)),
             request.estimated_tokens(),
+            compiles_grammar(request.prompt, params.grammar),
         )
         self._lanes.add(job)
 

@@ -3,9 +3,11 @@
 import asyncio
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from baton.text import lanes as lanes_module
 from baton.text.lanes import Lanes, Share
 
 HUGE = 1_000_000
@@ -35,6 +37,24 @@ async def test_a_short_prompt_does_not_wait_behind_a_huge_one_and_one_that_left_
     assert await huge
     await lanes.wait_idle(30)
     assert not ran
+
+
+async def test_a_short_prompt_does_not_wait_behind_a_short_grammar():
+    lanes, release = Lanes(), threading.Event()
+    compiling = asyncio.create_task(lanes.run(partial(release.wait, 30), Share(), 10, True))
+    await asyncio.sleep(0)
+    assert await lanes.run(lambda: "short", Share(), 10) == "short"
+    release.set()
+    assert await compiling
+
+
+async def test_a_tenant_is_charged_for_the_time_that_its_grammars_take(monkeypatch):
+    lanes, order, took_s = Lanes(), [], {"slow": 1, "quick": 0.01}
+    clock = SimpleNamespace(monotonic=lambda: sum(map(took_s.get, order)))
+    monkeypatch.setattr(lanes_module, "time", clock)
+    tenants = ["slow"] * 3 + ["quick"] * 10
+    await asyncio.gather(*(lanes.run(partial(order.append, t), Share(t), 9, True) for t in tenants))
+    assert order == ["slow", *["quick"] * 10, "slow", "slow"]
 
 
 async def test_an_error_or_a_panic_goes_to_its_own_job_only():
