@@ -23,14 +23,16 @@ _NOT_UNICODE = (
 _ROLES = {"developer": "system", "function": "tool"}
 
 
-def read_chat(body: Json, extended: bool) -> Chat:
+def read_chat(body: Json, extended: bool, has_grammars: bool) -> Chat:
     """Unless it is `extended`, only its messages matter. Raises ApiError and InvalidField."""
     messages = body.get("messages")
     if not (isinstance(messages, list) and messages and is_list_of(dict, messages)):
         raise invalid("messages", "must be a list of at least one object with a role and content")
     prompts.check_count("messages", len(messages), prompts.MAX_MESSAGES, "entries")
     read: list[Any] = _messages(messages)
-    rest = read_tools(body) | _for_the_template(body, messages[-1]) if extended else {}
+    rest: dict[str, Any] = {}
+    if extended:
+        rest = read_tools(body, has_grammars) | _for_the_template(body, messages[-1])
     try:
         chat = Chat(messages=read, **rest)
     except ValueError:  # JSON can spell half a character

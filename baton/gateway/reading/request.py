@@ -74,7 +74,8 @@ def parse_request(
     n = fields.integer(body, "n", 1, MAX_CHOICES) or 1
     given: list[Prompt]
     if chat:
-        conversation = read_chat(body, extension is not None)
+        has_grammars = target.offer is not None and target.offer.grammar
+        conversation = read_chat(body, extension is not None, has_grammars)
         given = [conversation if target.parses else as_plain(conversation)]
         options["logprobs"] = _chat_logprobs(body)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 from baton.gateway.http import fields
 from baton.gateway.http.errors import ApiError, invalid
 from baton.gateway.http.fields import Json
-from baton.gateway.reading import custom_tools
+from baton.gateway.reading.custom_tools import CustomTools
 from baton.v1.scheduler_pb2 import TOOL_CHOICE_NONE, TOOL_CHOICE_REQUIRED, TOOL_CHOICE_UNSPECIFIED
 
 _MODES = {
@@ -17,7 +17,7 @@ _MODES = {
 _KINDS = ("function", "custom")
 
 
-def read_tools(body: Json) -> dict[str, Any]:
+def read_tools(body: Json, has_grammars: bool) -> dict[str, Any]:
     """The fields of a Chat. Raises ApiError."""
     if legacy := is_legacy(body):
         if body.get("tools"):
@@ -25,7 +25,8 @@ def read_tools(body: Json) -> dict[str, Any]:
         given: list[Json] = [{"function": each} for each in fields.objects(body, "functions")]
     else:
         given = fields.objects(body, "tools")
-    tools = [_tool(each, index, legacy) for index, each in enumerate(given)]
+    custom = CustomTools(has_grammars)
+    tools = [_tool(each, index, legacy, custom) for index, each in enumerate(given)]
     name = choice_field(body)
     chat = _choice(body.get(name), name)
     if not tools:
@@ -50,24 +51,28 @@ def custom_names(body: Json) -> frozenset[str]:
     return frozenset(each["custom"]["name"] for each in tools if each.get("type") == "custom")
 
 
-def _tool(tool: Json, index: int, legacy: bool) -> dict[str, Any]:
+def _tool(tool: Json, index: int, legacy: bool, custom: CustomTools) -> dict[str, Any]:
     kind = tool.get("type") or "function"
-    place = f"functions[{index}]" if legacy else f"tools[{index}].{kind}"
     if kind not in _KINDS:
         raise invalid(f"tools[{index}].type", "must be 'function' or 'custom'")
+    place = f"functions[{index}]" if legacy else f"tools[{index}].{kind}"
     if not isinstance(spec := tool.get(kind), dict):
         raise invalid(place, "must be an object with a name")
     try:
-        return _function(spec if kind == "function" else _custom(spec))
+        return _function(spec if kind == "function" else _custom(spec, custom))
     except ApiError as error:
         raise fields.inside(place, error) from None
 
 
-def _custom(spec: Json) -> Json:
-    grammar = fields.mapping(fields.mapping(spec, "format"), "grammar")
+def _custom(spec: Json, custom: CustomTools) -> Json:
+    form = fields.mapping(spec, "format")
+    if form.get("type") not in (None, "text", "grammar"):
+        raise invalid("format.type", "must be 'text' or 'grammar'")
+    if not isinstance(grammar := form.get("grammar"), dict) and form.get("type") == "grammar":
+        raise invalid("format.grammar", "must be an object with a syntax and a definition")
     name, description = fields.text(spec, "name"), fields.text(spec, "description")
-    function: Json = custom_tools.as_function(name, description, grammar)["function"]
-    return function
+    held = grammar if isinstance(grammar, dict) and form.get("type") != "text" else None
+    return custom.as_function(name, description, held, "format.grammar")
 
 
 def _function(spec: Json) -> dict[str, Any]:

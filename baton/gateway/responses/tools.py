@@ -4,14 +4,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from baton.gateway.http.errors import invalid, shortened
-from baton.gateway.reading.custom_tools import as_function
-from baton.gateway.responses import lark
+from baton.gateway.reading.custom_tools import CustomTools
 from baton.gateway.responses.shapes import Node, without_nulls
 from baton.gateway.responses.strict import has_strict_form
 from baton.text.prompts import MAX_TOOLS
 
 _ONLY_OWN_TOOLS = "Baton hosts no tools and has none built in, so use function and custom tools"
-_MAX_LARK_CHARS = 2**14  # of all tools together, since they may be rewritten on the event loop
 _MAX_UNASKED_CHARS = 2**15  # of schemas made strict by default: far below what a grammar may have
 _MODES = ("auto", "required")
 
@@ -36,7 +34,8 @@ class Toolbox:
         self.names: dict[str, ToolName] = {}  # by flat name
         self._has_grammars = has_grammars
         self._namespaces: dict[str | None, list[str]] = {}  # the flat names in each
-        self._lark_chars = self._unasked_chars = 0
+        self._custom = CustomTools(has_grammars)
+        self._unasked_chars = 0
 
     def add_all(self, owner: Node) -> list[dict[str, Any]]:
         """Adds its `tools`, and gives them as a response shows them."""
@@ -103,24 +102,10 @@ class Toolbox:
     def _add_custom(self, tool: Node, name: str, description: str | None) -> dict[str, Any]:
         given, grammar = tool.child("format"), None
         if (kind := given.choice("type", ("text", "grammar"), "text")) == "grammar":
-            syntax = given.choice("syntax", ("lark", "regex"))
-            grammar = {"syntax": syntax, "definition": given.text("definition")}
-        self.functions.append(as_function(name, description or "", grammar))
-        if grammar and (pattern := self._pattern(given)) and self._has_grammars:
-            function = self.functions[-1]["function"]
-            (argument,) = function["parameters"]["properties"].values()
-            argument["pattern"], function["strict"] = f"^(?:{pattern})$", True
+            grammar = {field: given.get(field) for field in ("syntax", "definition")}
+        function = self._custom.as_function(name, description or "", grammar, given.path)
+        self.functions.append({"type": "function", "function": function})
         return {"format": {"type": kind, **(grammar or {})}}
-
-    def _pattern(self, grammar: Node) -> str | None:
-        definition = grammar.text("definition")
-        if grammar.get("syntax") == "regex":
-            return definition
-        self._lark_chars += len(definition)
-        try:
-            return lark.to_regex(definition) if self._lark_chars <= _MAX_LARK_CHARS else None
-        except ValueError as problem:
-            raise invalid(grammar.name("definition"), str(problem)) from None
 
     def _find(self, reference: Node) -> str:
         if reference.text("type") not in ("function", "custom"):

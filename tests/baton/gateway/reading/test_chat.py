@@ -11,6 +11,10 @@ NONE, REQUIRED = pb.TOOL_CHOICE_NONE, pb.TOOL_CHOICE_REQUIRED
 NAMED = {"type": "function", "function": {"name": "add"}}
 
 
+def shell_with(**form):
+    return {"tools": [{"type": "custom", "custom": {"name": "shell", "format": form}}]}
+
+
 async def chat_of(caller, scheduler, **fields):
     return (await sent(caller, scheduler, {"model": "own", "messages": HI} | fields)).chat
 
@@ -55,6 +59,24 @@ async def test_a_tool_keeps_the_order_of_its_schema_and_what_it_leaves_out(calle
     assert add == pb.Tool(name="add", description="Adds.", parameters_json=schema, strict=True)
     assert now == pb.Tool(name="now")
     assert "l[s]" in json.loads(custom.parameters_json)["properties"]["input"]["description"]
+
+
+async def test_a_custom_tool_is_held_to_its_format_where_workers_have_grammars(caller, current):
+    form = {"type": "grammar", "grammar": {"syntax": "lark", "definition": 'start: "ls"'}}
+    tools = [{"type": "custom", "custom": {"name": "shell", "format": form}}]
+    (held,) = (await chat_of(caller, current, tools=tools)).tools
+    assert held.strict
+    assert json.loads(held.parameters_json)["properties"]["input"]["pattern"] == "^(?:(?:ls))$"
+    (shown,) = (await chat_of(caller, current, model="engine", tools=tools)).tools
+    assert not shown.strict
+    assert "pattern" not in shown.parameters_json
+
+
+async def test_a_deep_value_as_a_tools_type_is_refused(caller, current):
+    body = json.dumps({"model": "own", "messages": HI, "tools": [{"type": "@"}]})
+    for depth in range(900, 1000, 10):
+        got = await caller.post(CHAT, body.replace('"@"', "[" * depth + "]" * depth).encode())
+        assert got.status == 400
 
 
 async def test_every_form_of_tool_choice(caller, current):
@@ -140,6 +162,9 @@ async def test_what_is_malformed_is_named(caller, current):
         ({"tools": [{"type": "function"}]}, "tools[0].function must"),
         ({"tools": [ADD, {"type": "web_search"}]}, "tools[1].type must"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].custom.name must"),
+        (shell_with(type="grammar"), "tools[0].custom.format.grammar must"),
+        (shell_with(type="regex"), "tools[0].custom.format.type must"),
+        (shell_with(grammar={"syntax": "ebnf"}), "tools[0].custom.format.grammar.syntax must"),
         ({"tools": [ADD, ADD]}, "tools[1].name is 'add'"),
         (tool(parameters=[]), "tools[0].function.parameters must"),
         (tool(parameters={"maximum": float("inf")}), "tools[0].function.parameters has"),

@@ -5,7 +5,7 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from baton.gateway.responses.lark import to_regex
+from baton.gateway.reading.lark import to_regex
 
 BYTES = LLTokenizer("byte")
 EDITS = r"""
