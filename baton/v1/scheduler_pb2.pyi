@@ -1657,7 +1657,9 @@ class ListStepsResponse(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def steps(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.StepSample]:
-        """Oldest first. The scheduler keeps a bounded number."""
+        """Oldest first. The scheduler keeps a bounded number, and of steps that were reported together
+        only the last.
+        """
 
     def __init__(
         self,

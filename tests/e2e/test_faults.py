@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import chaos
+from benchmarks.faults import chaos
 from tests.support.cluster import Cluster, read_tokens, run_baton, wait_until
 from tests.support.models.checkpoints import SMOLLM2
 from worker_runtime.toy import reference_answer

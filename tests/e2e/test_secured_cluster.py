@@ -64,7 +64,7 @@ def test_a_secured_cluster_serves_and_rotates_its_secrets_with_no_restart(tmp_pa
         cluster.client.close()
         cluster.client = Client(cluster.address, api_key=OPERATOR, tls=old)
         prefill = cluster.add("prefill", kv_port=kv_port, **shared)
-        decode = cluster.add("decode", kv_transport="grpc", **shared)
+        decode = cluster.add("decode", kv_transport="grpc", report_interval_ms=0, **shared)
         cluster.wait_ready()
         answers = [answer(cluster.address, old, key, tenant="acme") for key in (ACME, ACME, GLOBEX)]
         assert answers[0].token_ids == reference_answer(list(PROMPT.encode()), 12, ignore_eos=True)

@@ -175,4 +175,7 @@ def test_no_module_can_unpickle_or_run_what_it_reads():
         assert runs_data(call) == ["from_pretrained"]
     files = [file for package in PACKAGES.split() for file in (ROOT / package).rglob("*.py")]
     assert len(files) > 100
-    assert {str(file): found for file in files if (found := runs_data(file.read_text()))} == {}
+    found = {file: names for file in files if (names := runs_data(file.read_text()))}
+    # It reads only what a gateway and its own child wrote for each other. See docs/security.md.
+    on_own_pipe = found.pop(ROOT / "baton/gateway/http/parser_process.py")
+    assert found == {} and all(name.startswith("pickle") for name in on_own_pipe)
