@@ -16,7 +16,7 @@ def read_content(item: Node, field: str, takes_media: bool) -> Content:
     if isinstance(given := item.get(field), str):
         return given
     if not isinstance(given, list):
-        raise invalid(item.name(field), "must be a string or a list of parts")
+        raise invalid(item.path_of(field), "must be a string or a list of parts")
     parts = [_part(each, takes_media) for each in item.children(field)]
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
@@ -55,7 +55,7 @@ def _audio(part: Node) -> dict[str, Any]:
     else:
         head, _, data = part.text("audio_url").partition(";base64,")
         if not (head.startswith("data:audio/") and data):
-            raise invalid(part.name("audio_url"), "must be a data URL of audio, in base64")
+            raise invalid(part.path_of("audio_url"), "must be a data URL of audio, in base64")
         kind = head.removeprefix("data:audio/").replace("mpeg", "mp3").removeprefix("x-")
     return {"type": "input_audio", "input_audio": {"data": data, "format": kind}}
 

@@ -51,7 +51,7 @@ class _ChatBuilder:
         is_reference = item.get("role") is None and item.get("id") is not None
         match item.optional_text("type") or ("item_reference" if is_reference else "message"):
             case "message":
-                role = _ROLES[item.choice("role", _ROLES)]
+                role = _ROLES[item.one_of("role", _ROLES)]
                 self.add_turn(role, read_content(item, "content", self._takes_media))
             case "reasoning":
                 self._add_reasoning(reasoning.read(item))
@@ -94,7 +94,9 @@ class _ChatBuilder:
 
     def _add_result(self, item: Node) -> None:
         if (call_id := item.text("call_id")) not in self._call_ids:
-            raise invalid(item.name("call_id"), f"is not that of an earlier call: {NOTHING_STORED}")
+            raise invalid(
+                item.path_of("call_id"), f"is not that of an earlier call: {NOTHING_STORED}"
+            )
         content = read_content(item, "output", self._takes_media)
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 

@@ -22,7 +22,7 @@ def read(item: Node) -> str:
         return base64.b64decode(encoded.removeprefix(_PREFIX), validate=True).decode()
     except ValueError:
         problem = "is damaged: send it as it came, or leave it out"
-        raise invalid(item.name("encrypted_content"), problem) from None
+        raise invalid(item.path_of("encrypted_content"), problem) from None
 
 
 def _joined(item: Node, field: str) -> str:

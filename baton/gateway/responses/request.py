@@ -97,23 +97,23 @@ def _refuse_unsupported(body: Node) -> None:
     for name, advice in _REFUSED.items():
         if (value := body.get(name)) and (name, value) != ("n", 1):
             raise body.unsupported(name, advice)
-    if (options := body.child("prompt_cache_options")).flag("prewarm"):
+    if (options := body.child("prompt_cache_options", {})).flag("prewarm"):
         raise options.unsupported("prewarm", "set max_output_tokens to 1, which caches the prompt")
 
 
 def _read_settings(body: Node) -> dict[str, Any]:
     """As a response shows them."""
     return {name: body.optional_text(name) for name in ("instructions", *_LABELS)} | {
-        "max_output_tokens": fields.integer(body.values, "max_output_tokens", 1),
-        "max_tool_calls": fields.integer(body.values, "max_tool_calls", 0),
-        "temperature": fields.number(body.values, "temperature"),
-        "top_p": fields.number(body.values, "top_p"),
-        "top_logprobs": fields.integer(body.values, "top_logprobs", 0, _MAX_TOP_LOGPROBS) or 0,
-        "parallel_tool_calls": body.flag("parallel_tool_calls") is not False,
-        "truncation": body.choice("truncation", ("auto", "disabled"), "disabled"),
-        "reasoning": _read_reasoning(body.child("reasoning")),
-        "text": _read_text(body.child("text")),
-        "metadata": _read_metadata(body.child("metadata")),
+        "max_output_tokens": fields.integer(body.fields, "max_output_tokens", 1),
+        "max_tool_calls": fields.integer(body.fields, "max_tool_calls", 0),
+        "temperature": fields.number(body.fields, "temperature"),
+        "top_p": fields.number(body.fields, "top_p"),
+        "top_logprobs": fields.integer(body.fields, "top_logprobs", 0, _MAX_TOP_LOGPROBS) or 0,
+        "parallel_tool_calls": body.optional_flag("parallel_tool_calls") is not False,
+        "truncation": body.one_of("truncation", ("auto", "disabled"), "disabled"),
+        "reasoning": _read_reasoning(body.child("reasoning", {})),
+        "text": _read_text(body.child("text", {})),
+        "metadata": _read_metadata(body.child("metadata", {})),
         "store": False,
         "background": False,
         "previous_response_id": None,
@@ -134,30 +134,33 @@ def _read_reasoning(reasoning: Node) -> dict[str, Any]:
 
 
 def _read_text(text: Node) -> dict[str, Any]:
-    given = text.child("format")
+    given = text.child("format", {})
     shown: dict[str, Any] = {
-        "type": given.choice("type", ("text", "json_object", "json_schema"), "text")
+        "type": given.one_of("type", ("text", "json_object", "json_schema"), "text")
     }
     if shown["type"] == "json_schema":
         if given.get("schema") is None:
-            raise invalid(given.name("schema"), "must be a JSON Schema")
-        shown |= {"name": given.text("name"), "schema": given.child("schema").values}
-        shown |= {"description": given.optional_text("description"), "strict": given.flag("strict")}
+            raise invalid(given.path_of("schema"), "must be a JSON Schema")
+        shown |= {"name": given.text("name"), "schema": given.child("schema").fields}
+        shown |= {
+            "description": given.optional_text("description"),
+            "strict": given.optional_flag("strict"),
+        }
     verbosity = text.optional_choice("verbosity", ("low", "medium", "high"))
     return without_nulls({"format": without_nulls(shown), "verbosity": verbosity})
 
 
 def _read_metadata(metadata: Node) -> Json:
-    if len(metadata.values) > _MAX_METADATA_PAIRS or not all(
+    if len(metadata.fields) > _MAX_METADATA_PAIRS or not all(
         len(key) <= _MAX_KEY_CHARS and isinstance(value, str) and len(value) <= _MAX_VALUE_CHARS
-        for key, value in metadata.values.items()
+        for key, value in metadata.fields.items()
     ):
         raise invalid(
             "metadata",
             f"may have {_MAX_METADATA_PAIRS} keys of up to {_MAX_KEY_CHARS} characters, each with "
             f"a string of up to {_MAX_VALUE_CHARS}",
         )
-    return metadata.values
+    return metadata.fields
 
 
 def _wants_logprobs(body: Node) -> bool:

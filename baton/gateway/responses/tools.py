@@ -47,7 +47,7 @@ class Toolbox:
     def read_choice(self, body: Node) -> str | dict[str, Any]:
         """As Chat Completions takes it."""
         if not isinstance(body.get("tool_choice"), dict):
-            mode = body.choice("tool_choice", ("none", *_MODES), "auto")
+            mode = body.one_of("tool_choice", ("none", *_MODES), "auto")
             if mode == "required" and not self.functions:
                 raise invalid("tool_choice", "is 'required', but there are no tools")
             return mode
@@ -56,11 +56,11 @@ class Toolbox:
             return _function(self._find(choice))
         references = [*islice(choice.children("tools"), MAX_TOOLS + 1)]
         if len(references) > MAX_TOOLS:
-            raise invalid(choice.name("tools"), f"is over the limit of {MAX_TOOLS:,} tools")
+            raise invalid(choice.path_of("tools"), f"is over the limit of {MAX_TOOLS:,} tools")
         names = dict.fromkeys(name for tool in references for name in self._find_all(tool))
         if not names:
-            raise invalid(choice.name("tools"), "must name at least one tool")
-        allowed = {"mode": choice.choice("mode", _MODES), "tools": [*map(_function, names)]}
+            raise invalid(choice.path_of("tools"), "must name at least one tool")
+        allowed = {"mode": choice.one_of("mode", _MODES), "tools": [*map(_function, names)]}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
     def _add_namespace(self, group: Node) -> dict[str, Any]:
@@ -78,9 +78,9 @@ class Toolbox:
         if len(self.names) == MAX_TOOLS:
             raise invalid(tool.path, f"is over the limit of {MAX_TOOLS:,} tools")
         if not (own_name := tool.text("name")):
-            raise invalid(tool.name("name"), "must not be empty")
+            raise invalid(tool.path_of("name"), "must not be empty")
         if (name := flat_name(namespace, own_name)) in self.names:
-            raise invalid(tool.name("name"), f"makes a second tool named {shortened(name)!r}")
+            raise invalid(tool.path_of("name"), f"makes a second tool named {shortened(name)!r}")
         self.names[name] = ToolName(own_name, namespace, kind == "custom")
         self._namespaces.setdefault(namespace, []).append(name)
         description = tool.optional_text("description")
@@ -89,8 +89,8 @@ class Toolbox:
         return shown | add(tool, name, description)
 
     def _add_function(self, tool: Node, name: str, description: str | None) -> dict[str, Any]:
-        schema = None if tool.get("parameters") is None else tool.child("parameters").values
-        if (strict := tool.flag("strict")) is None:
+        schema = None if tool.get("parameters") is None else tool.child("parameters").fields
+        if (strict := tool.optional_flag("strict")) is None:
             strict = self._has_grammars and has_strict_form(schema)
             self._unasked_chars += len(repr(schema)) if strict else 0
             strict = strict and self._unasked_chars <= _MAX_UNASKED_CHARS
@@ -100,8 +100,8 @@ class Toolbox:
         return {"parameters": schema, "strict": strict}
 
     def _add_custom(self, tool: Node, name: str, description: str | None) -> dict[str, Any]:
-        given, grammar = tool.child("format"), None
-        if (kind := given.choice("type", ("text", "grammar"), "text")) == "grammar":
+        given, grammar = tool.child("format", {}), None
+        if (kind := given.one_of("type", ("text", "grammar"), "text")) == "grammar":
             grammar = {field: given.get(field) for field in ("syntax", "definition")}
         function = self._custom.as_function(name, description or "", grammar, given.path)
         self.functions.append({"type": "function", "function": function})
@@ -112,7 +112,9 @@ class Toolbox:
             raise reference.unsupported_type(_ONLY_OWN_TOOLS)
         name = flat_name(reference.optional_text("namespace"), reference.text("name"))
         if name not in self.names:
-            raise invalid(reference.name("name"), f"is {shortened(name)!r}, which is not in tools")
+            raise invalid(
+                reference.path_of("name"), f"is {shortened(name)!r}, which is not in tools"
+            )
         return name
 
     def _find_all(self, reference: Node) -> list[str]:
