@@ -9,6 +9,8 @@ from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import Json
 from baton.gateway.pipeline.api import Translation
+from baton.gateway.reading.grammar import GRAMMAR_FIELDS
+from baton.gateway.reading.known import PENALTIES
 from baton.v1.scheduler_pb2 import ModelOffer
 
 _THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
@@ -17,7 +19,7 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 # Anthropic's, and then Baton's own. Each means the same in Chat Completions.
 _COPIED = (
     *("stream", "temperature", "top_p", "top_k"),
-    *("seed", "min_p", "repetition_penalty", "ignore_eos", "cache_salt"),
+    *("seed", "min_p", "logit_bias", "stop_token_ids", "ignore_eos", "cache_salt", *PENALTIES),
 )
 # Any other field is ignored, since agents send new ones with most of their releases.
 _REFUSED = {
@@ -26,8 +28,10 @@ _REFUSED = {
     "thread": "Baton stores no conversations, so send the whole one",
     "compaction": "ask the model for a summary in a message",
     "stop": "this API calls it stop_sequences",
-    "response_format": "this API calls it output_config.format",
-}
+    "reasoning_effort": "this API calls it output_config.effort",
+    "logprobs": "a message has no place for them, so call /v1/chat/completions",
+    "n": "a message has one answer",
+} | dict.fromkeys(GRAMMAR_FIELDS, "this API takes a schema as output_config.format")
 
 
 class Notes(NamedTuple):
@@ -60,7 +64,7 @@ def translate_for_counting(body: Json, offer: ModelOffer | None) -> Translation:
 def _prompt(request: Object, offer: ModelOffer | None) -> dict[str, Any]:
     """The fields that decide the prompt's tokens."""
     for name, reason in _REFUSED.items():
-        if request.fields.get(name):
+        if (value := request.get(name)) and (name, value) != ("n", 1):
             raise request.unsupported(name, reason)
     tools = Tools(request)
     messages = read_messages(request, tools, takes_media=offer is None or offer.passthrough)

@@ -57,6 +57,7 @@ def test_a_plain_request_asks_for_nothing_more_than_a_plain_chat():
     cached = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
     ignored = {"metadata": {"user_id": "u"}, "context_management": {"edits": []}, "new": 1}
     sampling = {"temperature": 0, "top_p": 0.5, "top_k": 3, "seed": 7, "stream": True}
+    sampling |= {"frequency_penalty": 1, "logit_bias": {"5": 2}, "stop_token_ids": [9]}
     body = chat(
         said("user", text("hi", **cached)),
         system=[text("Be", **cached), text("brief.")],
@@ -244,6 +245,10 @@ def with_block(block):
         ({"output_config": {"effort": "some"}}, "output_config.effort must be one of low,"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"thread": {"type": "create"}}, "thread is not supported"),
+        ({"n": 2}, "n is not supported"),
+        ({"logprobs": True}, "logprobs is not supported"),
+        ({"guided_json": SCHEMA}, "guided_json is not supported"),
+        ({"reasoning_effort": "low"}, "reasoning_effort 'low' is not supported"),
     ],
 )
 def test_a_bad_field_is_named_by_its_path(fields, words):
