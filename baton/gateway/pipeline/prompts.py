@@ -26,13 +26,17 @@ class PromptTokenizer:
         self.text, self.offer, self._share = text, offer, share
 
     async def tokenize(self, request: CompletionRequest) -> list[Tokenized]:
-        grammar = request.options.get("grammar")
-        return [
-            Tokenized(prompt, grammar)
-            if isinstance(prompt, array)
-            else await self.text.tokenize(prompt, self.offer, self._share, grammar, chars)
-            for prompt, chars in zip(request.prompts, request.chars, strict=True)
-        ]
+        """Several prompts are plain texts with one grammar, which is compiled once."""
+        grammar = unchecked = request.options.get("grammar")
+        prompts = []
+        for prompt, chars in zip(request.prompts, request.chars, strict=True):
+            if isinstance(prompt, array):
+                prompts.append(Tokenized(prompt, grammar))
+                continue
+            done = await self.text.tokenize(prompt, self.offer, self._share, unchecked, chars)
+            prompts.append(done._replace(grammar=done.grammar or grammar))
+            unchecked = None
+        return prompts
 
     async def tokenize_whole(self, request: CompletionRequest) -> Tokenized:
         """A chat, even if it is longer than the model's context."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 import tokenizers as library
@@ -13,14 +14,14 @@ from baton.gateway import catalog
 from baton.gateway.http.context import RequestContext
 from baton.gateway.pipeline import prompts
 from baton.gateway.text import tokenizers
-from baton.text import Codec
+from baton.text import Codec, grammars
 from baton.text.lanes import Share
 from baton.v1 import scheduler_pb2 as pb
 from baton.v1.worker_pb2 import Tokenizer
 from tests.support.fakes.echo_worker import BYTES, EOS, hello
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
 from tests.support.rigs.secured import ACME, GLOBEX, KEYS, configured
-from tests.support.rigs.server_rig import serving
+from tests.support.rigs.server_rig import serving, until
 
 TRACED = {"request_id": "r", "seed": 1}
 LOUD = Tokenizer(chat_template="{% for m in messages %}{{ m.content | upper }}!{% endfor %}")
@@ -287,3 +288,41 @@ async def test_work_is_done_as_the_keys_tenant_and_no_more_urgently_than_it_may(
             body = {"prompt": "a", "tenant": "other", "priority": priority}
             await caller.post(TEXT, body, {"Authorization": f"Bearer {key}"})
     assert shares == [Share("acme", 3, -5), Share("globex", 1, 10), Share("other", 2, -9)]
+
+
+@pytest.mark.parametrize("through", ["gateway", "scheduler"])
+async def test_a_prompt_is_served_while_a_slow_grammar_compiles(monkeypatch, through):
+    begun, release = threading.Event(), threading.Event()
+
+    def slow(_):
+        begun.set()
+        release.wait(30)
+        raise grammars.GrammarError("grammar.regex is too big")
+
+    monkeypatch.setattr(grammars, "check", slow)
+    if through == "scheduler":
+        monkeypatch.setattr(tokenizers.Tokenizers, "find", lambda *_: asyncio.sleep(0))
+    async with serving() as rig, gateway(address(rig)) as caller:
+        greeting = hello()
+        greeting.abilities.grammar = True
+        worker = rig.attach(greeting)
+        await until(lambda: worker.welcome)
+        held = asyncio.create_task(caller.post(TEXT, {"prompt": "a", "regex": "a"}))
+        await until(begun.is_set)
+        assert (await caller.post(TEXT, {"prompt": "a", "max_tokens": 1})).status == 200
+        assert not held.done()
+        release.set()
+        assert (await held).status == 400
+
+
+async def test_a_grammar_is_compiled_once_for_all_prompts(monkeypatch, caller, scripted):
+    checked = []
+    monkeypatch.setattr(grammars, "check", checked.append)
+    scripted.offers[0].grammar = scripted.offers[0].parses = True
+    body = {"model": "own", "prompt": ["a", "b", "c"], "regex": "a"}
+    call = asyncio.create_task(caller.post(TEXT, body))
+    for _ in body["prompt"]:
+        start = await scripted.accept()
+        assert start.request.sampling.grammar.regex == "a"
+        scripted.end(start)
+    assert ((await call).status, len(checked)) == (200, 1)
