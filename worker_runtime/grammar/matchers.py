@@ -21,6 +21,10 @@ _QUICK_CONSUME_S = 0.0005
 _QUICK_MASK_S = 0.005
 
 
+class LexerFull(InvalidRequest):
+    """A lexer keeps the states of all its masks and answers, so a new one may have room."""
+
+
 class Matcher:
     """A compiled grammar, and a place in it. Its methods raise InvalidRequest."""
 
@@ -69,7 +73,8 @@ class Matcher:
     def _require(self, fault: str) -> None:
         if self._inner.is_error():
             cause = self._inner.get_error().partition("\n")[0]  # the rest quotes the grammar
-            raise InvalidRequest(f"{fault}: {cause[:_MAX_CAUSE_CHARS]}")
+            kind = LexerFull if "too many states" in cause else InvalidRequest
+            raise kind(f"{fault}: {cause[:_MAX_CAUSE_CHARS]}")
 
 
 class MatcherCache:
@@ -91,6 +96,9 @@ class MatcherCache:
                 if matcher.key == key:
                     self._idle.remove(matcher)
                     return matcher
+        return self.compile(grammar)
+
+    def compile(self, grammar: common_pb2.Grammar) -> Matcher:
         return Matcher(self._vocabulary, grammar)
 
     def give_back(self, matcher: Matcher) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from baton.worker import InvalidRequest, Sequence, SequenceError
 from baton.worker.loop.errors import describe_error
-from worker_runtime.grammar.matchers import Matcher, MatcherCache
+from worker_runtime.grammar.matchers import LexerFull, Matcher, MatcherCache
 
 _COSTLY_MASK_S = 0.002
 _ALLOWED_S_PER_TOKEN = 0.01
 _COST_DECAY = 0.8  # for each token, so that one cold mask is soon forgotten
+_MAX_RENEWALS = 4  # of a full lexer. Each reads more of the answer again, and gains less room.
 
 
 class GrammarState:
@@ -32,6 +33,7 @@ class GrammarState:
         self._cache = cache
         self._finish = finish
         self._matcher: Matcher | None = None
+        self._renewals_left = _MAX_RENEWALS
         self._consumed = sequence.place.prompt_tokens
         self._mask = (-1, b"")  # with the length of the sequence that it follows
         self._cost_s = 0.0  # of its recent masks
@@ -98,9 +100,22 @@ class GrammarState:
             self._cache.give_back(self._matcher)
 
     def _next_mask(self) -> tuple[int, bytes]:
-        sequence = self._sequence
-        self._matcher = matcher = self._matcher or self._cache.take(sequence.place.sampling.grammar)
-        for token_id in sequence.token_ids[self._consumed :]:
+        place = self._sequence.place
+        self._matcher = self._matcher or self._cache.take(place.sampling.grammar)
+        try:
+            return self._catch_up(self._matcher)
+        except LexerFull:
+            if not self._renewals_left:
+                raise
+            self._renewals_left -= 1
+            self._matcher = self._cache.compile(place.sampling.grammar)
+            self._consumed = place.prompt_tokens
+        mask = self._catch_up(self._matcher)
+        self._note_cost(self._matcher.cpu_s)
+        return mask
+
+    def _catch_up(self, matcher: Matcher) -> tuple[int, bytes]:
+        for token_id in self._sequence.token_ids[self._consumed :]:
             if self._closed:
                 return self._mask
             matcher.consume(token_id)
