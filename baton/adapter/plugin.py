@@ -64,7 +64,7 @@ class Plugin:
         try:
             if await self._tell() is None:
                 on_lost("it no longer has Baton's plug-in")
-        except AuthError as error:
+        except (AuthError, RequestRejected) as error:
             on_lost(str(error))
         except ServerError as error:  # the health checks tell whether the server is down
             log.debug("could not reach the plug-in: %s", error)

@@ -50,9 +50,7 @@ class SchedulerConnection:
         self._latest_epoch = Epoch(lambda report: None)
         self._watching: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
-        self._dropped = (
-            asyncio.Event()
-        )  # the stream must end, though the scheduler has not ended it
+        self._dropped = asyncio.Event()  # this side ends the stream
         self._away_until_s = 0.0
         self._task = self._loop.create_task(self._stay_attached())
         self._thread = threading.Thread(target=self._run, name="baton-network", daemon=True)

@@ -18,11 +18,13 @@ _REFUSED_FIELDS = {
     "where the server reads KV from": r"(vllm_xargs\.)?(kv|ec)_transfer_params|bootstrap_.*",
     "which files the server loads; name an adapter in `model`": r"lora_path",
     "among the server's other requests": r"rid|session_params",
-    "where the request runs": r"id_slot|(routed_dp|data_parallel|disagg_prefill_dp)_rank",
     "the request's tenant and priority": r"vllm_xargs\.baton_.*",
 }
 _REFUSED = {why: re.compile(pattern, re.DOTALL) for why, pattern in _REFUSED_FIELDS.items()}
-_UNSET: tuple[object, ...] = (None, {}, -1)  # -1 is llama-server's "any slot"
+# These choose when and where it runs. The answer is the same without them.
+_DROPPED = {
+    "priority", "id_slot", "routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank",
+}  # fmt: skip
 _MAX_QUOTED_CHARS = 64
 
 
@@ -44,7 +46,9 @@ def body_of(place: pb.Place, dialect: Dialect) -> tuple[Json, bool]:
                 raise RequestRejected(f"the body must not have {quoted}, which chooses {why}")
     decided = {"model": dialect.adapter_model(place.adapter) if place.adapter else dialect.model}
     decided |= dialect.salt_field(_salt(place.cache_salt, body.get("cache_salt")))
-    return body | decided, any(body.get(name) != value for name, value in decided.items())
+    kept = {name: value for name, value in body.items() if name not in _DROPPED}
+    changed = any(body.get(name) != value for name, value in decided.items())
+    return kept | decided, changed or len(kept) < len(body)
 
 
 def usage_option(body: Json, dialect: Dialect) -> Json:
@@ -66,7 +70,7 @@ def tag_field(body: Json, tag: str) -> Json:
 
 
 def _fields_set(body: Json) -> Iterator[str]:
-    yield from (name for name, value in body.items() if value not in _UNSET)
+    yield from (name for name, value in body.items() if value not in (None, {}))
     if isinstance(extra := body.get("vllm_xargs"), dict):
         yield from (f"vllm_xargs.{name}" for name in extra)
 

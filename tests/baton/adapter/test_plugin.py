@@ -88,9 +88,10 @@ async def test_a_plug_in_that_will_not_pair_is_logged_and_done_without(
     assert "vllm_xargs" not in server.calls[0].body
 
 
-async def test_it_joins_anew_when_the_server_has_lost_its_plug_in(cluster, monkeypatch):
+@pytest.mark.parametrize("error", [None, {"code": 400}], ids=["none", "an older one"])
+async def test_it_joins_anew_when_the_server_has_lost_its_plug_in(cluster, monkeypatch, error):
     monkeypatch.setattr(plugin, "RENEW_S", 0.05)
     server = await cluster.add(WithPlugin())
     assert (await cluster.joined()).max_sequences == 1
-    server.error = None
+    server.error = error and error | {"message": "vllm_xargs has an unknown key"}
     await cluster.rig.state(lambda m: [w.max_sequences for w in m.workers] == [256], mock.MODEL)
