@@ -27,7 +27,10 @@ def decode_time(view: ClusterView, request: Request, candidate: Candidate) -> fl
         crowded = step_ms > tuning.BUSY_SHARE_OF_OTHERS_TARGET * tightest_ms
         candidate.behind = crowded or worker.nearly_full
     elif request.tpot_slo_ms:
-        candidate.behind = step_ms > tuning.BUSY_SHARE_OF_TARGET * request.tpot_slo_ms
+        # Less urgent answers can skip steps for it, so among them it needs less of a margin.
+        can_skip = max(worker.runners, default=-inf) > request.urgency
+        share = tuning.SKIP_SHARE_OF_TARGET if can_skip else tuning.BUSY_SHARE_OF_TARGET
+        candidate.behind = step_ms > share * request.tpot_slo_ms
     else:
         candidate.behind = step_ms > tuning.BUSY_TIMES_ALONE * timing.step_ms(StepShape(1, length))
 
