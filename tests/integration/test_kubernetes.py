@@ -150,17 +150,6 @@ def test_a_roles_values_override_the_workers_however_a_setting_is_spelt(plane):
     assert [role["spec"]["replicas"] for role in roles] == [3, 5]
 
 
-@pytest.mark.parametrize("decode", [{}, {"lending": True}])
-def test_the_schedulers_lending_is_the_workers_too_unless_they_set_their_own(plane, decode):
-    values = {"scheduler": {"settings": {"lending": False}}, "decode": {"settings": decode}}
-    objects = render(plane, values)
-    lending = [
-        yaml.safe_load(objects[f"ConfigMap/baton-{part}"]["data"]["baton.yaml"])["lending"]
-        for part in ("scheduler", "prefill", "decode")
-    ]
-    assert lending == [False, False, bool(decode)]
-
-
 def test_keda_asks_for_the_served_model_and_the_role(plane):
     values = {
         "autoscaling": {"with": "keda", "prometheusUrl": "http://prometheus:9090"},
@@ -211,8 +200,9 @@ def test_a_cell_overrides_the_values_for_itself_alone(plane):
         *("gateway", "a-scheduler", "a-prefill", "a-decode", "b-scheduler", "b-decode")
     }
     a, b = (settings_of(objects, f"{cell}-decode") for cell in "ab")
-    assert a == {"device": "cuda", "kv_transport": "grpc", "lending": False, "max_sequences": 8}
-    assert b == {"device": "cpu", "kv_transport": "grpc", "lending": True, "max_sequences": 2}
+    assert a == {"device": "cuda", "kv_transport": "grpc", "max_sequences": 8}
+    assert b == {"device": "cpu", "kv_transport": "grpc", "max_sequences": 2}
+    assert [settings_of(objects, f"{cell}-scheduler")["lending"] for cell in "ab"] == [False, True]
     (worker,) = pod_of(objects, "b-decode")["spec"]["containers"]
     assert {"--model=other", "--mixed"} <= {*worker["args"]}
     assert {"name": "BATON_SCHEDULER", "value": "baton-b-scheduler:50051"} in worker["env"]

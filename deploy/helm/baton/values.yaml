@@ -35,7 +35,7 @@ scheduler:
   leaseDurationSeconds: 10
   # A new pod must be in every cached DNS answer before an old one goes. CoreDNS caches for 30 s.
   minReadySeconds: 30
-  # Their `lending` is the workers' too, unless those set their own.
+  # With `lending: false`, give it to the workers too, and they prepare for one phase only.
   settings: {}
   resources:
     requests: {cpu: "1", memory: 512Mi}

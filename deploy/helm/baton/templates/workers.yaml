@@ -10,10 +10,6 @@
 {{- end }}
 {{- /* Pods cannot map each other's memory. */}}
 {{- $defaults := dict "device" (empty $values.gpu | ternary "cpu" "cuda") "kv_transport" "grpc" }}
-{{- /* A worker that the scheduler will never lend need not prepare for it. */}}
-{{- if hasKey ($cell.Values.scheduler.settings | default dict) "lending" }}
-{{- $_ := set $defaults "lending" $cell.Values.scheduler.settings.lending }}
-{{- end }}
 {{- $part := dict "root" $cell "name" $name "values" $values "settings" (mergeOverwrite $defaults $values.settings) }}
 {{- $probe := dict "command" (list "python" "/opt/baton/worker_probe.py" "50052") | toJson }}
 ---
