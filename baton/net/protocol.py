@@ -15,6 +15,8 @@ MAX_TEMPERATURE = 1_000_000
 MAX_REPETITION_PENALTY = 10
 FINISH_WINDOW_TOKENS = 1_024  # how far below what was sent a front end may end an answer
 SEED_BITS = 53  # of a random seed, so that it survives a trip through JSON
+EMBEDDINGS_PATH = "/v1/embeddings"  # of a passthrough
+EVENT_STREAM = "text/event-stream"  # the content type of a reply that is streamed
 STATUS_CODES = {code.value[0]: code for code in StatusCode}  # by the number in `Ended.code`
 
 

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 
 from baton.adapter.dialects import Dialect
-from baton.adapter.dialects.base import CHAT, COMPLETIONS, EMBEDDINGS
+from baton.adapter.dialects.base import CHAT, COMPLETIONS
 from baton.adapter.http.errors import RequestRejected
 from baton.adapter.http.sse import Json
 from baton.net.pairing import TAG
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.v1 import worker_pb2 as pb
 
 # By what the caller would get to choose. The server behind a proxy may be of any kind, so all of
@@ -31,8 +32,10 @@ _MAX_QUOTED_CHARS = 64
 def body_of(place: pb.Place, dialect: Dialect) -> tuple[Json, bool]:
     """The body for the server, and whether it differs from the caller's."""
     request = place.passthrough
-    if request.path not in (CHAT, COMPLETIONS, EMBEDDINGS):
-        raise RequestRejected(f"passthrough.path must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS}")
+    if request.path not in (CHAT, COMPLETIONS, EMBEDDINGS_PATH):
+        raise RequestRejected(
+            f"passthrough.path must be {CHAT}, {COMPLETIONS} or {EMBEDDINGS_PATH}"
+        )
     try:
         body = json.loads(request.body)
     except (ValueError, RecursionError):

@@ -9,6 +9,7 @@ from baton.adapter.dialects.metrics import ServerLoad
 from baton.adapter.http.client import ServerClient
 from baton.adapter.http.errors import AuthError, RequestRejected, ServerBusy, ServerError
 from baton.adapter.http.sse import Json
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.text import Codec
 from baton.v1 import common_pb2
 
@@ -16,7 +17,6 @@ log = logging.getLogger(__name__)
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
-EMBEDDINGS = "/v1/embeddings"
 
 
 class ServerInfo(NamedTuple):
@@ -149,9 +149,11 @@ class Dialect:
             await self.server.fetch(CHAT, body | {"messages": messages}, timeout_s)
 
     async def _embed(self, timeout_s: float) -> None:
-        reply = await self.server.fetch(EMBEDDINGS, {"model": self.model, "input": "Hi"}, timeout_s)
+        reply = await self.server.fetch(
+            EMBEDDINGS_PATH, {"model": self.model, "input": "Hi"}, timeout_s
+        )
         if b'"embedding"' not in reply:
-            raise ServerError(f"the server answered {EMBEDDINGS} with no embedding")
+            raise ServerError(f"the server answered {EMBEDDINGS_PATH} with no embedding")
 
     async def _can_embed(self, timeout_s: float) -> bool:
         try:

@@ -14,6 +14,7 @@ from baton.adapter.http.errors import AuthError, ServerError, ServerTimeout, fro
 from baton.adapter.http.sse import EventReader, Json, error_in
 from baton.adapter.settings import EngineSettings
 from baton.net.keys import bearer, read_key
+from baton.net.protocol import EVENT_STREAM
 from baton.net.tls import Certificates, Tls
 from baton.v1 import common_pb2
 
@@ -23,7 +24,7 @@ MAX_REPLY_BYTES = 64 * 2**20
 class Response:
     def __init__(self, response: aiohttp.ClientResponse, on_data: Callable[[], None]) -> None:
         self.status = response.status
-        self.is_stream = response.content_type == "text/event-stream"
+        self.is_stream = response.content_type == EVENT_STREAM
         declared = response.headers.get("Content-Type", "")[:256]
         self.content_type = "".join(c for c in declared if " " <= c <= "~")
         self._content = response.content

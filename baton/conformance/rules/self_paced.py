@@ -6,6 +6,7 @@ from baton.conformance.scheduler import orders
 from baton.conformance.scheduler.harness import Harness
 from baton.conformance.scheduler.session import HEARTBEAT_S
 from baton.conformance.state.attempt import FAILED, FINISHED, PREFILLED, PULLED, RELEASED, Attempt
+from baton.net.protocol import EVENT_STREAM
 from baton.v1 import common_pb2
 from baton.v1 import worker_pb2 as pb
 
@@ -26,7 +27,7 @@ async def passthrough(t: Harness) -> None:
         raise Violation(
             f"A plain streamed completion got the status {reply[0].status}: {body[:300]!r}"
         )
-    if not reply[0].content_type.startswith("text/event-stream"):
+    if not reply[0].content_type.startswith(EVENT_STREAM):
         found = reply[0].content_type[:80]
         raise Violation(
             f"A streamed completion has the content_type {found!r}. Relay the server's."

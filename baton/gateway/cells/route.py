@@ -10,6 +10,7 @@ from baton.client.request import Prompt
 from baton.gateway.cells.cell import Cell
 from baton.gateway.cells.loads import Demand
 from baton.gateway.http.context import RequestContext
+from baton.net.protocol import EMBEDDINGS_PATH
 
 # These would end the request in any cell.
 _FINAL = (StatusCode.CANCELLED, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNAVAILABLE)
@@ -80,7 +81,7 @@ class RoutedStream:
 def _needs(options: RequestOptions) -> tuple[str, ...]:
     """The fields of a ModelOffer that must be true."""
     if isinstance(passed := options.get("passthrough"), Mapping):
-        if passed["path"] == "/v1/embeddings":
+        if passed["path"] == EMBEDDINGS_PATH:
             return ("embeddings",)
         return ("passthrough", "renders") if passed["resumable"] else ("passthrough",)
     return ("tokens", *(need for name, need in _NEEDS.items() if options.get(name)))

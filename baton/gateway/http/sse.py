@@ -2,7 +2,6 @@
 
 import json
 
-EVENT_STREAM = "text/event-stream"
 WAITING = ": waiting\n\n"  # a comment, which clients skip
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode

@@ -12,7 +12,8 @@ from baton.gateway.http.middleware import Middleware
 from baton.gateway.openai.serializers import ChatSerializer, CompletionSerializer
 from baton.gateway.pipeline.api import Api
 from baton.gateway.pipeline.service import Pipeline
-from baton.gateway.reading.ways import CHAT_PATH, COMPLETIONS_PATH, EMBEDDINGS_PATH
+from baton.gateway.reading.ways import CHAT_PATH, COMPLETIONS_PATH
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.v1.scheduler_pb2 import ModelOffer
 
 _SERVED = (

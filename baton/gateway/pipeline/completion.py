@@ -22,10 +22,10 @@ from baton.gateway.pipeline.server_stream import ServerStream
 from baton.gateway.reading.passthrough import PassedRequest
 from baton.gateway.reading.request import CompletionRequest, Prompt
 from baton.gateway.reading.unsupported import Target
-from baton.gateway.reading.ways import CHAT_PATH, EMBEDDINGS_PATH
+from baton.gateway.reading.ways import CHAT_PATH
 from baton.gateway.text.streams import AnswerStream, SchedulerStream
 from baton.gateway.text.tokenizers import Tokenizers
-from baton.net.protocol import printable
+from baton.net.protocol import EMBEDDINGS_PATH, printable
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.text.prompts import InvalidField, PromptRejected
 from baton.v1.scheduler_pb2 import Chat, ModelOffer

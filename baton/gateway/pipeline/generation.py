@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from baton.gateway.http.context import RequestContext
-from baton.gateway.http.sse import EVENT_STREAM
 from baton.gateway.pipeline.api import Outcome, Serializer
 from baton.gateway.text.streams import AnswerStream, DetokenizedStream, ParsedStream
+from baton.net.protocol import EVENT_STREAM
 
 T = TypeVar("T")
 

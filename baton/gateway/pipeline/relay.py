@@ -9,8 +9,9 @@ from aiohttp import web
 from baton.client import AsyncStream, Reply
 from baton.gateway.http.context import RequestContext
 from baton.gateway.http.errors import RETRY_AFTER_S, ApiError, ContextExceeded, from_server
-from baton.gateway.http.sse import EVENT_STREAM, WAITING
+from baton.gateway.http.sse import WAITING
 from baton.gateway.pipeline import generation
+from baton.net.protocol import EVENT_STREAM
 
 _MAX_ERROR_BYTES = 4096
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")

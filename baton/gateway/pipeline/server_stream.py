@@ -8,9 +8,9 @@ from typing import Any
 from baton.client import AsyncStream, Candidate, Logprobs
 from baton.gateway.http.errors import ApiError, from_server
 from baton.gateway.http.fields import Json
-from baton.gateway.http.sse import EVENT_STREAM
 from baton.gateway.pipeline.relay import checked
 from baton.gateway.text.streams import AnswerStream, Chunk, Outcome, finish_reason, joined
+from baton.net.protocol import EVENT_STREAM
 from baton.text.parts import Part, Reasoning
 from baton.v1.scheduler_pb2 import ToolCall
 

@@ -11,13 +11,13 @@ from baton.gateway.reading.unsupported import (
     first_unsupported,
     unsupported_error,
 )
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.net.resumable import obstacle
 from baton.text.prompts import InvalidField
 from baton.v1.scheduler_pb2 import ModelOffer
 
 CHAT_PATH = "/v1/chat/completions"
 COMPLETIONS_PATH = "/v1/completions"
-EMBEDDINGS_PATH = "/v1/embeddings"
 
 
 def read_request(path: str, target: Target, body: Json) -> CompletionRequest | PassedRequest:

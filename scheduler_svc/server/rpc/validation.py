@@ -6,7 +6,14 @@ from array import array
 from collections.abc import Sequence
 from copy import copy
 
-from baton.net.protocol import INT32_MAX, MAX_REPETITION_PENALTY, SEED_BITS, is_name, printable
+from baton.net.protocol import (
+    EMBEDDINGS_PATH,
+    INT32_MAX,
+    MAX_REPETITION_PENALTY,
+    SEED_BITS,
+    is_name,
+    printable,
+)
 from baton.text import Message
 from baton.text.lanes import BYTES_PER_TOKEN
 from baton.v1 import common_pb2, scheduler_pb2
@@ -25,11 +32,10 @@ from scheduler_svc.server.requests.params import (
 )
 
 _CHAT_PATH = "/v1/chat/completions"
-_EMBEDDINGS = "/v1/embeddings"
 _PATH_NEEDS = {
     _CHAT_PATH: frozenset({Feature.PASSTHROUGH}),
     "/v1/completions": frozenset({Feature.PASSTHROUGH}),
-    _EMBEDDINGS: frozenset({Feature.EMBEDDINGS}),
+    EMBEDDINGS_PATH: frozenset({Feature.EMBEDDINGS}),
 }
 
 
@@ -125,7 +131,9 @@ def _passthrough(given: common_pb2.Passthrough) -> Passthrough:
     checks.count("passthrough.body", len(body), limits.MAX_PASSTHROUGH_BYTES, "bytes")
     tokens = min(given.prompt_tokens or len(body) // BYTES_PER_TOKEN + 1, limits.MAX_PROMPT_TOKENS)
     reason = printable(given.reason[: limits.MAX_NAME_CHARS])
-    return Passthrough(given.path, body, tokens, given.whole or given.path == _EMBEDDINGS, reason)
+    return Passthrough(
+        given.path, body, tokens, given.whole or given.path == EMBEDDINGS_PATH, reason
+    )
 
 
 def _read_passthrough_params(
@@ -140,7 +148,7 @@ def _read_passthrough_params(
     params.needs, params.is_chat = _PATH_NEEDS[prompt.path], prompt.path == _CHAT_PATH
     if resumable:
         params.needs |= {Feature.RENDERS}
-    if prompt.path == _EMBEDDINGS:
+    if prompt.path == EMBEDDINGS_PATH:
         params.max_tokens = 1
     if request.HasField("resume"):
         params.resume = _resume(request.resume, None)

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from baton.costs import StepShape
 from baton.decode_runs import DecodeRun
-from baton.net.protocol import INT32_MAX, printable
+from baton.net.protocol import EVENT_STREAM, INT32_MAX, printable
 from baton.v1 import common_pb2, worker_pb2
 from scheduler_svc.core import messages
 from scheduler_svc.core.state import plan
@@ -22,7 +22,6 @@ from scheduler_svc.server.requests.vocabulary import Vocabulary
 _KV_KEY = secrets.token_bytes(32)
 _MESSAGE_BYTES = 2**20  # long prompts are spread over messages, to stay below gRPC's limit
 _MAX_PAIRS = 2**63
-_EVENT_STREAM = "text/event-stream"
 
 _UPDATE_KINDS = {
     worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in messages.UpdateKind
@@ -179,7 +178,7 @@ def read_report(report: worker_pb2.Report, vocab_size: int, self_paced: bool) ->
 
 def _read_relayed(piece: worker_pb2.Relayed) -> messages.Relayed:
     reply = piece.reply
-    whole = not reply.content_type.startswith(_EVENT_STREAM) if reply.status else None
+    whole = not reply.content_type.startswith(EVENT_STREAM) if reply.status else None
     return messages.Relayed(piece.attempt, piece.output_tokens, piece, piece.prompt_tokens, whole)
 
 
