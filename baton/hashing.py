@@ -32,7 +32,7 @@ class BlockHasher:
         Each hash is seeded with the one before, so equal hashes mean equal prefixes. Prompts with
         different salts share nothing. A span is (start, length, data), and marks its first block.
         """
-        blocks, seed = (len(token_ids) - 1) // block_tokens, _seed(salt)
+        blocks, seed = (len(token_ids) - 1) // block_tokens, first_seed(salt)
         tokens, marks = (
             memoryview(token_ids)[: blocks * block_tokens],
             _marks(encoder_spans, block_tokens),
@@ -61,9 +61,20 @@ class BlockHasher:
 block_hashes = BlockHasher()
 
 
+def first_seed(salt: str) -> int:
+    """What the hash of a prompt's first block is seeded with."""
+    return xxh3_64_intdigest(salt.encode())
+
+
+def chain_blocks(token_ids: "array[int]", block_tokens: int, seed: int) -> "array[int]":
+    """One hash for each full block of tokens that follow the block whose hash is `seed`."""
+    whole = len(token_ids) // block_tokens * block_tokens
+    return _chain(_blocks_of(memoryview(token_ids)[:whole], block_tokens), seed)
+
+
 def rechain(hashes: Iterable[int]) -> "array[int]":
     """Makes an engine's hashes like ours, so that equal ones follow equal ones whatever it sent."""
-    return _chain((each.to_bytes(8) for each in hashes), _seed(_RECHAIN_SALT))
+    return _chain((each.to_bytes(8) for each in hashes), first_seed(_RECHAIN_SALT))
 
 
 def _marks(encoder_spans: Spans, block_tokens: int) -> dict[int, bytes]:
@@ -82,10 +93,6 @@ def _marks(encoder_spans: Spans, block_tokens: int) -> dict[int, bytes]:
 def _blocks_of(tokens: memoryview, block_tokens: int) -> list[bytes]:
     contents: list[bytes] = np.frombuffer(tokens, f"V{block_tokens * tokens.itemsize}").tolist()
     return contents
-
-
-def _seed(salt: str) -> int:
-    return xxh3_64_intdigest(salt.encode())
 
 
 def _chain(contents: Iterable[bytes], digest: int) -> "array[int]":

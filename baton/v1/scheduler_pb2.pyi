@@ -94,6 +94,9 @@ class GenerateRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ANY_SEED_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    ENDS_SESSION_FIELD_NUMBER: _builtins.int
+    BATCH_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request within its tenant. Empty: the scheduler picks one. An id that is live gets
     ALREADY_EXISTS, unless `resume` is set.
@@ -119,6 +122,16 @@ class GenerateRequest(_message.Message):
     any_seed: _builtins.bool
     """`sampling.seed` was picked only so that the answer can be resumed. A server that samples faster
     without a seed is then sent none.
+    """
+    session_id: _builtins.str
+    """Names the conversation within its tenant, and says that this prefix will be wanted again.
+    Empty: a conversation is recognised by its prefix.
+    """
+    ends_session: _builtins.bool
+    """This is the session's last turn."""
+    batch_id: _builtins.str
+    """The batch that it is a line of. It then gets only what the tenant's other requests leave of
+    the rate limits. With a batch's token it must be that batch's id.
     """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -181,10 +194,13 @@ class GenerateRequest(_message.Message):
         chat: Global___Chat | None = ...,
         cache_salt: _builtins.str = ...,
         any_seed: _builtins.bool = ...,
+        session_id: _builtins.str = ...,
+        ends_session: _builtins.bool = ...,
+        batch_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "front_end", b"front_end", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "any_seed", b"any_seed", "cache_salt", b"cache_salt", "chat", b"chat", "encoder_spans", b"encoder_spans", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "any_seed", b"any_seed", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "chat", b"chat", "encoder_spans", b"encoder_spans", "ends_session", b"ends_session", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "session_id", b"session_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -458,6 +474,7 @@ class GenerateResponse(_message.Message):
     REPLY_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    RATE_LIMITS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """New text. It lags the tokens while a character is incomplete or a stop string may be starting."""
     finish_reason: Global___FinishReason.ValueType
@@ -494,6 +511,10 @@ class GenerateResponse(_message.Message):
         cut off is sent as text.
         """
 
+    @_builtins.property
+    def rate_limits(self) -> Global___RateLimits:
+        """What is left of the tenant's rate limits, if it has any. First response only."""
+
     def __init__(
         self,
         *,
@@ -509,16 +530,77 @@ class GenerateResponse(_message.Message):
         reply: _common_pb2.Reply | None = ...,
         reasoning: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
+        rate_limits: Global___RateLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "reply", b"reply", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "rate_limits", b"rate_limits", "reply", b"reply", "seed", b"seed", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "reasoning", b"reasoning", "reply", b"reply", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "rate_limits", b"rate_limits", "reasoning", b"reasoning", "reply", b"reply", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "trace_id", b"trace_id", "usage", b"usage", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class RateLimits(_message.Message):
+    """A tenant's rate limits in this cell."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> Global___RateLimit:
+        """Of `requests_per_minute`. Unset: it has none."""
+
+    @_builtins.property
+    def tokens(self) -> Global___RateLimit:
+        """Of `tokens_per_minute`, which counts prompts and answers. Unset: it has none."""
+
+    def __init__(
+        self,
+        *,
+        requests: Global___RateLimit | None = ...,
+        tokens: Global___RateLimit | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RateLimits: _TypeAlias = RateLimits  # noqa: Y015
+
+@_typing.final
+class RateLimit(_message.Message):
+    """One rate limit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMIT_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    RESET_MS_FIELD_NUMBER: _builtins.int
+    limit: _builtins.int
+    """The most in a minute."""
+    remaining: _builtins.int
+    """What may be used now."""
+    reset_ms: _builtins.float
+    """The time until all of it may be used again."""
+    def __init__(
+        self,
+        *,
+        limit: _builtins.int = ...,
+        remaining: _builtins.int = ...,
+        reset_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "remaining", b"remaining", "reset_ms", b"reset_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RateLimit: _TypeAlias = RateLimit  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
@@ -862,6 +944,7 @@ class Accepted(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    RATE_LIMITS_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """The request."""
     request_id: _builtins.str
@@ -870,6 +953,10 @@ class Accepted(_message.Message):
     """The id of its trace, in hex."""
     seed: _builtins.int
     """The seed in use."""
+    @_builtins.property
+    def rate_limits(self) -> Global___RateLimits:
+        """As in GenerateResponse."""
+
     def __init__(
         self,
         *,
@@ -877,10 +964,11 @@ class Accepted(_message.Message):
         request_id: _builtins.str = ...,
         trace_id: _builtins.str = ...,
         seed: _builtins.int = ...,
+        rate_limits: Global___RateLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rate_limits", b"rate_limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "request_id", b"request_id", "seed", b"seed", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "rate_limits", b"rate_limits", "request_id", b"request_id", "seed", b"seed", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -925,6 +1013,7 @@ class Ended(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_MS_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    RATE_LIMITS_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """The request."""
     code: _builtins.int
@@ -941,6 +1030,10 @@ class Ended(_message.Message):
     def usage(self) -> Global___Usage:
         """Totals so far."""
 
+    @_builtins.property
+    def rate_limits(self) -> Global___RateLimits:
+        """Set if it was refused for a rate limit. Generate sends it as `rate-limits-bin` trailing metadata."""
+
     def __init__(
         self,
         *,
@@ -951,10 +1044,11 @@ class Ended(_message.Message):
         usage: Global___Usage | None = ...,
         retry_after_ms: _builtins.float = ...,
         trace_id: _builtins.str = ...,
+        rate_limits: Global___RateLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["rate_limits", b"rate_limits", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "finish_reason", b"finish_reason", "handle", b"handle", "message", b"message", "retry_after_ms", b"retry_after_ms", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "finish_reason", b"finish_reason", "handle", b"handle", "message", b"message", "rate_limits", b"rate_limits", "retry_after_ms", b"retry_after_ms", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1049,6 +1143,107 @@ class SetPriorityResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetPriorityResponse: _TypeAlias = SetPriorityResponse  # noqa: Y015
+
+@_typing.final
+class EndSessionRequest(_message.Message):
+    """Names the session that has ended, for every model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    """As in GenerateRequest."""
+    tenant: _builtins.str
+    """Its tenant. An API key decides it when there is one."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session_id", b"session_id", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSessionRequest: _TypeAlias = EndSessionRequest  # noqa: Y015
+
+@_typing.final
+class EndSessionResponse(_message.Message):
+    """The session has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSessionResponse: _TypeAlias = EndSessionResponse  # noqa: Y015
+
+@_typing.final
+class IssueBatchTokenRequest(_message.Message):
+    """Describes a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_ID_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    batch_id: _builtins.str
+    """Its id."""
+    tenant: _builtins.str
+    """Its tenant. An API key decides it when there is one."""
+    priority: _builtins.int
+    """The priority of its requests."""
+    def __init__(
+        self,
+        *,
+        batch_id: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        priority: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "priority", b"priority", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IssueBatchTokenRequest: _TypeAlias = IssueBatchTokenRequest  # noqa: Y015
+
+@_typing.final
+class IssueBatchTokenResponse(_message.Message):
+    """What a batch's requests present as their key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """It outlasts a restart, and is good in every cell that has the same key, until that is revoked.
+    Empty: the scheduler has no keys.
+    """
+    tenant: _builtins.str
+    """The tenant that it is bound to."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IssueBatchTokenResponse: _TypeAlias = IssueBatchTokenResponse  # noqa: Y015
 
 @_typing.final
 class ListModelsRequest(_message.Message):
@@ -1445,6 +1640,7 @@ class ModelState(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's name."""
     ready: _builtins.bool
@@ -1461,6 +1657,8 @@ class ModelState(_message.Message):
     """The longest sequence that the model takes. 0 until a worker has joined."""
     vocab_size: _builtins.int
     """Tokens in its vocabulary. 0 until a worker has joined."""
+    sessions: _builtins.int
+    """Sessions that the scheduler remembers."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
@@ -1487,10 +1685,11 @@ class ModelState(_message.Message):
         policy: _builtins.str = ...,
         context_tokens: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
+        sessions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "context_tokens", b"context_tokens", "name", b"name", "policy", b"policy", "preemptions", b"preemptions", "ready", b"ready", "requests", b"requests", "running", b"running", "vocab_size", b"vocab_size", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "context_tokens", b"context_tokens", "name", b"name", "policy", b"policy", "preemptions", b"preemptions", "ready", b"ready", "requests", b"requests", "running", b"running", "sessions", b"sessions", "vocab_size", b"vocab_size", "waiting", b"waiting", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1516,6 +1715,9 @@ class WorkerState(_message.Message):
     PINNED_SEQUENCES_FIELD_NUMBER: _builtins.int
     PINNED_KV_BLOCKS_FIELD_NUMBER: _builtins.int
     PINNED_REASONS_FIELD_NUMBER: _builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
+    HOST_CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
+    HOST_CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The worker's name."""
     role: _common_pb2.Role.ValueType
@@ -1542,6 +1744,12 @@ class WorkerState(_message.Message):
     """Slots of passthroughs that cannot be preempted once they have output."""
     pinned_kv_blocks: _builtins.int
     """Their KV blocks."""
+    cached_blocks: _builtins.int
+    """Blocks that are believed to be cached on its device, and that no request holds."""
+    host_cache_blocks: _builtins.int
+    """Blocks that its host cache has room for. 0: it has none."""
+    host_cached_blocks: _builtins.int
+    """Blocks that are believed to be there."""
     @_builtins.property
     def pinned_reasons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Why they are passthroughs, as in `Passthrough.reason`, commonest first."""
@@ -1563,10 +1771,13 @@ class WorkerState(_message.Message):
         pinned_sequences: _builtins.int = ...,
         pinned_kv_blocks: _builtins.int = ...,
         pinned_reasons: _abc.Iterable[_builtins.str] | None = ...,
+        cached_blocks: _builtins.int = ...,
+        host_cache_blocks: _builtins.int = ...,
+        host_cached_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "health", b"health", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_per_token", b"kv_bytes_per_token", "max_sequences", b"max_sequences", "name", b"name", "pinned_kv_blocks", b"pinned_kv_blocks", "pinned_reasons", b"pinned_reasons", "pinned_sequences", b"pinned_sequences", "role", b"role", "sequences", b"sequences", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "block_tokens", b"block_tokens", "cached_blocks", b"cached_blocks", "health", b"health", "host_cache_blocks", b"host_cache_blocks", "host_cached_blocks", b"host_cached_blocks", "kv_blocks", b"kv_blocks", "kv_blocks_used", b"kv_blocks_used", "kv_bytes_per_token", b"kv_bytes_per_token", "max_sequences", b"max_sequences", "name", b"name", "pinned_kv_blocks", b"pinned_kv_blocks", "pinned_reasons", b"pinned_reasons", "pinned_sequences", b"pinned_sequences", "role", b"role", "sequences", b"sequences", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,16 @@ class SchedulerServiceStub:
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.FromString,
                 _registered_method=True)
+        self.EndSession = channel.unary_unary(
+                '/baton.v1.SchedulerService/EndSession',
+                request_serializer=baton_dot_v1_dot_scheduler__pb2.EndSessionRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_scheduler__pb2.EndSessionResponse.FromString,
+                _registered_method=True)
+        self.IssueBatchToken = channel.unary_unary(
+                '/baton.v1.SchedulerService/IssueBatchToken',
+                request_serializer=baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/baton.v1.SchedulerService/ListModels',
                 request_serializer=baton_dot_v1_dot_scheduler__pb2.ListModelsRequest.SerializeToString,
@@ -123,6 +133,22 @@ class SchedulerServiceServicer:
 
     def SetPriority(self, request, context):
         """Changes a live request's priority. NOT_FOUND if the tenant has none by that id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndSession(self, request, context):
+        """Says that a session will have no more turns, so that its KV is the first to be evicted. Turns
+        that are live go on. An id that is unknown is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IssueBatchToken(self, request, context):
+        """Returns a token that stands for the caller's key in one batch's requests, and nowhere else.
+        PERMISSION_DENIED if the key does not allow the priority.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -194,6 +220,16 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.SetPriority,
                     request_deserializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.FromString,
                     response_serializer=baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.SerializeToString,
+            ),
+            'EndSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndSession,
+                    request_deserializer=baton_dot_v1_dot_scheduler__pb2.EndSessionRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_scheduler__pb2.EndSessionResponse.SerializeToString,
+            ),
+            'IssueBatchToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.IssueBatchToken,
+                    request_deserializer=baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -339,6 +375,60 @@ class SchedulerService:
             '/baton.v1.SchedulerService/SetPriority',
             baton_dot_v1_dot_scheduler__pb2.SetPriorityRequest.SerializeToString,
             baton_dot_v1_dot_scheduler__pb2.SetPriorityResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.SchedulerService/EndSession',
+            baton_dot_v1_dot_scheduler__pb2.EndSessionRequest.SerializeToString,
+            baton_dot_v1_dot_scheduler__pb2.EndSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IssueBatchToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.SchedulerService/IssueBatchToken',
+            baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenRequest.SerializeToString,
+            baton_dot_v1_dot_scheduler__pb2.IssueBatchTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,14 @@ class SchedulerServiceStub:
     """Ends a live request with CANCELLED. NOT_FOUND if the tenant has none by that id."""
     SetPriority: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.SetPriorityRequest, _scheduler_pb2.SetPriorityResponse]
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+    EndSession: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.EndSessionRequest, _scheduler_pb2.EndSessionResponse]
+    """Says that a session will have no more turns, so that its KV is the first to be evicted. Turns
+    that are live go on. An id that is unknown is no error.
+    """
+    IssueBatchToken: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.IssueBatchTokenRequest, _scheduler_pb2.IssueBatchTokenResponse]
+    """Returns a token that stands for the caller's key in one batch's requests, and nowhere else.
+    PERMISSION_DENIED if the key does not allow the priority.
+    """
     ListModels: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]
     """Names the models, and says what each can be asked for."""
     GetTokenizer: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.GetTokenizerRequest, _scheduler_pb2.GetTokenizerResponse]
@@ -85,6 +93,14 @@ class SchedulerServiceAsyncStub(SchedulerServiceStub):
     """Ends a live request with CANCELLED. NOT_FOUND if the tenant has none by that id."""
     SetPriority: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SetPriorityRequest, _scheduler_pb2.SetPriorityResponse]  # type: ignore[assignment]
     """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+    EndSession: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.EndSessionRequest, _scheduler_pb2.EndSessionResponse]  # type: ignore[assignment]
+    """Says that a session will have no more turns, so that its KV is the first to be evicted. Turns
+    that are live go on. An id that is unknown is no error.
+    """
+    IssueBatchToken: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.IssueBatchTokenRequest, _scheduler_pb2.IssueBatchTokenResponse]  # type: ignore[assignment]
+    """Returns a token that stands for the caller's key in one batch's requests, and nowhere else.
+    PERMISSION_DENIED if the key does not allow the priority.
+    """
     ListModels: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListModelsRequest, _scheduler_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Names the models, and says what each can be asked for."""
     GetTokenizer: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetTokenizerRequest, _scheduler_pb2.GetTokenizerResponse]  # type: ignore[assignment]
@@ -143,6 +159,26 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_scheduler_pb2.SetPriorityResponse, _abc.Awaitable[_scheduler_pb2.SetPriorityResponse]]:
         """Changes a live request's priority. NOT_FOUND if the tenant has none by that id."""
+
+    @_abc_1.abstractmethod
+    def EndSession(
+        self,
+        request: _scheduler_pb2.EndSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.EndSessionResponse, _abc.Awaitable[_scheduler_pb2.EndSessionResponse]]:
+        """Says that a session will have no more turns, so that its KV is the first to be evicted. Turns
+        that are live go on. An id that is unknown is no error.
+        """
+
+    @_abc_1.abstractmethod
+    def IssueBatchToken(
+        self,
+        request: _scheduler_pb2.IssueBatchTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_scheduler_pb2.IssueBatchTokenResponse, _abc.Awaitable[_scheduler_pb2.IssueBatchTokenResponse]]:
+        """Returns a token that stands for the caller's key in one batch's requests, and nowhere else.
+        PERMISSION_DENIED if the key does not allow the priority.
+        """
 
     @_abc_1.abstractmethod
     def ListModels(

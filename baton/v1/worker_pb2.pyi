@@ -20,6 +20,30 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Tier:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TierEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Tier.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TIER_UNSPECIFIED: _Tier.ValueType  # 0
+    """Not valid."""
+    TIER_DEVICE: _Tier.ValueType  # 1
+    """With the model. The worker evicts the blocks that have been unheld for longest."""
+    TIER_HOST: _Tier.ValueType  # 2
+    """In host memory. The scheduler says what comes and goes."""
+
+class Tier(_Tier, metaclass=_TierEnumTypeWrapper):
+    """Where a worker keeps cached blocks."""
+
+TIER_UNSPECIFIED: Tier.ValueType  # 0
+"""Not valid."""
+TIER_DEVICE: Tier.ValueType  # 1
+"""With the model. The worker evicts the blocks that have been unheld for longest."""
+TIER_HOST: Tier.ValueType  # 2
+"""In host memory. The scheduler says what comes and goes."""
+Global___Tier: _TypeAlias = Tier  # noqa: Y015
+
 class _OwnEventKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -212,6 +236,7 @@ class Hello(_message.Message):
     KV_ADDRESS_FIELD_NUMBER: _builtins.int
     CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    HOST_CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """The version of this protocol that the worker speaks: 1."""
     name: _builtins.str
@@ -244,6 +269,10 @@ class Hello(_message.Message):
     def cached_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Hashes of the blocks in its prefix cache, next to be evicted first."""
 
+    @_builtins.property
+    def host_cached_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Hashes of the blocks in its host cache, the first to be given up first."""
+
     def __init__(
         self,
         *,
@@ -257,10 +286,11 @@ class Hello(_message.Message):
         kv_address: _builtins.str = ...,
         cached_blocks: _abc.Iterable[_builtins.int] | None = ...,
         instance: _builtins.str = ...,
+        host_cached_blocks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "budgets", b"budgets", "model", b"model", "step_costs", b"step_costs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "budgets", b"budgets", "cached_blocks", b"cached_blocks", "instance", b"instance", "kv_address", b"kv_address", "model", b"model", "name", b"name", "protocol_version", b"protocol_version", "role", b"role", "step_costs", b"step_costs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "budgets", b"budgets", "cached_blocks", b"cached_blocks", "host_cached_blocks", b"host_cached_blocks", "instance", b"instance", "kv_address", b"kv_address", "model", b"model", "name", b"name", "protocol_version", b"protocol_version", "role", b"role", "step_costs", b"step_costs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -344,6 +374,7 @@ class Budgets(_message.Message):
     BATCHES_IN_FLIGHT_FIELD_NUMBER: _builtins.int
     HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
     kv_blocks: _builtins.int
     """KV blocks on the device."""
     max_sequences: _builtins.int
@@ -358,6 +389,10 @@ class Budgets(_message.Message):
     """KV blocks that fit in host memory. 0: the worker cannot swap."""
     encoder_tokens: _builtins.int
     """Encoder tokens in one Batch. 0: the model has no encoder."""
+    host_cache_blocks: _builtins.int
+    """KV blocks of host memory for the cache alone. It also gets what swaps leave of `host_blocks`.
+    Needs `abilities.host_cache`.
+    """
     def __init__(
         self,
         *,
@@ -367,10 +402,11 @@ class Budgets(_message.Message):
         batches_in_flight: _builtins.int = ...,
         host_blocks: _builtins.int = ...,
         encoder_tokens: _builtins.int = ...,
+        host_cache_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "batches_in_flight", b"batches_in_flight", "encoder_tokens", b"encoder_tokens", "host_blocks", b"host_blocks", "kv_blocks", b"kv_blocks", "max_sequences", b"max_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "batches_in_flight", b"batches_in_flight", "encoder_tokens", b"encoder_tokens", "host_blocks", b"host_blocks", "host_cache_blocks", b"host_cache_blocks", "kv_blocks", b"kv_blocks", "max_sequences", b"max_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,6 +436,9 @@ class Abilities(_message.Message):
     RENDERS_FIELD_NUMBER: _builtins.int
     EVICT_FIELD_NUMBER: _builtins.int
     SHARED_CACHE_FIELD_NUMBER: _builtins.int
+    ANSWER_CACHE_FIELD_NUMBER: _builtins.int
+    HOST_CACHE_FIELD_NUMBER: _builtins.int
+    SHARE_BLOCKS_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bool
     """It can compute a prompt in several chunks."""
     transfer: _builtins.bool
@@ -446,6 +485,12 @@ class Abilities(_message.Message):
     """
     shared_cache: _builtins.bool
     """Its server has one prefix cache for all, whatever `Place.cache_salt` is."""
+    answer_cache: _builtins.bool
+    """It obeys `Place.cache_answer`. Needs `prefix_cache`."""
+    host_cache: _builtins.bool
+    """It keeps blocks in host memory, by CopyBlocks and DropBlocks. Needs `prefix_cache`."""
+    share_blocks: _builtins.bool
+    """It obeys ShareBlocks, and CopyBlocks from another worker. Needs `transfer` and `prefix_cache`."""
     def __init__(
         self,
         *,
@@ -467,10 +512,13 @@ class Abilities(_message.Message):
         renders: _builtins.bool = ...,
         evict: _builtins.bool = ...,
         shared_cache: _builtins.bool = ...,
+        answer_cache: _builtins.bool = ...,
+        host_cache: _builtins.bool = ...,
+        share_blocks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "embeddings", b"embeddings", "evict", b"evict", "grammar", b"grammar", "logit_filters", b"logit_filters", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "packed_tokens", b"packed_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "renders", b"renders", "self_paced", b"self_paced", "shared_cache", b"shared_cache", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_cache", b"answer_cache", "chunk", b"chunk", "embeddings", b"embeddings", "evict", b"evict", "grammar", b"grammar", "host_cache", b"host_cache", "logit_filters", b"logit_filters", "logprobs", b"logprobs", "no_lending", b"no_lending", "no_tokens", b"no_tokens", "packed_tokens", b"packed_tokens", "passthrough", b"passthrough", "pause", b"pause", "penalties", b"penalties", "prefetch", b"prefetch", "prefix_cache", b"prefix_cache", "renders", b"renders", "self_paced", b"self_paced", "share_blocks", b"share_blocks", "shared_cache", b"shared_cache", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -720,6 +768,9 @@ class Order(_message.Message):
     PREFETCH_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     EVICT_FIELD_NUMBER: _builtins.int
+    COPY_BLOCKS_FIELD_NUMBER: _builtins.int
+    SHARE_BLOCKS_FIELD_NUMBER: _builtins.int
+    DROP_BLOCKS_FIELD_NUMBER: _builtins.int
     pause: _builtins.int
     """Revoke the attempt's grant, skip its chunks not yet run, keep its KV, and report PAUSED."""
     swap_out: _builtins.int
@@ -754,6 +805,18 @@ class Order(_message.Message):
     def prefetch(self) -> Global___Prefetch:
         """Copy a prompt's finished blocks into the prefix cache."""
 
+    @_builtins.property
+    def copy_blocks(self) -> Global___CopyBlocks:
+        """Copy cached blocks to the device or to host memory."""
+
+    @_builtins.property
+    def share_blocks(self) -> Global___ShareBlocks:
+        """Let one other worker read some cached blocks."""
+
+    @_builtins.property
+    def drop_blocks(self) -> Global___DropBlocks:
+        """Forget blocks in host memory."""
+
     def __init__(
         self,
         *,
@@ -768,12 +831,15 @@ class Order(_message.Message):
         prefetch: Global___Prefetch | None = ...,
         run: _builtins.int = ...,
         evict: _builtins.int = ...,
+        copy_blocks: Global___CopyBlocks | None = ...,
+        share_blocks: Global___ShareBlocks | None = ...,
+        drop_blocks: Global___DropBlocks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release", "prefetch", "run", "evict"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release", "prefetch", "run", "evict", "copy_blocks", "share_blocks", "drop_blocks"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
@@ -803,6 +869,8 @@ class Place(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ANY_SEED_FIELD_NUMBER: _builtins.int
     HIDE_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_ANSWER_FIELD_NUMBER: _builtins.int
+    HASH_SEED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """Names this placement. It never repeats, even across schedulers."""
     prompt_tokens: _builtins.int
@@ -833,6 +901,15 @@ class Place(_message.Message):
     """As in GenerateRequest."""
     hide_cached_tokens: _builtins.bool
     """The reply to its Passthrough must not tell how much of the prompt was cached."""
+    cache_answer: _builtins.bool
+    """When the attempt ends, however that is, its further whole blocks that have KV are cached too.
+    They are named from `hash_seed`, and are evicted before the blocks that precede them.
+    """
+    hash_seed: _builtins.int
+    """What the hash of the first block after `block_hashes` is seeded with. A block's hash is the
+    XXH3-64 of its tokens as little-endian 32-bit integers, and seeds the next. A self-paced worker
+    uses it for `Report.cache`. Unset: the request's blocks have no such names.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then the answer so far."""
@@ -881,12 +958,16 @@ class Place(_message.Message):
         cache_salt: _builtins.str = ...,
         any_seed: _builtins.bool = ...,
         hide_cached_tokens: _builtins.bool = ...,
+        cache_answer: _builtins.bool = ...,
+        hash_seed: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hash_seed", b"_hash_seed", "hash_seed", b"hash_seed", "passthrough", b"passthrough", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "any_seed", b"any_seed", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "hide_cached_tokens", b"hide_cached_tokens", "kv_secret", b"kv_secret", "packed_token_ids", b"packed_token_ids", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hash_seed", b"_hash_seed", "adapter", b"adapter", "any_seed", b"any_seed", "attempt", b"attempt", "awaits_pull", b"awaits_pull", "block_hashes", b"block_hashes", "cache_answer", b"cache_answer", "cache_salt", b"cache_salt", "encoder_spans", b"encoder_spans", "hand_off", b"hand_off", "hash_seed", b"hash_seed", "hide_cached_tokens", b"hide_cached_tokens", "kv_secret", b"kv_secret", "packed_token_ids", b"packed_token_ids", "passthrough", b"passthrough", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "sampling", b"sampling", "token_ids", b"token_ids", "traceparent", b"traceparent", "tracestate", b"tracestate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__hash_seed: _TypeAlias = _typing.Literal["hash_seed"]  # noqa: Y015
+    _WhichOneofArgType__hash_seed: _TypeAlias = _typing.Literal["_hash_seed", b"_hash_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hash_seed) -> _WhichOneofReturnType__hash_seed | None: ...
 
 Global___Place: _TypeAlias = Place  # noqa: Y015
 
@@ -1081,6 +1162,195 @@ class Prefetch(_message.Message):
 Global___Prefetch: _TypeAlias = Prefetch  # noqa: Y015
 
 @_typing.final
+class CopyBlocks(_message.Message):
+    """Copies blocks beside the steps, first to last, and then reports BlocksCopied. It leaves out those
+    that the tier has, and stops at the first that cannot be had.
+
+    It holds no block at its source, and changes no order of eviction. So a block counts only if the
+    source still had it after it was read. On the device it fills only blocks that a placed sequence
+    holds, and stops at the first that none does. In host memory it stops when that is full.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    TO_FIELD_NUMBER: _builtins.int
+    SOURCE_ADDRESS_FIELD_NUMBER: _builtins.int
+    SOURCE_SECRET_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Names this copy. It never repeats, and is no attempt's number."""
+    to: Global___Tier.ValueType
+    """Where they go."""
+    source_address: _builtins.str
+    """HOST:PORT of the KvService that has them. Empty: they are in this worker's other tier."""
+    source_secret: _builtins.bytes
+    """The `secret` of the ShareBlocks with this `id` that the source was sent."""
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks, in the order of their prompt."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        to: Global___Tier.ValueType = ...,
+        source_address: _builtins.str = ...,
+        source_secret: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "id", b"id", "source_address", b"source_address", "source_secret", b"source_secret", "to", b"to"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyBlocks: _TypeAlias = CopyBlocks  # noqa: Y015
+
+@_typing.final
+class ShareBlocks(_message.Message):
+    """Makes KvService serve cached blocks, from either tier, as if they were the blocks of an attempt
+    with this `id`, from its token 0 on. The reader may come before this order does, so a call for an
+    unknown `id` waits up to a second before it is refused. It ends with the epoch.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SECRET_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    LIFETIME_MS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """That of the CopyBlocks."""
+    secret: _builtins.bytes
+    """Random, and used for no other copy."""
+    lifetime_ms: _builtins.float
+    """After this long the secret reads nothing."""
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        secret: _builtins.bytes = ...,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        lifetime_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "id", b"id", "lifetime_ms", b"lifetime_ms", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareBlocks: _TypeAlias = ShareBlocks  # noqa: Y015
+
+@_typing.final
+class DropBlocks(_message.Message):
+    """Frees blocks of the host cache at once, and keeps the copies under way from adding them. Those
+    that it lacks are ignored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks."""
+
+    def __init__(
+        self,
+        *,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DropBlocks: _TypeAlias = DropBlocks  # noqa: Y015
+
+@_typing.final
+class BlocksCopied(_message.Message):
+    """The result of a CopyBlocks. Each gets exactly one, which is sent at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    COPIED_BLOCKS_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The copy."""
+    blocks: _builtins.int
+    """How many of its leading blocks the tier now has."""
+    copied_blocks: _builtins.int
+    """How many blocks were really copied."""
+    duration_ms: _builtins.float
+    """Time spent copying, from its turn on."""
+    error: _builtins.str
+    """Why it stopped short, unless a block was simply gone. It never quotes a hash."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        blocks: _builtins.int = ...,
+        copied_blocks: _builtins.int = ...,
+        duration_ms: _builtins.float = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "copied_blocks", b"copied_blocks", "duration_ms", b"duration_ms", "error", b"error", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlocksCopied: _TypeAlias = BlocksCopied  # noqa: Y015
+
+@_typing.final
+class CacheNews(_message.Message):
+    """What a self-paced worker's server has said about its prefix cache, to be read in the order of the
+    fields. Until the first of an epoch, the scheduler guesses from the prompts that it has sent.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLEARED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    INCOMPLETE_FIELD_NUMBER: _builtins.int
+    cleared: _builtins.bool
+    """All that was reported before is void."""
+    incomplete: _builtins.bool
+    """The worker has lost track, so the scheduler guesses too, until news comes without this."""
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Hashes of blocks that are gone."""
+
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Hashes of blocks that are now cached, named as `Place.hash_seed` says."""
+
+    def __init__(
+        self,
+        *,
+        cleared: _builtins.bool = ...,
+        removed: _abc.Iterable[_builtins.int] | None = ...,
+        stored: _abc.Iterable[_builtins.int] | None = ...,
+        incomplete: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cleared", b"cleared", "incomplete", b"incomplete", "removed", b"removed", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheNews: _TypeAlias = CacheNews  # noqa: Y015
+
+@_typing.final
 class Report(_message.Message):
     """What happened on a worker, to be read in the order of the fields.
 
@@ -1122,6 +1392,8 @@ class Report(_message.Message):
     OWN_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """For a self-paced worker whose engine proves to run fewer sequences at once than its Budgets
     said: that number, from now on. 0: no change.
@@ -1172,6 +1444,14 @@ class Report(_message.Message):
         read first, and comes no later than the attempt's last token or piece.
         """
 
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlocksCopied]:
+        """Copies of cached blocks that have ended."""
+
+    @_builtins.property
+    def cache(self) -> Global___CacheNews:
+        """For a self-paced worker."""
+
     def __init__(
         self,
         *,
@@ -1186,10 +1466,12 @@ class Report(_message.Message):
         own: Global___OwnNews | None = ...,
         max_sequences: _builtins.int = ...,
         cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        copies: _abc.Iterable[Global___BlocksCopied] | None = ...,
+        cache: Global___CacheNews | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "own", b"own", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "cache", b"cache", "own", b"own", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "cached_tokens", b"cached_tokens", "logprobs", b"logprobs", "max_sequences", b"max_sequences", "own", b"own", "relayed", b"relayed", "runs", b"runs", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "batch", b"batch", "cache", b"cache", "cached_tokens", b"cached_tokens", "copies", b"copies", "logprobs", b"logprobs", "max_sequences", b"max_sequences", "own", b"own", "relayed", b"relayed", "runs", b"runs", "step", b"step", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,10 @@ HASH_BLOCK_TOKENS = 512  # as in Mooncake's traces
 
 
 class TraceRow(NamedTuple):
-    """One request of a trace. Each of `hash_ids` stands for `hash_block_tokens` of its prompt."""
+    """One request of a trace. Each of `hash_ids` stands for `hash_block_tokens` of its prompt.
+
+    Any that reach past the prompt stand for its answer.
+    """
 
     arrival_s: float
     input_length: int
@@ -21,6 +24,8 @@ class TraceRow(NamedTuple):
     ttft_slo_ms: float = 0.0
     tpot_slo_ms: float = 0.0
     hash_block_tokens: int = HASH_BLOCK_TOKENS
+    session_id: str = ""
+    ends_session: bool = False
 
 
 @dataclass(slots=True)
@@ -36,6 +41,8 @@ class RequestRecord:
     output_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+    host_tokens: int = 0  # of the cached, those that were loaded from its worker's host memory
+    pulled_tokens: int = 0  # and those that came from another worker
 
 
 class StepMark(NamedTuple):

@@ -14,6 +14,10 @@ class TenantSettings(Settings):
         None, "Most KV that its requests may hold together.", minimum=2
     )
     cache_group: str | None = option(None, "Tenants of one group share cached prefixes.")
+    requests_per_minute: int | None = option(None, "Most requests in a minute.", minimum=1)
+    tokens_per_minute: int | None = option(
+        None, "Most tokens of prompts and answers in a minute.", minimum=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

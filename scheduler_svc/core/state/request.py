@@ -48,6 +48,8 @@ class BaseRequest:
     encoder_spans: Sequence[range] = ()
     needs: frozenset[Feature] = ORDINARY
     adapter: str = ""
+    session_id: str = ""
+    ends_session: bool = False
     whole: bool = False  # it is a passthrough whose reply is not streamed
     why_passed: str = ""  # and not sent as tokens
     resumed: bool = False  # a scheduler has accepted it before
