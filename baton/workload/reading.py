@@ -15,7 +15,7 @@ from baton.workload.trace.formats import find_entries
 from baton.workload.trace.hash_blocks import infer_block_tokens
 from baton.workload.trace.lines import open_lines
 from baton.workload.trace.numbers import infer_mark, read_number, read_whole
-from baton.workload.trace.times import UNITS_PER_S, arrivals_s
+from baton.workload.trace.times import MAX_SPAN_S, UNITS_PER_S, arrivals_s
 
 __all__ = ["ReadingSettings", "TraceError", "read_trace"]
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _INT32 = 2**31 - 1
 _COUNTS = ("input_length", "output_length", "max_tokens")
-_FRACTIONS = ("timestamp", "ttft_slo_ms", "tpot_slo_ms")
+_FRACTIONS = ("timestamp", "ttft_slo_ms", "tpot_slo_ms", "think_ms")
 _ABSENT = ("null", "none", "na", "n/a", "nan", "-")  # what exports put in an empty cell
 _ZERO = re.compile(r"0+([.,]0*)?([eE][+-]?0+)?")
 _BOOLEANS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
@@ -110,7 +110,8 @@ def _failed(entry: Entry) -> bool:
 
 def _given(entry: Entry, field: str) -> Cell | None:
     cell = entry.get(field)
-    return None if cell and isinstance(cell.value, str) and cell.value.lower() in _ABSENT else cell
+    absent = cell and isinstance(cell.value, str | float) and str(cell.value).lower() in _ABSENT
+    return None if absent else cell
 
 
 def _rows(entries: list[Entry], separator: str, settings: ReadingSettings) -> list[TraceRow]:
@@ -144,6 +145,9 @@ def _row(entry: Entry, arrival_s: float, mark: str | None) -> TraceRow:
         tenant=_name(entry.get("tenant")),
         ttft_slo_ms=_target_ms(given("ttft_slo_ms"), mark),
         tpot_slo_ms=_target_ms(given("tpot_slo_ms"), mark),
+        session_id=_name(given("session_id")),
+        ends_session=_boolean(given("ends_session")),
+        think_ms=_think_ms(given("think_ms"), mark),
     )
 
 
@@ -184,4 +188,12 @@ def _target_ms(cell: Cell | None, mark: str | None) -> float:
         return 0.0
     if (value := read_number(cell, mark)) < 0:
         raise cell.error("but must be at least 0, which means no target")
+    return float(value)
+
+
+def _think_ms(cell: Cell | None, mark: str | None) -> float | None:
+    if cell is None:
+        return None
+    if not 0 <= (value := read_number(cell, mark)) <= MAX_SPAN_S * 1000:
+        raise cell.error("but must be at least 0 and at most a year")
     return float(value)

@@ -26,6 +26,7 @@ class TraceRow(NamedTuple):
     hash_block_tokens: int = HASH_BLOCK_TOKENS
     session_id: str = ""
     ends_session: bool = False
+    think_ms: float | None = None  # from the end of the turn before until this one is sent
 
 
 @dataclass(slots=True)

@@ -25,6 +25,9 @@ _OTHER_NAMES = {
     "tenant": "",
     "ttft_slo_ms": "",
     "tpot_slo_ms": "",
+    "session_id": "conversation_id",
+    "ends_session": "",
+    "think_ms": "think_time_ms",
 }
 
 

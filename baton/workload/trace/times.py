@@ -14,7 +14,7 @@ from baton.workload.trace.numbers import is_number, read_number
 UNITS_PER_S = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9, "days": 1 / 86_400}
 
 _EPOCH_S = (1.4e9, 4e9)  # the years 2014 to 2096
-_MAX_SPAN_S = 366 * 86_400
+MAX_SPAN_S = 366 * 86_400
 # dateutil is given the day and the clock apart, and not the zone's name or the seconds. It would
 # flip the sign of GMT+0100, drop nanoseconds, and refuse a leap second.
 _CLOCK = re.compile(
@@ -42,7 +42,7 @@ def arrivals_s(
     else:
         ticks, per_s = list(_dates_ns(cells, date_order)), 1e9
     earliest, latest = min(ticks), max(ticks)
-    if (latest - earliest) / per_s > _MAX_SPAN_S:
+    if (latest - earliest) / per_s > MAX_SPAN_S:
         first = cells[ticks.index(earliest)]
         raise cells[ticks.index(latest)].error(
             f"over a year after line {first.line}'s {excerpt(first.value)}; "

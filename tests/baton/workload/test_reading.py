@@ -134,10 +134,37 @@ def test_plain_numbers_in_place_of_dates_need_a_unit(read):
 
 def test_optional_fields_read_alike_in_both_formats(read):
     row = TraceRow(0, 600, 2, (7, 8), 9, True, -3, "café", 300, 20.5)
-    fields = dict(zip(TraceRow._fields[3:-1], row[3:-1], strict=True))
+    fields = dict(zip(TraceRow._fields[3:10], row[3:10], strict=True))
     header = "timestamp,input_length,output_length," + ",".join(fields)
     assert read(line(input_length=600, **fields)) == [row]
     assert read(f'{header}\n0,600,2,"[7, 8]",9,TRUE,-3,café,300,20.5'.encode("cp1252")) == [row]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        line(session_id="søk 1", ends_session=True, think_ms=1500.5),
+        "[" + line(conversation_id="søk 1", endsSession=1, think_time_ms="1,500.5") + "]",
+        "timestamp;input_length;output_length;Session ID;Ends session;think_ms\n"
+        "0;5;2;søk 1;yes;1500,5",
+    ],
+)
+def test_a_session_reads_alike_in_every_format(read, text):
+    assert read(text) == [TraceRow(0, 5, 2, session_id="søk 1", ends_session=True, think_ms=1500.5)]
+
+
+@pytest.mark.parametrize("nothing", [None, "", "NULL", "NaN", float("nan")])
+def test_rows_with_an_empty_session_id_are_not_one_session(read, nothing):
+    rows = read(line(session_id=nothing, think_ms=nothing) + line(session_id=0, think_ms=0))
+    assert [(row.session_id, row.think_ms) for row in rows] == [("", None), ("0", 0)]
+
+
+@pytest.mark.parametrize("block_tokens", [16, 512])
+def test_hash_ids_may_reach_into_the_answer(read, caplog, block_tokens):
+    turns = [(5 * block_tokens, 2 * block_tokens, 7), (40 * block_tokens + 1, block_tokens, 42)]
+    text = "".join(line(input_length=i, output_length=o, hash_ids=[7] * n) for i, o, n in turns)
+    assert {row.hash_block_tokens for row in read(text)} == {block_tokens}
+    assert "--hash-block-tokens" not in caplog.text
 
 
 @pytest.mark.parametrize("nothing", [None, "", "NULL", "NaN"])
@@ -227,6 +254,8 @@ def test_skip_and_limit_read_no_further_than_they_must(read):
         (line(output_length=True), "line 1: output_length is True, which is not a number"),
         (line(timestamp=float("inf")), "line 1: timestamp is inf, which is not a finite"),
         (line(ttft_slo_ms=-1), "line 1: ttft_slo_ms is -1, but must be at least 0"),
+        (line(think_ms=-1), "line 1: think_ms is -1, but must be at least 0"),
+        (line(session_id=[1]), "line 1: session_id is .*, but must be text"),
         (line(hash_ids=[1, "x"]), "line 1: one of hash_ids is 'x'"),
         (line(ignore_eos="maybe"), "line 1: ignore_eos is 'maybe', but must be true or false"),
         ('{"a":' + "[" * 100_000, "line 1: a value is too long or nested too deeply"),
@@ -271,6 +300,6 @@ def test_no_damage_to_a_file_crashes_the_reader(read, content, damages):
 
 
 @QUICK
-@given(st.sampled_from(["timestamp", *TraceRow._fields[1:-1]]), SCALARS | st.lists(SCALARS))
+@given(st.sampled_from(["timestamp", *TraceRow._fields[1:]]), SCALARS | st.lists(SCALARS))
 def test_no_value_of_a_field_crashes_the_reader(read, field, value):
     assert_usable_or_refused(read, line(**{field: value}) + line())
