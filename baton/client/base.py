@@ -79,6 +79,36 @@ class BaseClient(ABC, Generic[StreamT]):
             self._multiplexer.reprioritize(request)
 
     @SyncOrAsync
+    async def end_session(
+        self,
+        session_id: str,
+        *,
+        tenant: str = "",
+        api_key: str | None = None,
+        timeout_s: float = 10,
+    ) -> None:
+        """Says that a session will have no more turns, so that its KV is evicted first."""
+        fields = {"session_id": session_id, "tenant": tenant}
+        request = build_message(scheduler_pb2.EndSessionRequest, **fields)
+        await self._call(self._stub.EndSession, request, timeout_s, api_key)
+
+    @SyncOrAsync
+    async def issue_batch_token(
+        self,
+        batch_id: str,
+        priority: int,
+        *,
+        tenant: str = "",
+        api_key: str | None = None,
+        timeout_s: float = 10,
+    ) -> scheduler_pb2.IssueBatchTokenResponse:
+        """A token that stands for the key in that batch's requests, and the tenant it is for."""
+        fields = {"batch_id": batch_id, "tenant": tenant, "priority": priority}
+        request = build_message(scheduler_pb2.IssueBatchTokenRequest, **fields)
+        response = await self._call(self._stub.IssueBatchToken, request, timeout_s, api_key)
+        return cast(scheduler_pb2.IssueBatchTokenResponse, response)
+
+    @SyncOrAsync
     async def list_models(
         self, *, api_key: str | None = None, timeout_s: float = 10
     ) -> list[scheduler_pb2.ModelOffer]:

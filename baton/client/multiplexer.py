@@ -15,7 +15,7 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from baton.client.results import BatonError, Piece
-from baton.client.state import RequestState
+from baton.client.state import RequestState, rate_limits_of
 from baton.net.channels import MAX_MESSAGE_BYTES
 from baton.net.protocol import STATUS_CODES
 from baton.v1 import scheduler_pb2
@@ -160,7 +160,7 @@ class Multiplexer:
         find = self._sent.get  # misses a request that was cancelled while its output was on the way
         for accepted in response.accepted:
             if state := find(accepted.handle):
-                state.accept(accepted.trace_id, now_s)
+                state.accept(accepted, now_s)
         for began in response.began:
             if state := find(began.handle):
                 state.weights = began.weights
@@ -232,7 +232,8 @@ class Multiplexer:
         if code is StatusCode.OK:
             state.finish(ended)
             return
-        error = BatonError(code, ended.message, ended.retry_after_ms / 1000 or None)
+        retry_after_s = ended.retry_after_ms / 1000 or None
+        error = BatonError(code, ended.message, retry_after_s, rate_limits_of(ended))
         # After a restart every answer comes back at once, which may be more than the queue takes.
         queue_full = code is StatusCode.RESOURCE_EXHAUSTED and state.resuming
         if self._retry_or_fail(state, error, now_s, queue_full):
@@ -260,7 +261,9 @@ class Multiplexer:
         elif is_transient and state.interrupt(now_s) < timeout_s:
             return True
         if not (state.on_error and state.on_error(error)):
-            state.fail(BatonError(error.code, error.message, error.retry_after_s))
+            state.fail(
+                BatonError(error.code, error.message, error.retry_after_s, error.rate_limits)
+            )
         return False
 
 

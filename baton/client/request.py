@@ -86,6 +86,9 @@ class RequestOptions(TypedDict, total=False):
     choices: Sequence[str] | None
     grammar: common_pb2.Grammar | None
     cache_salt: str | None
+    session_id: str | None
+    ends_session: bool | None
+    batch_id: str | None
     logprobs: int | None
     ignore_eos: bool | None
     stop_token_ids: Sequence[int] | None

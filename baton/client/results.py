@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import grpc
 
+from baton.v1.scheduler_pb2 import RateLimits
+
 
 class Candidate(NamedTuple):
     """A token and its probability. `piece` is its UTF-8, which may be part of a character."""
@@ -100,15 +102,23 @@ class Answer:
 
 
 class BatonError(Exception):
-    """A request or a call failed. `retry_after_s` is the scheduler's hint, if it gave one."""
+    """A request or a call failed. `retry_after_s` is the scheduler's hint, if it gave one.
+
+    `rate_limits` is set if the request was refused for one of them.
+    """
 
     def __init__(
-        self, code: grpc.StatusCode, message: str, retry_after_s: float | None = None
+        self,
+        code: grpc.StatusCode,
+        message: str,
+        retry_after_s: float | None = None,
+        rate_limits: RateLimits | None = None,
     ) -> None:
         super().__init__(code, message, retry_after_s)
         self.code = code
         self.message = message
         self.retry_after_s = retry_after_s
+        self.rate_limits = rate_limits
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"

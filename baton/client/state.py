@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from dataclasses import asdict
 
 from baton.client.results import (
@@ -29,6 +30,7 @@ class RequestState:
         self.stranded = False  # it waits to be sent again, or to be accepted again
         self.on_error: Callable[[BatonError], bool] | None = None  # see AsyncStream.on_error
         self.trace_id = ""
+        self.rate_limits: scheduler_pb2.RateLimits | None = None
         self.weights = ""
         self.token_ids: list[int] = []
         self.texts: list[str] = []
@@ -89,9 +91,9 @@ class RequestState:
             self.credit_owed = self._tokens_read - len(self.token_ids)
         return self.start
 
-    def accept(self, trace_id: str, now_s: float) -> None:
+    def accept(self, accepted: scheduler_pb2.Accepted, now_s: float) -> None:
         self.accepted, self.stranded = True, False
-        self.trace_id = trace_id
+        self.trace_id, self.rate_limits = accepted.trace_id, rate_limits_of(accepted)
         if self._lost_at_s is not None:
             self._outage_s += now_s - self._lost_at_s
             self._lost_at_s = None
@@ -202,6 +204,13 @@ class RequestState:
     def _reply_from(self, index: int) -> Reply:
         data = b"".join(reply.data for reply in self.replies[index:])
         return Reply(self.replies[0].status, self.replies[0].content_type, data)
+
+
+def rate_limits_of(
+    message: scheduler_pb2.Accepted | scheduler_pb2.Ended,
+) -> scheduler_pb2.RateLimits | None:
+    """A copy, so that the whole response is not kept for it."""
+    return copy(message.rate_limits) if message.HasField("rate_limits") else None
 
 
 def _candidate(message: common_pb2.Candidate) -> Candidate:

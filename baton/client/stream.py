@@ -7,6 +7,7 @@ from baton.client.blocking import SyncOrAsync
 from baton.client.multiplexer import Multiplexer
 from baton.client.results import Answer, Piece
 from baton.client.state import RequestState
+from baton.v1.scheduler_pb2 import RateLimits
 
 
 class BaseStream(ABC):
@@ -31,6 +32,11 @@ class BaseStream(ABC):
     def trace_id(self) -> str:
         """Empty until a scheduler has accepted or refused the request."""
         return self._state.trace_id
+
+    @property
+    def rate_limits(self) -> RateLimits | None:
+        """What was left of the tenant's when the request was accepted, if it has any."""
+        return self._state.rate_limits
 
     @SyncOrAsync
     async def accepted(self) -> None:

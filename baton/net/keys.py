@@ -10,6 +10,8 @@ from baton.config.settings import Option, SettingError
 
 log = logging.getLogger(__name__)
 
+BATCH_TOKEN_PREFIX = "baton-batch."
+
 _MAX_FILE_BYTES = 2**16
 
 
@@ -63,6 +65,11 @@ def rotating_key(key: str | None, file: Path | None, name: str) -> Callable[[], 
         return last
 
     return read
+
+
+def is_batch_token(key: str) -> bool:
+    """A scheduler takes one for its batch's requests only, so it is no login to anything else."""
+    return key.startswith(BATCH_TOKEN_PREFIX)
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:

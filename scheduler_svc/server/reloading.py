@@ -27,7 +27,11 @@ _CORE = (
     "max_tenant_waiting_requests",
     "max_tenant_waiting_tokens",
 )
-_KEYS = ("api_keys", "worker_key", "worker_key_file", "operator_key", "operator_key_file")
+_KEYS = (
+    "api_keys",
+    "batch_secret",
+    *(f"{role}_key{form}" for role in ("worker", "operator", "usage") for form in ("", "_file")),
+)
 
 
 class Reloadable(NamedTuple):

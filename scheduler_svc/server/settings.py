@@ -28,7 +28,9 @@ class ApiKey(Settings):
     key_sha256: str | None = secret_option("Its SHA-256, in hex.")
     key_file: Path | None = option(None, "A file that holds it.")
     key_env: str | None = option(None, "A variable that holds it.")
-    role: str = option("tenant", "What it may do.", choices=("tenant", "operator", "worker"))
+    role: str = option(
+        "tenant", "What it may do.", choices=("tenant", "operator", "worker", "usage")
+    )
     tenant: str | None = option(None, "Whose requests it makes.")
     most_urgent_priority: int | None = option(
         None, "The most urgent that it may use. By default, 0.", minimum=-(2**31), maximum=2**31 - 1
@@ -51,6 +53,11 @@ class ApiKey(Settings):
 class ServerSettings(ListenerSettings):
     operator_key: str | None = secret_option("A key that may make any call but a worker's.")
     operator_key_file: Path | None = option(None, "A file that holds that key.")
+    usage_key: str | None = secret_option("The key with which gateways collect usage.")
+    usage_key_file: Path | None = option(None, "A file that holds that key.")
+    batch_secret: str | None = secret_option(
+        "Signs the batch tokens of keys that are given as key_sha256. The same in every cell."
+    )
     cache_secret: str | None = secret_option(
         "Mixed into the hashes of cached blocks, so that no tenant can compute another's."
     )
@@ -96,12 +103,12 @@ class ServerSettings(ListenerSettings):
 
     @property
     def has_keys(self) -> bool:
-        operator = self.operator_key is not None or self.operator_key_file is not None
-        return super().has_keys or operator or bool(self.api_keys)
+        keys = (self.operator_key, self.operator_key_file, self.usage_key, self.usage_key_file)
+        return super().has_keys or any(key is not None for key in keys) or bool(self.api_keys)
 
     def key_files(self) -> list[Path]:
-        files = (self.worker_key_file, self.operator_key_file, *(k.key_file for k in self.api_keys))
-        return [file for file in files if file]
+        named = (self.worker_key_file, self.operator_key_file, self.usage_key_file)
+        return [file for file in (*named, *(key.key_file for key in self.api_keys)) if file]
 
 
 class Source(NamedTuple):

@@ -78,7 +78,8 @@ class RequestManager:
         """Raises Refusal, with which the caller must `end` it."""
         key = (request.params.tenant, request.params.request_id)
         if old := self._live.get(key):
-            if request.params.resume is None:
+            # A batch's token must not end any request but its batch's.
+            if request.params.resume is None or request.params.batch_id != old.params.batch_id:
                 message = f"request_id {key[1]!r} is live; pick another, or set resume"
                 raise refusal(StatusCode.ALREADY_EXISTS, message)
             self.end(old, _REPLACED)

@@ -68,6 +68,9 @@ class RequestParams:
     min_p: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     cache_salt: str = ""
+    session_id: str = ""
+    ends_session: bool = False
+    batch_id: str = ""
     penalties: Penalties = NO_PENALTIES
     logprobs: int | None = None
     ignore_eos: bool = False

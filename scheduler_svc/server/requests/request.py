@@ -127,6 +127,8 @@ class ServerRequest:
             tpot_slo_ms=params.tpot_slo_ms,
             needs=params.needs,
             adapter=params.adapter,
+            session_id=params.session_id,
+            ends_session=params.ends_session,
             resumed=params.resume is not None,
             payload=self,
             tag=self.trace,

@@ -138,11 +138,12 @@ class Call:
             request.notify()
 
     def _authorize(self, start: scheduler_pb2.Start, params: RequestParams) -> None:
-        """A request that is refused only for its priority still gets its tenant."""
+        """A request that is refused only for its priority or batch still gets its tenant."""
         key, tenant = start.api_key or self._key, start.request.tenant
         priority = start.request.priority if start.request.HasField("priority") else None
         try:
-            params.tenant, params.priority = self._access.authorize(key, tenant, priority)
+            granted = self._access.authorize(key, tenant, priority, start.request.batch_id)
+            params.tenant, params.priority = granted
         except Refusal:
             params.tenant = self._access.authorize(key, tenant).tenant
             raise

@@ -12,6 +12,7 @@ from baton.v1 import scheduler_pb2 as pb
 from baton.v1.common_pb2 import StepSample
 from scheduler_svc.server import checks
 from scheduler_svc.server.auth.access import Access
+from scheduler_svc.server.auth.batch_tokens import Claims
 from scheduler_svc.server.errors import CANCELLED, STOPPING, Refusal, Status, refusal
 from scheduler_svc.server.limits import MAX_DURATION_MS
 from scheduler_svc.server.requests.manager import RequestManager
@@ -77,6 +78,20 @@ class SchedulerService:
         tenant, priority = self._access.authorize(key, request.tenant, request.priority)
         self._manager.set_priority(self._manager.find(tenant, request.request_id), priority)
         return pb.SetPriorityResponse()
+
+    async def EndSession(
+        self, request: pb.EndSessionRequest, context: Context
+    ) -> pb.EndSessionResponse:
+        self._access.authorize(bearer_key(context), request.tenant)
+        checks.name("session_id", request.session_id, required=True)
+        return pb.EndSessionResponse()
+
+    async def IssueBatchToken(
+        self, request: pb.IssueBatchTokenRequest, context: Context
+    ) -> pb.IssueBatchTokenResponse:
+        claims = Claims(request.batch_id, request.tenant, request.priority)
+        token, tenant = self._access.issue_batch_token(bearer_key(context), claims)
+        return pb.IssueBatchTokenResponse(token=token, tenant=tenant)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context

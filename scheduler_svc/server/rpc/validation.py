@@ -60,6 +60,11 @@ def parse(
     params.any_seed = request.any_seed or not request.sampling.HasField("seed")
     if request.cache_salt:
         params.cache_salt = checks.name("cache_salt", request.cache_salt)
+    if request.session_id:
+        params.session_id = checks.name("session_id", request.session_id)
+    if request.batch_id:
+        params.batch_id = checks.name("batch_id", request.batch_id)
+    params.ends_session = request.ends_session
     prompt = _prompt(request)
     if request.HasField("front_end"):
         if request.sampling.stop or not isinstance(prompt, array):
