@@ -68,3 +68,4 @@ class Run:
     gaps_ms: Sequence[float] = ()  # between the events that bring each answer's tokens
     steps: dict[str, list[StepMark]] = field(default_factory=dict)  # by worker
     preemptions: list[PreemptionMark] = field(default_factory=list)
+    warm_up_s: float = 0.0  # requests that arrive earlier are not counted, nor are earlier gaps

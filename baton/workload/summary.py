@@ -88,7 +88,7 @@ class Summary:
 
 def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Summary:
     """Targets are the rows' own. See `shaping.shape` for those of a priority."""
-    records = run.records
+    rows, records = counted(rows, run)
     classes = [_class(*item) for item in group_by_class(rows, records, by_tenant).items()]
     start_s = min((record.arrival_s for record in records), default=0.0)
     all_done_s = max((record.finish_s or start_s for record in records), default=0.0) - start_s
@@ -115,6 +115,12 @@ def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Su
         classes=classes,
         failures=_failures(records),
     )
+
+
+def counted(rows: Sequence[TraceRow], run: Run) -> tuple[list[TraceRow], list[RequestRecord]]:
+    """Those that arrived after the warm-up."""
+    pairs = [p for p in zip(rows, run.records, strict=True) if p[1].arrival_s >= run.warm_up_s]
+    return [row for row, _ in pairs], [record for _, record in pairs]
 
 
 def group_by_class(

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from baton.costs import StepCosts
 from baton.workload.results import Point, PolicyResult
 from baton.workload.rows import TraceRow
+from baton.workload.script import Script, open_loop
 from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, arrival_rate, summarize
 from baton.workload.tables import count, figure, percent
-from baton_cli.runs.inputs import renumber
 from baton_cli.runs.progress import note, progress
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.capacity import least_work, overload
-from scheduler_svc.sim.run import simulate
+from scheduler_svc.sim.run import play
 from scheduler_svc.sim.search import FleetSearch, Trial, highest_rate
 from scheduler_svc.sim.settings import ClusterSettings
 
@@ -128,8 +128,8 @@ class Experiment:
         label += f" at {figure(rate)} a second" if rate else ""
         cluster = replace(self.cluster, prefill=prefill, decode=decode)
         with progress(label, len(rows)) as advance:
-            run = simulate(rows, cluster, self.core, advance)
-        renumber(run, self.indexes)
+            script = Script(open_loop(rows, self.indexes))
+            rows, run = play(script, cluster, self.core, lambda ended, _: advance(ended))
         summary = replace(
             summarize(rows, run, self.by_tenant),
             overload=overload(rows, run, cluster, self.costs, self.core.lending),

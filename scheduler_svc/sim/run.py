@@ -6,8 +6,10 @@ from functools import partial
 from baton.config.settings import SettingError
 from baton.profile import Profile, load_profile
 from baton.workload.rows import Run, TraceRow
+from baton.workload.script import Played, Script, open_loop
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.settings import ClusterSettings
@@ -17,14 +19,47 @@ from scheduler_svc.sim.worker import LoopSettings
 _PROGRESS_EVERY = 50
 
 
-def simulate(
-    rows: Sequence[TraceRow],
+def simulate(rows: Sequence[TraceRow], cluster: ClusterSettings, core: CoreSettings) -> Run:
+    """Sends each row at its timestamp."""
+    return play(Script(open_loop(rows)), cluster, core).run
+
+
+def play(
+    script: Script,
     cluster: ClusterSettings,
     core: CoreSettings,
-    progress: Callable[[int], None] | None = None,
-) -> Run:
-    """`progress` is told how many requests have ended."""
+    progress: Callable[[int, float], None] = lambda ended, now_s: None,
+) -> Played:
+    """`progress` is told how many requests have ended, and the time."""
     profile = load_profile(cluster.profile)
+    sim = _start(cluster, core, profile)
+    clients: list[Client] = []
+
+    def send(place: int) -> None:
+        clients.append(client := Client(place, script.rows[place]))
+        sim.clock.at(_submitted_s(client.row, profile), partial(sim.submit, client))
+
+    def on_plan(plan: Plan) -> None:
+        for request in plan.ended:
+            record = request.payload.record
+            if (place := script.follow(record.index, record.finish_s)) is not None:
+                send(place)
+
+    sim.on_plan = on_plan
+    for place in range(len(script.rows)):
+        send(place)
+    sim.clock.at(script.warm_up_s, partial(sim.gaps_ms.__delitem__, slice(None)))
+    while sim.ended < len(clients):
+        goal = sim.ended + _PROGRESS_EVERY
+        sim.run(done=(done := partial(_has_ended, sim, goal, clients)))
+        require(done(), f"{len(sim.live)} requests never ended")
+        progress(sim.ended, sim.clock.now_s)
+    steps = {name: worker.marks for name, worker in sim.workers.items()}
+    records = [client.record for client in clients]
+    return script.played(Run(records, sim.gaps_ms, steps, sorted(sim.preemptions)))
+
+
+def _start(cluster: ClusterSettings, core: CoreSettings, profile: Profile) -> Cluster:
     sim = Cluster(core, profile, check=cluster.check)
     loop = LoopSettings(cluster.report_interval_ms, cluster.overlap)
     for role, workers in ((Role.PREFILL, cluster.prefill), (Role.DECODE, cluster.decode)):
@@ -33,21 +68,7 @@ def simulate(
     if not sim.core.ready:
         least = "one worker" if core.lending else "one worker of each role with --no-lending"
         raise SettingError(f"--prefill and --decode must give at least {least}")
-
-    clients = [Client(index, row) for index, row in enumerate(rows)]
-    for client in clients:
-        sim.clock.at(_submitted_s(client.row, profile), partial(sim.submit, client))
-    for goal in [*range(_PROGRESS_EVERY, len(rows), _PROGRESS_EVERY), len(rows)]:
-        sim.run(done=partial(_has_ended, sim, goal))
-        require(sim.ended >= goal, f"{len(sim.live)} requests never ended")
-        if progress:
-            progress(sim.ended)
-    return Run(
-        [client.record for client in clients],
-        sim.gaps_ms,
-        {name: worker.marks for name, worker in sim.workers.items()},
-        sorted(sim.preemptions),
-    )
+    return sim
 
 
 def _submitted_s(row: TraceRow, profile: Profile) -> float:
@@ -58,8 +79,8 @@ def _submitted_s(row: TraceRow, profile: Profile) -> float:
     return row.arrival_s + (profile.message_ms + overhead_ms) / 1e3
 
 
-def _has_ended(sim: Cluster, requests: int) -> bool:
-    return sim.ended >= requests
+def _has_ended(sim: Cluster, goal: int, clients: list[Client]) -> bool:
+    return sim.ended >= min(goal, len(clients))
 
 
 def _spec(name: str, role: Role, cluster: ClusterSettings, profile: Profile) -> WorkerSpec:

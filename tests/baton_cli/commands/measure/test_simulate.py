@@ -30,6 +30,8 @@ def test_records_follow_the_order_of_the_file(tmp_path):
         "output_tokens": 5,
         "cached_tokens": 0,
         "preemptions": 0,
+        "host_tokens": 0,
+        "pulled_tokens": 0,
     }
     assert (later["index"], later["arrival_s"], later["output_tokens"]) == (0, 1, 3)
     assert later["cached_tokens"] == 1024
@@ -80,8 +82,8 @@ def test_a_generated_workload_has_three_classes_and_follows_its_seed():
 
 
 def test_only_a_report_costs_extra_runs(steady, tmp_path, monkeypatch):
-    runs, simulate = [], experiment.simulate
-    monkeypatch.setattr(experiment, "simulate", lambda *given: runs.append(1) or simulate(*given))
+    runs, play = [], experiment.play
+    monkeypatch.setattr(experiment, "play", lambda *given: runs.append(1) or play(*given))
     baton("simulate", "--trace", steady)
     assert len(runs) == 1
     baton("simulate", "--trace", steady, "--report", tmp_path / "page.html", "--curve-runs", 3)
@@ -173,7 +175,7 @@ def test_policies_are_compared_on_the_same_requests(tmp_path):
 )
 def test_a_mistake_is_named_before_anything_runs(steady, monkeypatch, flags, message):
     monkeypatch.chdir(steady.parent)
-    monkeypatch.delattr(experiment, "simulate")
+    monkeypatch.delattr(experiment, "play")
     (steady.parent / "link").symlink_to(steady)
     before = steady.read_text()
     done = baton("simulate", "--trace", steady, *flags)
