@@ -486,7 +486,7 @@ class Abilities(_message.Message):
     shared_cache: _builtins.bool
     """Its server has one prefix cache for all, whatever `Place.cache_salt` is."""
     answer_cache: _builtins.bool
-    """It obeys `Place.cache_answer`. Needs `prefix_cache`."""
+    """It obeys `Place.cache_answer` and DemoteBlocks. Needs `prefix_cache`."""
     host_cache: _builtins.bool
     """It keeps blocks in host memory, by CopyBlocks and DropBlocks. Needs `prefix_cache`."""
     share_blocks: _builtins.bool
@@ -771,6 +771,7 @@ class Order(_message.Message):
     COPY_BLOCKS_FIELD_NUMBER: _builtins.int
     SHARE_BLOCKS_FIELD_NUMBER: _builtins.int
     DROP_BLOCKS_FIELD_NUMBER: _builtins.int
+    DEMOTE_BLOCKS_FIELD_NUMBER: _builtins.int
     pause: _builtins.int
     """Revoke the attempt's grant, skip its chunks not yet run, keep its KV, and report PAUSED."""
     swap_out: _builtins.int
@@ -817,6 +818,10 @@ class Order(_message.Message):
     def drop_blocks(self) -> Global___DropBlocks:
         """Forget blocks in host memory."""
 
+    @_builtins.property
+    def demote_blocks(self) -> Global___DemoteBlocks:
+        """Make cached blocks on the device the next to be evicted."""
+
     def __init__(
         self,
         *,
@@ -834,12 +839,13 @@ class Order(_message.Message):
         copy_blocks: Global___CopyBlocks | None = ...,
         share_blocks: Global___ShareBlocks | None = ...,
         drop_blocks: Global___DropBlocks | None = ...,
+        demote_blocks: Global___DemoteBlocks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "demote_blocks", b"demote_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "copy_blocks", b"copy_blocks", "demote_blocks", b"demote_blocks", "drop_blocks", b"drop_blocks", "evict", b"evict", "grants", b"grants", "order", b"order", "pause", b"pause", "place", b"place", "prefetch", b"prefetch", "pull", b"pull", "release", b"release", "run", b"run", "share_blocks", b"share_blocks", "swap_in", b"swap_in", "swap_out", b"swap_out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release", "prefetch", "run", "evict", "copy_blocks", "share_blocks", "drop_blocks"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["place", "batch", "grants", "pull", "pause", "swap_out", "swap_in", "release", "prefetch", "run", "evict", "copy_blocks", "share_blocks", "drop_blocks", "demote_blocks"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 
@@ -1271,6 +1277,32 @@ class DropBlocks(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DropBlocks: _TypeAlias = DropBlocks  # noqa: Y015
+
+@_typing.final
+class DemoteBlocks(_message.Message):
+    """Puts blocks at the front of the device's order of eviction, as when their session has ended.
+    Those that it lacks, or that a sequence holds, are ignored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks, in the order of their prompt. The last is evicted first."""
+
+    def __init__(
+        self,
+        *,
+        block_hashes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DemoteBlocks: _TypeAlias = DemoteBlocks  # noqa: Y015
 
 @_typing.final
 class BlocksCopied(_message.Message):
