@@ -56,7 +56,7 @@ def tokenize(
     prompt: TextPrompt,
     context_tokens: int,
     vocab_size: int,
-    cache: TenantCache,
+    cache: TenantCache | None,
     grammar: Grammar | None = None,
 ) -> Tokenized:
     """A Chat must have passed `check_chat`. Slow, so not for the loop. Raises InvalidField."""
@@ -82,7 +82,7 @@ def tokenize(
 
 
 def _encode(
-    codec: Codec, prompt: TextPrompt, most: int, cache: TenantCache
+    codec: Codec, prompt: TextPrompt, most: int, cache: TenantCache | None
 ) -> "tuple[array[int], OutputFormat | None]":
     field = field_of(prompt)
     try:

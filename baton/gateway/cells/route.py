@@ -9,7 +9,7 @@ from baton.client import AsyncStream, BatonError, RequestOptions
 from baton.client.request import Prompt
 from baton.gateway.cells.cell import Cell
 from baton.gateway.cells.loads import Demand
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext
 from baton.net.protocol import EMBEDDINGS_PATH
 
 # These would end the request in any cell.
@@ -89,7 +89,7 @@ def _needs(options: RequestOptions) -> tuple[str, ...]:
 
 class Route:
     def __init__(
-        self, context: RequestContext, demand: Demand, cell: Cell, refused_by: Collection[Cell]
+        self, context: BaseContext, demand: Demand, cell: Cell, refused_by: Collection[Cell]
     ) -> None:
         self.refused_by = refused_by  # on earlier tries
         self.demand = demand
@@ -113,7 +113,7 @@ class Route:
 
     def abandon(self) -> None:
         """Has the request begin again, with a new choice of cell, unless any answer has begun."""
-        has_begun = self._context.has_output or any(each.stream.received for each in self.streams)
+        has_begun = self._context.has_output or self._context.has_begun
         if not (has_begun or self.is_over or self.is_abandoned):
             self.is_abandoned = True
             self.scope.reschedule(0)

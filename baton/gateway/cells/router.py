@@ -13,7 +13,7 @@ from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.loads import Demand
 from baton.gateway.cells.pool import CellPool, most_telling
 from baton.gateway.cells.route import Route
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext
 from baton.gateway.http.errors import ApiError, shortened
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Router:
         self._failover = failover
 
     async def serve(
-        self, context: RequestContext, demand: Demand, answer: Callable[[Route], Awaitable[T]]
+        self, context: BaseContext, demand: Demand, answer: Callable[[Route], Awaitable[T]]
     ) -> T:
         """Calls `answer` again, with another cell, for as long as the caller cannot tell."""
         refusals: dict[Cell, Refusal] = {}

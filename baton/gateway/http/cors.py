@@ -30,7 +30,7 @@ class Cors:
         if not self._allows(origin := asked.get("Origin", "")):
             message = f"the origin {shortened(origin)!r} is not allowed; add it with --cors-origin"
             raise ApiError(403, "origin_not_allowed", message)
-        headers = {"Access-Control-Allow-Methods": "GET, POST"}
+        headers = {"Access-Control-Allow-Methods": "GET, POST, DELETE"}
         headers["Access-Control-Max-Age"] = str(_MAX_AGE_S)
         # Each SDK has headers of its own, and "*" would not cover Authorization.
         if (names := asked.get("Access-Control-Request-Headers")) and _is_plain(names):

@@ -72,12 +72,11 @@ class ApiError(Exception):
             return {"WWW-Authenticate": "Bearer"}
         if self.status == 409:  # which the openai package would send again, with the same id
             return {"X-Should-Retry": "false"}
-        if self.status not in (429, 503):
-            return {}
-        return {
-            "Retry-After": str(math.ceil(self._retry_after_s)),
-            "Retry-After-Ms": f"{self._retry_after_s * 1000:.0f}",
-        }
+        return retry_headers(self._retry_after_s) if self.status in (429, 503) else {}
+
+
+def retry_headers(wait_s: float) -> dict[str, str]:
+    return {"Retry-After": str(math.ceil(wait_s)), "Retry-After-Ms": f"{wait_s * 1000:.0f}"}
 
 
 class ContextExceeded(ApiError):

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from baton.client import RequestOptions
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext, RequestContext
 from baton.gateway.http.errors import ApiError
 from baton.gateway.settings import ApiSettings
 
@@ -21,23 +21,29 @@ class RequestLimiter:
         self.idle.set()
         self._settings = settings
         self._max_body_bytes = settings.max_body_mib * 2**20
-        self._open: set[RequestContext] = set()
+        self._open: set[BaseContext] = set()
+        self._detached: set[BaseContext] = set()
         self._reserved_bytes = 0
 
-    def add(self, context: RequestContext) -> None:
+    def add(self, context: BaseContext) -> None:
+        """One with no connection takes no caller's place, and a drain does not wait for it."""
+        if not isinstance(context, RequestContext):
+            self._detached.add(context)
+            return
         if len(self._open) >= (most := self._settings.max_open_requests):
             raise _busy(f"the gateway is at its --max-open-requests of {most:,}")
         self._open.add(context)
         self.idle.clear()
 
-    def remove(self, context: RequestContext) -> None:
+    def remove(self, context: BaseContext) -> None:
         self._open.discard(context)
+        self._detached.discard(context)
         self._reserved_bytes -= context.reserved_bytes
         if not self._open:
             self.idle.set()
 
     def count_open(self) -> int:
-        return len(self._open)
+        return len(self._open) + len(self._detached)
 
     async def read_body(self, context: RequestContext) -> list[bytes]:
         """In the pieces that it came in, since joining a big one would hold up the loop."""
@@ -57,8 +63,15 @@ class RequestLimiter:
         context.body_bytes = context.reserved_bytes
         return pieces
 
+    def take_body(self, context: BaseContext, body: bytes) -> list[bytes]:
+        """Like `read_body`, for one that is at hand."""
+        self._check_size(len(body), "the body")
+        self._reserve(context, len(body))
+        context.body_bytes = len(body)
+        return [body]
+
     def reserve_choices(
-        self, context: RequestContext, prompts: int, n: int, options: RequestOptions
+        self, context: BaseContext, prompts: int, n: int, options: RequestOptions
     ) -> None:
         """Each choice is a request, with its own copy of its prompt and of the options."""
         more_prompts, more_choices = prompts - 1, prompts * n - 1
@@ -68,7 +81,7 @@ class RequestLimiter:
         self._check_size(size_bytes, f"the body, written out for {more_choices + 1:,} choices,")
         self._reserve(context, size_bytes - context.reserved_bytes + more_choices * CHOICE_BYTES)
 
-    def _reserve(self, context: RequestContext, more_bytes: int) -> None:
+    def _reserve(self, context: BaseContext, more_bytes: int) -> None:
         if self._reserved_bytes + more_bytes > MAX_RESERVED_BYTES:
             raise _busy(f"the gateway's open requests take {MAX_RESERVED_BYTES // 2**20:,} MiB")
         context.reserved_bytes += more_bytes

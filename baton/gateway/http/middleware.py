@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from baton.client import BatonError
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext, RequestContext
 from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError, from_baton
 from baton.gateway.http.limits import RequestLimiter
 from baton.telemetry.tracing import Tracing
 
 log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=BaseContext)
 
 Route = Callable[[RequestContext], Awaitable[web.StreamResponse]]
 
@@ -29,24 +32,37 @@ class Middleware:
 
     def wrap(self, route: Route, dialect: Dialect = _OPENAI) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            context = RequestContext(request, self._tracing, dialect)
-            # The outcome if the caller disconnects, which cancels this task or fails a write.
-            outcome: tuple[int, str | None] = (499, "caller_left")
-            try:
-                response, outcome = await self._serve(context, route)
-            except ConnectionError:
-                response = web.Response(status=499)
-            finally:
-                context.end(*outcome)
-                self._limiter.remove(context)
+            response = await self._run(RequestContext(request, self._tracing, dialect), route)
             if self.stopping:
                 response.force_close()
             return response
 
         return handle
 
+    async def run_detached(
+        self, name: str, route: Callable[[BaseContext], Awaitable[web.StreamResponse]]
+    ) -> web.Response:
+        """Serves a request that has no connection. `name` is its span's."""
+        response = await self._run(BaseContext(self._tracing, _OPENAI, name), route)
+        assert isinstance(response, web.Response)
+        return response
+
+    async def _run(
+        self, context: C, route: Callable[[C], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        # The outcome if the caller disconnects, which cancels this task or fails a write.
+        outcome: tuple[int, str | None] = (499, "caller_left")
+        try:
+            response, outcome = await self._serve(context, route)
+        except ConnectionError:
+            response = web.Response(status=499)
+        finally:
+            context.end(*outcome)
+            self._limiter.remove(context)
+        return response
+
     async def _serve(
-        self, context: RequestContext, route: Route
+        self, context: C, route: Callable[[C], Awaitable[web.StreamResponse]]
     ) -> tuple[web.StreamResponse, tuple[int, str | None]]:
         try:
             self._limiter.add(context)
@@ -59,7 +75,7 @@ class Middleware:
         response = await context.send_error(failure)
         return response, (response.status, failure.code)
 
-    def _to_api_error(self, error: Exception, context: RequestContext) -> ApiError:
+    def _to_api_error(self, error: Exception, context: BaseContext) -> ApiError:
         if isinstance(error, ApiError):
             return error
         if isinstance(error, BatonError):

@@ -8,6 +8,7 @@ from baton.client import RequestOptions
 from baton.gateway.http import fields
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.fields import Json
+from baton.gateway.http.sessions import SESSION_FIELDS, SESSION_HEADERS
 from baton.net.keys import parse_bearer
 from baton.net.protocol import INT32_MAX
 
@@ -16,11 +17,13 @@ _NUMBER_HEADERS = {
     "ttft_slo_ms": "X-Baton-TTFT-SLO-Ms",
     "tpot_slo_ms": "X-Baton-TPOT-SLO-Ms",
 }
-_TEXT_HEADERS = {"tenant": "X-Baton-Tenant", "request_id": "X-Baton-Request-Id"}
+TENANT_HEADER = "X-Baton-Tenant"
+_TEXT_HEADERS = {"tenant": TENANT_HEADER, "request_id": "X-Baton-Request-Id"}
+_HEADERS = (*_NUMBER_HEADERS.values(), *_TEXT_HEADERS.values(), *SESSION_HEADERS)
 _MAX_KEY_CHARS = 4096
 _MAX_ID_CHARS = 200
 
-BATON_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, "service_tier"})
+BATON_FIELDS = frozenset({*_NUMBER_HEADERS, *_TEXT_HEADERS, *SESSION_FIELDS, "service_tier"})
 
 
 def bearer_key(headers: Mapping[str, str]) -> str:
@@ -33,9 +36,14 @@ def usable_key(key: str) -> str:
 
 
 def scheduling_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    """Those that `read_scheduling_options` reads, as plain data."""
-    names = (*_NUMBER_HEADERS.values(), *_TEXT_HEADERS.values())
-    return {name: headers[name] for name in names if name in headers}
+    """Those that `read_scheduling_options` and `read_session` read, as plain data."""
+    return {name: headers[name] for name in _HEADERS if name in headers}
+
+
+def as_headers(tenant: str, priority: int, request_id: str) -> dict[str, str]:
+    """Those that win over whatever a body says of these."""
+    given = {TENANT_HEADER: tenant, _TEXT_HEADERS["request_id"]: request_id}
+    return given | {_NUMBER_HEADERS["priority"]: str(priority)}
 
 
 def read_scheduling_options(

@@ -20,7 +20,8 @@ _SERVED = (
     "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/embeddings, "
     "and GET /v1/models"
 )
-_APIS = {
+#: By the prefix of their ids.
+APIS = {
     "chatcmpl-": Api(path=CHAT_PATH, serializer=ChatSerializer),
     "cmpl-": Api(path=COMPLETIONS_PATH, serializer=CompletionSerializer),
     "embd-": Api(path=EMBEDDINGS_PATH),
@@ -33,7 +34,7 @@ def routes(pipeline: Pipeline, middleware: Middleware) -> list[web.RouteDef]:
     return [
         *(
             web.post(api.path, wrap(partial(pipeline.answer, api=api), Dialect(id_prefix)))
-            for id_prefix, api in _APIS.items()
+            for id_prefix, api in APIS.items()
         ),
         web.get("/v1/models", wrap(partial(_list_models, pipeline))),
         web.get("/v1/models/{name:.+}", wrap(partial(_get_model, pipeline))),

@@ -1,17 +1,20 @@
 """What makes an API: a translation of its body, and a serializer of its answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from baton.client import Logprobs
+from baton.gateway.http.bodies import Body
+from baton.gateway.http.context import BaseContext
 from baton.gateway.http.errors import ApiError
 from baton.gateway.http.fields import Json
 from baton.gateway.http.sse import WAITING
 from baton.gateway.reading.request import CompletionRequest
 from baton.gateway.reading.ways import CHAT_PATH
 from baton.gateway.text.streams import Outcome as Outcome
+from baton.text.lanes import Share
 from baton.text.parts import Part
 from baton.v1.scheduler_pb2 import ModelOffer
 
@@ -52,6 +55,9 @@ class Serializer(ABC):
     @abstractmethod
     def last_event(self, index: int, outcome: Outcome) -> str: ...
 
+    async def save(self, outcomes: Sequence[Outcome]) -> None:  # noqa: B027
+        """Called once all answers are whole, before `full_response` or `closing_events`."""
+
     def closing_events(self, outcomes: Sequence[Outcome]) -> str:
         return ""
 
@@ -68,6 +74,16 @@ class Serializer(ABC):
         return None
 
 
+class Received(NamedTuple):
+    """A request whose key has been checked, and that has no cell yet."""
+
+    context: BaseContext
+    body: Body
+    share: Share  # for reading the body
+    #: Its caller's tenant. Raises ApiError if no scheduler has said who that is.
+    find_tenant: Callable[[], Awaitable[str]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Api:
     """With no `translate`, the body is a server's own, and so is the reply to a passthrough."""
@@ -77,3 +93,5 @@ class Api:
     path: str = CHAT_PATH  # the route of a server that the translation is for
     tiers: Mapping[str, str] = field(default_factory=dict)  # more names for service tiers
     field_names: Mapping[str, str] = field(default_factory=dict)  # its own, for errors
+    #: Gives the Api for one request, if that depends on what is stored. It may set the session.
+    prepare: Callable[[Received], Awaitable["Api"]] | None = None

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from baton.client import BatonError, FrontEnd, RequestOptions
 from baton.gateway.cells.route import Route
 from baton.gateway.http.bodies import Body
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext
 from baton.gateway.http.errors import invalid
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.pipeline.api import Api, Serializer, SerializerArgs, Translation
@@ -37,12 +37,13 @@ _TRIES_WITH_TOKENS = 3
 class Call(NamedTuple):
     """What is known of a request before it has a cell."""
 
-    context: RequestContext
+    context: BaseContext
     api: Api
     body: Body
     options: RequestOptions  # its model, its key, and how it is scheduled
     service_tier: str
     pass_tools: bool
+    default_seed: int | None
 
 
 class Completion:
@@ -118,14 +119,15 @@ class Completion:
     def _reader(self, offer: ModelOffer | None) -> Reader:
         # Release 0.1.0, which takes no Chat, also never says who a caller is.
         parses = offer.parses if offer else self._knows_caller
-        api = self._call.api
-        return Reader(api.path, api.translate, Target(offer, parses, self._call.pass_tools))
+        api, target = self._call.api, Target(offer, parses, self._call.pass_tools)
+        return Reader(api.path, api.translate, target, self._call.default_seed)
 
     async def _tokenizer(self, offer: ModelOffer | None) -> PromptTokenizer | None:
         if not (offer and self._knows_caller) or self._call.api.path == EMBEDDINGS_PATH:
             return None
         text = await self._tokenizers.find(offer, self._route.cell.client, self._key)
-        return PromptTokenizer(text, offer, self._share) if text else None
+        caches = "batch_id" not in self._options  # a batch would push out every conversation
+        return PromptTokenizer(text, offer, self._share, caches) if text else None
 
     async def _try(
         self, offer: ModelOffer | None, tokenizer: PromptTokenizer | None
@@ -157,7 +159,7 @@ class Completion:
         serializer = self._serializer(translation, None)
         if request.whole:
             return await generate_full(context, streams, serializer)
-        return await generate_stream(context, streams, serializer, pipes=False)
+        return await generate_stream(context.connected(), streams, serializer, pipes=False)
 
     async def _generate(
         self,
@@ -177,7 +179,7 @@ class Completion:
         if not request.stream:
             return await generate_full(context, streams, serializer)
         pipes = request.options.get("logprobs") is None
-        return await generate_stream(context, streams, serializer, pipes=pipes)
+        return await generate_stream(context.connected(), streams, serializer, pipes=pipes)
 
     def _serializer(
         self, translation: Translation, request: CompletionRequest | None

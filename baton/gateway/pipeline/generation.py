@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext, RequestContext
 from baton.gateway.pipeline.api import Outcome, Serializer
 from baton.gateway.text.streams import AnswerStream, DetokenizedStream, ParsedStream
 from baton.net.protocol import EVENT_STREAM
@@ -21,9 +21,10 @@ _MAX_UNSENT_BYTES = 2**16
 
 
 async def generate_full(
-    context: RequestContext, streams: Sequence[AnswerStream], serializer: Serializer
+    context: BaseContext, streams: Sequence[AnswerStream], serializer: Serializer
 ) -> web.Response:
     answers = await _gather([stream.result() for stream in streams])
+    await serializer.save(answers)
     return context.json(serializer.full_response(answers) | {"trace_id": context.trace_id})
 
 
@@ -39,6 +40,7 @@ async def generate_stream(
     try:
         jobs = [_relay(s, i, serializer, events, pipes) for i, s in enumerate(streams)]
         answers = await _gather(jobs)
+        await serializer.save(answers)
     finally:
         keep_alive.cancel()
     await events.send(serializer.closing_events(answers))

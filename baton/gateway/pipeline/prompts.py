@@ -22,8 +22,8 @@ _WORTH_REFUSING_TOKENS = 2**18
 class PromptTokenizer:
     """For one request. Its methods raise InvalidField."""
 
-    def __init__(self, text: ModelText, offer: ModelOffer, share: Share) -> None:
-        self.text, self.offer, self._share = text, offer, share
+    def __init__(self, text: ModelText, offer: ModelOffer, share: Share, caches: bool) -> None:
+        self.text, self.offer, self._share, self._caches = text, offer, share, caches
 
     async def tokenize(self, request: CompletionRequest) -> list[Tokenized]:
         """Several prompts are plain texts with one grammar, which is compiled once."""
@@ -33,7 +33,9 @@ class PromptTokenizer:
             if isinstance(prompt, array):
                 prompts.append(Tokenized(prompt, grammar))
                 continue
-            done = await self.text.tokenize(prompt, self.offer, self._share, unchecked, chars)
+            done = await self.text.tokenize(
+                prompt, self.offer, self._share, unchecked, chars, self._caches
+            )
             prompts.append(done._replace(grammar=done.grammar or grammar))
             unchecked = None
         return prompts
@@ -41,7 +43,8 @@ class PromptTokenizer:
     async def tokenize_whole(self, request: CompletionRequest) -> Tokenized:
         """A chat, even if it is longer than the model's context."""
         offer = ModelOffer(context_tokens=MAX_PROMPT_TOKENS, vocab_size=self.offer.vocab_size)
-        (whole,) = await PromptTokenizer(self.text, offer, self._share).tokenize(request)
+        unlimited = PromptTokenizer(self.text, offer, self._share, self._caches)
+        (whole,) = await unlimited.tokenize(request)
         return whole
 
     async def truncate(self, request: CompletionRequest, answer_tokens: int) -> Tokenized:

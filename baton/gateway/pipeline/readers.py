@@ -8,11 +8,13 @@ from baton.gateway.http import fields
 from baton.gateway.http.errors import ApiError
 from baton.gateway.http.fields import Json
 from baton.gateway.http.scheduling import read_scheduling_options
+from baton.gateway.http.sessions import Session, read_session
 from baton.gateway.pipeline.api import Translate, Translation
 from baton.gateway.reading.passthrough import PassedRequest, estimate_tokens
-from baton.gateway.reading.request import CompletionRequest
+from baton.gateway.reading.request import RANDOM_SEED, CompletionRequest
 from baton.gateway.reading.unsupported import Target
 from baton.gateway.reading.ways import pass_through, read_request
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.text.prompts import InvalidField
 from baton.v1.scheduler_pb2 import ModelOffer
 
@@ -24,12 +26,20 @@ class Reading(NamedTuple):
     translation: Translation  # with no body
 
 
+class Routing(NamedTuple):
+    """What can be read before the model is known."""
+
+    options: RequestOptions  # its model, and how it is scheduled
+    session: Session
+    streams: bool
+
+
 def read_routing(
     headers: Mapping[str, str], tiers: Mapping[str, int | None], body: Json
-) -> RequestOptions:
-    """What can be read before the model is known: its name, and how the request is scheduled."""
+) -> Routing:
     model = fields.text(body, "model")
-    return read_scheduling_options(body, headers, tiers) | {"model": model}
+    options = read_scheduling_options(body, headers, tiers) | {"model": model}
+    return Routing(options, read_session(body, headers), bool(body.get("stream")))
 
 
 class Reader(NamedTuple):
@@ -38,6 +48,7 @@ class Reader(NamedTuple):
     path: str
     translate: Translate | None
     target: Target
+    default_seed: int | None = None
 
     def read(self, body: Json) -> Reading:
         translation = self._translated(body)
@@ -66,6 +77,14 @@ class Reader(NamedTuple):
         return "tokens"
 
     def _translated(self, body: Json) -> Translation:
+        translation = self._as_chat(body)
+        if self.default_seed is None or self.path == EMBEDDINGS_PATH:
+            return translation
+        if translation.body.get("seed") not in (None, RANDOM_SEED):
+            return translation
+        return translation._replace(body={**translation.body, "seed": self.default_seed})
+
+    def _as_chat(self, body: Json) -> Translation:
         if self.translate is None:
             return Translation(body)
         try:

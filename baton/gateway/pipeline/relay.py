@@ -7,8 +7,14 @@ import json
 from aiohttp import web
 
 from baton.client import AsyncStream, Reply
-from baton.gateway.http.context import RequestContext
-from baton.gateway.http.errors import RETRY_AFTER_S, ApiError, ContextExceeded, from_server
+from baton.gateway.http.context import BaseContext, RequestContext
+from baton.gateway.http.errors import (
+    RETRY_AFTER_S,
+    ApiError,
+    ContextExceeded,
+    from_server,
+    retry_headers,
+)
 from baton.gateway.http.sse import WAITING
 from baton.gateway.pipeline import generation
 from baton.net.protocol import EVENT_STREAM
@@ -17,18 +23,18 @@ _MAX_ERROR_BYTES = 4096
 _EVENT_ENDS = (b"\n\n", b"\r\n\r\n")
 
 
-async def relay_reply(context: RequestContext, stream: AsyncStream) -> web.StreamResponse:
+async def relay_reply(context: BaseContext, stream: AsyncStream) -> web.StreamResponse:
     first = await stream.read()
     reply = checked(first.reply if first else None)
     if reply.content_type.startswith(EVENT_STREAM):
-        return await _relay_events(context, stream, reply)
+        return await _relay_events(context.connected(), stream, reply)
     # Held back until it is whole, so that one that is cut off gets an error's status.
     reply = checked((await stream.result()).reply)
     if context.response is not None:  # a head was sent while it waited for the model to join
         raise from_server(reply.status, reply.data.decode(errors="replace"))
     headers = context.headers() | {"Content-Type": reply.content_type or "application/json"}
     if reply.status in (429, 503):
-        headers["Retry-After"] = f"{RETRY_AFTER_S:.0f}"
+        headers |= retry_headers(RETRY_AFTER_S)
     data = _with_known_words(reply.data) if reply.status == 400 else reply.data
     return web.Response(status=reply.status, body=data, headers=headers)
 

@@ -1,32 +1,60 @@
 """Takes a request of any API from its key and its body to a cell."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from aiohttp import web
 from grpc import StatusCode
 
 from baton.client import BatonError
 from baton.gateway.catalog import names_of
+from baton.gateway.cells.cell import Cell
 from baton.gateway.cells.loads import Demand
 from baton.gateway.cells.route import Route
 from baton.gateway.cells.router import Router
 from baton.gateway.http.bodies import Body, BodyParser
-from baton.gateway.http.context import RequestContext
-from baton.gateway.http.errors import ApiError, from_baton, unknown_model
+from baton.gateway.http.context import BaseContext, RequestContext
+from baton.gateway.http.errors import ApiError, from_baton, invalid, unknown_model
 from baton.gateway.http.limits import RequestLimiter
-from baton.gateway.http.scheduling import scheduling_headers
-from baton.gateway.pipeline.api import Api
+from baton.gateway.http.scheduling import TENANT_HEADER, as_headers, scheduling_headers
+from baton.gateway.pipeline.api import Api, Received
 from baton.gateway.pipeline.completion import Call, Completion
 from baton.gateway.pipeline.readers import read_routing
 from baton.gateway.settings import ApiSettings
 from baton.gateway.text.tokenizers import Tokenizers
+from baton.net.protocol import EMBEDDINGS_PATH, MAX_NAME_CHARS, is_name
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.v1.scheduler_pb2 import Caller, ModelOffer
 
 T = TypeVar("T")
+
+
+class Identity(NamedTuple):
+    key: str
+    tenant: str
+    cell: Cell  # one that takes the key
+
+
+class BatchLine(NamedTuple):
+    """A request that has no connection. These fields win over its body's, except the seed."""
+
+    body: bytes
+    key: str
+    tenant: str
+    priority: int
+    batch_id: str
+    request_id: str
+    default_seed: int
+
+
+class _Source(NamedTuple):
+    """What comes with a request's body."""
+
+    key: str
+    headers: Mapping[str, str]
+    line: BatchLine | None = None
 
 
 class Pipeline:
@@ -40,15 +68,29 @@ class Pipeline:
         self._limiter = limiter
         self._urgency = settings.urgency
         self._pass_tools = settings.pass_tools
-        self._parser = BodyParser()
+        self.parser = BodyParser()
         self._tokenizers = Tokenizers()
 
     def close(self) -> None:
-        self._parser.close()
+        self.parser.close()
         self._tokenizers.close()
 
     async def answer(self, context: RequestContext, api: Api) -> web.StreamResponse:
-        return await self._serve(context, api, Completion.answer)
+        return await self._serve(context, api, _source(context), Completion.answer)
+
+    async def answer_line(
+        self, context: BaseContext, api: Api, line: BatchLine
+    ) -> web.StreamResponse:
+        """For `Middleware.run_detached`."""
+        source = _Source(line.key, as_headers(line.tenant, line.priority, line.request_id), line)
+        return await self._serve(context, api, source, Completion.answer)
+
+    async def identify(self, context: RequestContext) -> Identity:
+        """Checks the caller's key. If that does not decide its tenant, X-Baton-Tenant does."""
+        key = context.dialect.key(context.request.headers)
+        cell = await self._pool.authenticate(key)
+        claimed = context.request.headers.get(TENANT_HEADER, "")
+        return Identity(key, await _tenant(cell, key, claimed), cell)
 
     async def count_tokens(self, context: RequestContext, api: Api) -> int:
         """Those of its prompt. No request is started."""
@@ -60,7 +102,7 @@ class Pipeline:
                     raise unknown_model(completion.model)
             return await completion.count_tokens()
 
-        return await self._serve(context, api, count)
+        return await self._serve(context, api, _source(context), count)
 
     async def models(self, context: RequestContext) -> dict[str, list[ModelOffer]]:
         """By each name, alias and adapter, what each cell offers."""
@@ -73,23 +115,13 @@ class Pipeline:
         return named
 
     async def _serve(
-        self, context: RequestContext, api: Api, work: Callable[[Completion], Awaitable[T]]
+        self,
+        context: BaseContext,
+        api: Api,
+        source: _Source,
+        work: Callable[[Completion], Awaitable[T]],
     ) -> T:
-        key = context.dialect.key(context.request.headers)
-        voucher = await self._pool.authenticate(key)
-        caller = await voucher.catalog.caller(key)
-        share = self._share(caller, None)
-        body = Body(await self._limiter.read_body(context), self._parser)
-        headers = scheduling_headers(context.request.headers)
-        tiers = self._tiers | {name: self._tiers[same] for name, same in api.tiers.items()}
-        options = await body.read(partial(read_routing, headers, tiers), share or Share())
-        model = options["model"] or await self._pool.default_model(key)
-        options |= {"api_key": key, "model": model}
-        context.id = options["request_id"] or context.id
-        priority = self._priority(caller, options["priority"])
-        demand = Demand(key, model, priority, context.body_bytes // BYTES_PER_TOKEN)
-        tier = self._tier_names.get(options["priority"], "default")
-        call = Call(context, api, body, options, tier, self._pass_tools)
+        call, demand = await self._receive(context, api, source)
         try:
             return await self._router.serve(context, demand, partial(self._in_cell, call, work))
         except BatonError as error:
@@ -99,6 +131,41 @@ class Pipeline:
         except ApiError as error:
             _renamed(error, api)
             raise
+
+    async def _receive(
+        self, context: BaseContext, api: Api, source: _Source
+    ) -> tuple[Call, Demand]:
+        key, headers, line = source
+        voucher = await self._pool.authenticate(key)
+        caller = await voucher.catalog.caller(key)
+        share = self._share(caller, line.priority if line else None) or Share()
+        body = await self._read_body(context, line)
+        tiers = self._tiers | {name: self._tiers[same] for name, same in api.tiers.items()}
+        options, session, streams = await body.read(partial(read_routing, headers, tiers), share)
+        context.id = options["request_id"] or context.id
+        if streams:
+            context.connected()
+        if api.path != EMBEDDINGS_PATH:
+            context.session = session
+        if api.prepare:
+            find_tenant = partial(_tenant, voucher, key, options["tenant"] or "")
+            api = await api.prepare(Received(context, body, share, find_tenant))
+        model = options["model"] or await self._pool.default_model(key)
+        options |= {"api_key": key, "model": model}
+        if context.session.id or context.session.ends:
+            options |= {"session_id": context.session.id, "ends_session": context.session.ends}
+        if line:
+            options["batch_id"] = line.batch_id
+        priority = self._priority(caller, options["priority"])
+        demand = Demand(key, model, priority, context.body_bytes // BYTES_PER_TOKEN)
+        tier = self._tier_names.get(options["priority"], "default")
+        seed = line.default_seed if line else None
+        return Call(context, api, body, options, tier, self._pass_tools, seed), demand
+
+    async def _read_body(self, context: BaseContext, line: BatchLine | None) -> Body:
+        if line:
+            return Body(self._limiter.take_body(context, line.body), self.parser)
+        return Body(await self._limiter.read_body(context.connected()), self.parser)
 
     async def _in_cell(
         self, call: Call, work: Callable[[Completion], Awaitable[T]], route: Route
@@ -121,6 +188,19 @@ class Pipeline:
         if caller.HasField("most_urgent_priority"):
             urgency = max(urgency, self._urgency(caller.most_urgent_priority))
         return Share(caller.tenant, caller.weight, urgency)
+
+
+def _source(context: RequestContext) -> _Source:
+    headers = context.request.headers
+    return _Source(context.dialect.key(headers), scheduling_headers(headers))
+
+
+async def _tenant(cell: Cell, key: str, claimed: str) -> str:
+    if caller := await cell.catalog.caller(key, claimed):
+        return caller.tenant
+    if not is_name(claimed):
+        raise invalid("tenant", f"must be up to {MAX_NAME_CHARS} printable characters")
+    raise ApiError(503, "unavailable", "no scheduler has said whose this request is; send it again")
 
 
 def _renamed(error: ApiError, api: Api) -> ApiError:

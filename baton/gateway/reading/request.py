@@ -20,6 +20,7 @@ from baton.v1.scheduler_pb2 import ModelOffer
 
 MAX_CHOICES = 1024
 MAX_BIASES = 1024
+RANDOM_SEED = -1  # to vLLM and llama.cpp
 
 # OpenAI's defaults, where they are not the scheduler's.
 _TEMPERATURE = 1.0
@@ -154,7 +155,7 @@ def _sampling(body: Json) -> RequestOptions:
         "temperature": _TEMPERATURE if temperature is None else temperature,
         "top_k": 1 if top_p == 0 else top_k,  # OpenAI takes a top_p of 0 as the likeliest token
         "top_p": top_p or None,
-        "seed": None if seed == -1 else seed,  # to vLLM and llama.cpp, -1 is a random one
+        "seed": None if seed == RANDOM_SEED else seed,
         "presence_penalty": fields.number(body, "presence_penalty"),
         "frequency_penalty": fields.number(body, "frequency_penalty"),
         "repetition_penalty": None if repetition == 1 else repetition,

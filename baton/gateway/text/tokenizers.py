@@ -38,10 +38,11 @@ class ModelText:
         share: Share,
         grammar: Grammar | None,
         chars: int,
+        caches: bool = True,
     ) -> Tokenized:
         """Raises InvalidField."""
         limits = (offer.context_tokens, offer.vocab_size)
-        cache = self._cache.of(share.tenant)
+        cache = self._cache.of(share.tenant) if caches else None
         work = partial(tokenize, self._codec, prompt, *limits, cache, grammar)
         size = chars + (grammar.ByteSize() if grammar else 0)
         compiles = compiles_grammar(prompt, grammar)
