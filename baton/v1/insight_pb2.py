@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/insight.proto\x12\x08\x62\x61ton.v1\"D\n\x0e\x45xplainRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_tenant\"3\n\x0f\x45xplainResponse\x12 \n\x07stories\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Story\"V\n\x05Story\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.baton.v1.RequestSummary\x12\"\n\x05lines\x18\x02 \x03(\x0b\x32\x13.baton.v1.StoryLine\"N\n\tStoryLine\x12\x10\n\x08start_ms\x18\x01 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x02 \x01(\x01\x12\x0c\n\x04span\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\"\xf2\x02\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x10\n\x08trace_id\x18\x05 \x01(\t\x12\x16\n\x0e\x61rrival_unix_s\x18\x06 \x01(\x01\x12\x0c\n\x04live\x18\x07 \x01(\x08\x12\r\n\x05state\x18\x08 \x01(\t\x12\x13\n\x0b\x64uration_ms\x18\t \x01(\x01\x12\x14\n\x07ttft_ms\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07tpot_ms\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bttft_slo_ms\x18\x0c \x01(\x01\x12\x13\n\x0btpot_slo_ms\x18\r \x01(\x01\x12\x0e\n\x06missed\x18\x0e \x01(\x08\x12\x15\n\rprompt_tokens\x18\x0f \x01(\r\x12\x15\n\routput_tokens\x18\x10 \x01(\r\x12\x13\n\x0bpreemptions\x18\x11 \x01(\rB\n\n\x08_ttft_msB\n\n\x08_tpot_ms\"\x8f\x01\n\x12ListSlowestRequest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0csince_unix_s\x18\x03 \x01(\x01\x12\x14\n\x0cuntil_unix_s\x18\x04 \x01(\x01\x12\x1e\n\x02\x62y\x18\x05 \x01(\x0e\x32\x12.baton.v1.SlownessB\t\n\x07_tenant\"7\n\x13ListSlowestResponse\x12 \n\x07stories\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Story\"\x14\n\x12GetActivityRequest\"P\n\x13GetActivityResponse\x12\x10\n\x08window_s\x18\x01 \x01(\x01\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.baton.v1.ModelActivity\"\xa6\x02\n\rModelActivity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0erequests_per_s\x18\x02 \x01(\x01\x12\x1b\n\x13prompt_tokens_per_s\x18\x03 \x01(\x01\x12\x1b\n\x13output_tokens_per_s\x18\x04 \x01(\x01\x12\'\n\x06queues\x18\x05 \x03(\x0b\x32\x17.baton.v1.QueueActivity\x12.\n\npriorities\x18\x06 \x03(\x0b\x32\x1a.baton.v1.PriorityActivity\x12)\n\x07workers\x18\x07 \x03(\x0b\x32\x18.baton.v1.WorkerActivity\x12\x31\n\x0bpreemptions\x18\x08 \x03(\x0b\x32\x1c.baton.v1.PreemptionActivity\"f\n\rQueueActivity\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x11\n\toldest_ms\x18\x05 \x01(\x01\"f\n\x10PriorityActivity\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x1f\n\x04ttft\x18\x02 \x01(\x0b\x32\x11.baton.v1.Latency\x12\x1f\n\x04tpot\x18\x03 \x01(\x0b\x32\x11.baton.v1.Latency\"s\n\x07Latency\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06p50_ms\x18\x02 \x01(\x01\x12\x0e\n\x06p99_ms\x18\x03 \x01(\x01\x12\x11\n\ttarget_ms\x18\x04 \x01(\x01\x12\x17\n\nattainment\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_attainment\"V\n\x0eWorkerActivity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07step_ms\x18\x02 \x01(\x01\x12\x0f\n\x07\x64\x65\x63odes\x18\x03 \x01(\x01\x12\x14\n\x0c\x63hunk_tokens\x18\x04 \x01(\x01\"\x97\x01\n\x12PreemptionActivity\x12\x11\n\tat_unix_s\x18\x01 \x01(\x01\x12\x0e\n\x06victim\x18\x02 \x01(\t\x12\x17\n\x0fvictim_priority\x18\x03 \x01(\x05\x12\x0e\n\x06winner\x18\x04 \x01(\t\x12\x17\n\x0fwinner_priority\x18\x05 \x01(\x05\x12\x0c\n\x04mode\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t*a\n\x08Slowness\x12\x18\n\x14SLOWNESS_UNSPECIFIED\x10\x00\x12\x11\n\rSLOWNESS_TTFT\x10\x01\x12\x11\n\rSLOWNESS_TPOT\x10\x02\x12\x15\n\x11SLOWNESS_DURATION\x10\x03\x32\xe8\x01\n\x0eInsightService\x12>\n\x07\x45xplain\x12\x18.baton.v1.ExplainRequest\x1a\x19.baton.v1.ExplainResponse\x12J\n\x0bListSlowest\x12\x1c.baton.v1.ListSlowestRequest\x1a\x1d.baton.v1.ListSlowestResponse\x12J\n\x0bGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x1d.baton.v1.GetActivityResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/insight.proto\x12\x08\x62\x61ton.v1\"X\n\x0e\x45xplainRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nsession_id\x18\x03 \x01(\tB\t\n\x07_tenant\"3\n\x0f\x45xplainResponse\x12 \n\x07stories\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Story\"V\n\x05Story\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.baton.v1.RequestSummary\x12\"\n\x05lines\x18\x02 \x03(\x0b\x32\x13.baton.v1.StoryLine\"N\n\tStoryLine\x12\x10\n\x08start_ms\x18\x01 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x02 \x01(\x01\x12\x0c\n\x04span\x18\x03 \x01(\t\x12\x0c\n\x04text\x18\x04 \x01(\t\"\x9d\x03\n\x0eRequestSummary\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\x12\x10\n\x08trace_id\x18\x05 \x01(\t\x12\x16\n\x0e\x61rrival_unix_s\x18\x06 \x01(\x01\x12\x0c\n\x04live\x18\x07 \x01(\x08\x12\r\n\x05state\x18\x08 \x01(\t\x12\x13\n\x0b\x64uration_ms\x18\t \x01(\x01\x12\x14\n\x07ttft_ms\x18\n \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x07tpot_ms\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bttft_slo_ms\x18\x0c \x01(\x01\x12\x13\n\x0btpot_slo_ms\x18\r \x01(\x01\x12\x0e\n\x06missed\x18\x0e \x01(\x08\x12\x15\n\rprompt_tokens\x18\x0f \x01(\r\x12\x15\n\routput_tokens\x18\x10 \x01(\r\x12\x13\n\x0bpreemptions\x18\x11 \x01(\r\x12\x12\n\nsession_id\x18\x12 \x01(\t\x12\x15\n\rcached_tokens\x18\x13 \x01(\rB\n\n\x08_ttft_msB\n\n\x08_tpot_ms\"\x8f\x01\n\x12ListSlowestRequest\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0csince_unix_s\x18\x03 \x01(\x01\x12\x14\n\x0cuntil_unix_s\x18\x04 \x01(\x01\x12\x1e\n\x02\x62y\x18\x05 \x01(\x0e\x32\x12.baton.v1.SlownessB\t\n\x07_tenant\"7\n\x13ListSlowestResponse\x12 \n\x07stories\x18\x01 \x03(\x0b\x32\x0f.baton.v1.Story\"\x14\n\x12GetActivityRequest\"P\n\x13GetActivityResponse\x12\x10\n\x08window_s\x18\x01 \x01(\x01\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.baton.v1.ModelActivity\"\xff\x02\n\rModelActivity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0erequests_per_s\x18\x02 \x01(\x01\x12\x1b\n\x13prompt_tokens_per_s\x18\x03 \x01(\x01\x12\x1b\n\x13output_tokens_per_s\x18\x04 \x01(\x01\x12\'\n\x06queues\x18\x05 \x03(\x0b\x32\x17.baton.v1.QueueActivity\x12.\n\npriorities\x18\x06 \x03(\x0b\x32\x1a.baton.v1.PriorityActivity\x12)\n\x07workers\x18\x07 \x03(\x0b\x32\x18.baton.v1.WorkerActivity\x12\x31\n\x0bpreemptions\x18\x08 \x03(\x0b\x32\x1c.baton.v1.PreemptionActivity\x12+\n\x0crecent_cache\x18\t \x01(\x0b\x32\x15.baton.v1.CacheCounts\x12*\n\x0btotal_cache\x18\n \x01(\x0b\x32\x15.baton.v1.CacheCounts\"\xba\x01\n\x0b\x43\x61\x63heCounts\x12\x15\n\rdevice_tokens\x18\x01 \x01(\x01\x12\x13\n\x0bhost_tokens\x18\x02 \x01(\x01\x12\x15\n\rpulled_tokens\x18\x03 \x01(\x01\x12\x17\n\x0f\x63omputed_tokens\x18\x04 \x01(\x01\x12\x12\n\nload_bytes\x18\x05 \x01(\x01\x12\x12\n\npull_bytes\x18\x06 \x01(\x01\x12\x12\n\nsave_bytes\x18\x07 \x01(\x01\x12\x13\n\x0bspill_bytes\x18\x08 \x01(\x01\"f\n\rQueueActivity\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x11\n\toldest_ms\x18\x05 \x01(\x01\"f\n\x10PriorityActivity\x12\x10\n\x08priority\x18\x01 \x01(\x05\x12\x1f\n\x04ttft\x18\x02 \x01(\x0b\x32\x11.baton.v1.Latency\x12\x1f\n\x04tpot\x18\x03 \x01(\x0b\x32\x11.baton.v1.Latency\"s\n\x07Latency\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06p50_ms\x18\x02 \x01(\x01\x12\x0e\n\x06p99_ms\x18\x03 \x01(\x01\x12\x11\n\ttarget_ms\x18\x04 \x01(\x01\x12\x17\n\nattainment\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_attainment\"V\n\x0eWorkerActivity\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07step_ms\x18\x02 \x01(\x01\x12\x0f\n\x07\x64\x65\x63odes\x18\x03 \x01(\x01\x12\x14\n\x0c\x63hunk_tokens\x18\x04 \x01(\x01\"\x97\x01\n\x12PreemptionActivity\x12\x11\n\tat_unix_s\x18\x01 \x01(\x01\x12\x0e\n\x06victim\x18\x02 \x01(\t\x12\x17\n\x0fvictim_priority\x18\x03 \x01(\x05\x12\x0e\n\x06winner\x18\x04 \x01(\t\x12\x17\n\x0fwinner_priority\x18\x05 \x01(\x05\x12\x0c\n\x04mode\x18\x06 \x01(\t\x12\x0e\n\x06worker\x18\x07 \x01(\t*a\n\x08Slowness\x12\x18\n\x14SLOWNESS_UNSPECIFIED\x10\x00\x12\x11\n\rSLOWNESS_TTFT\x10\x01\x12\x11\n\rSLOWNESS_TPOT\x10\x02\x12\x15\n\x11SLOWNESS_DURATION\x10\x03\x32\xe8\x01\n\x0eInsightService\x12>\n\x07\x45xplain\x12\x18.baton.v1.ExplainRequest\x1a\x19.baton.v1.ExplainResponse\x12J\n\x0bListSlowest\x12\x1c.baton.v1.ListSlowestRequest\x1a\x1d.baton.v1.ListSlowestResponse\x12J\n\x0bGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x1d.baton.v1.GetActivityResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,38 +32,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.insight_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014dev.baton.v1P\001Z\032baton/gen/baton/v1;batonv1'
-  _globals['_SLOWNESS']._serialized_start=1871
-  _globals['_SLOWNESS']._serialized_end=1968
+  _globals['_SLOWNESS']._serialized_start=2212
+  _globals['_SLOWNESS']._serialized_end=2309
   _globals['_EXPLAINREQUEST']._serialized_start=36
-  _globals['_EXPLAINREQUEST']._serialized_end=104
-  _globals['_EXPLAINRESPONSE']._serialized_start=106
-  _globals['_EXPLAINRESPONSE']._serialized_end=157
-  _globals['_STORY']._serialized_start=159
-  _globals['_STORY']._serialized_end=245
-  _globals['_STORYLINE']._serialized_start=247
-  _globals['_STORYLINE']._serialized_end=325
-  _globals['_REQUESTSUMMARY']._serialized_start=328
-  _globals['_REQUESTSUMMARY']._serialized_end=698
-  _globals['_LISTSLOWESTREQUEST']._serialized_start=701
-  _globals['_LISTSLOWESTREQUEST']._serialized_end=844
-  _globals['_LISTSLOWESTRESPONSE']._serialized_start=846
-  _globals['_LISTSLOWESTRESPONSE']._serialized_end=901
-  _globals['_GETACTIVITYREQUEST']._serialized_start=903
-  _globals['_GETACTIVITYREQUEST']._serialized_end=923
-  _globals['_GETACTIVITYRESPONSE']._serialized_start=925
-  _globals['_GETACTIVITYRESPONSE']._serialized_end=1005
-  _globals['_MODELACTIVITY']._serialized_start=1008
-  _globals['_MODELACTIVITY']._serialized_end=1302
-  _globals['_QUEUEACTIVITY']._serialized_start=1304
-  _globals['_QUEUEACTIVITY']._serialized_end=1406
-  _globals['_PRIORITYACTIVITY']._serialized_start=1408
-  _globals['_PRIORITYACTIVITY']._serialized_end=1510
-  _globals['_LATENCY']._serialized_start=1512
-  _globals['_LATENCY']._serialized_end=1627
-  _globals['_WORKERACTIVITY']._serialized_start=1629
-  _globals['_WORKERACTIVITY']._serialized_end=1715
-  _globals['_PREEMPTIONACTIVITY']._serialized_start=1718
-  _globals['_PREEMPTIONACTIVITY']._serialized_end=1869
-  _globals['_INSIGHTSERVICE']._serialized_start=1971
-  _globals['_INSIGHTSERVICE']._serialized_end=2203
+  _globals['_EXPLAINREQUEST']._serialized_end=124
+  _globals['_EXPLAINRESPONSE']._serialized_start=126
+  _globals['_EXPLAINRESPONSE']._serialized_end=177
+  _globals['_STORY']._serialized_start=179
+  _globals['_STORY']._serialized_end=265
+  _globals['_STORYLINE']._serialized_start=267
+  _globals['_STORYLINE']._serialized_end=345
+  _globals['_REQUESTSUMMARY']._serialized_start=348
+  _globals['_REQUESTSUMMARY']._serialized_end=761
+  _globals['_LISTSLOWESTREQUEST']._serialized_start=764
+  _globals['_LISTSLOWESTREQUEST']._serialized_end=907
+  _globals['_LISTSLOWESTRESPONSE']._serialized_start=909
+  _globals['_LISTSLOWESTRESPONSE']._serialized_end=964
+  _globals['_GETACTIVITYREQUEST']._serialized_start=966
+  _globals['_GETACTIVITYREQUEST']._serialized_end=986
+  _globals['_GETACTIVITYRESPONSE']._serialized_start=988
+  _globals['_GETACTIVITYRESPONSE']._serialized_end=1068
+  _globals['_MODELACTIVITY']._serialized_start=1071
+  _globals['_MODELACTIVITY']._serialized_end=1454
+  _globals['_CACHECOUNTS']._serialized_start=1457
+  _globals['_CACHECOUNTS']._serialized_end=1643
+  _globals['_QUEUEACTIVITY']._serialized_start=1645
+  _globals['_QUEUEACTIVITY']._serialized_end=1747
+  _globals['_PRIORITYACTIVITY']._serialized_start=1749
+  _globals['_PRIORITYACTIVITY']._serialized_end=1851
+  _globals['_LATENCY']._serialized_start=1853
+  _globals['_LATENCY']._serialized_end=1968
+  _globals['_WORKERACTIVITY']._serialized_start=1970
+  _globals['_WORKERACTIVITY']._serialized_end=2056
+  _globals['_PREEMPTIONACTIVITY']._serialized_start=2059
+  _globals['_PREEMPTIONACTIVITY']._serialized_end=2210
+  _globals['_INSIGHTSERVICE']._serialized_start=2312
+  _globals['_INSIGHTSERVICE']._serialized_end=2544
 # @@protoc_insertion_point(module_scope)

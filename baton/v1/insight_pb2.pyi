@@ -55,19 +55,23 @@ class ExplainRequest(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Its id, or the id of its trace."""
     tenant: _builtins.str
     """Its tenant. Unset: any."""
+    session_id: _builtins.str
+    """In place of `request_id`: the latest turns of this session."""
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         tenant: _builtins.str | None = ...,
+        session_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "tenant", b"tenant"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "request_id", b"request_id", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tenant", b"_tenant", "request_id", b"request_id", "session_id", b"session_id", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tenant: _TypeAlias = _typing.Literal["tenant"]  # noqa: Y015
     _WhichOneofArgType__tenant: _TypeAlias = _typing.Literal["_tenant", b"_tenant"]  # noqa: Y015
@@ -186,6 +190,8 @@ class RequestSummary(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Its id."""
     tenant: _builtins.str
@@ -220,6 +226,10 @@ class RequestSummary(_message.Message):
     """Tokens in its answer."""
     preemptions: _builtins.int
     """Times that it yielded."""
+    session_id: _builtins.str
+    """Its session, if it named one."""
+    cached_tokens: _builtins.int
+    """Tokens of its prompt that were not computed again."""
     def __init__(
         self,
         *,
@@ -240,10 +250,12 @@ class RequestSummary(_message.Message):
         prompt_tokens: _builtins.int = ...,
         output_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        session_id: _builtins.str = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tpot_ms", b"_tpot_ms", "_ttft_ms", b"_ttft_ms", "tpot_ms", b"tpot_ms", "ttft_ms", b"ttft_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tpot_ms", b"_tpot_ms", "_ttft_ms", b"_ttft_ms", "arrival_unix_s", b"arrival_unix_s", "duration_ms", b"duration_ms", "live", b"live", "missed", b"missed", "model", b"model", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "state", b"state", "tenant", b"tenant", "tpot_ms", b"tpot_ms", "tpot_slo_ms", b"tpot_slo_ms", "trace_id", b"trace_id", "ttft_ms", b"ttft_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tpot_ms", b"_tpot_ms", "_ttft_ms", b"_ttft_ms", "arrival_unix_s", b"arrival_unix_s", "cached_tokens", b"cached_tokens", "duration_ms", b"duration_ms", "live", b"live", "missed", b"missed", "model", b"model", "output_tokens", b"output_tokens", "preemptions", b"preemptions", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "session_id", b"session_id", "state", b"state", "tenant", b"tenant", "tpot_ms", b"tpot_ms", "tpot_slo_ms", b"tpot_slo_ms", "trace_id", b"trace_id", "ttft_ms", b"ttft_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tpot_ms: _TypeAlias = _typing.Literal["tpot_ms"]  # noqa: Y015
     _WhichOneofArgType__tpot_ms: _TypeAlias = _typing.Literal["_tpot_ms", b"_tpot_ms"]  # noqa: Y015
@@ -379,6 +391,8 @@ class ModelActivity(_message.Message):
     PRIORITIES_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    RECENT_CACHE_FIELD_NUMBER: _builtins.int
+    TOTAL_CACHE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's name."""
     requests_per_s: _builtins.float
@@ -403,6 +417,14 @@ class ModelActivity(_message.Message):
     def preemptions(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreemptionActivity]:
         """Its latest preemptions, newest first."""
 
+    @_builtins.property
+    def recent_cache(self) -> Global___CacheCounts:
+        """What its cache has done in the window."""
+
+    @_builtins.property
+    def total_cache(self) -> Global___CacheCounts:
+        """The same, since this scheduler first had the model."""
+
     def __init__(
         self,
         *,
@@ -414,14 +436,66 @@ class ModelActivity(_message.Message):
         priorities: _abc.Iterable[Global___PriorityActivity] | None = ...,
         workers: _abc.Iterable[Global___WorkerActivity] | None = ...,
         preemptions: _abc.Iterable[Global___PreemptionActivity] | None = ...,
+        recent_cache: Global___CacheCounts | None = ...,
+        total_cache: Global___CacheCounts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recent_cache", b"recent_cache", "total_cache", b"total_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "output_tokens_per_s", b"output_tokens_per_s", "preemptions", b"preemptions", "priorities", b"priorities", "prompt_tokens_per_s", b"prompt_tokens_per_s", "queues", b"queues", "requests_per_s", b"requests_per_s", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "output_tokens_per_s", b"output_tokens_per_s", "preemptions", b"preemptions", "priorities", b"priorities", "prompt_tokens_per_s", b"prompt_tokens_per_s", "queues", b"queues", "recent_cache", b"recent_cache", "requests_per_s", b"requests_per_s", "total_cache", b"total_cache", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelActivity: _TypeAlias = ModelActivity  # noqa: Y015
+
+@_typing.final
+class CacheCounts(_message.Message):
+    """Where the tokens of prompts came from, and the KV that was copied between tiers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    PULLED_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOAD_BYTES_FIELD_NUMBER: _builtins.int
+    PULL_BYTES_FIELD_NUMBER: _builtins.int
+    SAVE_BYTES_FIELD_NUMBER: _builtins.int
+    SPILL_BYTES_FIELD_NUMBER: _builtins.int
+    device_tokens: _builtins.float
+    """Tokens that were on the worker's device."""
+    host_tokens: _builtins.float
+    """Tokens that were loaded from its host memory."""
+    pulled_tokens: _builtins.float
+    """Tokens that were pulled from other workers."""
+    computed_tokens: _builtins.float
+    """The rest of the prompts."""
+    load_bytes: _builtins.float
+    """Bytes from a worker's host memory to its device."""
+    pull_bytes: _builtins.float
+    """Bytes from another worker to a device."""
+    save_bytes: _builtins.float
+    """Bytes from a worker's device to its host memory."""
+    spill_bytes: _builtins.float
+    """Bytes to another worker's host memory."""
+    def __init__(
+        self,
+        *,
+        device_tokens: _builtins.float = ...,
+        host_tokens: _builtins.float = ...,
+        pulled_tokens: _builtins.float = ...,
+        computed_tokens: _builtins.float = ...,
+        load_bytes: _builtins.float = ...,
+        pull_bytes: _builtins.float = ...,
+        save_bytes: _builtins.float = ...,
+        spill_bytes: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "device_tokens", b"device_tokens", "host_tokens", b"host_tokens", "load_bytes", b"load_bytes", "pull_bytes", b"pull_bytes", "pulled_tokens", b"pulled_tokens", "save_bytes", b"save_bytes", "spill_bytes", b"spill_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheCounts: _TypeAlias = CacheCounts  # noqa: Y015
 
 @_typing.final
 class QueueActivity(_message.Message):
