@@ -11,7 +11,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from baton.client import AsyncClient, BatonError
 from baton.gateway import catalog
-from baton.gateway.http.context import RequestContext
+from baton.gateway.http.context import BaseContext
 from baton.gateway.pipeline import prompts
 from baton.gateway.text import tokenizers
 from baton.text import Codec, grammars
@@ -212,7 +212,7 @@ async def test_a_hopeless_prompt_is_refused_in_the_schedulers_words(monkeypatch)
         bodies = [TRACED | {"prompt": [1] * 33, "max_tokens": most} for most in (None, 5)]
         theirs = [told(await caller.post(TEXT, body)) for body in bodies]
         monkeypatch.setattr(prompts, "_WORTH_REFUSING_TOKENS", 0)
-        monkeypatch.delattr(RequestContext, "generate")
+        monkeypatch.delattr(BaseContext, "generate")
         assert [told(await caller.post(TEXT, body)) for body in bodies] == theirs
 
 
