@@ -1,11 +1,46 @@
+import atexit
 import functools
 import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
 
 import pytest
 
 # A developer's own settings must not reach the processes under test.
 for _name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[_name]
+
+# Nor may a gateway's default database be in the developer's data folder.
+_DATA = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="baton-data-")
+atexit.register(shutil.rmtree, _DATA, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def data_folder():
+    """Tests may get the same port, and so would get the same default database."""
+    folder = os.environ["XDG_DATA_HOME"] = os.path.join(_DATA, uuid.uuid4().hex)
+    yield Path(folder, "baton")
+    os.environ["XDG_DATA_HOME"] = _DATA
+
+
+@pytest.fixture
+async def database(tmp_path):
+    """An empty one, in SQLite."""
+    from tests.support.databases import opened
+
+    async with opened(f"sqlite:///{tmp_path}/baton.db") as database:
+        yield database
+
+
+@pytest.fixture
+def postgres():
+    """A server of the test's own, for integration tests."""
+    from tests.support.databases import PostgresServer
+
+    with PostgresServer() as server:
+        yield server
 
 
 @functools.cache

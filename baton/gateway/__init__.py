@@ -1,4 +1,4 @@
-"""The OpenAI API in front of schedulers. It keeps nothing that outlives a request."""
+"""The OpenAI API in front of schedulers. What outlives a request is in its database."""
 
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 

@@ -5,8 +5,9 @@ import contextlib
 import math
 import resource
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -27,6 +28,10 @@ from baton.gateway.openai.routes import routes as openai_routes
 from baton.gateway.pipeline.service import Pipeline
 from baton.gateway.responses.routes import routes as responses_routes
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
+from baton.gateway.storage.database import Database
+from baton.gateway.storage.files import FileStore
+from baton.gateway.storage.location import find_backend
+from baton.gateway.storage.sweeper import Sweeper
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
 from baton.net.security import is_loopback
@@ -54,13 +59,14 @@ async def running(
     scheduler_url: str | None = None,
     source: CellSource | None = None,
     reload: asyncio.Event | None = None,
+    known_as: Sequence[str] = (),
 ) -> AsyncIterator[int]:
     """Serves inside the block, on the port that it gives. Raises StartupError and SettingError.
 
     With `needs_keys` the API uses no scheduler that has no keys, as beyond loopback.
     `scheduler_url` is for a scheduler that shares this port: its probes are served, and whoever
     starts it has checked that it may listen here. The cells follow `source`, and `reload` has it
-    read at once.
+    read at once. The default database is named for `known_as`, or else for the cells.
     """
     pair = Tls(cert=settings.https_cert, key=settings.https_key)
     https = Certificates(pair).for_https() if pair.cert else None
@@ -70,13 +76,14 @@ async def running(
         stack.push_async_callback(asyncio.to_thread, tracing.close, _FLUSH_S)
         pool = CellPool(settings.addresses, partial(_connect, settings, api, needs_keys or exposed))
         stack.push_async_callback(pool.close)
+        database = Database(find_backend(api.database, known_as or settings.addresses))
+        stack.push_async_callback(database.close)
         failover, limiter = Failover(pool), RequestLimiter(api)
         collecting = collect_only_garbage(limiter.count_open, BLOCKS_AN_HTTP_REQUEST)
         jobs = [collecting, failover.run(), pool.keep_probing()]
         if source:
             jobs.append(follow(source, reload or asyncio.Event(), pool.update))
-        for job in jobs:
-            stack.callback(asyncio.create_task(job).cancel)
+        _start(stack, *jobs)
         middleware = Middleware(limiter, tracing)
         if scheduler_url:
             probes = await stack.enter_async_context(proxied_probes(scheduler_url))
@@ -89,6 +96,7 @@ async def running(
         app = web.Application()
         app.add_routes(probes)
         Cors(api.cors_origin).install(app, middleware)
+        app.add_routes(_start_stored_apis(stack, api, database, pool, pipeline, middleware))
         for routes in _APIS:
             app.add_routes(routes(pipeline, middleware))
         _allow_many_connections()
@@ -105,6 +113,26 @@ async def running(
         finally:
             middleware.closed = True
             await pool.close()
+
+
+def _start_stored_apis(
+    stack: contextlib.AsyncExitStack,
+    api: ApiSettings,
+    database: Database,
+    pool: CellPool,
+    pipeline: Pipeline,
+    middleware: Middleware,
+) -> list[web.RouteDef]:
+    """Starts the background work of the APIs that need the database, and returns their routes."""
+    files = FileStore(database, api)
+    sweeper = Sweeper(database, [files.sweep])
+    _start(stack, database.watch(), sweeper.run())
+    return []
+
+
+def _start(stack: contextlib.AsyncExitStack, *jobs: Coroutine[Any, Any, None]) -> None:
+    for job in jobs:
+        stack.callback(asyncio.create_task(job).cancel)
 
 
 def _connect(settings: GatewaySettings, api: ApiSettings, needs_keys: bool, address: str) -> Cell:

@@ -122,6 +122,8 @@ class ModelCatalog:
             )
         except BatonError as error:
             self._has_keys = error.code is StatusCode.UNAUTHENTICATED or self._has_keys
+            if error.code not in _OUTAGES and (lookup := self._lookups.get((key, tenant))):
+                lookup.caller = None  # or a revoked key would be good again in an outage
             return error
         if not key:
             self._has_keys = False

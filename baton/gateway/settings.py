@@ -13,6 +13,17 @@ from baton.net.security import TlsSettings
 _TIER_STEP = 10
 _ORIGIN = re.compile(r"\*|[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9._:\[\]-]+/?")
 
+NO_DATABASE = "none"
+DATABASE_FORMS = (
+    "postgresql://USER:PASSWORD@HOST:PORT/NAME (with %40 for an @ in the password), "
+    f"sqlite:///PATH or {NO_DATABASE}"
+)
+# With a second @, a part of the password would be taken for the host, and be shown as that.
+_DATABASE = re.compile(
+    rf"|{NO_DATABASE}|sqlite(\+pysqlite)?://.*|postgres(ql)?(\+psycopg2?)?://[^@\n]*@?[^@\n]*"
+)
+_DAY_S = 86_400
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(Settings):
@@ -45,15 +56,45 @@ class ApiSettings(Settings):
     pass_tools: bool = option(
         False, "Leave chats with tools to an attached server's own template and parser."
     )
+    database: str = option(
+        "",
+        "Where files, batches, responses and usage are kept: a postgresql:// or sqlite:/// URL, or "
+        "none. By default, a SQLite file for this cluster in the user's data folder.",
+    )
+    max_file_mib: int = option(200, "The largest file that may be uploaded.", minimum=1)
+    max_files: int = option(1000, "Files that a tenant may have.", minimum=1)
+    max_files_mib: int = option(10_240, "The total size of a tenant's files.", minimum=1)
+    file_retention_days: float = option(
+        30.0, "How long a file is kept, unless it asks for less.", minimum=0, maximum=36_500
+    )
+    max_responses: int = option(
+        100_000, "Stored responses that a tenant may have. The oldest make room.", minimum=1
+    )
+    max_responses_mib: int = option(
+        1024, "The total size of a tenant's stored responses. The oldest make room.", minimum=1
+    )
+    response_retention_days: float = option(
+        30.0, "How long a stored response is kept.", minimum=0, maximum=36_500
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not _DATABASE.fullmatch(self.database):  # it is not quoted, as it may have a password
+            raise SettingError(f"--database must be {DATABASE_FORMS}")
         for origin in self.cors_origin:
             if not _ORIGIN.fullmatch(origin):
                 raise SettingError(
                     "--cors-origin must be '*' or a scheme and a host with no path, such as "
                     f"https://chat.example.com or http://localhost:3000, not {origin!r}"
                 )
+
+    @property
+    def file_retention_s(self) -> float:
+        return self.file_retention_days * _DAY_S
+
+    @property
+    def response_retention_s(self) -> float:
+        return self.response_retention_days * _DAY_S
 
     def urgency(self, priority: int) -> int:
         """Lower is more urgent, whichever way priorities run."""
