@@ -22,6 +22,7 @@ from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator, pick_model
 from baton.workload.reading import ReadingSettings, read_trace
 from baton.workload.rows import Run, TraceRow
+from baton.workload.script import Script, open_loop
 from baton.workload.shaping import at_rate
 from baton.workload.summary import Summary, summarize
 from baton.workload.synthetic import poisson_arrivals
@@ -84,7 +85,7 @@ async def make_profile(address: str, path: str) -> None:
 
 async def play(rows: Sequence[TraceRow], client: CountingClient) -> Run:
     model = pick_model(await client.cluster(), None)
-    return await LoadGenerator(client, model, rows, seed=1).send_all()
+    return await LoadGenerator(client, model, Script(open_loop(rows)), seed=1).send_all()
 
 
 async def run_live(rows: Sequence[TraceRow], size: ClusterSettings, toy_profile: str) -> Run:

@@ -6,12 +6,14 @@ a time: each is due when the one before has ended, however it ended, and its thi
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from baton.workload.rows import Run, TraceRow
+
+Progress = Callable[[int, float], None]  # takes the count of requests that have ended, and the time
 
 
 class Turn(NamedTuple):

@@ -46,15 +46,24 @@ def shape(
         )
 
     rows = [fill(row) for row in rows]
-    return at_rate(rows, settings.rate) if settings.rate else _sped_up(rows, settings.speedup or 1)
+    return at_rate(rows, settings.rate) if settings.rate else sped_up(rows, settings.speedup or 1)
 
 
 def at_rate(rows: Sequence[TraceRow], rate_per_s: float) -> list[TraceRow]:
     """The same pattern of arrivals, stretched or squeezed to this mean rate."""
+    return sped_up(rows, speedup_to(rows, rate_per_s))
+
+
+def speedup_to(rows: Sequence[TraceRow], rate_per_s: float) -> float:
     if (rate := arrival_rate([row.arrival_s for row in rows])) is None:
         raise SettingError("all requests arrive at the same time, so there is no rate to scale")
-    return _sped_up(rows, rate_per_s / rate)
+    return rate_per_s / rate
 
 
-def _sped_up(rows: Sequence[TraceRow], speedup: float) -> list[TraceRow]:
-    return [row._replace(arrival_s=row.arrival_s / speedup) for row in rows]
+def sped_up(rows: Sequence[TraceRow], speedup: float) -> list[TraceRow]:
+    return [
+        row._replace(
+            arrival_s=row.arrival_s / speedup, think_ms=row.think_ms and row.think_ms / speedup
+        )
+        for row in rows
+    ]

@@ -109,6 +109,7 @@ def _policy_cells(policy: PolicyResult) -> dict[str, str]:
     return {
         "policy": policy.policy,
         "goodput\na second": figure(policy.goodput_per_s),
+        "most\nagents": f"{policy.most_agents:,}" if policy.most_agents else _NONE,
         "GPUs\nprefill + decode": split if policy.gpus else _NONE,
         "met\nworst class": "overloaded" if summary.overload else percent(summary.attainment),
         "TTFT, ms\np50 / p90 / p99": _spread(summary.ttft_ms),

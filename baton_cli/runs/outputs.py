@@ -54,7 +54,7 @@ def publish(result: Result, settings: OutputSettings) -> None:
     """The figures go out even if a file cannot be written."""
     try:
         if settings.records:
-            _write(settings.records, record_lines(result.run))
+            _write(settings.records, record_lines(result))
         if settings.report:
             _write(settings.report, [render_report(result)])
     finally:

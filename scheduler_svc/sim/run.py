@@ -1,12 +1,12 @@
 """Plays a trace against a simulated cluster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from baton.config.settings import SettingError
-from baton.profile import Profile, load_profile
+from baton.profile import Profile
 from baton.workload.rows import Run, TraceRow
-from baton.workload.script import Played, Script, open_loop
+from baton.workload.script import Played, Progress, Script, open_loop
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
@@ -28,10 +28,9 @@ def play(
     script: Script,
     cluster: ClusterSettings,
     core: CoreSettings,
-    progress: Callable[[int, float], None] = lambda ended, now_s: None,
+    progress: Progress = lambda ended, now_s: None,
 ) -> Played:
-    """`progress` is told how many requests have ended, and the time."""
-    profile = load_profile(cluster.profile)
+    profile = cluster.load_profile()
     sim = _start(cluster, core, profile)
     clients: list[Client] = []
 

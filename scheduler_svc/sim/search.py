@@ -21,6 +21,7 @@ class Trial:
     decode: int
     run: Run
     summary: Summary
+    agents: int | None = None  # that were generated
 
 
 def highest_rate(

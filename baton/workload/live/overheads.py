@@ -17,6 +17,7 @@ from baton.v1.scheduler_pb2 import ModelState
 from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator
 from baton.workload.rows import TraceRow
+from baton.workload.script import Script, open_loop
 
 _PROBES = 24
 _SHORT_PROMPT = 8
@@ -77,7 +78,8 @@ async def _probe(client: CountingClient, model: ModelState, prompt_tokens: int) 
     """None if it failed, or other requests' steps came between."""
     before = await _recent_steps(client, model)
     rows = [TraceRow(_IDLE_S, prompt_tokens, 2)]
-    run = await LoadGenerator(client, model, rows, seed=secrets.randbits(64)).send_all()
+    script = Script(open_loop(rows))
+    run = await LoadGenerator(client, model, script, seed=secrets.randbits(64)).send_all()
     (record,) = run.records
     steps = await _recent_steps(client, model) - before
     prefills = [step for step in steps if step.chunk_tokens]

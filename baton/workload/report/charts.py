@@ -6,7 +6,15 @@ import numpy as np
 
 from baton.workload.report.svg import COLOURS, XY, Axis, Guide, Line, chart, legend
 from baton.workload.results import Result
-from baton.workload.summary import ClassSummary, Summary, group_by_class, known, tpot_ms, ttft_ms
+from baton.workload.summary import (
+    ClassSummary,
+    Summary,
+    counted,
+    group_by_class,
+    known,
+    tpot_ms,
+    ttft_ms,
+)
 
 _SHARES = np.unique(np.concatenate([np.linspace(0, 100, 101), np.linspace(98, 100, 21)]))
 _DRAWN_MS = (1e-3, 1e9)  # a target beyond these would leave no room for the latencies
@@ -19,8 +27,9 @@ def rate_charts(result: Result) -> str:
     """A line for each class or, when policies are compared, for each policy."""
     series = _series(result)
     rates = [rate for _, points in series for rate, _ in points]
-    x = Axis.around(rates, "requests a second", log=max(rates) > 30 * min(rates))
-    shown = Guide("ink", x=result.summary.rate_per_s)
+    title = "agents" if result.agents else "requests a second"
+    x = Axis.around(rates, title, log=max(rates) > 30 * min(rates))
+    shown = Guide("ink", x=result.agents or result.summary.rate_per_s)
 
     def lines(value: Callable[[Figures], float | None]) -> list[Line]:
         return [
@@ -45,7 +54,7 @@ def rate_charts(result: Result) -> str:
 
 
 def latency_charts(result: Result) -> str:
-    groups = group_by_class(result.rows, result.run.records, result.by_tenant)
+    groups = group_by_class(*counted(result.rows, result.run), result.by_tenant)
     shown = _largest(result.summary.classes)
     charts, lines = [], []
     for title, measure, targets in (
@@ -69,13 +78,20 @@ def latency_charts(result: Result) -> str:
 
 
 def _series(result: Result) -> list[Series]:
-    if len(result.policies) > 1:
-        return [(each.policy, each.curve) for each in result.policies]
-    curve, classes = result.policies[0].curve, result.summary.classes
-    return [
-        (group.name, [(rate, summary.classes[classes.index(group)]) for rate, summary in curve])
-        for group in _largest(classes)
+    curves = [
+        [(agents or rate, summary) for rate, summary, agents in each.curve]
+        for each in result.policies
     ]
+    if len(curves) > 1:
+        return [(each.policy, curve) for each, curve in zip(result.policies, curves, strict=True)]
+    return [
+        (group.name, [(x, c) for x, s in curves[0] for c in s.classes if _same_class(c, group)])
+        for group in _largest(result.summary.classes)
+    ]
+
+
+def _same_class(one: ClassSummary, other: ClassSummary) -> bool:
+    return (one.priority, one.tenant) == (other.priority, other.tenant)
 
 
 def _largest(classes: list[ClassSummary]) -> list[ClassSummary]:

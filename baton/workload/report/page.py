@@ -58,12 +58,13 @@ def _sections(result: Result) -> Iterator[str]:
 
 
 def _rate_section(result: Result) -> str:
-    caption = "Each dot is a simulated run of the same requests. The upright line is this run."
+    load, same = ("agents", "") if result.agents else ("rate", " of the same requests")
+    caption = f"Each dot is a simulated run{same}. The upright line is this run."
     if result.summary.attainment is None:
         caption += " There are no targets to attain: give --ttft-slo-ms or --tpot-slo-ms."
     else:
         caption += " A rate that the cluster cannot keep up counts as 0% met."
-    return _section("Attainment against rate", caption, rate_charts(result))
+    return _section(f"Attainment against {load}", caption, rate_charts(result))
 
 
 def _section(title: str, caption: str, body: str) -> str:

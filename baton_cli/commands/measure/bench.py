@@ -1,5 +1,6 @@
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,26 +11,28 @@ from grpc import StatusCode
 from baton.cli.flags import Only
 from baton.client import AsyncClient, BatonError
 from baton.client.request import MAX_TIMEOUT_S
-from baton.config.settings import Settings, option
+from baton.config.settings import SettingError, Settings, option
 from baton.v1.scheduler_pb2 import ModelState
+from baton.workload.agents import AgentSettings
 from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator, pick_model
 from baton.workload.live.sampling import sample_cluster
-from baton.workload.reading import ReadingSettings, Trace
+from baton.workload.reading import ReadingSettings
 from baton.workload.results import Result
-from baton.workload.rows import TraceRow
+from baton.workload.script import Played
 from baton.workload.shaping import ShapingSettings
-from baton.workload.summary import summarize
+from baton.workload.summary import FINISHED, summarize
 from baton.workload.synthetic import poisson_arrivals, uniform_workload
 from baton.workload.tables import count, figure
 from baton_cli.connection import ConnectionSettings
-from baton_cli.runs.inputs import WorkloadSettings, describe, generated, read, renumber, shaped
+from baton_cli.runs.inputs import Inputs, WorkloadSettings
 from baton_cli.runs.live import with_client
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
-from baton_cli.runs.progress import progress
+from baton_cli.runs.workload import Workload
 from scheduler_svc.core.settings import CoreSettings
 
 _GENERATED_REQUESTS = 64
+_AGENTS_DURATION_S = 120.0
 _NOTABLE_LAG_S = 0.1
 
 
@@ -50,7 +53,8 @@ class BenchSettings(Settings):
 
 def run(
     connection: ConnectionSettings,
-    workload: WorkloadSettings,
+    settings: WorkloadSettings,
+    agents: AgentSettings,
     bench: BenchSettings,
     shaping: ShapingSettings,
     output: OutputSettings,
@@ -58,50 +62,76 @@ def run(
     core: Annotated[CoreSettings, Only("priorities")],
     config: Path | None,
 ) -> None:
-    check_paths(output.paths, {"--trace": workload.trace, "--config": config})
-    source, trace = _workload(workload, bench, shaping, reading)
-    rows = shaped(trace.rows, shaping, core)
-    seed = secrets.randbits(64) if workload.seed is None else workload.seed
-    model, generator = with_client(
-        connection, lambda client: _send(client, rows, seed, bench, bool(output.report))
-    )
-    renumber(generator.run, trace.indexes)
-    limit = f", {bench.concurrency:,} at a time" if bench.concurrency else ""
-    result = Result(
-        simulated=False,
-        setup={"Workload": describe(source, rows) + limit, **_setup(connection, model)},
-        rows=rows,
-        run=generator.run,
-        summary=summarize(rows, generator.run, output.by_tenant),
-        by_tenant=output.by_tenant,
-        warnings=[*trace.warnings, *_warnings(generator)],
-        skipped_rows=trace.skipped_rows,
-    )
+    check_paths(output.paths, {"--trace": settings.trace, "--config": config})
+    seed = secrets.randbits(64) if settings.seed is None else settings.seed
+    workload_for = _workload(Inputs(settings, agents, shaping, reading, core), bench, seed)
+
+    async def measure(client: CountingClient) -> Result:
+        model = await _find_model(client, bench.model)
+        workload = workload_for(model)
+        played, lag_s = await _send(client, model, workload, seed, bench, bool(output.report))
+        limit = f", {bench.concurrency:,} at a time" if bench.concurrency else ""
+        return Result(
+            simulated=False,
+            setup={"Workload": workload.describe(played.rows) + limit, **_setup(connection, model)},
+            rows=played.rows,
+            run=played.run,
+            summary=summarize(*played, output.by_tenant),
+            by_tenant=output.by_tenant,
+            warnings=[*workload.warnings(played), *_warnings(lag_s)],
+            skipped_rows=workload.trace.skipped_rows,
+            closed_loop=workload.closed_loop,
+            agents=workload.agents,
+        )
+
+    result = with_client(connection, measure)
     publish(result, output)
-    if failed := result.summary.requests - result.summary.finished:
-        raise typer.TyperException(f"{failed:,} of {count(len(rows), 'request')} did not finish")
+    records = result.run.records
+    if failed := sum(record.outcome != FINISHED for record in records):
+        raise typer.TyperException(f"{failed:,} of {count(len(records), 'request')} did not finish")
 
 
-def _workload(
-    settings: WorkloadSettings,
-    bench: BenchSettings,
-    shaping: ShapingSettings,
-    reading: ReadingSettings,
-) -> tuple[str, Trace]:
-    if settings.trace:
-        return settings.trace.name, read(settings.trace, settings.requests, reading)
-    requests = reading.limit or settings.requests or _GENERATED_REQUESTS
-    rows = uniform_workload(requests, bench.input_tokens, bench.output_tokens)
-    source = f"{bench.input_tokens:,} tokens in and {bench.output_tokens:,} out"
-    return source, generated(poisson_arrivals(rows, settings.seed or 0) if shaping.rate else rows)
+def _workload(inputs: Inputs, bench: BenchSettings, seed: int) -> Callable[[ModelState], Workload]:
+    """Agents are sized to the model. Whatever can fail without it does so now."""
+    if agents := inputs.agents.agents:
+        inputs.check_agents(agents, _AGENTS_DURATION_S)
+        name = f"bench-{seed % 2**32:08x}"  # or a run would go on with the last one's sessions
+        return lambda model: inputs.generated_agents(
+            agents, _most_tokens(model, inputs.agents), _AGENTS_DURATION_S, name
+        )
+    if inputs.settings.trace:
+        workload = inputs.read(inputs.settings.trace)
+    else:
+        requests = inputs.requests or _GENERATED_REQUESTS
+        rows = uniform_workload(requests, bench.input_tokens, bench.output_tokens)
+        if inputs.shaping.rate:
+            rows = poisson_arrivals(rows, inputs.settings.seed or 0)
+        source = f"{bench.input_tokens:,} tokens in and {bench.output_tokens:,} out"
+        workload = inputs.generated(source, rows)
+    return lambda _: workload
+
+
+def _most_tokens(model: ModelState, agents: AgentSettings) -> int:
+    """A request that fits the smallest worker can run in any role."""
+    if model.workers:
+        return min(model.context_tokens, *(w.kv_blocks * w.block_tokens for w in model.workers))
+    if not agents.agent_context_tokens:
+        raise SettingError("this API key may not describe the cluster; give --agent-context-tokens")
+    return agents.agent_context_tokens
 
 
 async def _send(
-    client: CountingClient, rows: list[TraceRow], seed: int, bench: BenchSettings, timelines: bool
-) -> tuple[ModelState, LoadGenerator]:
-    model = await _find_model(client, bench.model)
+    client: CountingClient,
+    model: ModelState,
+    workload: Workload,
+    seed: int,
+    bench: BenchSettings,
+    timelines: bool,
+) -> tuple[Played, float]:
+    """Also gives the longest time by which a request was sent late."""
+    script = workload.script()
     generator = LoadGenerator(
-        client, model, rows, seed=seed, concurrency=bench.concurrency, timeout_s=bench.timeout_s
+        client, model, script, seed=seed, concurrency=bench.concurrency, timeout_s=bench.timeout_s
     )
     sampler = None
     if timelines and model.workers:
@@ -109,14 +139,14 @@ async def _send(
             sample_cluster(client, model.name, generator.run, generator.now_s)
         )
     try:
-        with progress("Requests", len(rows)) as advance:
+        with workload.progress("Sending") as advance:
             await generator.send_all(advance)
     except asyncio.CancelledError:
         pass  # Ctrl-C: what was measured until now is still shown
     finally:
         if sampler:
             sampler.cancel()
-    return model, generator
+    return script.played(generator.run), generator.worst_lag_s
 
 
 async def _find_model(client: AsyncClient, name: str | None) -> ModelState:
@@ -138,8 +168,8 @@ def _setup(connection: ConnectionSettings, model: ModelState) -> dict[str, str]:
     }
 
 
-def _warnings(generator: LoadGenerator) -> list[str]:
-    if generator.worst_lag_s < _NOTABLE_LAG_S:
+def _warnings(worst_lag_s: float) -> list[str]:
+    if worst_lag_s < _NOTABLE_LAG_S:
         return []
-    lag = figure(generator.worst_lag_s * 1000)
+    lag = figure(worst_lag_s * 1000)
     return [f"This process sent requests up to {lag} ms late, which counts in their TTFT."]

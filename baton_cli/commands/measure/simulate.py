@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -5,15 +6,18 @@ import typer
 
 from baton.config.settings import SettingError, Settings, option
 from baton.profile import BUILT_IN as BUILT_IN_PROFILES
-from baton.profile import load_profile
-from baton.workload.reading import ReadingSettings, Trace
+from baton.profile import Profile
+from baton.workload.agents import AgentSettings
+from baton.workload.reading import ReadingSettings
 from baton.workload.results import Result
+from baton.workload.script import Played
 from baton.workload.shaping import ShapingSettings
 from baton.workload.summary import has_targets
 from baton.workload.synthetic import mixed_workload
 from baton_cli.runs.experiment import Conclusion, Experiment
-from baton_cli.runs.inputs import WorkloadSettings, describe, generated, read, shaped
+from baton_cli.runs.inputs import Inputs, WorkloadSettings
 from baton_cli.runs.outputs import OutputSettings, check_paths, publish
+from baton_cli.runs.workload import Workload
 from scheduler_svc.core.policies import BUILT_IN, load_policy
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.sim.search import Trial
@@ -21,6 +25,8 @@ from scheduler_svc.sim.settings import ClusterSettings
 from scheduler_svc.sim.violation import Violation
 
 _GENERATED_REQUESTS = 1000
+_AGENTS_DURATION_S = 1200.0
+_USUAL_CONTEXT_SHARE = 0.6  # that an agent holds, on average
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,7 @@ class SearchSettings(Settings):
 
     goodput: bool = option(False, "Find the highest rate at which the targets are met.")
     fewest_gpus: bool = option(False, "Find the fewest workers, and a split, that meet them.")
+    most_agents: bool = option(False, "Find the most generated agents that meet them.")
     compare: tuple[str, ...] = option(
         (), "Policies to run beside --policy, with commas between them, or 'all'."
     )
@@ -37,17 +44,18 @@ class SearchSettings(Settings):
     )
     max_gpus: int = option(64, "Where --fewest-gpus gives up.", minimum=2, maximum=4096)
     curve_runs: int = option(
-        5, "Extra runs at other rates, for the curve in --report.", minimum=0, maximum=50
+        5, "Extra runs at other loads, for the curve in --report.", minimum=0, maximum=50
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.goodput and self.fewest_gpus:
-            raise SettingError("give --goodput or --fewest-gpus, not both")
+        if self.goodput + self.fewest_gpus + self.most_agents > 1:
+            raise SettingError("give only one of --goodput, --fewest-gpus and --most-agents")
 
 
 def run(
-    workload: WorkloadSettings,
+    settings: WorkloadSettings,
+    agents: AgentSettings,
     shaping: ShapingSettings,
     cluster: ClusterSettings,
     search: SearchSettings,
@@ -56,21 +64,20 @@ def run(
     core: CoreSettings,
     config: Path | None,
 ) -> None:
-    profile = None if cluster.profile in BUILT_IN_PROFILES else Path(cluster.profile)
-    check_paths(output.paths, {"--trace": workload.trace, "--profile": profile, "--config": config})
+    file = None if cluster.profile in BUILT_IN_PROFILES else Path(cluster.profile)
+    check_paths(output.paths, {"--trace": settings.trace, "--profile": file, "--config": config})
     cores, warnings = _policies(core, search)
-    costs = load_profile(cluster.profile).costs
-    source, trace = _workload(workload, reading, core)
-    rows = shaped(trace.rows, shaping, core)
-    searching = search.goodput or search.fewest_gpus
-    if searching and not has_targets(rows):
+    profile = cluster.load_profile()
+    workload = _workload(Inputs(settings, agents, shaping, reading, core), search, cluster, profile)
+    searching = search.goodput or search.fewest_gpus or search.most_agents
+    if searching and not has_targets(workload.trace.rows):
         raise SettingError(
             "a search needs targets, and the requests have none; "
             "give --ttft-slo-ms or --tpot-slo-ms, or `priorities` in --config"
         )
     verbose = bool(searching or output.report or search.compare)
     experiment = Experiment(
-        rows, cluster, core, costs, search.attainment, output.by_tenant, trace.indexes, verbose
+        workload, cluster, core, profile.costs, search.attainment, output.by_tenant, verbose
     )
     curve_runs = search.curve_runs if output.report else 0
     trial, first = _conclude(experiment, search, curve_runs)
@@ -79,15 +86,17 @@ def run(
     ]
     result = Result(
         simulated=True,
-        setup=_setup(source, trial, cluster, core),
+        setup=_setup(replace(workload, agents=trial.agents), trial, cluster, profile, core),
         rows=trial.rows,
         run=trial.run,
         summary=trial.summary,
         by_tenant=output.by_tenant,
         required_attainment=search.attainment,
         policies=[first, *others],
-        warnings=[*trace.warnings, *warnings],
-        skipped_rows=trace.skipped_rows,
+        warnings=[*workload.warnings(Played(trial.rows, trial.run)), *warnings],
+        skipped_rows=workload.trace.skipped_rows,
+        closed_loop=workload.closed_loop,
+        agents=trial.agents,
     )
     publish(result, output)
 
@@ -110,19 +119,42 @@ def _policies(core: CoreSettings, search: SearchSettings) -> tuple[list[CoreSett
 
 
 def _workload(
-    settings: WorkloadSettings, reading: ReadingSettings, core: CoreSettings
-) -> tuple[str, Trace]:
+    inputs: Inputs, search: SearchSettings, cluster: ClusterSettings, profile: Profile
+) -> Workload:
+    settings, agents = inputs.settings, inputs.agents.agents
+    if search.goodput and (agents or settings.closed_loop):
+        raise SettingError(
+            "--goodput varies a rate, which --agents and --closed-loop do not have; "
+            "give --most-agents"
+        )
+    if agents or search.most_agents:
+        kv_tokens = cluster.kv_tokens - cluster.kv_tokens % cluster.block_tokens
+        most_tokens = min(profile.context_tokens, kv_tokens)
+        workload = inputs.generated_agents(agents or 1, most_tokens, _AGENTS_DURATION_S)
+        return workload if agents else workload.of(_agents_that_fit(workload, cluster, profile))
     if settings.trace:
-        return settings.trace.name, read(settings.trace, settings.requests, reading)
-    requests, seed = reading.limit or settings.requests or _GENERATED_REQUESTS, settings.seed or 0
-    source = f"generated chat, agents and a batch job (seed {seed})"
-    return source, generated(mixed_workload(requests, seed, core.higher_priority_first))
+        return inputs.read(settings.trace)
+    requests, seed = inputs.requests or _GENERATED_REQUESTS, settings.seed or 0
+    rows = mixed_workload(requests, seed, inputs.core.higher_priority_first)
+    return inputs.generated(f"generated chat, agents and a batch job (seed {seed})", rows)
+
+
+def _agents_that_fit(workload: Workload, cluster: ClusterSettings, profile: Profile) -> int:
+    """Where a search begins."""
+    generator = workload.generator
+    assert generator
+    tokens = cluster.kv_tokens + profile.host_gib * 2**30 / profile.kv_bytes_per_token
+    each = _USUAL_CONTEXT_SHARE * generator.context_tokens
+    agents = math.ceil(max(1, cluster.prefill + cluster.decode) * tokens / each)
+    return min(agents, generator.settings.most_agents(workload.duration_s))
 
 
 def _conclude(experiment: Experiment, search: SearchSettings, curve_runs: int) -> Conclusion:
     try:
         if search.goodput:
             return experiment.goodput()
+        if search.most_agents:
+            return experiment.most_agents()
         trial, policy = (
             experiment.fewest_gpus(search.max_gpus) if search.fewest_gpus else experiment.once()
         )
@@ -132,7 +164,7 @@ def _conclude(experiment: Experiment, search: SearchSettings, curve_runs: int) -
 
 
 def _setup(
-    source: str, trial: Trial, cluster: ClusterSettings, core: CoreSettings
+    workload: Workload, trial: Trial, cluster: ClusterSettings, profile: Profile, core: CoreSettings
 ) -> dict[str, str]:
     changed = [
         _as_flag(field.name, value)
@@ -140,9 +172,10 @@ def _setup(
         if field.name != "policy" and (value := getattr(core, field.name)) != field.default
     ]
     return {
-        "Workload": describe(source, trial.rows),
+        "Workload": workload.describe(trial.rows),
         "Cluster": f"{trial.prefill} prefill + {trial.decode} decode of {cluster.profile}",
-        "Each worker": f"{cluster.kv_tokens:,} KV tokens, {cluster.max_sequences:,} sequences",
+        "Each worker": f"{cluster.kv_tokens:,} KV tokens, {cluster.max_sequences:,} sequences, "
+        f"{profile.host_gib:,.10g} GiB of host memory, links of {profile.link_gb_s:,.10g} GB/s",
         "Policy": " ".join([core.policy, *changed]),
     }
 

@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from array import array
+from collections import OrderedDict
 from hashlib import blake2b
 
 from baton.errors import StartupError
@@ -19,6 +20,7 @@ from scheduler_svc.server.requests.request import ServerRequest
 log = logging.getLogger(__name__)
 
 _MAX_UNWRITTEN_LINES = 16_384
+_MAX_SESSIONS = 65_536
 _ID_BYTES = 6  # so that any JSON reader keeps an id exact
 
 
@@ -34,6 +36,7 @@ class TraceRecorder:
         # Times are written from the Unix epoch, so a restarted scheduler can go on in one file.
         self._epoch_s = time.monotonic() - time.time()
         self._dropping = False
+        self._ended_s: OrderedDict[tuple[str, str], float] = OrderedDict()  # by tenant and session
         self._lines: queue.SimpleQueue[tuple[dict[str, object], array[int]] | None]
         self._lines = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="baton-recorder", daemon=True)
@@ -54,6 +57,8 @@ class TraceRecorder:
             "tenant": params.tenant,
             "ttft_slo_ms": params.ttft_slo_ms,
             "tpot_slo_ms": params.tpot_slo_ms,
+            "session_id": params.session_id,
+            "ends_session": params.ends_session,
         }
         line: dict[str, object] = {
             "timestamp": round((request.arrival_s - self._epoch_s) * 1000, 3),
@@ -61,11 +66,23 @@ class TraceRecorder:
             "output_length": request.output_tokens,
             **{name: value for name, value in optional.items() if value},
         }
+        if params.session_id and (think_ms := self._think_ms(request)) is not None:
+            line["think_ms"] = think_ms
         self._lines.put((line, prompt if isinstance(prompt, array) else array("i")))
 
     def close(self, timeout_s: float) -> None:
         self._lines.put(None)
         self._thread.join(timeout_s)
+
+    def _think_ms(self, request: ServerRequest) -> float | None:
+        """Since the last recorded turn of its session ended. This one has ended just now."""
+        session = request.params.tenant, request.params.session_id
+        before_s = self._ended_s.pop(session, None)
+        if not request.params.ends_session:
+            self._ended_s[session] = time.monotonic()
+        if len(self._ended_s) > _MAX_SESSIONS:
+            self._ended_s.popitem(last=False)
+        return None if before_s is None else round(max(0.0, request.arrival_s - before_s) * 1e3, 3)
 
     def _has_room(self) -> bool:
         full = self._lines.qsize() >= _MAX_UNWRITTEN_LINES

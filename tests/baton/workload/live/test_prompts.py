@@ -1,7 +1,10 @@
+from array import array
 from itertools import takewhile
 from operator import eq
 
-from baton.workload.live.prompts import Prompts
+import pytest
+
+from baton.workload.live.prompts import Prompts, Transcript
 from baton.workload.rows import TraceRow
 
 VOCAB_SIZE = 50_000
@@ -40,3 +43,14 @@ def test_a_hash_id_stands_for_as_many_tokens_as_its_row_says():
     rows = [TraceRow(0, 64, 1, (1, 2, last, 9), hash_block_tokens=16) for last in (3, 4)]
     one, other = (Prompts(50_000, 0).make(index, row) for index, row in enumerate(rows))
     assert one[:32] == other[:32] and one[32] != other[32]
+
+
+@pytest.mark.parametrize(
+    ("hash_ids", "length", "carried"),
+    [((1, 2, 3, 4), 16, 10), ((1, 2, 9, 4), 16, 8), ((1, 2), 5, 5), ((9, 2, 3), 12, 0), ((), 9, 0)],
+)
+def test_a_turn_gets_the_real_tokens_of_the_ids_that_it_shares(hash_ids, length, carried):
+    before = Transcript(TraceRow(0, 7, 3, (1, 2, 3), hash_block_tokens=4), array("i", [1] * 10))
+    prompt = [0] * length
+    before.carry_into(prompt, TraceRow(0, length, 1, hash_ids, hash_block_tokens=4))
+    assert prompt == [1] * carried + [0] * (length - carried)

@@ -81,6 +81,31 @@ def test_a_trace_is_sent_on_time_and_its_recording_reads_back(cluster, folder, t
     assert [a == b for a, b in zip(one.hash_ids, other.hash_ids, strict=True)] == [True, False]
 
 
+def test_a_closed_loop_outlives_a_failed_turn_and_is_recorded(cluster, folder, tmp_path):
+    turn = {"tenant": "looped", "session_id": "søk", "think_ms": 50}
+    rows = [turn, turn | {"input_length": 3000}, turn | {"ends_session": True}]
+    rows.append({"tenant": "looped", "session_id": "too long\n" * 99})
+    flags = ("--trace", write_trace(tmp_path / "trace.jsonl", *rows), "--closed-loop")
+    assert bench(cluster, *flags, "--records", tmp_path / "out").status == 1
+    first, failed, last, other = read_records(tmp_path / "out")
+    assert [r["outcome"] == "finished" for r in (first, failed, last, other)] == [1, 0, 1, 1]
+    assert failed["arrival_s"] > first["finish_s"] + 0.045
+    assert last["arrival_s"] > failed["finish_s"] + 0.045
+
+    recorded = folder / "recorded.jsonl"
+    wait_until(lambda: recorded.read_text().count("looped") == 3, "the recording")
+    one, two = (row for row in read_trace(recorded) if row.session_id == "søk")
+    assert (one.ends_session, one.think_ms, two.ends_session) == (False, None, True)
+    assert 90 < two.think_ms < (two.arrival_s - one.arrival_s) * 1e3
+
+
+def test_generated_agents_are_sized_to_the_cluster(cluster, tmp_path):
+    flags = ("--agents", 2, "--closed-loop", "--duration-s", 1, "--think-s", 0.01, "--json")
+    found = bench(cluster, *flags, "--records", tmp_path / "out").json()
+    assert "2 generated agents with a context of 2,048" in found["setup"]["Workload"]
+    assert len({record["session_id"] for record in read_records(tmp_path / "out")}) >= 2
+
+
 def test_failures_are_counted_and_named(cluster, tmp_path):
     rows = [{}, {"input_length": 3000}, {"input_length": 2_000_000_000}]
     done = bench(cluster, "--trace", write_trace(tmp_path / "trace.jsonl", *rows), "--json")

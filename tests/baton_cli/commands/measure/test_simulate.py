@@ -170,6 +170,12 @@ def test_policies_are_compared_on_the_same_requests(tmp_path):
         (["--goodput"], "a search needs targets"),
         (["--compare", "sjf,nope"], "--compare must be one of"),
         (["--rate", 1, "--speedup", 2], "not both"),
+        (["--agents", 2], "generated agents take no --trace"),
+        (["--most-agents"], "generated agents take no --trace"),
+        (["--goodput", "--most-agents"], "give only one of"),
+        (["--goodput", "--closed-loop"], "give --most-agents"),
+        (["--warm-up-s", 40], "nothing arrives after 29 s"),
+        (["--warm-up-s", 9, "--duration-s", 9], "must be less than the --duration-s of 9"),
         (["--skip", 30], "it has only 30 requests"),
     ],
 )
