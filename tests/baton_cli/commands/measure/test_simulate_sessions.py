@@ -65,6 +65,7 @@ def test_agents_in_a_closed_loop_go_on_until_the_duration(tmp_path):
 
 def test_the_most_agents_pass_and_one_more_does_not(tmp_path):
     flags = ("simulate", *SMALL, "--host-gib", 0, "--duration-s", 20, "--ttft-slo-ms", 25, "--json")
+    flags += ("--kv-tokens", 8192, "--agent-context-tokens", 2048)
     found = baton(*flags, "--most-agents", "--report", tmp_path / "page.html").json()
     most = found["most_agents"]
     assert found["agents"] == most > 1
