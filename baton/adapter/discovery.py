@@ -3,13 +3,20 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from baton.adapter.dialects import Dialect, ServerInfo, TokenDialect, detect, kv_transfer
+from baton.adapter.dialects.event_sources import EventSource, from_flags
 from baton.adapter.dialects.vllm import Vllm
 from baton.adapter.http.client import ServerClient
-from baton.adapter.http.errors import RequestRejected, parsing_reply
+from baton.adapter.http.errors import (
+    RequestRejected,
+    ServerBusy,
+    ServerError,
+    ServerTimeout,
+    parsing_reply,
+)
 from baton.adapter.plugin import Plugin
 from baton.adapter.rendering.routes import can_render
 from baton.adapter.settings import EngineSettings
@@ -32,6 +39,7 @@ class Registration(NamedTuple):
     hello: pb.Hello
     tokenizer: pb.Tokenizer | None
     plugin: Plugin | None = None
+    event_sources: Sequence[EventSource] = ()
 
 
 async def discover(
@@ -69,7 +77,24 @@ async def discover(
     tokenizer = vocabulary.tokenizer if vocabulary else None
     hello = identity(settings.name, getattr(common_pb2, f"ROLE_{settings.role.upper()}"), tokenizer)
     hello.MergeFrom(pb.Hello(model=model, budgets=budgets, abilities=abilities))
-    return Registration(dialect, hello, tokenizer, plugin)
+    # Events name blocks by their tokens, which the scheduler does not know of a passthrough.
+    sources = await _event_sources(dialect, settings) if vocabulary else []
+    return Registration(dialect, hello, tokenizer, plugin, sources)
+
+
+async def _event_sources(dialect: Dialect, settings: EngineSettings) -> list[EventSource]:
+    if settings.kv_events:
+        return from_flags(settings)
+    try:
+        with parsing_reply():
+            if sources := await dialect.event_sources():
+                return sources
+    except (ServerBusy, ServerTimeout):
+        raise
+    except ServerError as error:  # an older release, or a proxy that hides the route
+        log.debug("the server does not tell of KV events (%s)", error)
+    log.info("it names no KV events to follow, so the scheduler guesses what it has cached")
+    return []
 
 
 async def _pair(plugin: Plugin, budgets: pb.Budgets, settings: EngineSettings) -> Plugin | None:

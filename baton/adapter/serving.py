@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Coroutine, Iterator
 
 from baton.adapter.attempts.runner import AttemptRunner
+from baton.adapter.cache.follower import CacheFollower
 from baton.adapter.capacity import watch_capacity
 from baton.adapter.discovery import Registration, discover
 from baton.adapter.health import HealthMonitor
@@ -86,7 +88,10 @@ class _Attachment:
         self._registration = registration
         self._health = HealthMonitor(registration.dialect, self._detach)
         runner = AttemptRunner(registration, settings, self._health)
-        self._worker = Worker(registration, runner, tracing, settings.report_interval_ms)
+        self._cache = CacheFollower(registration) if registration.event_sources else None
+        self._worker = Worker(
+            registration, runner, tracing, settings.report_interval_ms, self._cache
+        )
         self._connection = Connection(target, self._worker)
         self._deadline = asyncio.timeout(None)
         self._down = False
@@ -94,28 +99,30 @@ class _Attachment:
     async def run(self, shutdown: Shutdown) -> bool:
         """Returns whether to come back once the server has."""
         shutdown.connections.append(self._connection)
-        watch = asyncio.create_task(self._health.watch())
-        plugin = self._registration.plugin  # with one, the limit of sequences is known
-        upkeep = asyncio.create_task(
-            plugin.keep_paired(self._detach)
-            if plugin
-            else watch_capacity(self._registration, self._worker)
-        )
-        collecting = asyncio.create_task(
-            collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
-        )
+        tasks = [asyncio.create_task(each) for each in self._upkeep()]
         try:
             with contextlib.suppress(TimeoutError):
                 async with self._deadline:
                     await self._connection.run()
         finally:
-            watch.cancel()
-            upkeep.cancel()
-            collecting.cancel()
+            for task in tasks:
+                task.cancel()
             self._health.close()
             self._worker.close("")
+            if self._cache:
+                self._cache.close()
             shutdown.connections.remove(self._connection)
         return self._down and not self._connection.leaving
+
+    def _upkeep(self) -> Iterator[Coroutine[None, None, None]]:
+        yield self._health.watch()
+        if plugin := self._registration.plugin:  # with one, the limit of sequences is known
+            yield plugin.keep_paired(self._detach)
+        else:
+            yield watch_capacity(self._registration, self._worker)
+        yield collect_only_garbage(self._worker.count_attempts, BLOCKS_AN_HTTP_REQUEST)
+        if self._cache:
+            yield self._cache.run()
 
     def _detach(self, cause: str) -> None:
         """Ends the stream as a dying worker would, since one of the requests may be the cause."""

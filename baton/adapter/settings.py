@@ -1,5 +1,6 @@
 """What can be set on `baton engine`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -10,6 +11,11 @@ from baton.decode_runs import REPORT_INTERVAL_MS
 from baton.net.keys import secret_option
 from baton.net.protocol import INT32_MAX
 from baton.net.security import TlsSettings
+
+MAX_EVENT_SOURCES = 64
+_ENDPOINT = re.compile(
+    r"tcp://([\w.-]+|\[[\da-fA-F:.]+\]):(?P<port>\d{1,5})|ipc://[ -~]{1,107}", re.ASCII
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +69,14 @@ class EngineSettings(ChatSettings, TlsSettings):
     adapter: tuple[str, ...] = option(
         (), "A LoRA adapter's name. May be repeated. By default, those that the server lists."
     )
+    kv_events: tuple[str, ...] = option(
+        (),
+        "Where the server publishes KV events, such as tcp://127.0.0.1:5557, or 'none'. "
+        "Repeat it for each data-parallel rank. By default, where the server says.",
+    )
+    kv_events_replay: tuple[str, ...] = option(
+        (), "For each --kv-events, where the server repeats events that were missed."
+    )
     server_key: str | None = secret_option("The server's API key.")
     server_key_file: Path | None = option(None, "A file that holds that key.")
     server_ca: Path | None = option(
@@ -96,6 +110,11 @@ class EngineSettings(ChatSettings, TlsSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_url(self.url.strip())
+        if self.kv_events != ("none",):
+            _check_endpoints(self.kv_events, "--kv-events")
+        _check_endpoints(self.kv_events_replay, "--kv-events-replay")
+        if len(self.kv_events_replay) not in (0, len(self.kv_events)):
+            raise SettingError("give one --kv-events-replay for each --kv-events, or none at all")
         if bool(self.server_client_cert) != bool(self.server_client_key):
             raise SettingError("--server-client-cert and --server-client-key go together")
         if (self.server_ca or self.server_client_cert) and not self.is_https:
@@ -124,3 +143,15 @@ def _check_url(url: str) -> None:
         raise SettingError("--url must be the server's address, such as http://127.0.0.1:8000")
     if "@" in parts.netloc or "?" in url or "#" in url:
         raise SettingError("--url takes no password, query or fragment; for a key use --server-key")
+
+
+def _check_endpoints(endpoints: tuple[str, ...], flag: str) -> None:
+    if len(endpoints) > MAX_EVENT_SOURCES:
+        raise SettingError(f"{flag} may be given at most {MAX_EVENT_SOURCES} times")
+    for endpoint in endpoints:
+        match = _ENDPOINT.fullmatch(endpoint)
+        if not match or not 0 < int(match["port"] or 1) < 65536:
+            raise SettingError(
+                f"{flag} must be tcp://HOST:PORT, with the server's host in place of any *, "
+                f"or ipc://PATH with at most 107 characters, not {endpoint[:128]!r}"
+            )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from baton.adapter.attempts.attempt import Attempt
 from baton.adapter.attempts.reports import ReportBatcher
 from baton.adapter.attempts.runner import AttemptRunner
+from baton.adapter.cache.follower import CacheFollower
 from baton.adapter.discovery import Registration
 from baton.telemetry.tracing import Tracing
 from baton.v1 import worker_pb2 as pb
@@ -24,11 +25,13 @@ class Worker:
         runner: AttemptRunner,
         tracing: Tracing,
         report_interval_ms: float,
+        cache: CacheFollower | None = None,
     ) -> None:
         self.tokenizer = registration.tokenizer
         self._hello = registration.hello
         self._plugin = registration.plugin
         self._runner = runner
+        self._cache = cache
         self._tracing = tracing
         self._report_interval_s = report_interval_ms / 1000
         self._attempts: dict[int, Attempt] = {}
@@ -38,6 +41,8 @@ class Worker:
     async def begin_epoch(self, send: Send) -> pb.Hello:
         self.close("")
         self._reports = ReportBatcher(send, self._report_interval_s)
+        if self._cache:
+            self._cache.begin_epoch(self._reports.cache)
         return self._hello
 
     def welcome(self, welcome: pb.Welcome) -> None:
@@ -87,6 +92,8 @@ class Worker:
         place = pb.Place()
         place.CopyFrom(given)  # or it would keep the whole message alive
         attempt = self._attempts[place.attempt] = Attempt(place, self._reports, self._tracing)
+        if self._cache:
+            self._cache.placed(place)
         if self._plugin and place.HasField("passthrough") and not place.passthrough.resumable:
             attempt.tag = self._plugin.tag(place.attempt)
         if not place.awaits_pull:

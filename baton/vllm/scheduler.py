@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import vllm.outputs
-from vllm.config import VllmConfig
+from vllm.config import KVEventsConfig, VllmConfig
+from vllm.utils.network_utils import get_open_zmq_ipc_path
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -22,11 +23,12 @@ from baton.vllm import messages, xargs
 from baton.vllm.admission import AdmissionController
 from baton.vllm.connection import SchedulerConnection
 from baton.vllm.pairing import Pairing
-from baton.vllm.settings import read_settings
+from baton.vllm.settings import PluginSettings, read_settings
 
 log = logging.getLogger(__name__)
 
 _ABORTED = (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_ERROR)
+_REPLAY_STEPS = 1000  # of KV events, which vLLM keeps in memory
 
 
 class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its base is Any
@@ -36,7 +38,9 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         messages.check_tested(vllm.__version__, vllm_config, self._settings)
         self._held: set[Request] = set()
         self._logged_errors: set[str] = set()
+        self._adds_events = _add_kv_events(vllm_config, self._settings)
         super().__init__(vllm_config, *args, **kwargs)
+        self._record_kv_events(False)
         self.network = SchedulerConnection(self._settings, messages.hello(self, self._settings))
         self._admission = AdmissionController(self, self.network, self._settings)
         self._pairing = Pairing(self)
@@ -116,7 +120,13 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
             return pairing.Answer(refusal=str(error))
         self.network.stay_away(pairing.LEASE_S)
         self._pairing.control(control)
+        self._record_kv_events(True)
         return pairing.Answer(max_sequences=self.max_num_active_reqs)
+
+    def _record_kv_events(self, wanted: bool) -> None:
+        """Events that the plug-in added cost nothing until a `baton engine` can read them."""
+        if self._adds_events:
+            self.kv_cache_manager.block_pool.enable_kv_cache_events = wanted
 
     def _fail(self, request: Request, code: str, message: str) -> None:
         """This is how a bad grammar gets back to its client, after the next step."""
@@ -148,6 +158,20 @@ class BatonScheduler(AsyncScheduler):  # type: ignore[misc]  # without vLLM, its
         self.running.remove(request)
         self._preempt_request(request, time.monotonic(), self.requires_kv_delivery)
         return True
+
+
+def _add_kv_events(config: VllmConfig, settings: PluginSettings) -> bool:
+    """They hold prompts, so they go to sockets like vLLM's own, which only its user can open."""
+    can_pair = not settings.observe and config.parallel_config.data_parallel_size == 1
+    if config.kv_events_config or config.kv_transfer_config or not can_pair:
+        return False
+    config.kv_events_config = KVEventsConfig(
+        enable_kv_cache_events=True,
+        endpoint=get_open_zmq_ipc_path(),
+        replay_endpoint=get_open_zmq_ipc_path(),
+        buffer_steps=_REPLAY_STEPS,
+    )
+    return True
 
 
 def _log_through_vllm() -> None:

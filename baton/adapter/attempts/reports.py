@@ -55,6 +55,12 @@ class ReportBatcher:
         self._report.cached_tokens[attempt] = tokens
         self._added(0, urgent=False)
 
+    def cache(self, news: pb.CacheNews) -> None:
+        if self._report.HasField("cache"):  # merged, their removals would all come first
+            self.flush()
+        self._report.cache.CopyFrom(news)
+        self._added(news.ByteSize(), urgent=False)
+
     def limit_sequences(self, max_sequences: int) -> None:
         self._report.max_sequences = max_sequences
         self._added(0, urgent=True)

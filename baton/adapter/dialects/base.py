@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from baton.adapter.dialects.event_sources import EventSource
 from baton.adapter.dialects.metrics import ServerLoad
 from baton.adapter.http.client import ServerClient
 from baton.adapter.http.errors import AuthError, RequestRejected, ServerBusy, ServerError
@@ -98,6 +99,7 @@ class Dialect:
     owner = "openai"  # the `owned_by` in its list of models
     health_path = "/v1/models"
     has_cache_salt = False
+    stores_twice = False  # its device may hold two copies of a block, each with its own KV events
     needs_usage_option = False  # its streams have no counts unless `stream_options` asks for them
 
     def __init__(self, server: ServerClient, card: Json, adapters: list[str]) -> None:
@@ -118,6 +120,10 @@ class Dialect:
     async def server_info(self) -> ServerInfo:
         names = ("max_model_len", "context_length", "context_window")
         return ServerInfo(next(filter(None, map(self.card.get, names)), None))
+
+    async def event_sources(self) -> list[EventSource]:
+        """Where it says that it publishes KV events. Raises ServerError."""
+        return []
 
     async def facts(self) -> ServerInfo:
         """The released name of `server_info`."""

@@ -1,5 +1,6 @@
 """SGLang: its own /generate."""
 
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -12,6 +13,7 @@ from baton.adapter.dialects.base import (
     TokenDialect,
     logprobs_of,
 )
+from baton.adapter.dialects.event_sources import EventSource, from_ranks
 from baton.adapter.http.errors import AuthError, RequestRejected, from_status
 from baton.adapter.http.sse import Json
 from baton.v1 import common_pb2
@@ -45,6 +47,13 @@ class Sglang(TokenDialect):
             tokenizer=info.get("tokenizer_path"),
             variant=f"{info.get('quantization')} {info.get('weight_version')}",
         )
+
+    async def event_sources(self) -> list[EventSource]:
+        """From its flag, since its summary in `kv_events` has no replay endpoint."""
+        info = await self.server.json("/server_info")
+        config = {"endpoint": "tcp://*:5557"} | json.loads(info.get("kv_events_config") or "{}")
+        ranks = (info.get("kv_events") or info).get("dp_size") or 1
+        return from_ranks(config, self.server.url, ranks)
 
     def adapter_model(self, adapter: str) -> str:
         """It lists an adapter by a bare name, and would answer to that with the base model."""

@@ -14,10 +14,12 @@ from baton.adapter.dialects.base import (
     cached_tokens_in,
     logprobs_of,
 )
+from baton.adapter.dialects.event_sources import EventSource, from_config
 from baton.adapter.dialects.metrics import ServerLoad, read_kv_tokens, read_load
 from baton.adapter.http.client import ServerClient
 from baton.adapter.http.errors import AuthError, RequestRejected
 from baton.adapter.http.sse import Json, raise_if_cut_short
+from baton.adapter.settings import MAX_EVENT_SOURCES
 from baton.v1 import common_pb2
 
 _MAX_NUM_SEQS = 256  # it reports no limit, and this is the lower of its defaults for a GPU
@@ -26,7 +28,7 @@ _MAX_LOGIT_BIAS_TOKENS = 1024  # only its model runner checks this, by raising i
 
 class Vllm(TokenDialect):
     name = owner = "vllm"
-    has_cache_salt = needs_usage_option = True
+    has_cache_salt = needs_usage_option = stores_twice = True
 
     def __init__(self, server: ServerClient, card: Json, adapters: list[str]) -> None:
         super().__init__(server, card, adapters)
@@ -40,6 +42,11 @@ class Vllm(TokenDialect):
             kv_tokens=read_kv_tokens(await self._metrics()),
             tokenizer=self.card.get("root"),
         )
+
+    async def event_sources(self) -> list[EventSource]:
+        by_rank = await self.server.json("/kv_event_sources")
+        sources = (from_config(config, self.server.url) for config in by_rank.values())
+        return list(filter(None, sources))[:MAX_EVENT_SOURCES]
 
     async def load(self) -> ServerLoad | None:
         return read_load(await self._metrics())

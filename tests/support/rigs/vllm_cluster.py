@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import openai
 
-from tests.support.cluster import Part, as_flags, wait_until
+from tests.support.cluster import Cluster, Part, as_flags, wait_until
 from tests.support.rigs.vllm_server import VllmServer
 from tests.support.tool_caller import script
 from tests.support.tool_caller.interruptions import CALLS, URGENT, Cut, checkpoint
@@ -17,6 +17,12 @@ PARSERS = {
     "tool_call_parser": "hermes",
     "reasoning_parser": "qwen3",
 }
+# With the port 0, vLLM binds one of its own choice on VLLM_HOST_IP, which is loopback.
+KV_EVENTS = json.dumps(
+    {"enable_kv_cache_events": True, "endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
+)
+# How the scheduler comes to know a server's cache, and the flags of `baton engine` for that.
+CACHE_WAYS = {"events": {}, "guess": {"kv_events": "none"}, "passthrough": {"tokenizer": "none"}}
 # Two are in the engine's hands when the request arrives, and closing a stream takes one more.
 FEW_STEPS = 5
 # A step of the tiny model is over before a busy machine has run the other processes once.
@@ -38,6 +44,24 @@ def add_engine(cluster, folder, server, name="vllm", **flags) -> Part:
     flags |= {"url": server.url, "scheduler": cluster.address, "name": name}
     cluster.workers[name] = Part(name, ["engine", *as_flags(exit_with_stdin=True, **flags)], folder)
     return cluster.workers[name]
+
+
+@contextmanager
+def behind_baton(folder, servers, way, **flags):
+    """A cluster with a gateway, which knows the servers' caches in one of the CACHE_WAYS."""
+    folder.mkdir(exist_ok=True)
+    with Cluster(folder) as cluster:
+        for number, server in enumerate(servers):
+            add_engine(cluster, folder, server, f"vllm-{number}", **flags, **CACHE_WAYS[way])
+        cluster.add_gateway()
+        cluster.wait_ready()
+        if way == "events":
+            wait_until(lambda: all(follows_events(each) for each in cluster.workers.values()))
+        yield cluster
+
+
+def follows_events(adapter: Part) -> bool:
+    return "following the KV events" in adapter.log()
 
 
 def openai_client(url) -> openai.OpenAI:
