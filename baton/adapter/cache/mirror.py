@@ -21,7 +21,7 @@ from baton.hashing import chain_blocks
 log = logging.getLogger(__name__)
 
 MAX_BYTES = 512 * 2**20  # of the mirrors of one server
-_BLOCK_BYTES = 450  # measured: what a block takes whatever its size
+_BLOCK_BYTES = 450  # what a block takes whatever its size, with its entries in the tables
 _BYTES_A_TOKEN = 12  # itself, and its share of a hash of Baton's
 _MAX_COPIES = 64
 

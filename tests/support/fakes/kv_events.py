@@ -39,7 +39,7 @@ class EngineCache:
     def cached_tokens(self, token_ids, salt=""):
         return self.block_tokens * len(self.blocks.intersection(self.hashes(token_ids, salt)))
 
-    def store(self, token_ids, salt="", start=None, **fields):
+    def store(self, token_ids, salt="", /, start=None, **fields):
         """From the block `start` on. By default, what it lacks."""
         hashes, size = self.hashes(token_ids, salt), self.block_tokens
         start = self.cached_tokens(token_ids, salt) // size if start is None else start

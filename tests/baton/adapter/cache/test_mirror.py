@@ -36,7 +36,7 @@ class Rig:
         for each in self.naming.seeds.learn(salt, seed):
             self.mirror.rehash(each)
 
-    def send(self, token_ids, salt="", **fields):
+    def send(self, token_ids, salt="", /, **fields):
         self.place(token_ids, salt)
         return self.publish(self.engine.store(token_ids, salt, **fields))
 
