@@ -92,6 +92,7 @@ async def running(
         observer = _observer(settings, stack)
         manager = RequestManager(settings, core, observer, _execute_plan, crash)
         run_in_background(observer.watch(manager, access))
+        run_in_background(manager.rate_limiter.keep_settled())
         run_in_background(collect_only_garbage(manager.count_live))
         queue_stats = QueueStats(manager)
         reader = MetricsReader(observer.counters, observer.activity, manager, queue_stats)

@@ -13,6 +13,7 @@ class Status(NamedTuple):
     finish_reason: scheduler_pb2.FinishReason.ValueType = scheduler_pb2.FINISH_REASON_UNSPECIFIED
     retry_after_ms: float = 0.0
     quotes_prompt: bool = False  # so the message is for the client only
+    rate_limits: scheduler_pb2.RateLimits | None = None  # if it is refused for one
 
 
 STOP = Status(StatusCode.OK, finish_reason=scheduler_pb2.FINISH_REASON_STOP)

@@ -23,6 +23,7 @@ from scheduler_svc.server.requests.input_processor import InputProcessor
 from scheduler_svc.server.requests.model import Model, timer_delay_s
 from scheduler_svc.server.requests.params import Passthrough
 from scheduler_svc.server.requests.pending import NO_WORKER, PendingRequests
+from scheduler_svc.server.requests.rate_limiter import RateLimiter
 from scheduler_svc.server.requests.registry import ModelRegistry
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Vocabulary
@@ -60,6 +61,7 @@ class RequestManager:
         self.stopping = False
         self.inputs: dict[Model, InputProcessor] = {}
         self.unrouted = PendingRequests(self.end)  # for models that no worker has named yet
+        self.rate_limiter = RateLimiter(core_settings, self.end)
         self._settings = settings
         self._live: dict[tuple[str, str], ServerRequest] = {}  # by tenant and request id
         self._loop = asyncio.get_running_loop()
@@ -76,13 +78,15 @@ class RequestManager:
 
     def add(self, request: ServerRequest) -> None:
         """Raises Refusal, with which the caller must `end` it."""
-        key = (request.params.tenant, request.params.request_id)
+        key = request.key
         if old := self._live.get(key):
             # A batch's token must not end any request but its batch's.
             if request.params.resume is None or request.params.batch_id != old.params.batch_id:
                 message = f"request_id {key[1]!r} is live; pick another, or set resume"
                 raise refusal(StatusCode.ALREADY_EXISTS, message)
-            self.end(old, _REPLACED)
+            self.cut_off(old, _REPLACED)
+        if request.params.tenant in self.rate_limiter.accounts:
+            self.rate_limiter.admit(request)
         self._live[key] = request
         self._route(request)
         self._set_timer(request)
@@ -95,7 +99,7 @@ class RequestManager:
         # Emptying a long queue takes seconds, and at a stop only a trace outlives the server.
         worth_recording = request.trace.sampled or not self.stopping
         last_wait = request.why_waiting() if worth_recording and not status.finish_reason else ""
-        key = (request.params.tenant, request.params.request_id)
+        key = request.key
         if self._live.get(key) is request:
             del self._live[key]
         self._set_timer(request)  # which only cancels it now
@@ -111,8 +115,20 @@ class RequestManager:
                 request.model.core.end(request.core_request, outcome, monotonic(), status.message)
                 request.model.plan_soon()
             self.observer.ended(request, status, last_wait)
+        if request.charge:
+            self.rate_limiter.ended(request, status)
         request.prompt, request.detokenizer, request.params.encoder_spans = "", None, ()
         request.notify()
+
+    def cut_off(self, request: ServerRequest, status: Status) -> None:
+        """Like `end`, for a request whose client has lost its call, and may resume it."""
+        if (charge := request.charge) is None or charge.was_cut_off:
+            self.end(request, status)
+            return
+        charge.was_cut_off = True
+        self.end(request, status)
+        if request.key not in self._live:  # or it has been resumed already
+            self.rate_limiter.keep_receipt(request, charge)
 
     def set_priority(self, request: ServerRequest, priority: int) -> None:
         request.params.priority = priority
@@ -167,8 +183,9 @@ class RequestManager:
             del self.inputs[model]
 
     def reconfigure(self, core_settings: CoreSettings) -> None:
-        """Takes on new tenants, targets and queue limits."""
+        """Takes on new tenants, targets and limits."""
         self.core_settings = core_settings
+        self.rate_limiter.reconfigure(core_settings)
         for model in self.models:
             model.settings = core_settings
             model.core.reconfigure(core_settings, monotonic())

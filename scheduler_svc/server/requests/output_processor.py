@@ -106,6 +106,7 @@ def _send_reply(request: ServerRequest, piece: Relayed, end: End) -> None:
     if request.status is not None or (reply := request.reply) is None:
         return
     reply.add(piece.reply)
+    reply.prompt_is_counted |= piece.prompt_tokens > 0
     request.output_tokens = min(max(request.output_tokens, piece.output_tokens), INT32_MAX)
     request.prompt_tokens = min(piece.prompt_tokens or request.prompt_tokens, INT32_MAX)
     request.notify()

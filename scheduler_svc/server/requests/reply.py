@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from http import HTTPStatus
 
 from baton.v1 import common_pb2
 
@@ -11,12 +12,22 @@ _PIECE_BYTES = 2**18
 class Reply:
     """It is true while some of it is unsent."""
 
-    __slots__ = ("_head", "_unsent", "resumable", "token_ids", "unsent_bytes")
+    __slots__ = (
+        "_head",
+        "_unsent",
+        "is_error",
+        "prompt_is_counted",
+        "resumable",
+        "token_ids",
+        "unsent_bytes",
+    )
 
     def __init__(self, resumable: bool) -> None:
         self.resumable = resumable
         self.token_ids = array("i")  # of the whole answer so far, if it is resumable
         self.unsent_bytes = 0
+        self.is_error = False
+        self.prompt_is_counted = False  # by its server, and not only estimated
         self._head: tuple[int, str] | None = None
         self._unsent: deque[tuple[bytes, list[int]]] | None = None  # made late, as it is large
 
@@ -27,6 +38,7 @@ class Reply:
         """A resumable piece is never split, so that its data and its tokens arrive together."""
         if self._unsent is None:
             self._unsent, self._head = deque(), (piece.status, piece.content_type)
+            self.is_error = piece.status >= HTTPStatus.BAD_REQUEST
         data = piece.data
         self.unsent_bytes += len(data)
         if self.resumable:

@@ -2,6 +2,7 @@
 
 from array import array
 from asyncio import TimerHandle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
@@ -15,6 +16,7 @@ from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import Status
+from scheduler_svc.server.rates.charge import Charge
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import (
     Prompt,
@@ -90,10 +92,18 @@ class ServerRequest:
     streaming: bool = False  # it has begun and not ended, and a token is only an id and a text
     backpressured: bool = False  # it is paused until its client has read more
 
+    # If its tenant has rate limits.
+    charge: Charge | None = None
+    readmit: Callable[["ServerRequest"], bool] | None = None  # once tokenized. False: it has ended.
+
     has_key: bool = False
     hides_cached: bool = False  # its server's cache is shared, so a hit would tell of other tenants
     prompt_counted: bool = False  # in the metrics
     observed: bool = False  # an engine's own request, whose orders the engine does not enforce
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return (self.params.tenant, self.params.request_id)
 
     @property
     def has_unsent(self) -> bool:
@@ -137,6 +147,9 @@ class ServerRequest:
     def submit(self, core_request: Request) -> None:
         """Hands it to its model's core. If that refuses it, the next plan says so."""
         assert self.model is not None
+        if self.readmit and not self.readmit(self):
+            self.late_text, self.parser = "", None
+            return
         self.core_request = core_request
         self.model.core.submit(core_request, monotonic())
         if core_request.outcome in (None, Outcome.FINISHED):

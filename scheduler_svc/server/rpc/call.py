@@ -96,7 +96,7 @@ class Call:
         pause_at_s = monotonic() + _SLICE_S
         # The newest first, or the core would start waiting requests in the room of the oldest.
         while self.stream.requests:
-            self._manager.end(self.stream.requests.popitem()[1], status)
+            self._manager.cut_off(self.stream.requests.popitem()[1], status)
             if monotonic() >= pause_at_s:
                 await asyncio.sleep(0)
                 pause_at_s = monotonic() + _SLICE_S

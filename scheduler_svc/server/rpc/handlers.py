@@ -67,7 +67,10 @@ def set_status(context: Context, status: Status) -> None:
     context.set_code(status.code)
     context.set_details(printable(status.message))
     if status.retry_after_ms:
-        context.set_trailing_metadata((("retry-after-ms", f"{status.retry_after_ms:.0f}"),))
+        trailers: dict[str, str | bytes] = {"retry-after-ms": f"{status.retry_after_ms:.0f}"}
+        if status.rate_limits:
+            trailers["rate-limits-bin"] = status.rate_limits.SerializeToString()
+        context.set_trailing_metadata(tuple(trailers.items()))
 
 
 def _parse(kind: type[M], data: bytes) -> M:

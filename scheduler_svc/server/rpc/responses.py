@@ -173,7 +173,7 @@ class ResponseStream:
             cached_tokens = min(core_request.cached_tokens, request.prompt_tokens)
             usage.cached_tokens = 0 if request.hides_cached else cached_tokens
             usage.preemptions = core_request.preemptions
-        message.ended.add(
+        ended = message.ended.add(
             handle=request.handle,
             code=status.code.value[0],
             message=printable(status.message),
@@ -182,17 +182,21 @@ class ResponseStream:
             retry_after_ms=status.retry_after_ms,
             trace_id=request.trace.trace_hex,
         )
+        if status.rate_limits:
+            ended.rate_limits.CopyFrom(status.rate_limits)
 
 
 def _announce(request: ServerRequest, message: GenerateManyResponse, begins: bool) -> None:
     if request.accepted and not request.announced:
         request.announced = True
-        message.accepted.add(
+        accepted = message.accepted.add(
             handle=request.handle,
             request_id=request.params.request_id,
             trace_id=request.trace.trace_hex,
             seed=request.params.seed,
         )
+        if request.charge and request.charge.rate_limits:
+            accepted.rate_limits.CopyFrom(request.charge.rate_limits)
     if begins and request.core_request is not None:
         request.began = True
         request.streaming = (

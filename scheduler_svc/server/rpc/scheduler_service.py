@@ -46,8 +46,7 @@ class SchedulerService:
                     if not await write(context, response):
                         return
                 for ended in message.ended:
-                    code, retry_ms = STATUS_CODES[ended.code], ended.retry_after_ms
-                    set_status(context, Status(code, ended.message, retry_after_ms=retry_ms))
+                    set_status(context, _status_of(ended))
                     return
             set_status(context, STOPPING)
         finally:
@@ -170,12 +169,27 @@ class SchedulerService:
             cleanup.add_done_callback(self._cleanups.discard)
 
 
+def _status_of(ended: pb.Ended) -> Status:
+    return Status(
+        STATUS_CODES[ended.code],
+        ended.message,
+        retry_after_ms=ended.retry_after_ms,
+        rate_limits=ended.rate_limits if ended.HasField("rate_limits") else None,
+    )
+
+
+def _first_response(accepted: pb.Accepted) -> pb.GenerateResponse:
+    return pb.GenerateResponse(
+        request_id=accepted.request_id,
+        trace_id=accepted.trace_id,
+        seed=accepted.seed,
+        rate_limits=accepted.rate_limits if accepted.HasField("rate_limits") else None,
+    )
+
+
 def _unpack(message: pb.GenerateManyResponse) -> list[pb.GenerateResponse]:
     """The output of a call's only request, as Generate gives it."""
-    responses = [
-        pb.GenerateResponse(request_id=first.request_id, trace_id=first.trace_id, seed=first.seed)
-        for first in message.accepted
-    ]
+    responses = [_first_response(accepted) for accepted in message.accepted]
     packed = array("i", b"".join(run.token_ids for run in message.runs))
     token_ids = [*packed, *message.token_ids]
     response = pb.GenerateResponse(token_ids=token_ids, text="".join(message.texts))

@@ -1,0 +1,1 @@
+"""What tenants have used of their rate limits. It has no clock, and knows no request."""
