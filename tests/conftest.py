@@ -26,12 +26,25 @@ def data_folder():
 
 
 @pytest.fixture
-async def database(tmp_path):
-    """An empty one, in SQLite."""
+def database_url(tmp_path):
+    """Of an empty one. tests/integration/test_postgres.py runs tests again with another."""
+    return f"sqlite:///{tmp_path}/baton.db"
+
+
+@pytest.fixture
+async def database(database_url):
     from tests.support.databases import opened
 
-    async with opened(f"sqlite:///{tmp_path}/baton.db") as database:
+    async with opened(database_url) as database:
         yield database
+
+
+@pytest.fixture
+async def stored(tmp_path, database_url):
+    from tests.support.rigs.stored_rig import storing
+
+    async with storing(tmp_path, database_url) as rig:
+        yield rig
 
 
 @pytest.fixture

@@ -20,17 +20,19 @@ from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.pool import CellPool
 from baton.gateway.cells.reloading import follow
 from baton.gateway.cells.router import Router
+from baton.gateway.files.routes import FilesApi
 from baton.gateway.http.cors import Cors
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.probes import gateway_probes, proxied_probes
 from baton.gateway.openai.routes import routes as openai_routes
 from baton.gateway.pipeline.service import Pipeline
-from baton.gateway.responses.routes import routes as responses_routes
+from baton.gateway.responses.routes import ResponsesApi
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 from baton.gateway.storage.database import Database
 from baton.gateway.storage.files import FileStore
 from baton.gateway.storage.location import find_backend
+from baton.gateway.storage.responses import ResponseStore
 from baton.gateway.storage.sweeper import Sweeper
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
@@ -45,7 +47,6 @@ _FLUSH_S = 3.0  # for spans
 _OPEN_FILES = 65_536
 _APIS = (
     anthropic_routes,
-    responses_routes,
     sharing_models(openai_routes),  # the last, since it takes whatever is left
 )
 
@@ -124,10 +125,13 @@ def _start_stored_apis(
     middleware: Middleware,
 ) -> list[web.RouteDef]:
     """Starts the background work of the APIs that need the database, and returns their routes."""
-    files = FileStore(database, api)
-    sweeper = Sweeper(database, [files.sweep])
+    files, responses = FileStore(database, api), ResponseStore(database, api)
+    sweeper = Sweeper(database, [files.sweep, responses.sweep])
     _start(stack, database.watch(), sweeper.run())
-    return []
+    return [
+        *FilesApi(pipeline, files, sweeper, api).routes(middleware),
+        *ResponsesApi(pipeline, responses, sweeper).routes(middleware),
+    ]
 
 
 def _start(stack: contextlib.AsyncExitStack, *jobs: Coroutine[Any, Any, None]) -> None:

@@ -138,7 +138,7 @@ async def test_batons_fields_and_headers_schedule_it(cluster, caller):
         ({"input": "\ud800"}, "input"),
         ({"tools": [{"type": "custom", "name": "code", "format": UNCLOSED}]}, "code"),
         ({"max_tokens": 5}, "max_tokens"),
-        ({"previous_response_id": "resp_1", "instructions": "x" * 2**20}, "previous_response_id"),
+        ({"conversation": "conv_1", "instructions": "x" * 2**20}, "conversation"),
         ({"surprise": 1}, "surprise"),
     ],
 )
@@ -147,6 +147,16 @@ async def test_a_refusal_names_the_field_as_this_api_does(caller, body, param):
     assert got.status == 400 and param in got.error["message"], got.data
 
 
-async def test_a_response_cannot_be_fetched_later(caller):
-    with pytest.raises(openai.NotFoundError, match="stores nothing"):
-        await caller.sdk.responses.retrieve("resp_1")
+async def test_a_stored_call_is_answered_in_the_next_turn_as_if_it_were_sent_again(caller):
+    create, usual = caller.sdk.responses.create, {"model": "toy", "tools": [ADD], "temperature": 0}
+    question = [{"role": "user", "content": "Add."}]
+    first = await create(input=question, tool_choice="required", **usual)
+    calls = [item for item in first.output if item.type == "function_call"]
+    results = [{"type": "function_call_output", "call_id": c.call_id, "output": "3"} for c in calls]
+    usual |= {"max_output_tokens": 16, "tool_choice": "none"}
+    chained = await create(input=results, previous_response_id=first.id, **usual)
+    resent = await create(input=[*question, *first.output, *results], store=False, **usual)
+    assert calls and outline(chained) == outline(resent)
+    assert chained.usage.input_tokens == resent.usage.input_tokens
+    with pytest.raises(openai.NotFoundError, match="was not stored"):
+        await caller.sdk.responses.retrieve(resent.id)

@@ -1,5 +1,6 @@
 """Reads a body on the loop if that is quick, and otherwise in another process."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -42,6 +43,11 @@ class Body:
         self._json: Json | None = None
         if _is_small(pieces):
             self._json, self._pieces = parse(b"".join(pieces)), ()
+
+    def expect_history(self, history: bytes) -> None:
+        """Its readers will parse this JSON too, so it has a say in where they run."""
+        if self._json is not None and not _is_small([history]):
+            self._json, self._pieces = None, [json.dumps(self._json).encode()]
 
     async def read(self, reader: Callable[[Json], T], share: Share) -> T:
         """What the reader makes of it. See `ParserProcess.read` for what a reader may be."""

@@ -70,6 +70,12 @@ class RequestLimiter:
         context.body_bytes = len(body)
         return [body]
 
+    def take_history(self, context: BaseContext, history: bytes) -> None:
+        """Stored turns count as if they were in the body."""
+        self._check_size(context.body_bytes + len(history), "the body, with its earlier turns,")
+        self._reserve(context, len(history))
+        context.body_bytes += len(history)
+
     def reserve_choices(
         self, context: BaseContext, prompts: int, n: int, options: RequestOptions
     ) -> None:

@@ -82,6 +82,8 @@ class Received(NamedTuple):
     share: Share  # for reading the body
     #: Its caller's tenant. Raises ApiError if no scheduler has said who that is.
     find_tenant: Callable[[], Awaitable[str]]
+    #: Counts stored JSON that its translation will read. Raises ApiError if that is too much.
+    add_history: Callable[[bytes], None]
 
 
 @dataclass(frozen=True, kw_only=True)

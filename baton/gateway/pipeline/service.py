@@ -24,6 +24,7 @@ from baton.gateway.pipeline.completion import Call, Completion
 from baton.gateway.pipeline.readers import read_routing
 from baton.gateway.settings import ApiSettings
 from baton.gateway.text.tokenizers import Tokenizers
+from baton.net.keys import is_batch_token
 from baton.net.protocol import EMBEDDINGS_PATH, MAX_NAME_CHARS, is_name
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.v1.scheduler_pb2 import Caller, ModelOffer
@@ -148,8 +149,9 @@ class Pipeline:
         if api.path != EMBEDDINGS_PATH:
             context.session = session
         if api.prepare:
-            find_tenant = partial(_tenant, voucher, key, options["tenant"] or "")
-            api = await api.prepare(Received(context, body, share, find_tenant))
+            find_tenant = partial(_tenant, voucher, key, options["tenant"] or "", line)
+            add_history = partial(self._add_history, context, body)
+            api = await api.prepare(Received(context, body, share, find_tenant, add_history))
         model = options["model"] or await self._pool.default_model(key)
         options |= {"api_key": key, "model": model}
         if context.session.id or context.session.ends:
@@ -166,6 +168,10 @@ class Pipeline:
         if line:
             return Body(self._limiter.take_body(context, line.body), self.parser)
         return Body(await self._limiter.read_body(context.connected()), self.parser)
+
+    def _add_history(self, context: BaseContext, body: Body, history: bytes) -> None:
+        self._limiter.take_history(context, history)
+        body.expect_history(history)
 
     async def _in_cell(
         self, call: Call, work: Callable[[Completion], Awaitable[T]], route: Route
@@ -195,7 +201,9 @@ def _source(context: RequestContext) -> _Source:
     return _Source(context.dialect.key(headers), scheduling_headers(headers))
 
 
-async def _tenant(cell: Cell, key: str, claimed: str) -> str:
+async def _tenant(cell: Cell, key: str, claimed: str, line: BatchLine | None = None) -> str:
+    if is_batch_token(key) and not line:
+        raise ApiError(401, "invalid_api_key", "a batch's token is no API key; send the key itself")
     if caller := await cell.catalog.caller(key, claimed):
         return caller.tenant
     if not is_name(claimed):

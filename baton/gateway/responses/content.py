@@ -33,7 +33,9 @@ def _part(part: Node, takes_media: bool) -> dict[str, Any]:
         raise part.unsupported_type(_NO_MEDIA)
     for field in ("file_id", "file_url"):
         if part.get(field) is not None:
-            raise part.unsupported(field, "Baton keeps and fetches no files, so send the data")
+            raise part.unsupported(
+                field, "Baton puts no stored or fetched file in a prompt, so send the data"
+            )
     return _MEDIA[kind](part)
 
 

@@ -1,12 +1,14 @@
 """Translates `instructions` and the items of `input` into a chat's messages."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from baton.gateway.http.errors import invalid
+from baton.gateway.http.fields import Json
 from baton.gateway.reading.custom_tools import to_arguments
 from baton.gateway.responses import reasoning
 from baton.gateway.responses.content import Content, read_content
-from baton.gateway.responses.shapes import NOTHING_STORED, Node
+from baton.gateway.responses.shapes import SEND_OR_CHAIN, Node
 from baton.gateway.responses.tools import Toolbox, flat_name
 from baton.text.prompts import MAX_MESSAGES
 
@@ -15,11 +17,15 @@ Message = dict[str, Any]
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 
 
-def read_messages(body: Node, toolbox: Toolbox, takes_media: bool) -> list[Message]:
-    """Tools that an item brings are added to `toolbox`."""
+def read_messages(
+    body: Node, earlier: Iterable[Json], toolbox: Toolbox, takes_media: bool
+) -> list[Message]:
+    """`earlier` are the items of stored turns. Tools that an item brings are added to `toolbox`."""
     chat = _ChatBuilder(toolbox, takes_media)
     if instructions := body.optional_text("instructions"):
         chat.add_turn("system", instructions)
+    for index, fields in enumerate(earlier):
+        chat.add_item(Node(fields, f"previous_response_id[{index}]"))
     given = body.get("input")
     if isinstance(given, str):
         chat.add_turn("user", given)
@@ -64,7 +70,7 @@ class _ChatBuilder:
             case "additional_tools":
                 self._toolbox.add_all(item)
             case "item_reference":
-                raise item.unsupported("id", f"it is an item_reference, and {NOTHING_STORED}")
+                raise item.unsupported("id", f"it is an item_reference; {SEND_OR_CHAIN}")
             case _:
                 raise item.unsupported_type(
                     "Baton takes messages, reasoning, and the calls and outputs of function and "
@@ -95,7 +101,7 @@ class _ChatBuilder:
     def _add_result(self, item: Node) -> None:
         if (call_id := item.text("call_id")) not in self._call_ids:
             raise invalid(
-                item.path_of("call_id"), f"is not that of an earlier call: {NOTHING_STORED}"
+                item.path_of("call_id"), f"is not that of an earlier call: {SEND_OR_CHAIN}"
             )
         content = read_content(item, "output", self._takes_media)
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})

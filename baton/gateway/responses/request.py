@@ -8,8 +8,9 @@ from baton.gateway.http.fields import Json
 from baton.gateway.http.scheduling import BATON_FIELDS
 from baton.gateway.http.sse import dumps
 from baton.gateway.pipeline.api import Translation
+from baton.gateway.responses import transcript
 from baton.gateway.responses.items import Message, read_messages
-from baton.gateway.responses.shapes import NOTHING_STORED, Node, without_nulls
+from baton.gateway.responses.shapes import SEND_OR_CHAIN, Node, without_nulls
 from baton.gateway.responses.tools import Toolbox, ToolName
 from baton.v1.scheduler_pb2 import ModelOffer
 
@@ -33,15 +34,15 @@ _OWN_FIELDS = {
     *_LABELS,
     *("model", "input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text"),
     *("reasoning", "include", "top_logprobs", "max_output_tokens", "truncation", "metadata"),
+    *("store", "previous_response_id"),
     # These cannot change the answer.
-    *("store", "stream_options", "max_tool_calls", "prompt_cache_options", "client_metadata"),
+    *("stream_options", "max_tool_calls", "prompt_cache_options", "client_metadata"),
     *("prompt_cache_retention", "background_options", "storage_routing", "access_programs"),
     *("image", "personality"),
 }
 _REFUSED = {
-    "previous_response_id": NOTHING_STORED,
-    "conversation": NOTHING_STORED,
-    "background": "Baton stores nothing, so wait for the response or stream it",
+    "conversation": SEND_OR_CHAIN,
+    "background": "wait for the response, stream it, or send it in a batch",
     "prompt": "Baton stores no prompts, so send instructions",
     "context_management": 'Baton does not compact, but truncation "auto" drops old turns',
     "moderation": "Baton has no model for it",
@@ -68,16 +69,23 @@ class Notes(NamedTuple):
     echoed_json: str  # an object, of the fields that a response repeats
     tools: dict[str, ToolName]
     wants_summary: bool
+    input_lines: bytes  # its own items, if it is to be stored
 
 
-def translate(given: Json, offer: ModelOffer | None) -> Translation:
-    """Raises ApiError. A field that is not known here, such as `top_k`, is the pipeline's."""
+def translate(
+    given: Json, offer: ModelOffer | None, history: bytes = b"", stores: bool = False
+) -> Translation:
+    """Raises ApiError. A field that is not known here, such as `top_k`, is the pipeline's.
+
+    `history` is the transcript of the turns that come before its input.
+    """
     body = Node(given)
     _refuse_unsupported(body)
     toolbox = Toolbox(has_grammars=bool(offer and offer.grammar))
     echoed = _read_settings(body)
     echoed["tools"] = toolbox.add_all(body)
-    messages = read_messages(body, toolbox, takes_media=offer is None or offer.passthrough)
+    earlier = transcript.read_items(history)
+    messages = read_messages(body, earlier, toolbox, offer is None or offer.passthrough)
     if echoed["reasoning"].get("context") == "current_turn":
         _drop_earlier_reasoning(messages)
     choice = toolbox.read_choice(body)
@@ -88,7 +96,8 @@ def translate(given: Json, offer: ModelOffer | None) -> Translation:
         chat["tools"] = toolbox.functions
         chat["tool_choice"] = None if choice == "auto" else choice
         chat["parallel_tool_calls"] = None if echoed["parallel_tool_calls"] else False
-    notes = Notes(_to_json(echoed), toolbox.names, bool(echoed["reasoning"]["summary"]))
+    lines = _input_lines(body, earlier) if stores else b""
+    notes = Notes(_to_json(echoed), toolbox.names, bool(echoed["reasoning"]["summary"]), lines)
     truncates = echoed["truncation"] == "auto"
     return Translation(without_nulls(chat), notes, fit_max_tokens=True, truncates=truncates)
 
@@ -114,9 +123,8 @@ def _read_settings(body: Node) -> dict[str, Any]:
         "reasoning": _read_reasoning(body.child("reasoning", {})),
         "text": _read_text(body.child("text", {})),
         "metadata": _read_metadata(body.child("metadata", {})),
-        "store": False,
         "background": False,
-        "previous_response_id": None,
+        "previous_response_id": body.optional_text("previous_response_id") or None,
     }
 
 
@@ -192,6 +200,13 @@ def _drop_earlier_reasoning(messages: list[Message]) -> None:
     turns = [index for index, message in enumerate(messages) if message["role"] == "user"]
     for message in messages[: max(turns, default=0)]:
         message.pop("reasoning_content", None)
+
+
+def _input_lines(body: Node, earlier: list[Json]) -> bytes:
+    try:
+        return transcript.input_lines(body.get("input"), earlier)
+    except (ValueError, RecursionError):
+        raise invalid("input", "has a number that JSON lacks, or is nested too deeply") from None
 
 
 def _to_json(echoed: Json) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from baton.client import Logprobs
@@ -11,11 +11,16 @@ from baton.gateway.http.sse import dumps
 from baton.gateway.pipeline.api import Outcome, Serializer, SerializerArgs
 from baton.gateway.responses.output import Output
 from baton.gateway.responses.request import Notes
+from baton.gateway.responses.transcript import output_lines
 from baton.text.parts import Part
+
+#: Stores a response, with the lines of its input and its output. False: it could not be.
+Save = Callable[[bytes, bytes, bytes], Awaitable[bool]]
 
 
 class ResponseSerializer(Serializer):
-    def __init__(self, args: SerializerArgs) -> None:
+    def __init__(self, args: SerializerArgs, save: Save | None = None) -> None:
+        self._save = save
         self._notes: Notes = args.notes
         self._output = Output(self._notes.tools, self._notes.wants_summary, self._emit)
         self._fields: dict[str, Any] = {
@@ -30,13 +35,13 @@ class ResponseSerializer(Serializer):
             "incomplete_details": None,
             "output": self._output.items,
             "usage": None,
+            "store": save is not None,
         }
         self._events = 0  # none, in a response that is not streamed
         self._unsent: list[str] = []
 
     def full_response(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-        self._output.add(outcomes[0].parts, outcomes[0].logprobs)
-        self._finish(outcomes[0])
+        self._take_whole(outcomes[0])
         echoed: dict[str, Any] = json.loads(self._notes.echoed_json)
         return self._fields | echoed
 
@@ -50,6 +55,15 @@ class ResponseSerializer(Serializer):
 
     def last_event(self, index: int, outcome: Outcome) -> str:
         self._finish(outcome)
+        return self._flush()
+
+    async def save(self, outcomes: Sequence[Outcome]) -> None:
+        if self._save:
+            self._take_whole(outcomes[0])
+            lines = (self._notes.input_lines, output_lines(self._output.items))
+            self._fields["store"] = await self._save(self._response_json().encode(), *lines)
+
+    def closing_events(self, outcomes: Sequence[Outcome]) -> str:
         self._write_response(self._fields["status"])
         return self._flush()
 
@@ -61,7 +75,7 @@ class ResponseSerializer(Serializer):
         flat = {name: fields[name] for name in ("code", "message", "param")}
         self._write("error", dumps(flat | {"error": fields})[1:-1])
         failure = {"code": _failure_code(error), "message": error.message}
-        self._fields |= {"status": "failed", "error": failure}
+        self._fields |= {"status": "failed", "error": failure, "completed_at": None, "store": False}
         self._write_response("failed")
         return self._flush()
 
@@ -69,6 +83,11 @@ class ResponseSerializer(Serializer):
         if not self._events:
             self._write_response("created")
             self._write_response("in_progress")
+
+    def _take_whole(self, outcome: Outcome) -> None:
+        if self._fields["status"] == "in_progress":
+            self._output.add(outcome.parts, outcome.logprobs)
+            self._finish(outcome)
 
     def _finish(self, outcome: Outcome) -> None:
         if outcome.finish_reason == "length":
@@ -84,8 +103,10 @@ class ResponseSerializer(Serializer):
             self._write(f"response.{kind}", dumps(fields)[1:-1])
 
     def _write_response(self, kind: str) -> None:
-        response = f"{dumps(self._fields)[:-1]},{self._notes.echoed_json[1:]}"
-        self._write(f"response.{kind}", f'"response":{response}')
+        self._write(f"response.{kind}", f'"response":{self._response_json()}')
+
+    def _response_json(self) -> str:
+        return f"{dumps(self._fields)[:-1]},{self._notes.echoed_json[1:]}"
 
     def _write(self, kind: str, members: str) -> None:
         data = f'{{"type":"{kind}","sequence_number":{self._events},{members}}}'

@@ -7,7 +7,7 @@ from baton.gateway.http import nodes
 from baton.gateway.http.errors import ApiError, shortened
 from baton.gateway.http.fields import Json
 
-NOTHING_STORED = "Baton stores nothing, so send all of the conversation in input"
+SEND_OR_CHAIN = "send the earlier items in input, or set previous_response_id"
 
 
 class Node(nodes.Node):

@@ -103,11 +103,11 @@ class Database:
         self, backend: Backend, transaction: Transaction, work: Callable[[Connection], T]
     ) -> T:
         try:
-            async with asyncio.timeout(transaction.timeout_s):
-                if not self._is_open:
-                    await self._open(backend)
-                async with self._writers if transaction.writes else self._readers:
-                    return await _on_thread(transaction, partial(on_current_schema, work))
+            if not self._is_open:
+                await self._open(backend)
+            turn = self._writers if transaction.writes else self._readers
+            async with asyncio.timeout(transaction.timeout_s), turn:
+                return await _on_thread(transaction, partial(on_current_schema, work))
         except TimeoutError:
             failure: DatabaseUnavailable = DatabaseTimeout(transaction.timeout_s)
         except DatabaseUnavailable as error:
@@ -116,9 +116,10 @@ class Database:
         raise failure
 
     async def _open(self, backend: Backend) -> None:
-        await asyncio.wait([self._start_check(backend)])
+        check = self._start_check(backend)
+        await asyncio.wait([check], timeout=TIMEOUT_S)
         if not self._is_open:
-            raise DatabaseUnavailable(self._failure or _NONE)
+            raise DatabaseUnavailable(self._failure or "it is still being opened; send it again")
 
     def _start_check(self, backend: Backend) -> asyncio.Task[None]:
         if self._check is None or self._check.done():

@@ -35,14 +35,21 @@ class FileWriter:
     """Nobody sees the file before `finish`, and leaving the block without that discards it."""
 
     def __init__(
-        self, database: Database, settings: ApiSettings, tenant: str, is_limited: bool
+        self,
+        database: Database,
+        settings: ApiSettings,
+        tenant: str,
+        is_limited: bool,
+        expected_bytes: int,
     ) -> None:
+        """A file whose `expected_bytes` would pass a limit is refused before any are written."""
         # The time comes first, so that an id says where a list goes on even if its file is gone.
         self.id = f"file-{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
         self._database = database
         self._settings = settings
         self._tenant = tenant
         self._is_limited = is_limited
+        self._expected_bytes = expected_bytes
         self._created_s = time.time()
         self._stored_bytes = 0
         self._buffer = bytearray()
@@ -56,10 +63,6 @@ class FileWriter:
         if not (self._is_finished or isinstance(error, DatabaseUnavailable)):
             with contextlib.suppress(DatabaseUnavailable):  # then it expires by itself
                 await self._database.write(self._discard)
-
-    async def expect(self, size_bytes: int) -> None:
-        """Refuses now what `write` would refuse later."""
-        await self._database.read(partial(self._check_limits, more_bytes=size_bytes))
 
     async def write(self, data: bytes) -> None:
         self._buffer += data
@@ -76,21 +79,31 @@ class FileWriter:
         also: Callable[[Connection, StoredFile], object] | None = None,
     ) -> StoredFile:
         """`also` runs in the transaction that makes it visible, and may raise to undo that."""
-        if self._buffer:
-            await self._store_chunk()
-        retention_s = self._settings.file_retention_s
-        expires_s = self._created_s + min(lifetime_s or retention_s, retention_s)
-        file = StoredFile(
-            self.id, filename, purpose, self._stored_bytes, self._created_s, expires_s
-        )
+        await self.flush()
 
-        def complete(connection: Connection) -> None:
-            self._update(connection, is_complete=True, **file._asdict())
+        def complete(connection: Connection) -> StoredFile:
+            file = self.publish(connection, filename, purpose, lifetime_s)
             if also:
                 also(connection, file)
+            return file
 
-        await self._database.write(complete)
+        file = await self._database.write(complete)
         self._is_finished = True
+        return file
+
+    async def flush(self) -> None:
+        if self._buffer:
+            await self._store_chunk()
+
+    def publish(
+        self, connection: Connection, filename: str, purpose: str, lifetime_s: float | None = None
+    ) -> StoredFile:
+        """After `flush`, in place of `finish`, for a transaction of the caller's own."""
+        retention_s = self._settings.file_retention_s
+        expires_s = self._created_s + min(lifetime_s or retention_s, retention_s)
+        size_bytes = self._stored_bytes
+        file = StoredFile(self.id, filename, purpose, size_bytes, self._created_s, expires_s)
+        self._update(connection, is_complete=True, **file._asdict())
         return file
 
     async def _store_chunk(self) -> None:
@@ -101,7 +114,7 @@ class FileWriter:
 
     def _create(self, connection: Connection) -> None:
         lock(connection, f"files of {self._tenant}")
-        self._check_limits(connection, more_files=1)
+        self._check_limits(connection, more_files=1, more_bytes=self._expected_bytes)
         empty = StoredFile(self.id, "", "", 0, self._created_s, time.time() + ABANDONED_S)
         unseen = {"tenant": self._tenant, "is_complete": False, "held_until_s": 0}
         connection.execute(insert(files), empty._asdict() | unseen)

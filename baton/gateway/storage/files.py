@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, and_, delete, select, update
 
 from baton.gateway.http.errors import ApiError, invalid, shortened
+from baton.gateway.http.paging import PageRequest
 from baton.gateway.settings import ApiSettings
 from baton.gateway.storage.database import Database
 from baton.gateway.storage.file_writer import FILE_ID, FileWriter, StoredFile
@@ -30,17 +31,18 @@ class FileStore:
         self._database = database
         self._settings = settings
 
-    def writer(self, tenant: str, *, is_limited: bool = True) -> FileWriter:
+    def writer(
+        self, tenant: str, *, is_limited: bool = True, expected_bytes: int = 0
+    ) -> FileWriter:
         """For `async with`. What is not limited still counts against later uploads."""
-        return FileWriter(self._database, self._settings, tenant, is_limited)
+        return FileWriter(self._database, self._settings, tenant, is_limited, expected_bytes)
 
     async def get(self, tenant: str, file_id: str) -> StoredFile:
         return await self._database.read(partial(get_file, tenant=tenant, file_id=file_id))
 
-    async def page(
-        self, tenant: str, purpose: str, after: str, limit: int, newest_first: bool
-    ) -> Page:
-        """`purpose` and `after` may be empty."""
+    async def page(self, tenant: str, purpose: str, request: PageRequest) -> Page:
+        """An empty `purpose` is any."""
+        after, limit, newest_first = request
         query = select(*_COLUMNS).where(_is_visible(tenant)).limit(limit + 1)
         query = query.order_by(files.c.id.desc() if newest_first else files.c.id)
         if purpose:

@@ -10,12 +10,15 @@ responses = Table(
     Column("tenant", Text, primary_key=True),
     Column("id", Text, primary_key=True),
     Column("session_id", Text, nullable=False),
+    Column("cell_key", Text, nullable=False),
     Column("created_s", Double, nullable=False),
     Column("expires_s", Double, nullable=False, index=True),
     Column("size_bytes", BigInteger, nullable=False),
-    # Both are JSON, compressed by zlib. The input has the items of all earlier turns too, so a
-    # chain outlives its first response.
+    # How much of `items`, once it is decompressed, is input. The rest is output.
+    Column("input_bytes", BigInteger, nullable=False),
+    # Both are compressed by zlib. The first is the object that the caller was sent. The second is
+    # the whole conversation as JSON Lines, so that a chain outlives its first response.
     Column("response", LargeBinary, nullable=False),
-    Column("input", LargeBinary, nullable=False),
+    Column("items", LargeBinary, nullable=False),
     Index(None, "tenant", "created_s", "size_bytes"),
 )

@@ -209,11 +209,10 @@ def test_a_custom_tools_format_is_shown_to_the_model_and_held_where_it_can_be(of
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
-        ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
-        ({"background": True}, "background", "stores nothing"),
+        ({"conversation": {"id": "c"}}, "conversation", "previous_response_id"),
+        ({"background": True}, "background", "stream it"),
         ({"input": [{"id": "msg_1"}]}, "input[0].id", "item_reference"),
-        ({"input": [{"type": "item_reference", "id": "m"}]}, "input[0].id", "stores nothing"),
+        ({"input": [{"type": "item_reference", "id": "m"}]}, "input[0].id", "previous_response_id"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "'web_search_call'"),
         ({"tools": [ADD, {"type": "web_search"}]}, "tools[1].type", "'web_search'"),
         ({"tools": [FILES | {"tools": [FILES]}]}, "tools[0].tools[0].type", "'namespace'"),

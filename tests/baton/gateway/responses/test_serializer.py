@@ -29,7 +29,8 @@ def stream(steps, finish_reason="stop", **body):
     """Each step is new parts, with the logprobs of new tokens."""
     writer = serializer(**body)
     text = writer.first_event(0, 20) + "".join(writer.part_events(0, *step) for step in steps)
-    return checked_events(text + writer.last_event(0, Outcome([], finish_reason, USAGE)))
+    outcome = Outcome([], finish_reason, USAGE)
+    return checked_events(text + writer.last_event(0, outcome) + writer.closing_events([outcome]))
 
 
 def tokens(*pieces):

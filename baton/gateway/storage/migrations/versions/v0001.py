@@ -28,11 +28,13 @@ def upgrade() -> None:
         sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("session_id", sa.Text(), nullable=False),
+        sa.Column("cell_key", sa.Text(), nullable=False),
         sa.Column("created_s", sa.Double(), nullable=False),
         sa.Column("expires_s", sa.Double(), nullable=False),
         sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("input_bytes", sa.BigInteger(), nullable=False),
         sa.Column("response", sa.LargeBinary(), nullable=False),
-        sa.Column("input", sa.LargeBinary(), nullable=False),
+        sa.Column("items", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "id", name=op.f("pk_responses")),
     )
     op.create_index(op.f("ix_responses_expires_s"), "responses", ["expires_s"], unique=False)
