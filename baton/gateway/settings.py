@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from baton.config.settings import SettingError, Settings, option
 from baton.net.channels import check_address, check_cells
+from baton.net.keys import read_key, secret_option
 from baton.net.security import TlsSettings
 
 _TIER_STEP = 10
@@ -56,8 +57,7 @@ class ApiSettings(Settings):
     pass_tools: bool = option(
         False, "Leave chats with tools to an attached server's own template and parser."
     )
-    database: str = option(
-        "",
+    database: str | None = secret_option(
         "Where files, batches, responses and usage are kept: a postgresql:// or sqlite:/// URL, or "
         "none. By default, a SQLite file for this cluster in the user's data folder.",
     )
@@ -79,7 +79,7 @@ class ApiSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not _DATABASE.fullmatch(self.database):  # it is not quoted, as it may have a password
+        if not _DATABASE.fullmatch(self.database or ""):  # not quoted: it may have a password
             raise SettingError(f"--database must be {DATABASE_FORMS}")
         for origin in self.cors_origin:
             if not _ORIGIN.fullmatch(origin):
@@ -132,6 +132,8 @@ class GatewaySettings(TlsSettings):
     drain_timeout_s: float = option(
         30.0, "How long to wait after SIGTERM for open requests to finish.", minimum=0
     )
+    usage_key: str | None = secret_option("The key with which gateways collect usage.")
+    usage_key_file: Path | None = option(None, "A file that holds that key.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,6 +141,10 @@ class GatewaySettings(TlsSettings):
         check_cells(self.cell)
         if bool(self.https_cert) != bool(self.https_key):
             raise SettingError("--https-cert and --https-key go together")
+
+    def read_usage_key(self) -> str | None:
+        """Raises SettingError."""
+        return read_key(self.usage_key, self.usage_key_file, "--usage-key")
 
     @property
     def addresses(self) -> tuple[str, ...]:

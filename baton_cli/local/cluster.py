@@ -30,8 +30,11 @@ _STOP_GRACE_S = 5.0
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 
-# The workers depend on these, so the scheduler must keep them whatever becomes of the file.
-_NOT_RELOADED = {"host", "port", "http_port", *(field.name for field in fields(ListenerSettings))}
+# The other parts depend on these, so the scheduler must keep them whatever becomes of the file.
+_NOT_RELOADED = {
+    *("host", "port", "http_port", "usage_key", "usage_key_file"),
+    *(field.name for field in fields(ListenerSettings)),
+}
 
 
 class LocalCluster:

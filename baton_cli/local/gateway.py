@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import importlib
+import secrets
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from baton.gateway import ApiSettings, GatewaySettings
 from baton.interpreter import tune_interpreter
@@ -11,6 +13,13 @@ from baton.net.channels import join_address
 from baton_cli.local import machine
 from baton_cli.local.cluster import LocalCluster
 from scheduler_svc.server.settings import ServerSettings
+
+
+def with_usage_key(server: ServerSettings) -> ServerSettings:
+    """A scheduler that has keys tells its usage only to a gateway that has one."""
+    if not server.has_keys or server.usage_key is not None or server.usage_key_file:
+        return server
+    return replace(server, usage_key=secrets.token_urlsafe(32))
 
 
 class LocalGateway:
@@ -31,7 +40,11 @@ class LocalGateway:
             tls_cert=server.tls_cert,
             tls_key=server.tls_key,
             tls_server_name=server.tls_server_name,
+            usage_key=server.usage_key,
+            usage_key_file=server.usage_key_file,
         )
+        # The default database is named for an address that the cluster will have next time too.
+        self._known_as = self.address if server.http_port and not server.port else cluster.address
         # HTTPS asks for no client certificate, so it must not be a way round one.
         self._needs_keys = server.tls_require_client_cert and not server.insecure
         self._scheduler_url = cluster.http_url
@@ -48,6 +61,7 @@ class LocalGateway:
             self._api,
             needs_keys=self._needs_keys,
             scheduler_url=self._scheduler_url,
+            known_as=[self._known_as],
         ):
             tune_interpreter()
             yield

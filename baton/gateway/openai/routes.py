@@ -18,7 +18,7 @@ from baton.v1.scheduler_pb2 import ModelOffer
 
 _SERVED = (
     "POST /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/embeddings, "
-    "and GET /v1/models"
+    "GET /v1/models, and /v1/files and /v1/batches"
 )
 #: By the prefix of their ids.
 APIS = {

@@ -18,7 +18,7 @@ from baton.gateway.storage.sqlite import Sqlite
 _MAX_NAME_CHARS = 200
 
 
-def find_backend(database: str, addresses: Sequence[str]) -> Backend | None:
+def find_backend(database: str | None, addresses: Sequence[str]) -> Backend | None:
     """`addresses` tell this cluster from others. Touches nothing. Raises SettingError."""
     if database == NO_DATABASE:
         return None

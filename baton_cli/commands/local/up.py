@@ -13,7 +13,7 @@ from baton.config.settings import SettingError
 from baton.gateway import ApiSettings
 from baton_cli.local.cluster import LocalCluster
 from baton_cli.local.foreground import print_line, run_until_signal, start_with_progress
-from baton_cli.local.gateway import LocalGateway
+from baton_cli.local.gateway import LocalGateway, with_usage_key
 from baton_cli.local.log import ClusterLog
 from baton_cli.local.plan import UpSettings
 from scheduler_svc.core.settings import CoreSettings
@@ -37,6 +37,7 @@ def run(
         raise SettingError(f"--port and --http-port are both {server.port}; they must differ")
     if "one_gpu" in origin.defaulted() and pair != PairSettings():
         size = replace(size, one_gpu="split")  # they say how to split it
+    server = with_usage_key(server)
     console = Console(stderr=True)
     log = ClusterLog(console, process)
     cluster = LocalCluster(
