@@ -10,7 +10,7 @@ from pathlib import Path
 
 from baton.config.settings import Settings, option
 from baton.workload.rows import TraceRow
-from baton.workload.trace.fields import Cell, Entry, TraceError, squeeze
+from baton.workload.trace.fields import Cell, Entry, TraceError, excerpt, squeeze
 from baton.workload.trace.formats import find_entries
 from baton.workload.trace.hash_blocks import infer_block_tokens
 from baton.workload.trace.lines import open_lines
@@ -26,6 +26,8 @@ _COUNTS = ("input_length", "output_length", "max_tokens")
 _FRACTIONS = ("timestamp", "ttft_slo_ms", "tpot_slo_ms", "think_ms")
 _ABSENT = ("null", "none", "na", "n/a", "nan", "-")  # what exports put in an empty cell
 _ZERO = re.compile(r"0+([.,]0*)?([eE][+-]?0+)?")
+_WHOLE_WITH_POINT = re.compile(r"^(\d+)\.0$")  # as pandas writes a column that has gaps
+_ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")  # as a spreadsheet writes a long number
 _BOOLEANS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
@@ -95,11 +97,22 @@ def _trace(entries: list[Entry], separator: str, settings: ReadingSettings) -> T
         )
     rows = _rows(list(kept.values()), separator, settings)
     lines = [entry["timestamp"].line for entry in kept.values()]
+    warnings += _rounded_sessions(rows, lines)
     if not (size := settings.hash_block_tokens):
         size, remark = infer_block_tokens(rows, lines)
         warnings += filter(None, [remark])
     rows = [row._replace(hash_block_tokens=size) for row in rows]
     return Trace(rows, list(kept), skipped, warnings)
+
+
+def _rounded_sessions(rows: list[TraceRow], lines: list[int]) -> list[str]:
+    for row, line in zip(rows, lines, strict=True):
+        if _ROUNDED.fullmatch(row.session_id):
+            return [
+                f"On line {line}, session_id {excerpt(row.session_id)} is a rounded number, so "
+                "sessions may have been merged. Export that column as text."
+            ]
+    return []
 
 
 def _failed(entry: Entry) -> bool:
@@ -145,7 +158,7 @@ def _row(entry: Entry, arrival_s: float, mark: str | None) -> TraceRow:
         tenant=_name(entry.get("tenant")),
         ttft_slo_ms=_target_ms(given("ttft_slo_ms"), mark),
         tpot_slo_ms=_target_ms(given("tpot_slo_ms"), mark),
-        session_id=_name(given("session_id")),
+        session_id=_WHOLE_WITH_POINT.sub(r"\1", _name(given("session_id"))),
         ends_session=_boolean(given("ends_session")),
         think_ms=_think_ms(given("think_ms"), mark),
     )

@@ -71,6 +71,8 @@ def record_lines(result: Result) -> Iterator[str]:
         line = dataclasses.asdict(record)
         if not record.detail:
             del line["detail"]
+        if not result.simulated:  # a live cluster gives only their totals
+            del line["host_tokens"], line["pulled_tokens"]
         if row.session_id:
             line |= {"session_id": row.session_id, "input_length": row.input_length}
         if record.arrival_s < result.run.warm_up_s:

@@ -1,5 +1,6 @@
 """What goes into a run, and what comes out."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -62,6 +63,24 @@ class PreemptionMark(NamedTuple):
     winner: str
 
 
+class CacheSize(NamedTuple):
+    """Tokens of KV on all workers at one moment. A device's include those of running requests."""
+
+    device: int
+    device_capacity: int
+    host: int
+    host_capacity: int
+
+
+@dataclass(slots=True)
+class CacheUse:
+    """What the cache did after the warm-up."""
+
+    prompt_tokens: Counter[str] = field(default_factory=Counter)  # device, host, pulled, computed
+    copied_bytes: Counter[str] = field(default_factory=Counter)  # load, pull, save, spill
+    sizes: list[tuple[CacheSize, float]] = field(default_factory=list)  # and the seconds of each
+
+
 @dataclass(slots=True)
 class Run:
     records: list[RequestRecord]
@@ -69,3 +88,4 @@ class Run:
     steps: dict[str, list[StepMark]] = field(default_factory=dict)  # by worker
     preemptions: list[PreemptionMark] = field(default_factory=list)
     warm_up_s: float = 0.0  # requests that arrive earlier are not counted, nor are earlier gaps
+    cache: CacheUse | None = None  # None: a live cluster would not say

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from baton.workload.rows import RequestRecord, Run, TraceRow
+from baton.workload.tiers import TierSummary, summarize_tiers
 
 FINISHED = "finished"
 TOO_LARGE = "too_large"
@@ -52,6 +53,16 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class SessionSummary:
+    """Of the requests that name a session."""
+
+    sessions: int
+    turns: int
+    always_met: int | None  # sessions with no turn that missed. None: there are no targets
+    later_turns_hit_rate: float | None  # of the prompt tokens of all but each session's first
+
+
+@dataclass(frozen=True)
 class Summary:
     requests: int
     finished: int
@@ -71,6 +82,8 @@ class Summary:
     classes: list[ClassSummary]
     failures: list[Failure]
     overload: str = ""  # why the cluster could not keep this rate up, if that is known
+    tiers: Sequence[TierSummary] = ()
+    sessions: SessionSummary | None = None
 
     def sustains(self, attainment: float) -> bool:
         """Whether it kept up, every class reached `attainment`, and all that can fit finished."""
@@ -88,6 +101,7 @@ class Summary:
 
 def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Summary:
     """Targets are the rows' own. See `shaping.shape` for those of a priority."""
+    sessions = _sessions(rows, run)
     rows, records = counted(rows, run)
     classes = [_class(*item) for item in group_by_class(rows, records, by_tenant).items()]
     start_s = min((record.arrival_s for record in records), default=0.0)
@@ -114,6 +128,8 @@ def summarize(rows: Sequence[TraceRow], run: Run, by_tenant: bool = False) -> Su
         gap_ms=percentiles(run.gaps_ms),
         classes=classes,
         failures=_failures(records),
+        tiers=summarize_tiers(run.cache),
+        sessions=sessions,
     )
 
 
@@ -202,6 +218,24 @@ def _class(key: tuple[int, str | None], pairs: list[Pair]) -> ClassSummary:
         total_ms=percentiles(known(map(total_ms, records))),
         preemptions=sum(record.preemptions for record in records),
     )
+
+
+def _sessions(rows: Sequence[TraceRow], run: Run) -> SessionSummary | None:
+    named = [pair for pair in zip(rows, run.records, strict=True) if pair[0].session_id]
+    seen, met, turns, later = set(), dict[tuple[str, str], bool](), 0, []
+    for row, record in sorted(named, key=lambda pair: pair[1].arrival_s):
+        session = row.tenant, row.session_id
+        if record.arrival_s >= run.warm_up_s:
+            turns += 1
+            met[session] = met.get(session, True) and meets_targets(row, record)
+            if session in seen and record.output_tokens:
+                later.append((row.input_length, record.cached_tokens))
+        seen.add(session)
+    if not turns:
+        return None
+    hit_rate = sum(hit for _, hit in later) / sum(tokens for tokens, _ in later) if later else None
+    always_met = sum(met.values()) if has_targets(row for row, _ in named) else None
+    return SessionSummary(len(met), turns, always_met, hit_rate)
 
 
 def _shared(values: set[T]) -> T | None:

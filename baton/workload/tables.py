@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from rich.filesize import decimal
+
 from baton.workload.results import PolicyResult, Result
-from baton.workload.summary import ClassSummary, Percentiles, Summary
+from baton.workload.summary import ClassSummary, Percentiles, SessionSummary, Summary
 
 _MAX_CLASSES = 40
 _NONE = "-"
@@ -57,7 +59,21 @@ def totals(summary: Summary) -> dict[str, str]:
         "p99 gap between tokens": f"{figure(summary.gap_ms.p99)} ms" if summary.gap_ms else _NONE,
         "Preemptions": f"{summary.preemptions:,}",
         "Prompt tokens from cache": percent(cached),
-    }
+    } | _session_totals(summary.sessions)
+
+
+def tier_table(summary: Summary) -> Table:
+    headers = ["cache tier", "hits\nof prompt tokens", "mean size\ntokens", "capacity\ntokens"]
+    rows = [
+        [
+            tier.name,
+            percent(tier.hit_rate),
+            *(_NONE if n is None else f"{n:,}" for n in (tier.mean_tokens, tier.capacity_tokens)),
+            *map(_bytes, (tier.bytes_in, tier.bytes_out)),
+        ]
+        for tier in summary.tiers
+    ]
+    return Table([*headers, "moved in", "moved out"], rows)
 
 
 def policy_table(result: Result) -> Table:
@@ -85,6 +101,22 @@ def problems(result: Result) -> list[str]:
             f"{result.summary.overload}. Targets that were met would be missed in a longer run."
         )
     return failures + result.warnings
+
+
+def _session_totals(summary: SessionSummary | None) -> dict[str, str]:
+    if summary is None:
+        return {}
+    totals = {
+        "Sessions": f"{summary.sessions:,}",
+        "Later turns from cache": percent(summary.later_turns_hit_rate),
+    }
+    if summary.always_met is not None:
+        totals["Sessions always on target"] = f"{summary.always_met:,}"
+    return totals
+
+
+def _bytes(size: int | None) -> str:
+    return _NONE if size is None else decimal(size)
 
 
 def _class_row(group: ClassSummary) -> list[str]:

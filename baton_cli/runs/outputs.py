@@ -102,6 +102,8 @@ def _print(result: Result) -> None:
     say("Simulated run" if result.simulated else "Live run", "bold")
     console.print(_pairs(result.setup))
     contents = [tables.class_table(result.summary)]
+    if result.summary.tiers:
+        contents.append(tables.tier_table(result.summary))
     if len(result.policies) > 1:
         contents.append(tables.policy_table(result))
     for content in contents:

@@ -9,6 +9,8 @@ from baton.client import Answer, AsyncClient, RequestOptions, Tls
 from baton.client.multiplexer import DEADLINE_GRACE_S
 from baton.client.request import Prompt, build_start
 from baton.client.state import RequestState
+from baton.v1.insight_pb2 import GetActivityRequest, GetActivityResponse
+from baton.v1.insight_pb2_grpc import InsightServiceStub
 
 
 class CountingClient(AsyncClient):
@@ -26,6 +28,11 @@ class CountingClient(AsyncClient):
         super().__init__(
             address, api_key=api_key, tls=tls, credit_tokens=0, resume_timeout_s=resume_timeout_s
         )
+
+    async def activity(self, timeout_s: float = 10) -> GetActivityResponse:
+        call = InsightServiceStub(self._channel).GetActivity
+        response: GetActivityResponse = await self._call(call, GetActivityRequest(), timeout_s)
+        return response
 
     async def count(
         self, prompt: Prompt, on_progress: Callable[[int], None], **options: Unpack[RequestOptions]

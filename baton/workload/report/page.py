@@ -39,6 +39,12 @@ def _sections(result: Result) -> Iterator[str]:
         "A request meets its targets if it finishes with both its TTFT and its TPOT within them.",
         _table(tables.class_table(result.summary)),
     )
+    if result.summary.tiers:
+        caption = "Where prompt tokens were found, and the KV that was copied. Sizes are of all "
+        caption += "workers together, and a device's includes running requests."
+        if not result.simulated:
+            caption += " Any other traffic on the cluster is counted too."
+        yield _section("The cache", caption, _table(tables.tier_table(result.summary)))
     if len(result.policies) > 1:
         caption = "The same requests under each policy. The other tables are of the first."
         yield _section("Policies", caption, _table(tables.policy_table(result)))

@@ -1,7 +1,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ from baton.client.request import MAX_TIMEOUT_S
 from baton.config.settings import SettingError, Settings, option
 from baton.v1.scheduler_pb2 import ModelState
 from baton.workload.agents import AgentSettings
+from baton.workload.live.cache_meter import CacheMeter
 from baton.workload.live.client import CountingClient
 from baton.workload.live.load_generator import LoadGenerator, pick_model
 from baton.workload.live.sampling import sample_cluster
@@ -133,20 +134,23 @@ async def _send(
     generator = LoadGenerator(
         client, model, script, seed=seed, concurrency=bench.concurrency, timeout_s=bench.timeout_s
     )
-    sampler = None
+    meter, samplers = CacheMeter(client, model.name), []
+    await meter.sample()
+    if model.workers:
+        samplers.append(asyncio.create_task(meter.watch(workload.warm_up_s)))
     if timelines and model.workers:
-        sampler = asyncio.create_task(
-            sample_cluster(client, model.name, generator.run, generator.now_s)
-        )
+        sampling = sample_cluster(client, model.name, generator.run, generator.now_s)
+        samplers.append(asyncio.create_task(sampling))
     try:
         with workload.progress("Sending") as advance:
             await generator.send_all(advance)
+            await meter.sample()
     except asyncio.CancelledError:
         pass  # Ctrl-C: what was measured until now is still shown
     finally:
-        if sampler:
+        for sampler in samplers:
             sampler.cancel()
-    return script.played(generator.run), generator.worst_lag_s
+    return script.played(replace(generator.run, cache=meter.use)), generator.worst_lag_s
 
 
 async def _find_model(client: AsyncClient, name: str | None) -> ModelState:

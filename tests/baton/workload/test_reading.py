@@ -159,6 +159,16 @@ def test_rows_with_an_empty_session_id_are_not_one_session(read, nothing):
     assert [(row.session_id, row.think_ms) for row in rows] == [("", None), ("0", 0)]
 
 
+def test_a_session_keeps_its_id_when_an_export_adds_a_point(read):
+    rows = read("".join(line(session_id=name) for name in (7, 7.0, "7.0", "007", "7.01")))
+    assert [row.session_id for row in rows] == ["7", "7", "7", "007", "7.01"]
+
+
+def test_session_ids_that_a_spreadsheet_rounded_are_called_out(read, caplog):
+    read("timestamp,input_length,output_length,session_id\n0,5,2,1e5\n0,5,2,1.23457E+15\n")
+    assert "On line 3, session_id '1.23457E+15' is a rounded number" in caplog.text
+
+
 @pytest.mark.parametrize("block_tokens", [16, 512])
 def test_hash_ids_may_reach_into_the_answer(read, caplog, block_tokens):
     turns = [(5 * block_tokens, 2 * block_tokens, 7), (40 * block_tokens + 1, block_tokens, 42)]

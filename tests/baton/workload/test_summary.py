@@ -1,7 +1,7 @@
 import pytest
 
 from baton.workload.rows import RequestRecord, Run, TraceRow
-from baton.workload.summary import Failure, meets_targets, summarize
+from baton.workload.summary import Failure, SessionSummary, meets_targets, summarize
 from baton.workload.tables import percent
 
 CHAT = TraceRow(0, 100, 11, ttft_slo_ms=300, tpot_slo_ms=20)
@@ -64,3 +64,21 @@ def test_only_a_request_that_can_never_fit_may_go_unfinished(outcome, sustained)
 
 def test_a_near_miss_is_never_shown_as_a_hit():
     assert [percent(share) for share in (0.89999, 0.9, 0.99999)] == ["89.9%", "90.0%", "99.9%"]
+
+
+def test_a_session_belongs_to_its_tenant_and_its_first_turn_is_no_miss_of_the_cache():
+    def turn(at_s, tenant, session_id, cached_tokens, ttft_s=0.1):
+        row = TraceRow(at_s, 100, 1, tenant=tenant, ttft_slo_ms=200, session_id=session_id)
+        end_s = at_s + ttft_s
+        return row, RequestRecord(0, at_s, "finished", "", end_s, end_s, 1, cached_tokens)
+
+    rows, records = zip(
+        turn(7, "a", "s", 60),
+        turn(0, "a", "s", 0, ttft_s=3),
+        turn(6, "b", "s", 0, ttft_s=3),
+        turn(12, "b", "s", 90),
+        turn(8, "b", "", 0),
+        strict=True,
+    )
+    summary = summarize(rows, Run(list(records), warm_up_s=5))
+    assert summary.sessions == SessionSummary(2, 3, always_met=1, later_turns_hit_rate=0.75)
