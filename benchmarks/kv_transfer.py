@@ -43,7 +43,7 @@ def new_memory(tokens: int) -> tuple[KvMemory, ToyPool]:
 
 
 def place(memory: KvMemory, tokens: int) -> None:
-    memory.release(1)
+    memory.free_blocks(1)
     order = pb.Place(attempt=1, token_ids=[0] * (tokens + 1), kv_secret=b"benchmark")
     memory.place(Sequence(order, tokens + 2))
 

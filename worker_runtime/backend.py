@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.errors import StartupError
 from baton.v1 import common_pb2, worker_pb2
 
@@ -85,6 +88,19 @@ class Extent(NamedTuple):
     gpu: int | None  # None: host memory
 
 
+# Blocks that lie side by side in host memory: a row of bytes for each, laid out as in a buffer.
+HostBlocks = NDArray[np.uint8]
+
+
+class Pinner(Protocol):
+    """Lets a device copy to and from host memory by itself."""
+
+    def pin(self, memory: HostBlocks) -> None:
+        """Raises OSError if it cannot."""
+
+    def unpin(self, memory: HostBlocks) -> None: ...
+
+
 class KvPool(Protocol):
     """The memory behind the blocks. It knows nothing of who owns them.
 
@@ -102,6 +118,10 @@ class KvPool(Protocol):
     def planes(self) -> int:
         """The pool is this many arrays, each with a part of every block. A buffer joins those."""
 
+    @property
+    def pinner(self) -> Pinner | None:
+        """None: the pool is in host memory itself."""
+
     def gather(self, blocks: Sequence[int]) -> Any:
         """Copies blocks into a buffer."""
 
@@ -118,6 +138,12 @@ class KvPool(Protocol):
 
     def to_device(self, buffer: Any) -> Any:
         """The same buffer, where it is quickest to scatter."""
+
+    def from_host(self, parts: Sequence[HostBlocks]) -> Any:
+        """Copies the parts, one after the other, into a buffer on the device."""
+
+    def into_host(self, buffer: Any, parts: Sequence[HostBlocks]) -> None:
+        """Copies a buffer, on the device or the host, into parts that have as many blocks."""
 
     def bytes_of(self, buffer: Any) -> memoryview:
         """The memory of a buffer on the host, to read or to write."""

@@ -5,14 +5,14 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from baton.worker import SequenceError
 
 
 @dataclass(slots=True)
-class _Shared:
-    """A block that is known by its content."""
+class SharedBlock:
+    """A block that is known by its content. Once unlisted, it is never listed again."""
 
     digest: int
     block: int
@@ -24,7 +24,7 @@ class _Shared:
 class BlockTable:
     """One sequence's blocks: first the shared ones, then its own."""
 
-    shared: list[_Shared]
+    shared: list[SharedBlock]
     blocks: "array[int]"  # which numpy reads without a pass over each item
     tokens: int = 0  # leading tokens that are known to have KV
 
@@ -36,8 +36,8 @@ class BlockManager:
         self.block_tokens = block_tokens
         self._total = blocks
         self._free = list(reversed(range(blocks)))
-        self._shared: dict[int, _Shared] = {}
-        self._cached: OrderedDict[int, _Shared] = OrderedDict()  # next to be evicted first
+        self._shared: dict[int, SharedBlock] = {}
+        self._cached: OrderedDict[int, SharedBlock] = OrderedDict()  # next to be evicted first
 
     @property
     def available(self) -> int:
@@ -50,8 +50,16 @@ class BlockManager:
         return -(-tokens // self.block_tokens)
 
     def has(self, digest: int) -> bool:
+        return self.find(digest) is not None
+
+    def find(self, digest: int) -> SharedBlock | None:
+        """The block, if it is fully written. It changes no order of eviction."""
         entry = self._shared.get(digest)
-        return entry is not None and entry.filled == self.block_tokens
+        return entry if entry is not None and entry.filled == self.block_tokens else None
+
+    def listed(self, hashes: Sequence[int]) -> list[SharedBlock]:
+        """The leading blocks that are held or cached, written or not."""
+        return list(filter(None, takewhile(bool, map(self._shared.get, hashes))))
 
     def filled(self, table: BlockTable, index: int) -> int:
         """At least how many leading tokens of one of the table's blocks are written."""
@@ -70,10 +78,24 @@ class BlockManager:
             self._cached.pop(digest, None)
         for digest in hashes:
             if digest not in self._shared:
-                self._shared[digest] = _Shared(digest, self._take())
+                self._shared[digest] = SharedBlock(digest, self._take())
             self._shared[digest].holders += 1
         shared = [self._shared[digest] for digest in hashes]
         return BlockTable(shared, array("q", [entry.block for entry in shared]))
+
+    def name_blocks(self, table: BlockTable, hashes: Sequence[int]) -> None:
+        """Makes shared blocks of the table's first own ones, which must be fully written.
+
+        Only `close` may follow. Where a hash is known, the table holds that block instead.
+        """
+        for digest, block in zip(hashes, table.blocks[len(table.shared) :], strict=False):
+            if digest in self._shared:
+                self._free.append(block)
+                self._cached.pop(digest, None)
+            else:
+                self._shared[digest] = SharedBlock(digest, block, filled=self.block_tokens)
+            self._shared[digest].holders += 1
+            table.shared.append(self._shared[digest])
 
     def close(self, table: BlockTable) -> None:
         self._free += table.blocks[len(table.shared) :]
@@ -88,6 +110,11 @@ class BlockManager:
                 del self._shared[entry.digest]
                 self._free.append(entry.block)
 
+    def demote(self, hashes: Sequence[int]) -> None:
+        """Makes those that are cached the next to be evicted, the last one first."""
+        for digest in filter(self._cached.__contains__, hashes):
+            self._cached.move_to_end(digest, last=False)
+
     def grow(self, table: BlockTable, tokens: int) -> None:
         """Makes sure that the table has blocks for `tokens`."""
         if tokens > len(table.blocks) * self.block_tokens:
@@ -101,7 +128,9 @@ class BlockManager:
         if table.tokens < len(table.shared) * size:
             first = table.tokens // size
             for index, entry in enumerate(table.shared[first : self.blocks_for(tokens)], first):
-                entry.filled = max(entry.filled, min(size, tokens - index * size))
+                filled = min(size, tokens - index * size)
+                if filled > entry.filled:  # not max(): a load may fill the block during a call
+                    entry.filled = filled
         if tokens > table.tokens:
             table.tokens = tokens
 

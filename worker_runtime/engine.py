@@ -9,16 +9,17 @@ from baton.worker import Commit, Engine, Output, Sequence, SequenceError, Work, 
 from worker_runtime.backend import Backend, Encoded, Encoder, Sampling, Slice
 from worker_runtime.grammar.masking import Grammars, StepMasks
 from worker_runtime.grammar.vocabulary import load_vocabulary
+from worker_runtime.host.sizing import HostBudget
 from worker_runtime.memory import KvMemory
 from worker_runtime.sampling import output_of, sampling_of
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.swapping import Swapper
+from worker_runtime.tiers.orders import PagedTiers
 from worker_runtime.transfer.nixl import NixlTransport
 from worker_runtime.transfer.puller import Puller
 from worker_runtime.transfer.server import KvServer
 from worker_runtime.transfer.service import KvService
 
-_MAX_UINT32 = 2**32 - 1
 _NOT_KNOWN_YET = (0,)
 
 _EncodedSpans = dict[int, Encoded]  # by the span's index
@@ -26,7 +27,12 @@ _EncodedSpans = dict[int, Encoded]  # by the span's index
 
 class PagedEngine(Engine):
     def __init__(
-        self, backend: Backend, costs: StepCosts, settings: WorkerSettings, server: KvServer
+        self,
+        backend: Backend,
+        costs: StepCosts,
+        settings: WorkerSettings,
+        server: KvServer,
+        host: HostBudget,
     ) -> None:
         self.tokenizer = backend.card.tokenizer
         self.overlaps = backend.overlaps and settings.overlap
@@ -35,7 +41,8 @@ class PagedEngine(Engine):
         self._costs = costs
         self._settings = settings
         self._server = server
-        self._memory = KvMemory(backend.kv, settings.block_tokens)
+        self._host = host
+        self._memory = KvMemory(backend.kv, settings.block_tokens, host)
         nixl = None
         if settings.kv_transport == "nixl":
             nixl = NixlTransport(self._memory, settings.kv_timeout_s, settings.kv_host)
@@ -49,6 +56,9 @@ class PagedEngine(Engine):
             nixl,
         )
         self._swapper = Swapper(self._memory)
+        self.cache_tiers = self._tiers = PagedTiers(
+            self._memory, self._puller, self._service.shares
+        )
         self._grammars = None
         if vocabulary := load_vocabulary(backend.card):
             vocab_size = backend.card.vocab_size
@@ -58,7 +68,6 @@ class PagedEngine(Engine):
 
     def describe(self) -> pb.Hello:
         settings, card, pool = self._settings, self._backend.card, self._backend.kv
-        host_blocks = min(settings.host_swap_gib * 2**30 / pool.block_bytes, _MAX_UINT32)
         return pb.Hello(
             model=pb.ModelInfo(
                 name=settings.served_model_name or settings.model,
@@ -75,7 +84,8 @@ class PagedEngine(Engine):
                 max_sequences=settings.max_sequences,
                 batch_tokens=settings.batch_tokens,
                 batches_in_flight=settings.batches_in_flight,
-                host_blocks=int(host_blocks),
+                host_blocks=self._host.swap,
+                host_cache_blocks=self._host.cache,
                 encoder_tokens=settings.encoder_tokens if self._encoder else 0,
             ),
             abilities=pb.Abilities(
@@ -89,10 +99,14 @@ class PagedEngine(Engine):
                 grammar=self._grammars is not None,
                 logit_filters=True,
                 no_lending=not settings.lending,
+                answer_cache=True,
+                host_cache=self._host.max_cached > 0,
+                share_blocks=True,
             ),
             step_costs=pb.StepCosts(**dataclasses.asdict(self._costs)),
             kv_address=self._server.address,
             cached_blocks=self._memory.manager.cached_hashes(),
+            host_cached_blocks=self._memory.host.cached_hashes(),
         )
 
     def place(self, sequence: Sequence) -> None:
@@ -109,10 +123,13 @@ class PagedEngine(Engine):
             self._grammars.place(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._memory.release(sequence.attempt)
+        self._memory.release(sequence)
         del self._params[sequence.attempt]
         if self._grammars and sequence.has_grammar:
             self._grammars.release(sequence)
+
+    def demote_blocks(self, block_hashes: list[int]) -> None:
+        self._memory.manager.demote(block_hashes)
 
     def advance_grammar(self, sequence: Sequence) -> None:
         if self._grammars:
@@ -200,6 +217,7 @@ class PagedEngine(Engine):
         self._backend.kv.gather([0])
 
     async def start(self) -> None:
+        self._memory.host.pool.start_pinning(self._host.max_cached)
         await self._server.start(self._service)
 
     async def stop(self) -> None:
@@ -207,8 +225,11 @@ class PagedEngine(Engine):
         await self._service.close()
         await self._puller.close()
         await self._swapper.close()
+        await self._tiers.close()
+        await self._memory.host.stop()
 
     def close(self) -> None:
         if self._grammars:
             self._grammars.close()
+        self._memory.host.pool.close()
         self._backend.kv.close()

@@ -1,13 +1,20 @@
 """The KV of every sequence on a worker: on the device, on the host, or on its way in."""
 
 import itertools
+import threading
+from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from baton.worker import Sequence
 from worker_runtime.backend import KvPool
-from worker_runtime.blocks import BlockManager, BlockTable
+from worker_runtime.blocks import BlockManager, BlockTable, SharedBlock
+from worker_runtime.host.pool import HostPool
+from worker_runtime.host.sizing import HostBudget
+from worker_runtime.host.store import HostStore
+
+_NO_HOST_MEMORY = HostBudget()
 
 _versions = itertools.count(1)
 
@@ -41,17 +48,21 @@ def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 class KvMemory:
-    """Changed only on the model's thread. Copies and the KV service read it meanwhile."""
+    """Changed only on the model's thread, but for `fill`. Copies and the KV service read it."""
 
-    def __init__(self, pool: KvPool, block_tokens: int) -> None:
+    def __init__(self, pool: KvPool, block_tokens: int, host: HostBudget = _NO_HOST_MEMORY) -> None:
         self.pool = pool
         self.manager = BlockManager(pool.blocks, block_tokens)
+        self.host = HostStore(HostPool(pool, host.slots), host.max_cached)
         self.allocations: dict[int, Allocation] = {}
-        self.swapped: dict[int, list[KvBuffer]] = {}
+        self._filling = threading.Lock()  # while it is held, no block is let go or copied to
+
+    def piece_blocks(self, piece_bytes: int) -> int:
+        return max(1, piece_bytes // self.pool.block_bytes)
 
     def piece_tokens(self, piece_bytes: int) -> int:
         """The tokens in as many whole blocks as fit, and at least in one."""
-        return max(1, piece_bytes // self.pool.block_bytes) * self.manager.block_tokens
+        return self.piece_blocks(piece_bytes) * self.manager.block_tokens
 
     def blocks_between(self, table: BlockTable, start: int, end: int) -> list[int]:
         first, last = start // self.manager.block_tokens, self.manager.blocks_for(end)
@@ -79,36 +90,47 @@ class KvMemory:
         table = self.manager.open(sequence.place.block_hashes[:usable])
         self.allocations[sequence.attempt] = Allocation(table, sequence.place.kv_secret)
 
-    def release(self, attempt: int) -> None:
-        self.swapped.pop(attempt, None)
+    def release(self, sequence: Sequence) -> None:
+        self.free_blocks(sequence.attempt, sequence.answer_hashes(self.manager.block_tokens))
+        self.host.end_swap(sequence.attempt)
+
+    def free_blocks(self, attempt: int, answer_hashes: abc.Sequence[int] = ()) -> None:
         # Unlisted before its blocks are freed, so that a reader's later check cannot miss a reuse.
         if allocation := self.allocations.pop(attempt, None):
-            self.manager.close(allocation.table)
+            with self._filling:
+                self.manager.name_blocks(allocation.table, answer_hashes)
+                self.manager.close(allocation.table)
 
-    def finish_swap_out(self, attempt: int, buffers: list[KvBuffer]) -> None:
-        """Trades the sequence's blocks for their copies on the host."""
-        self.release(attempt)
-        self.swapped[attempt] = buffers
+    def fill(self, entries: abc.Sequence[SharedBlock], data: Any) -> int:
+        """Writes a buffer to its blocks, up to one that has been let go. Returns how many.
 
-    def begin_swap_in(self, sequence: Sequence) -> None:
-        """Gives it blocks again. The caller writes the buffers."""
-        self.place(sequence)
-        del self.swapped[sequence.attempt]
+        From any thread, so that a load costs the model's nothing and waits for no step.
+        """
+        size, data = self.manager.block_tokens, self.pool.to_device(data)
+        with self._filling:
+            held = list(itertools.takewhile(lambda e: e.holders or e.filled == size, entries))
+            targets = [entry.block if entry.filled < size else None for entry in held]
+            if targets.count(None) < len(targets):
+                self.pool.scatter(data[: len(held)], targets)
+            for entry in held:
+                entry.filled = size
+        return len(held)
 
     def write(self, attempt: int, buffer: KvBuffer) -> int:
         """Writes the buffer where it is lacking, and returns how many tokens that was."""
-        return self._write(self.allocations[attempt].table, buffer)
+        with self._filling:
+            return self._write(self.allocations[attempt].table, buffer)
 
     def write_to_cache(self, hashes: list[int], data: Any) -> None:
         """Keeps as many of a buffer's leading blocks as there is room for."""
         hashes = hashes[: self.manager.fitting(hashes)]
-        table = self.manager.open(hashes)
-        try:
-            self._write(
-                table, KvBuffer(0, len(hashes) * self.manager.block_tokens, data[: len(hashes)])
-            )
-        finally:
-            self.manager.close(table)
+        buffer = KvBuffer(0, len(hashes) * self.manager.block_tokens, data[: len(hashes)])
+        with self._filling:
+            table = self.manager.open(hashes)
+            try:
+                self._write(table, buffer)
+            finally:
+                self.manager.close(table)
 
     def _write(self, table: BlockTable, buffer: KvBuffer) -> int:
         end = self.manager.safe_end(table, buffer.end)

@@ -22,7 +22,7 @@ _MAX_PORT = 65535
 async def serve(decode: Service, prefill: Service, pair: PairSettings) -> None:
     """Serves until both are drained, or until a signal. If one fails, the other stops too."""
     services = {
-        role: service._replace(settings=own_settings(service.settings, role))
+        role: service._replace(settings=own_settings(service.settings, role), workers=len(_ROLES))
         for role, service in zip(_ROLES, (decode, prefill), strict=True)
     }
     loader = SerialLoader(

@@ -16,6 +16,8 @@ from baton.worker.serving import run_worker
 from baton.worker.shutdown import Shutdown
 from worker_runtime.backend import KvPool, LoadError
 from worker_runtime.engine import PagedEngine
+from worker_runtime.host.claims import Claim
+from worker_runtime.host.sizing import claim_host_memory
 from worker_runtime.loading import Load, load_backend
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy.paced import PacedEngine
@@ -30,6 +32,7 @@ class Service(NamedTuple):
     settings: WorkerSettings  # the role's own, whose `phases` say what the model prepares for
     role: "common_pb2.Role.ValueType"
     warm_up: Callable[[KvPool], None]  # makes once the copies of KV that the role lives on
+    workers: int = 1  # in its process, which divide its share of host memory
 
 
 async def serve(service: Service) -> None:
@@ -54,10 +57,11 @@ async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
         among_workers,
         settings.tls_require_client_cert,
     )
+    claim = Claim()
     try:
         target = SchedulerEndpoint.of(settings.scheduler, tls, key)
         await run_worker(
-            partial(_engine, service, load, server),
+            partial(_engine, service, load, server, claim),
             target,
             settings.name,
             service.role,
@@ -65,10 +69,11 @@ async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
             settings.report_interval_ms,
         )
     finally:
+        claim.close()
         await server.stop()
 
 
-def _engine(service: Service, load: Load, server: KvServer) -> PagedEngine:
+def _engine(service: Service, load: Load, server: KvServer, claim: Claim) -> PagedEngine:
     overrides = read_overrides(service.settings)  # before the slow part
     backend, costs = load()
     settings, pool = service.settings, backend.kv
@@ -82,7 +87,8 @@ def _engine(service: Service, load: Load, server: KvServer) -> PagedEngine:
         "loaded %s, with KV for %d tokens", settings.model, pool.blocks * settings.block_tokens
     )
     kind = PacedEngine if settings.model == "toy" else PagedEngine
-    engine = kind(backend, costs, settings, server)
+    host = claim_host_memory(settings, pool, claim, service.workers)
+    engine = kind(backend, costs, settings, server, host)
     if engine.tokenizer is not None:
         engine.tokenizer = overridden(engine.tokenizer, overrides)
     return engine

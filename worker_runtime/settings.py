@@ -103,6 +103,12 @@ class WorkerSettings(ListenerSettings, ChatSettings, ModelSettings):
     host_swap_gib: float = option(
         4.0, "Host memory that swapped-out KV may take. 0 turns swapping off.", minimum=0
     )
+    host_cache_gib: float | None = option(
+        None,
+        "Host memory for cached KV, beside what it borrows of --host-swap-gib. 0 turns the host "
+        "cache off. By default, sized from free memory.",
+        minimum=0,
+    )
     overlap: bool = option(
         True, "Launch each step while the one before still runs, on a GPU or toy."
     )

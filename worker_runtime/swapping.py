@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from baton.worker import Commit, Sequence
-from worker_runtime.memory import KvBuffer, KvMemory, pieces
+from worker_runtime.memory import KvMemory, pieces
 from worker_runtime.transfer.staging import Staging
 
 # A swap passes through device memory, so it goes in pieces of at most this size.
@@ -22,40 +22,33 @@ class Swapper:
 
     async def swap_out(self, sequence: Sequence, commit: Commit) -> int:
         """Shared blocks are copied too, since they may be evicted before the sequence is back."""
-        memory, tokens = self._memory, sequence.computed
-        table = memory.allocations[sequence.attempt].table
-        buffers = []
+        memory, attempt, tokens = self._memory, sequence.attempt, sequence.computed
+        table = memory.allocations[attempt].table
         for start, end in pieces(0, tokens, memory.piece_tokens(_PIECE_BYTES)):
-            copy = await self._run(self._to_host, memory.blocks_between(table, start, end))
-            buffers.append(KvBuffer(start, end, copy))
-        commit(partial(memory.finish_swap_out, sequence.attempt, buffers))
+            buffer = await self._run(memory.pool.gather, memory.blocks_between(table, start, end))
+            await memory.host.add_to_swap(attempt, buffer, lambda: attempt in memory.allocations)
+        commit(partial(memory.free_blocks, attempt))
         return tokens
 
     async def swap_in(self, sequence: Sequence, commit: Commit) -> int:
         """Blocks that are still cached are not copied."""
         memory, attempt = self._memory, sequence.attempt
-        buffers = {buffer.start: buffer for buffer in memory.swapped[attempt]}
-        await commit(partial(memory.begin_swap_in, sequence))
+        slots, blocks_for = memory.host.swapped_slots(attempt), memory.manager.blocks_for
+        await commit(partial(memory.place, sequence))
         table = memory.allocations[attempt].table
-        wanted = [
-            (p.start, p.end)
-            for p in buffers.values()
-            if memory.missing_ranges(table, p.start, p.end)
-        ]
+        spans = pieces(0, sequence.computed, memory.piece_tokens(_PIECE_BYTES))
         copied: list[int] = []
         await self._staging.move(
-            wanted,
-            lambda start, _: self._run(memory.pool.to_device, buffers[start].data),
+            [span for span in spans if memory.missing_ranges(table, *span)],
+            lambda a, b: self._run(memory.host.pool.read, slots[blocks_for(a) : blocks_for(b)]),
             lambda buffer: commit(lambda: copied.append(memory.write(attempt, buffer))),
         )
+        commit(partial(memory.host.end_swap, attempt))
         await commit(lambda: memory.manager.count_computed(table))
         return sum(copied)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._copier.shutdown, cancel_futures=True)
-
-    def _to_host(self, blocks: list[int]) -> Any:
-        return self._memory.pool.to_host(self._memory.pool.gather(blocks))
 
     async def _run(self, copy: Callable[[Any], Any], argument: object) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._copier, copy, argument)

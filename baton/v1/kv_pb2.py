@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x62\x61ton/v1/kv.proto\x12\x08\x62\x61ton.v1\"l\n\x07KvRange\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\r\n\x05start\x18\x03 \x01(\r\x12\x0b\n\x03\x65nd\x18\x04 \x01(\r\x12\x0f\n\x07weights\x18\x05 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x04\"/\n\x0bReadRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"?\n\rLocateRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\x12\x0c\n\x04nixl\x18\x02 \x01(\x08\"a\n\x0eLocateResponse\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12 \n\x04nixl\x18\x04 \x01(\x0b\x32\x12.baton.v1.NixlPool\"b\n\x08NixlPool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x06\x12\x0e\n\x06\x62locks\x18\x04 \x01(\r\x12\x10\n\x03gpu\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"C\n\x0e\x43onfirmRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x43onfirmResponse2\xc1\x01\n\tKvService\x12\x37\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x16.baton.v1.ReadResponse0\x01\x12;\n\x06Locate\x12\x17.baton.v1.LocateRequest\x1a\x18.baton.v1.LocateResponse\x12>\n\x07\x43onfirm\x12\x18.baton.v1.ConfirmRequest\x1a\x19.baton.v1.ConfirmResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x62\x61ton/v1/kv.proto\x12\x08\x62\x61ton.v1\"|\n\x07KvRange\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\x06\x12\x0e\n\x06secret\x18\x02 \x01(\x0c\x12\r\n\x05start\x18\x03 \x01(\r\x12\x0b\n\x03\x65nd\x18\x04 \x01(\r\x12\x0f\n\x07weights\x18\x05 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x04\x12\x0e\n\x06\x63\x61\x63hed\x18\x07 \x01(\x08\"/\n\x0bReadRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"?\n\rLocateRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\x12\x0c\n\x04nixl\x18\x02 \x01(\x08\"r\n\x0eLocateResponse\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12 \n\x04nixl\x18\x04 \x01(\x0b\x32\x12.baton.v1.NixlPool\x12\x0f\n\x07on_host\x18\x05 \x01(\x08\"b\n\x08NixlPool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x06\x12\x0e\n\x06\x62locks\x18\x04 \x01(\r\x12\x10\n\x03gpu\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"C\n\x0e\x43onfirmRequest\x12 \n\x05range\x18\x01 \x01(\x0b\x32\x11.baton.v1.KvRange\x12\x0f\n\x07version\x18\x02 \x01(\x04\"!\n\x0f\x43onfirmResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r2\xc1\x01\n\tKvService\x12\x37\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x16.baton.v1.ReadResponse0\x01\x12;\n\x06Locate\x12\x17.baton.v1.LocateRequest\x1a\x18.baton.v1.LocateResponse\x12>\n\x07\x43onfirm\x12\x18.baton.v1.ConfirmRequest\x1a\x19.baton.v1.ConfirmResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,21 +33,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014dev.baton.v1P\001Z\032baton/gen/baton/v1;batonv1'
   _globals['_KVRANGE']._serialized_start=31
-  _globals['_KVRANGE']._serialized_end=139
-  _globals['_READREQUEST']._serialized_start=141
-  _globals['_READREQUEST']._serialized_end=188
-  _globals['_READRESPONSE']._serialized_start=190
-  _globals['_READRESPONSE']._serialized_end=218
-  _globals['_LOCATEREQUEST']._serialized_start=220
-  _globals['_LOCATEREQUEST']._serialized_end=283
-  _globals['_LOCATERESPONSE']._serialized_start=285
-  _globals['_LOCATERESPONSE']._serialized_end=382
-  _globals['_NIXLPOOL']._serialized_start=384
-  _globals['_NIXLPOOL']._serialized_end=482
-  _globals['_CONFIRMREQUEST']._serialized_start=484
-  _globals['_CONFIRMREQUEST']._serialized_end=551
-  _globals['_CONFIRMRESPONSE']._serialized_start=553
-  _globals['_CONFIRMRESPONSE']._serialized_end=570
-  _globals['_KVSERVICE']._serialized_start=573
-  _globals['_KVSERVICE']._serialized_end=766
+  _globals['_KVRANGE']._serialized_end=155
+  _globals['_READREQUEST']._serialized_start=157
+  _globals['_READREQUEST']._serialized_end=204
+  _globals['_READRESPONSE']._serialized_start=206
+  _globals['_READRESPONSE']._serialized_end=234
+  _globals['_LOCATEREQUEST']._serialized_start=236
+  _globals['_LOCATEREQUEST']._serialized_end=299
+  _globals['_LOCATERESPONSE']._serialized_start=301
+  _globals['_LOCATERESPONSE']._serialized_end=415
+  _globals['_NIXLPOOL']._serialized_start=417
+  _globals['_NIXLPOOL']._serialized_end=515
+  _globals['_CONFIRMREQUEST']._serialized_start=517
+  _globals['_CONFIRMREQUEST']._serialized_end=584
+  _globals['_CONFIRMRESPONSE']._serialized_start=586
+  _globals['_CONFIRMRESPONSE']._serialized_end=619
+  _globals['_KVSERVICE']._serialized_start=622
+  _globals['_KVSERVICE']._serialized_end=815
 # @@protoc_insertion_point(module_scope)

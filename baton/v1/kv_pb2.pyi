@@ -30,6 +30,7 @@ class KvRange(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
     attempt: _builtins.int
     """The attempt on the source."""
     secret: _builtins.bytes
@@ -42,6 +43,8 @@ class KvRange(_message.Message):
     """The caller's weights fingerprint."""
     block_bytes: _builtins.int
     """Bytes in one of the caller's blocks."""
+    cached: _builtins.bool
+    """`attempt` is the id of a ShareBlocks, so the call may wait for that order to arrive."""
     def __init__(
         self,
         *,
@@ -51,10 +54,11 @@ class KvRange(_message.Message):
         end: _builtins.int = ...,
         weights: _builtins.str = ...,
         block_bytes: _builtins.int = ...,
+        cached: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "block_bytes", b"block_bytes", "end", b"end", "secret", b"secret", "start", b"start", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "block_bytes", b"block_bytes", "cached", b"cached", "end", b"end", "secret", b"secret", "start", b"start", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,13 +148,16 @@ class LocateResponse(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
+    ON_HOST_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """How a process on the same machine maps the source's pool, as JSON. Empty: it cannot."""
     version: _builtins.int
     """Changes whenever the attempt's blocks do."""
+    on_host: _builtins.bool
+    """The other fields describe the source's host memory, which is one array of whole blocks."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The range's physical blocks, in order."""
+        """The range's physical blocks, in order. Of a ShareBlocks, the leading ones that lie in one tier."""
 
     @_builtins.property
     def nixl(self) -> Global___NixlPool:
@@ -163,10 +170,11 @@ class LocateResponse(_message.Message):
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         version: _builtins.int = ...,
         nixl: Global___NixlPool | None = ...,
+        on_host: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "nixl", b"nixl", "pool", b"pool", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "nixl", b"nixl", "on_host", b"on_host", "pool", b"pool", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,12 +256,19 @@ class ConfirmResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    blocks: _builtins.int
+    """For a ShareBlocks, whose range must start where that of Locate did: only this many leading
+    blocks can.
+    """
     def __init__(
         self,
+        *,
+        blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

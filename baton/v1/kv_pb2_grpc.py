@@ -31,6 +31,9 @@ class KvServiceStub:
     Every call gets NOT_FOUND if the attempt is gone, swapped out or the secret is wrong,
     FAILED_PRECONDITION if the two workers' weights or layouts differ, and OUT_OF_RANGE for tokens
     not yet computed. A destination writes only bytes that the source held throughout the copy.
+
+    The blocks of a ShareBlocks are read in the same way, but nothing holds them. So each call covers
+    only the leading blocks of its range that the source still has, and is OK even if that is none.
     """
 
     def __init__(self, channel):
@@ -62,6 +65,9 @@ class KvServiceServicer:
     Every call gets NOT_FOUND if the attempt is gone, swapped out or the secret is wrong,
     FAILED_PRECONDITION if the two workers' weights or layouts differ, and OUT_OF_RANGE for tokens
     not yet computed. A destination writes only bytes that the source held throughout the copy.
+
+    The blocks of a ShareBlocks are read in the same way, but nothing holds them. So each call covers
+    only the leading blocks of its range that the source still has, and is OK even if that is none.
     """
 
     def Read(self, request, context):
@@ -118,6 +124,9 @@ class KvService:
     Every call gets NOT_FOUND if the attempt is gone, swapped out or the secret is wrong,
     FAILED_PRECONDITION if the two workers' weights or layouts differ, and OUT_OF_RANGE for tokens
     not yet computed. A destination writes only bytes that the source held throughout the copy.
+
+    The blocks of a ShareBlocks are read in the same way, but nothing holds them. So each call covers
+    only the leading blocks of its range that the source still has, and is OK even if that is none.
     """
 
     @staticmethod

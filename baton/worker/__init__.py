@@ -11,8 +11,11 @@ from baton.worker.engine import (
 )
 from baton.worker.sequence import Sequence
 from baton.worker.serving import serve
+from baton.worker.tiers import BlockCopy, CacheTiers
 
 __all__ = [
+    "BlockCopy",
+    "CacheTiers",
     "Commit",
     "Engine",
     "InvalidRequest",

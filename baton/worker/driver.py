@@ -9,6 +9,7 @@ from baton.v1 import worker_pb2 as pb
 from baton.worker.connection import Send
 from baton.worker.engine import Engine
 from baton.worker.identity import identity
+from baton.worker.loop.block_copies import BlockCopies
 from baton.worker.loop.epoch import Epoch
 from baton.worker.loop.reporting import Reporter
 from baton.worker.loop.spans import AttemptSpans
@@ -38,6 +39,8 @@ class Driver:
 
     async def begin_epoch(self, send: Send) -> pb.Hello:
         """Returns once every sequence has been dropped. Only later reports go to `send`."""
+        if tiers := self._engine.cache_tiers:
+            tiers.end_shares()
         return await self._thread.call(partial(self._begin_epoch, send))
 
     def welcome(self, welcome: pb.Welcome) -> None:
@@ -47,6 +50,10 @@ class Driver:
 
     def deliver(self, orders: pb.Orders) -> None:
         self._thread.post(partial(self._apply, orders))
+        if tiers := self._engine.cache_tiers:
+            for order in orders.orders:
+                if order.HasField("share_blocks"):
+                    tiers.share(order.share_blocks)
 
     def count_tokens(self) -> int:
         """Of all live sequences. They are copied first, since the model's thread changes them."""
@@ -60,7 +67,9 @@ class Driver:
         hello.CopyFrom(self._engine.describe())
         hello.MergeFrom(self._identity)
         hello.abilities.packed_tokens = True
-        self._epoch = Epoch(self._engine, hello.model, self._spans, self._thread, self._loop)
+        engine, thread, loop = self._engine, self._thread, self._loop
+        copies = BlockCopies(engine, thread, loop, send)
+        self._epoch = Epoch(engine, hello.model, self._spans, thread, loop, copies)
         self._reporter = Reporter(self._epoch, send)
         steps = StepLoop(self._epoch, hello.step_costs, self._thread, self._reporter)
         self._thread.keep_stepping(steps.tick)

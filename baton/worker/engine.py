@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from baton.costs import StepShape
 from baton.v1 import common_pb2, worker_pb2
 from baton.worker.sequence import Sequence
+from baton.worker.tiers import CacheTiers
 
 # Runs a function on the model's thread, unless its copy has ended by then. The future is done in
 # either case. Functions run in order, and one that raises ends the copy. A step may be under way,
@@ -73,6 +74,8 @@ class Engine(ABC):
     tokenizer: worker_pb2.Tokenizer | None = None
     #: Whether it implements `launch`, so that a step can be planned while the last one runs.
     overlaps: bool = False
+    #: Obeys CopyBlocks, DropBlocks and ShareBlocks. None: its cache stays on its device.
+    cache_tiers: CacheTiers | None = None
 
     @abstractmethod
     def describe(self) -> worker_pb2.Hello:
@@ -103,7 +106,13 @@ class Engine(ABC):
         """Takes on a sequence. It computes nothing yet."""
 
     def release(self, sequence: Sequence) -> None:
-        """Frees all that a placed sequence holds, on the device and the host."""
+        """Frees all that a placed sequence holds, on the device and the host.
+
+        With `abilities.answer_cache`, it caches the blocks that `sequence.answer_hashes` names.
+        """
+
+    def demote_blocks(self, block_hashes: list[int]) -> None:
+        """Obeys DemoteBlocks. Goes with `abilities.answer_cache`."""
 
     def held_tokens(self, sequence: Sequence) -> int:
         """How many leading tokens have KV by now, counting what a prefix cache supplies."""

@@ -2,6 +2,7 @@
 
 from array import array
 
+from baton.hashing import chain_blocks
 from baton.v1 import common_pb2, worker_pb2
 
 
@@ -46,6 +47,19 @@ class Sequence:
         self.token_ids.append(token_id)
         self.prefilled = True
         return token_id in self.stop_token_ids or len(self.token_ids) >= self.max_length
+
+    def answer_hashes(self, block_tokens: int) -> "array[int]":
+        """The names of the whole blocks with KV after `place.block_hashes`, if they may be cached.
+
+        A step that was launched ahead writes only past them.
+        """
+        place, start = self.place, len(self.place.block_hashes) * block_tokens
+        named = place.cache_answer and place.HasField("hash_seed")
+        # A span's data is in the name of its first block, and only the scheduler puts it there.
+        if self.swapped or not named or any(span.start >= start for span in place.encoder_spans):
+            return array("Q")
+        token_ids = array("i", self.token_ids[start : self.computed])
+        return chain_blocks(token_ids, block_tokens, place.hash_seed)
 
 
 def _has_penalties(sampling: common_pb2.Sampling) -> bool:

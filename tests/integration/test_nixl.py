@@ -103,7 +103,7 @@ async def test_a_source_that_dies_in_the_middle_of_reads_costs_no_slot(scheduler
 
 async def test_a_copy_that_the_source_does_not_confirm_is_refused(scheduler, monkeypatch):
     async def confirm_too_late(service, request, context, confirm=KvService.Confirm):
-        service._memory.release(request.range.attempt)
+        service._memory.free_blocks(request.range.attempt)
         return await confirm(service, request, context)
 
     monkeypatch.setattr(KvService, "Confirm", confirm_too_late)
@@ -127,7 +127,7 @@ async def test_a_torch_pool_is_read_layer_by_layer(scheduler):
     source, pool = (Blocks(torch.randn(3, blocks, 16, 2, 2, 4)) for blocks in (9, 5))
     there, here = (NixlTransport(KvMemory(p, 16), 60, "127.0.0.1") for p in (source, pool))
     peer = Mock(on_close=[])
-    buffer = await here._copy(peer, kv_pb2.LocateResponse(nixl=there.offer), [7, 0, 3])
+    buffer = await here._copy(peer, kv_pb2.LocateResponse(nixl=there.offer[False]), [7, 0, 3])
     pool.scatter(buffer, [1, 2, 4])
     assert torch.equal(pool.cache[:, [1, 2, 4]], source.cache[:, [7, 0, 3]])
     await asyncio.gather(here.close(), there.close())

@@ -47,6 +47,9 @@ async def test_hello_describes_the_worker_and_the_tokenizer_matches_its_digest(s
         penalties=True,
         grammar=True,
         logit_filters=True,
+        answer_cache=True,
+        host_cache=True,
+        share_blocks=True,
     )
     assert hello.step_costs.memory_ms == 6.5
     serialized = worker.tokenizer.SerializeToString(deterministic=True)

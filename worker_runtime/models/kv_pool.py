@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker_runtime.backend import Extent
+from worker_runtime.backend import Extent, HostBlocks
 from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.checkpoint.files import first_line
+from worker_runtime.models.pinning import CudaPinner
 from worker_runtime.models.sharing import CudaRegion, HostRegion, Region
 
 _NONCE_BYTES = 16
@@ -40,6 +41,7 @@ class Blocks:
         self.cache = cache
         self.planes, self.blocks = cache.shape[:2]
         self.block_bytes = cache.nbytes // self.blocks
+        self.pinner = CudaPinner(cache.device) if cache.is_cuda else None
         self._device = cache.device
         # A copy's cost is by the element, so take the widest that divides a block's layer.
         rows = cache.flatten(2).flatten(0, 1)
@@ -84,6 +86,19 @@ class Blocks:
         with self._copying():
             return buffer.to(self._device)
 
+    def from_host(self, parts: Sequence[HostBlocks]) -> Tensor:
+        rows, blocks = self._rows, sum(map(len, parts))
+        with self._copying():
+            buffer = rows.new_empty((blocks, self.planes, rows.shape[1]))
+            for piece, part in _beside(buffer, parts):
+                piece.copy_(part, non_blocking=True)
+        return buffer
+
+    def into_host(self, buffer: Tensor, parts: Sequence[HostBlocks]) -> None:
+        with self._copying():
+            for piece, part in _beside(buffer, parts):
+                part.copy_(piece, non_blocking=True)
+
     def bytes_of(self, buffer: Tensor) -> memoryview:
         return buffer.numpy().reshape(-1).view(np.uint8).data
 
@@ -118,6 +133,12 @@ class Blocks:
         with torch.cuda.stream(streams[self._device]):
             yield
         streams[self._device].synchronize()
+
+
+def _beside(buffer: Tensor, parts: Sequence[HostBlocks]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each part with its piece of the buffer, both as bytes."""
+    pieces = buffer.flatten(1).view(torch.uint8).split([len(part) for part in parts])
+    return zip(pieces, map(torch.from_numpy, parts), strict=True)
 
 
 class PagedKvPool(Blocks):

@@ -1,15 +1,13 @@
 """How much memory there is, and how many KV blocks to take from it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from worker_runtime.backend import LoadError
+from worker_runtime.host.limits import host_memory
 from worker_runtime.models.checkpoint.config import ModelShape
 from worker_runtime.models.kv_pool import cache_shape
 from worker_runtime.models.torch_backend import Platform
@@ -18,13 +16,6 @@ from worker_runtime.settings import ModelSettings
 _GPU_FRACTION = 0.94  # the rest is for fragmentation, and for libraries that allocate on their own
 _CPU_FRACTION = 0.5  # a CPU's memory is the whole machine's
 _CPU_KV_BYTES = 4 << 30  # more than a CPU can attend to at a useful speed
-
-# Under the cgroup mount: the controller's folder, its limit, its use, and the key of that part of
-# the use which is only cache. Version 2, then version 1.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
 
 
 class Budget(NamedTuple):
@@ -48,24 +39,7 @@ class Budget(NamedTuple):
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *cgroup_room_bytes(Path("/"))])
-
-
-def cgroup_room_bytes(root: Path) -> Iterator[int]:
-    """The room under each memory limit on this process's cgroup and on those above it."""
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else []:
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limit, used, cache_key = _CGROUP_FILES[controller]
-        path = Path(group.lstrip("/"))
-        for level in (path, *path.parents):
-            folder = root / "sys/fs/cgroup" / controller / level
-            with suppress(OSError, ValueError):  # not mounted here, or a limit of "max"
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                yield room + int(stats.get(cache_key, 0))
+    return host_memory().free_bytes
 
 
 def weight_bytes(config: ModelShape, device: torch.device, dtype: torch.dtype) -> int:

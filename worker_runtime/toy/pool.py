@@ -1,15 +1,14 @@
 """The toy model's KV: one 64-bit word a token, in memory that other processes can map."""
 
 import mmap
-import os
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from worker_runtime.backend import Extent
+from worker_runtime.backend import Extent, HostBlocks
+from worker_runtime.host.shared_memory import SharedMemory, open_shared
 
 Blocks = NDArray[np.uint64]
 
@@ -17,20 +16,15 @@ _WORD = np.dtype("<u8")
 
 
 class ToyPool:
-    """On Linux it is a memfd, which has no name in any folder and so dies with its process."""
-
     planes = 1
+    pinner = None
 
     def __init__(self, blocks: int, block_tokens: int) -> None:
         self.blocks = blocks
         self.block_bytes = block_tokens * _WORD.itemsize
         self._block_tokens = block_tokens
-        self._nonce = secrets.token_hex(16)
-        self._fd = -1  # to mmap, private memory
-        if hasattr(os, "memfd_create"):
-            self._fd = os.memfd_create(f"baton-kv-{self._nonce}")
-            os.ftruncate(self._fd, blocks * self.block_bytes)
-        self.words = self._view(mmap.mmap(self._fd, blocks * self.block_bytes))
+        self._memory = SharedMemory("kv", blocks * self.block_bytes)
+        self.words = self._view(self._memory.data)
 
     def gather(self, blocks: Sequence[int]) -> Blocks:
         return self.words.take(blocks, axis=0)
@@ -53,6 +47,13 @@ class ToyPool:
     def to_device(self, buffer: Blocks) -> Blocks:
         return buffer
 
+    def from_host(self, parts: Sequence[HostBlocks]) -> Blocks:
+        return np.concatenate(parts).view(_WORD)
+
+    def into_host(self, buffer: Blocks, parts: Sequence[HostBlocks]) -> None:
+        for part in parts:
+            part[:], buffer = buffer[: len(part)].view(np.uint8), buffer[len(part) :]
+
     def bytes_of(self, buffer: Blocks) -> memoryview:
         return buffer.reshape(-1).view(np.uint8).data
 
@@ -61,22 +62,13 @@ class ToyPool:
         return Extent(words.ctypes.data, words.nbytes, None)
 
     def share(self) -> Mapping[str, Any] | None:
-        if self._fd < 0:
-            return None
-        return {"pid": os.getpid(), "fd": self._fd, "nonce": self._nonce}
+        return self._memory.handle()
 
     def attach(self, shared: Mapping[str, Any]) -> "_MappedPool":
-        path = f"/proc/{int(shared['pid'])}/fd/{int(shared['fd'])}"
-        # On another machine, or after a restart, the same numbers may name any file at all.
-        _require_pool(path, shared["nonce"])
-        with open(path, "rb") as file:
-            _require_pool(f"/proc/self/fd/{file.fileno()}", shared["nonce"])
-            return _MappedPool(self._view(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)))
+        return _MappedPool(self._view(open_shared("kv", shared)))
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1
+        self._memory.close()
 
     def _view(self, memory: mmap.mmap) -> Blocks:
         return np.frombuffer(memory, _WORD).reshape(-1, self._block_tokens)
@@ -91,8 +83,3 @@ class _MappedPool:
 
     def close(self) -> None:
         del self._words  # the mapping's only reference
-
-
-def _require_pool(path: str, nonce: str) -> None:
-    if os.readlink(path) != f"/memfd:baton-kv-{nonce} (deleted)":
-        raise OSError(f"{path} is not the source's pool")

@@ -34,15 +34,19 @@ class NixlTransport(DirectTransport):
     piece_bytes = _SLOT_BYTES
 
     def __init__(self, memory: KvMemory, timeout_s: float, kv_host: str) -> None:
-        """Registers the pool, so that this worker is a source too. Raises StartupError."""
+        """Registers the pools, so that this worker is a source too. Raises StartupError."""
         super().__init__(memory, timeout_s)
         self._pool = pool = memory.pool
         slots = [
             pool.new_buffer(max(1, _SLOT_BYTES // pool.block_bytes), False) for _ in range(_SLOTS)
         ]
         self._all_slots = slots  # they must last as long as the agent
-        self._agent = start_agent([pool.extent(), *map(pool.extent, slots)], kv_host)
-        self.offer = offer_of(self._agent, pool)
+        sources = {False: (pool.extent(), pool.blocks)}  # by whether it is the host's
+        if memory.host.max_cached:
+            sources[True] = memory.host.pool.extent(), memory.host.pool.slots
+        extents = [extent for extent, _ in sources.values()]
+        self._agent = start_agent([*extents, *map(pool.extent, slots)], kv_host)
+        self.offer = {tier: offer_of(self._agent, *source) for tier, source in sources.items()}
         self._slots: asyncio.Queue[Any] = asyncio.Queue()
         for slot in slots:
             self._slots.put_nowait(slot)
@@ -64,7 +68,7 @@ class NixlTransport(DirectTransport):
             raise SequenceError("the source does not use nixl; give it --kv-transport nixl too")
         async with asyncio.timeout(self._timeout_s):
             slot = await self._slots.get()
-            read = asyncio.create_task(self._read(peer, found.nixl, blocks, slot))
+            read = asyncio.create_task(self._read(peer, found, blocks, slot))
             self._reads.add(read)
             read.add_done_callback(self._read_ended)
             return await asyncio.shield(read)
@@ -75,11 +79,11 @@ class NixlTransport(DirectTransport):
             read.exception()  # or asyncio would log it, if nobody waits any more
 
     async def _read(
-        self, peer: Peer, source: kv_pb2.NixlPool, blocks: Sequence[int], slot: Any
+        self, peer: Peer, found: kv_pb2.LocateResponse, blocks: Sequence[int], slot: Any
     ) -> Any:
         try:
-            self._note_user(peer, source.name)
-            handle = await self._on_thread(self._post, source, blocks, slot)
+            self._note_user(peer, found.nixl.name)
+            handle = await self._on_thread(self._post, found, blocks, slot)
             poll_s = _FIRST_POLL_S
             while not await self._on_thread(self._has_arrived, handle):
                 await asyncio.sleep(poll_s)
@@ -92,12 +96,13 @@ class NixlTransport(DirectTransport):
         finally:
             self._slots.put_nowait(slot)
 
-    def _post(self, source: kv_pb2.NixlPool, blocks: Sequence[int], slot: Any) -> Any:
-        agent, pool = self._agent, self._pool
+    def _post(self, found: kv_pb2.LocateResponse, blocks: Sequence[int], slot: Any) -> Any:
+        agent, pool, source = self._agent, self._pool, found.nixl
+        planes = 1 if found.on_host else pool.planes
         if not agent.check_remote_metadata(source.name):
             agent.add_remote_agent(source.agent)
-        part_bytes, here = pool.block_bytes // pool.planes, pool.extent(slot)
-        parts = (np.array(blocks)[:, None] + np.arange(pool.planes) * source.blocks).reshape(-1)
+        part_bytes, here = pool.block_bytes // planes, pool.extent(slot)
+        parts = (np.array(blocks)[:, None] + np.arange(planes) * source.blocks).reshape(-1)
         there = Extent(source.address, 0, source.gpu if source.HasField("gpu") else None)
         local = self._descriptors(here, np.arange(len(parts)), part_bytes)
         remote = self._descriptors(there, parts, part_bytes)

@@ -10,7 +10,7 @@ from typing import Any
 from baton.errors import StartupError
 from baton.net.security import is_loopback
 from baton.v1 import kv_pb2
-from worker_runtime.backend import Extent, KvPool
+from worker_runtime.backend import Extent
 
 _PROGRESS_DELAY_US = 100_000
 
@@ -50,13 +50,12 @@ def _import_nixl() -> Any:
     return importlib.import_module("nixl_cu12" if any_will_do else "nixl")
 
 
-def offer_of(agent: Any, pool: KvPool) -> kv_pb2.NixlPool:
-    extent = pool.extent()
+def offer_of(agent: Any, extent: Extent, blocks: int) -> kv_pb2.NixlPool:
     return kv_pb2.NixlPool(
         name=agent.name,
         agent=agent.get_agent_metadata(),
         address=extent.address,
-        blocks=pool.blocks,
+        blocks=blocks,
         gpu=extent.gpu,
     )
 

@@ -16,6 +16,7 @@ from baton.v1 import kv_pb2
 from baton.v1.kv_pb2_grpc import KvServiceStub
 from baton.worker import SequenceError
 from worker_runtime.backend import KvPool, PeerPool
+from worker_runtime.host.pool import MappedHostPool
 
 MAX_PEERS = 64
 
@@ -28,7 +29,7 @@ class CannotMap(SequenceError):
 
 
 class Peer:
-    """Another worker. Its mapping is only ever used on `copier`, which has one thread."""
+    """Another worker. Its mappings are only ever used on `copier`, which has one thread."""
 
     def __init__(self, channel: grpc.aio.Channel, pool: KvPool, copier: Executor) -> None:
         self.channel = channel
@@ -43,12 +44,11 @@ class Peer:
         self.idle = asyncio.Event()
         self._pool = pool
         self._copier = copier
-        self._mapping: PeerPool | None = None
-        self._mapped = ""
+        self._mappings: dict[bool, tuple[str, PeerPool]] = {}  # by whether it is the host's
 
-    async def gather(self, shared_pool: str, blocks: Sequence[int]) -> Any:
+    async def gather(self, found: kv_pb2.LocateResponse, blocks: Sequence[int]) -> Any:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._copier, self._gather, shared_pool, blocks)
+        return await loop.run_in_executor(self._copier, self._gather, found, blocks)
 
     async def lost(self) -> None:
         """Returns when the connection has failed or ended."""
@@ -65,21 +65,28 @@ class Peer:
             call()
         await self.channel.close()
 
-    def _gather(self, shared_pool: str, blocks: Sequence[int]) -> Any:
-        if self._mapping is None or shared_pool != self._mapped:  # new, or it has restarted
+    def _gather(self, found: kv_pb2.LocateResponse, blocks: Sequence[int]) -> Any:
+        known = self._mappings.get(found.on_host)
+        if known and known[0] != found.pool:  # it has restarted
             self._unmap()
-            try:
-                self._mapping = self._pool.attach(json.loads(shared_pool))
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                raise CannotMap(
-                    "the source's memory cannot be mapped; use --kv-transport auto or grpc"
-                ) from error
-            self._mapped = shared_pool
-        return self._mapping.gather(blocks)
+        if found.on_host not in self._mappings:
+            self._mappings[found.on_host] = found.pool, self._map(found)
+        return self._mappings[found.on_host][1].gather(blocks)
+
+    def _map(self, found: kv_pb2.LocateResponse) -> PeerPool:
+        try:
+            shared = json.loads(found.pool)
+            return (
+                MappedHostPool(self._pool, shared) if found.on_host else self._pool.attach(shared)
+            )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise CannotMap(
+                "the source's memory cannot be mapped; use --kv-transport auto or grpc"
+            ) from error
 
     def _unmap(self) -> None:
-        mapping, self._mapping = self._mapping, None
-        if mapping is not None:
+        while self._mappings:
+            _, (_, mapping) = self._mappings.popitem()
             mapping.close()
 
 

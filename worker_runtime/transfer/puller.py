@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
@@ -17,11 +19,18 @@ from worker_runtime.transfer.nixl import NixlTransport
 from worker_runtime.transfer.peers import CannotMap, Peer, Peers
 from worker_runtime.transfer.queues import CopyQueues
 from worker_runtime.transfer.staging import Staging, Write, Written
-from worker_runtime.transfer.transports import DirectTransport, GrpcTransport, Transport
+from worker_runtime.transfer.transports import DirectTransport, GrpcTransport, Transport, part_of
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _Runs = list[tuple[int, int]]
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class SourceLost(SequenceError):
+    """The source is dead, hung or out of reach."""
 
 
 class Puller:
@@ -73,35 +82,17 @@ class Puller:
                 if written := await self._fetch(order, runs, write):
                     await asyncio.shield(written)
 
-    async def _fetch(
-        self, order: pb.Pull | pb.Prefetch, runs: _Runs, write: Write
-    ) -> Written | None:
-        if not runs:
-            return None
-        wanted = kv_pb2.KvRange(
-            attempt=order.source_attempt,
-            secret=order.source_secret,
-            start=runs[0][0],
-            end=runs[-1][1],
-            weights=self._weights,
-            block_bytes=self._memory.pool.block_bytes,
-        )
-        source = order.source_address
-        try:
-            with self._peers.use(source) as peer:
-                return await self._fetch_from(peer, wanted, runs, write)
-        except grpc.aio.AioRpcError as error:
-            details = error.details() or ""
-            advice = tls_advice(details, self._certificates)
-            cause = f"{error.code().name}: {advice or details[:200]}"
-            if advice:  # the answer is computed again, which would hide the fault for good
-                advice = advice.replace("--tls-server-name", "--kv-server-name")
-                log.warning("cannot pull KV from %s: %s", source, advice)
-            raise SequenceError(f"the pull from {source} got {cause}") from None
-        except TimeoutError:
-            raise SequenceError(
-                f"the pull from {source} got DEADLINE_EXCEEDED: nothing for {self._timeout_s:g} s"
-            ) from None
+    async def read_cached(self, order: pb.CopyBlocks, first: int, end: int) -> Any:
+        """Some of the order's blocks from `first` on, short of `end`. Empty: that one is gone."""
+        size = self._memory.manager.block_tokens
+        wanted = self._range(order.id, order.source_secret, first * size, end * size)
+        wanted.cached = True
+
+        def read(transport: Transport, peer: Peer) -> Awaitable[Any]:
+            most = wanted.start + self._memory.piece_tokens(transport.piece_bytes)
+            return transport.read_cached(peer, part_of(wanted, wanted.start, min(wanted.end, most)))
+
+        return await self._from_source(order.source_address, read)
 
     async def close(self) -> None:
         await self._peers.close()
@@ -109,23 +100,58 @@ class Puller:
             await self._nixl.close()
         await asyncio.to_thread(self._copier.shutdown)
 
-    async def _fetch_from(
-        self, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, write: Write
+    async def _fetch(
+        self, order: pb.Pull | pb.Prefetch, runs: _Runs, write: Write
     ) -> Written | None:
+        if not runs:
+            return None
+        wanted = self._range(order.source_attempt, order.source_secret, runs[0][0], runs[-1][1])
+
+        async def copy(transport: Transport, peer: Peer) -> Written | None:
+            piece_tokens = self._memory.piece_tokens(transport.piece_bytes)
+            spans = (span for start, end in runs for span in pieces(start, end, piece_tokens))
+            fetch = await transport.open(peer, wanted)
+            return await self._staging.move(spans, fetch, write, transport.at_once)
+
+        return await self._from_source(order.source_address, copy)
+
+    def _range(self, attempt: int, secret: bytes, start: int, end: int) -> kv_pb2.KvRange:
+        return kv_pb2.KvRange(
+            attempt=attempt,
+            secret=secret,
+            start=start,
+            end=end,
+            weights=self._weights,
+            block_bytes=self._memory.pool.block_bytes,
+        )
+
+    async def _from_source(self, source: str, copy: Callable[[Transport, Peer], Awaitable[T]]) -> T:
+        try:
+            with self._peers.use(source) as peer:
+                return await self._by_best_transport(peer, copy)
+        except grpc.aio.AioRpcError as error:
+            details = error.details() or ""
+            advice = tls_advice(details, self._certificates)
+            cause = f"{error.code().name}: {advice or details[:200]}"
+            if advice:  # the answer is computed again, which would hide the fault for good
+                advice = advice.replace("--tls-server-name", "--kv-server-name")
+                log.warning("cannot pull KV from %s: %s", source, advice)
+            kind = SourceLost if error.code() in _LOST else SequenceError
+            raise kind(f"the pull from {source} got {cause}") from None
+        except TimeoutError:
+            raise SourceLost(
+                f"the pull from {source} got DEADLINE_EXCEEDED: nothing for {self._timeout_s:g} s"
+            ) from None
+
+    async def _by_best_transport(
+        self, peer: Peer, copy: Callable[[Transport, Peer], Awaitable[T]]
+    ) -> T:
         if self._transport != "grpc" and peer.mappable:
             try:
-                return await self._copy(self._direct, peer, wanted, runs, write)
+                return await copy(self._direct, peer)
             except CannotMap:
                 if self._transport != "auto":
                     raise
                 log.info("a source's memory cannot be mapped, so its KV comes by gRPC")
                 peer.mappable = False
-        return await self._copy(self._grpc, peer, wanted, runs, write)
-
-    async def _copy(
-        self, transport: Transport, peer: Peer, wanted: kv_pb2.KvRange, runs: _Runs, write: Write
-    ) -> Written | None:
-        piece_tokens = self._memory.piece_tokens(transport.piece_bytes)
-        spans = (span for start, end in runs for span in pieces(start, end, piece_tokens))
-        fetch = await transport.open(peer, wanted)
-        return await self._staging.move(spans, fetch, write, transport.at_once)
+        return await copy(self._grpc, peer)

@@ -23,6 +23,9 @@ class Transport(Protocol):
     async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
         """What fetches pieces of the range. It gives only bytes that the source has vouched for."""
 
+    async def read_cached(self, peer: Peer, wanted: kv_pb2.KvRange) -> Any:
+        """A buffer of some leading blocks of a share's range. It is empty if the first is gone."""
+
 
 class GrpcTransport:
     """Streams the bytes. It works between any two workers."""
@@ -39,26 +42,32 @@ class GrpcTransport:
     async def open(self, peer: Peer, wanted: kv_pb2.KvRange) -> Fetch:
         return partial(self._fetch, peer, wanted)
 
-    async def _fetch(self, peer: Peer, wanted: kv_pb2.KvRange, start: int, end: int) -> Any:
+    async def read_cached(self, peer: Peer, wanted: kv_pb2.KvRange) -> Any:
         pool, loop = self._memory.pool, asyncio.get_running_loop()
-        request = kv_pb2.ReadRequest(range=wanted)
-        request.range.start, request.range.end = start, end
-        blocks = self._memory.manager.blocks_for(end - start)
+        blocks = self._memory.manager.blocks_for(wanted.end - wanted.start)
         buffer = await loop.run_in_executor(self._copier, pool.new_buffer, blocks, True)
-        call = peer.read(request)
+        call = peer.read(kv_pb2.ReadRequest(range=wanted))
         try:
-            await self._receive(call, pool.bytes_of(buffer))
+            filled = await self._receive(call, pool.bytes_of(buffer))
         finally:
             call.cancel()
+        return buffer[: filled // pool.block_bytes]
+
+    async def _fetch(self, peer: Peer, wanted: kv_pb2.KvRange, start: int, end: int) -> Any:
+        pool, loop = self._memory.pool, asyncio.get_running_loop()
+        buffer = await self.read_cached(peer, part_of(wanted, start, end))
+        if len(buffer) < (blocks := self._memory.manager.blocks_for(end - start)):
+            filled, size = len(buffer) * pool.block_bytes, blocks * pool.block_bytes
+            raise SequenceError(f"the source stopped after {filled} of {size} bytes")
         return await loop.run_in_executor(self._copier, pool.to_device, buffer)
 
-    async def _receive(self, call: Any, into: memoryview) -> None:
+    async def _receive(self, call: Any, into: memoryview) -> int:
         filled = 0
         while True:
             async with asyncio.timeout(self._timeout_s):
                 message = await call.read()
             if message is grpc.aio.EOF:
-                break
+                return filled
             data = frames.unwrap(message)
             if not data or len(data) % self._memory.pool.block_bytes:
                 raise SequenceError("the source sent a piece that is not whole blocks")
@@ -66,8 +75,6 @@ class GrpcTransport:
                 raise SequenceError("the source sent more blocks than were asked for")
             into[filled : filled + len(data)] = data
             filled += len(data)
-        if filled < len(into):
-            raise SequenceError(f"the source stopped after {filled} of {len(into)} bytes")
 
 
 class DirectTransport:
@@ -95,8 +102,25 @@ class DirectTransport:
 
         return fetch
 
+    async def read_cached(self, peer: Peer, wanted: kv_pb2.KvRange) -> Any:
+        found = await peer.stub.Locate(self._locating(wanted), timeout=self._timeout_s)
+        if len(found.blocks) > self._memory.manager.blocks_for(wanted.end - wanted.start):
+            raise SequenceError("the source located more blocks than were asked for")
+        if not found.blocks:
+            return ()
+        buffer = await self._copy(peer, found, found.blocks)
+        confirm = kv_pb2.ConfirmRequest(range=wanted, version=found.version)
+        return buffer[: (await peer.stub.Confirm(confirm, timeout=self._timeout_s)).blocks]
+
     def _locating(self, wanted: kv_pb2.KvRange) -> kv_pb2.LocateRequest:
         return kv_pb2.LocateRequest(range=wanted)
 
     async def _copy(self, peer: Peer, found: kv_pb2.LocateResponse, blocks: Sequence[int]) -> Any:
-        return await peer.gather(found.pool, blocks)
+        return await peer.gather(found, blocks)
+
+
+def part_of(whole: kv_pb2.KvRange, start: int, end: int) -> kv_pb2.KvRange:
+    part = kv_pb2.KvRange()
+    part.CopyFrom(whole)
+    part.start, part.end = start, end
+    return part

@@ -27,7 +27,7 @@ class WriteBarrier:
 
     def post(self, job: Job) -> None:
         """From any thread. Jobs run on the model's, in order."""
-        self._thread.post(partial(self._admit, job))
+        self._thread.post(partial(self.admit, job))
 
     def close(self) -> None:
         self._held = self._held or []
@@ -37,7 +37,8 @@ class WriteBarrier:
         for job in held or ():
             job()
 
-    def _admit(self, job: Job) -> None:
+    def admit(self, job: Job) -> None:
+        """On the model's thread. The job runs at once, unless the barrier is closed."""
         if self._held is None:
             job()
         else:

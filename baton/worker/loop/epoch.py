@@ -8,6 +8,7 @@ from functools import partial
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker.engine import Engine, SequenceError
+from baton.worker.loop.block_copies import BlockCopies
 from baton.worker.loop.copies import KvCopy, WriteBarrier
 from baton.worker.loop.errors import Failure, require_device
 from baton.worker.loop.spans import AttemptSpans
@@ -40,6 +41,7 @@ class Epoch:
         spans: AttemptSpans,
         thread: ModelThread,
         loop: asyncio.AbstractEventLoop,
+        block_copies: BlockCopies,
     ) -> None:
         self.engine = engine
         self.spans = spans
@@ -52,6 +54,7 @@ class Epoch:
         self.pulls: dict[int, KvCopy] = {}
         self.swaps: dict[int, KvCopy] = {}
         self.barrier = WriteBarrier(thread)
+        self._block_copies = block_copies
         self._prefetches: set[KvCopy] = set()
         self._updates: list[pb.Update] = []
         self._model = model
@@ -79,6 +82,12 @@ class Epoch:
                     self._order(order.swap_in, self._swap_in)
                 case "release":
                     self._stop(order.release, partial(self.end, kind=pb.UPDATE_KIND_RELEASED))
+                case "copy_blocks":
+                    self._block_copies.start(order.copy_blocks, self.barrier)
+                case "drop_blocks":
+                    self._block_copies.drop(order.drop_blocks.block_hashes)
+                case "demote_blocks":
+                    self.engine.demote_blocks(list(order.demote_blocks.block_hashes))
 
     def apply_deferred(self) -> None:
         for attempt in list(self.deferred):
@@ -137,6 +146,7 @@ class Epoch:
         while self.steps:
             self.steps.popleft().ended.wait()
         self.batches.clear()
+        self._block_copies.close()
         for prefetch in self._prefetches:
             prefetch.cancel()
         for sequence in list(self.sequences.values()):

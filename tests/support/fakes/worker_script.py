@@ -76,6 +76,24 @@ def pull(attempt, address, source_attempt, end, secret=SECRET):
     return pb.Order(pull=order)
 
 
+def copy(copy_id, hashes, to, source=None, secret=SECRET):
+    """`source` is another worker's stream, or an address."""
+    address = source.hello.kv_address if isinstance(source, Attached) else source
+    order = pb.CopyBlocks(id=copy_id, block_hashes=hashes, to=to)
+    if address:
+        order.source_address, order.source_secret = address, secret
+    return pb.Order(copy_blocks=order)
+
+
+def share(copy_id, hashes, lifetime_ms=600_000):
+    order = pb.ShareBlocks(id=copy_id, secret=SECRET, block_hashes=hashes, lifetime_ms=lifetime_ms)
+    return pb.Order(share_blocks=order)
+
+
+def drop(hashes):
+    return pb.Order(drop_blocks=pb.DropBlocks(block_hashes=hashes))
+
+
 def whole(attempt, prompt, max_tokens=8, **more):
     """The orders that run a request from start to end."""
     placed = place(attempt, prompt, max_tokens, **more)
@@ -96,6 +114,7 @@ class Attached:
         self.heartbeats = 0
         self.reports = []
         self.batches = []
+        self.copies = {}
         self.tokens = defaultdict(list)
         self.updates = defaultdict(list)
         self.outbox = asyncio.Queue()
@@ -126,6 +145,11 @@ class Attached:
         await self.next_update(attempt, "FINISHED")
         return self.tokens[attempt]
 
+    async def copied(self, copy_id):
+        """The copy's (blocks, copied_blocks). The rest is in `copies`."""
+        await self.until(lambda: copy_id in self.copies)
+        return self.copies[copy_id].blocks, self.copies[copy_id].copied_blocks
+
     async def run_batch(self, *chunks):
         """Orders a batch when no other is in flight, and returns its (computed, fresh)."""
         before = len(self.batches)
@@ -153,6 +177,8 @@ class Attached:
                     self.tokens[attempt] += itertools.islice(token_ids, run.steps)
             for attempt, token_id in zip(report.attempts, report.token_ids, strict=True):
                 self.tokens[attempt].append(token_id)
+            for copied in report.copies:
+                assert self.copies.setdefault(copied.id, copied) is copied, "it has two results"
             for update in report.updates:
                 self.updates[update.attempt].append(update)
         self._changed.set()
@@ -206,6 +232,11 @@ class ScriptedScheduler:
         settings = {"model": "toy", "toy_step_ms": 0, "name": name, **settings}
         self.run(decode_worker.serve(WorkerSettings(scheduler=self.address, **settings)))
         return await self.joined(name)
+
+    async def rejoined(self, worker):
+        """Cuts a worker's stream, and returns its next."""
+        worker.cut()
+        return await self.joined(worker.hello.name)
 
     async def joined(self, name):
         return await asyncio.wait_for(self._joined[name].get(), PATIENCE_S)

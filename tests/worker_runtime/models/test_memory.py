@@ -51,23 +51,3 @@ def test_a_pool_is_no_larger_than_its_sequences_can_use():
 def test_what_does_not_fit_is_refused_with_the_limit(free_gib, settings, message):
     with pytest.raises(LoadError, match=message):
         kv_gib("cuda", free_gib, **settings)
-
-
-def test_cgroup_limits_count_at_every_level_and_cache_counts_as_free(tmp_path):
-    files = {
-        "proc/self/cgroup": "4:memory:/host/path\n3:cpu:/\n0::/pod/container\n",
-        "sys/fs/cgroup/memory/memory.limit_in_bytes": "900\n",
-        "sys/fs/cgroup/memory/memory.usage_in_bytes": "200\n",
-        "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 7\n",
-        "sys/fs/cgroup/pod/memory.max": "500\n",
-        "sys/fs/cgroup/pod/memory.current": "400\n",
-        "sys/fs/cgroup/pod/memory.stat": "anon 350\ninactive_file 50\n",
-        "sys/fs/cgroup/pod/container/memory.max": "max\n",
-        "sys/fs/cgroup/pod/container/memory.current": "10\n",
-        "sys/fs/cgroup/pod/container/memory.stat": "anon 10\n",
-    }
-    assert list(memory.cgroup_room_bytes(tmp_path)) == []
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(memory.cgroup_room_bytes(tmp_path)) == [707, 150]

@@ -109,15 +109,15 @@ def test_any_range_gets_its_own_blocks_or_the_fitting_status(run, source, start,
 def test_a_copy_is_not_confirmed_if_the_blocks_were_away_in_between(run, source):
     version = run(source.ask("Locate")).version
     assert run(source.ask("Confirm", version)) == kv_pb2.ConfirmResponse()
-    source.memory.finish_swap_out(1, [])
-    source.memory.begin_swap_in(source.sequence)
+    source.memory.free_blocks(1)
+    source.memory.place(source.sequence)
     source.memory.manager.mark_written(source.memory.allocations[1].table, 40)
     assert run(source.ask("Confirm", version)) == "NOT_FOUND"
 
 
 def test_a_piece_whose_blocks_were_released_during_the_read_is_not_sent(run, source):
     gather = source.memory.pool.gather
-    source.memory.pool.gather = lambda blocks: (source.memory.release(1), gather(blocks))[1]
+    source.memory.pool.gather = lambda blocks: (source.memory.free_blocks(1), gather(blocks))[1]
     assert run(source.ask("Read")) == "NOT_FOUND"
 
 

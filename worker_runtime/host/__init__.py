@@ -1,0 +1,1 @@
+"""A worker's host memory, which holds swapped-out KV and the host cache."""

@@ -1,0 +1,1 @@
+"""Copies cached blocks among the device, host memory and other workers."""
