@@ -13,10 +13,11 @@ log = logging.getLogger(__name__)
 class BackgroundPinning:
     """A segment can be used before it is pinned. Its copies are then slower."""
 
-    def __init__(self, pinner: Pinner, segments: Sequence[HostBlocks]) -> None:
+    def __init__(self, pinner: Pinner, segments: Sequence[HostBlocks], at_start: int) -> None:
         self._pinner = pinner
         self._segments = segments
-        self._wanted = self._pinned = 0
+        self._at_start = self._wanted = at_start
+        self._pinned = 0
         self._ended = False
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="kv-pin", daemon=True)
@@ -27,11 +28,6 @@ class BackgroundPinning:
         with self._changed:
             self._wanted = max(self._wanted, segments)
             self._changed.notify_all()
-
-    def wait(self) -> None:
-        """Returns when all that is wanted is pinned, or pinning has failed."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ended or self._pinned == self._wanted)
 
     def close(self) -> None:
         self._end()
@@ -47,18 +43,21 @@ class BackgroundPinning:
                 # Faults the pages in first, since steps cannot be launched while the driver pins.
                 segment.reshape(-1)[:: mmap.PAGESIZE].max()
                 self._pinner.pin(segment)
-                with self._changed:
-                    self._pinned += 1
-                    self._changed.notify_all()
+                self._pinned += 1
+                if self._pinned == self._at_start:
+                    log.info("pinned %.2f GiB of host memory", self._pinned_gib())
         except OSError as error:
             log.warning(
                 "only %.2f GiB of host memory could be pinned (%s), so copies of the rest are "
                 "slower: lower --host-cache-gib or --host-swap-gib",
-                self._pinned * self._segments[0].nbytes / 2**30,
+                self._pinned_gib(),
                 error,
             )
         finally:
             self._end()
+
+    def _pinned_gib(self) -> float:
+        return sum(segment.nbytes for segment in self._segments[: self._pinned]) / 2**30
 
     def _has_work(self) -> bool:
         with self._changed:

@@ -32,14 +32,9 @@ class HostPool:
     def start_pinning(self, slots: int) -> None:
         """On a GPU, pins the first slots from now on, and others when they are first written."""
         if pinner := self._device.pinner:
-            size = self._segment_slots
+            size, slots = self._segment_slots, min(slots, self.slots)
             segments = [self._rows[first : first + size] for first in range(0, self.slots, size)]
-            self._pinning = BackgroundPinning(pinner, segments)
-            self._pinning.want(-(-slots // size))
-
-    def wait_until_pinned(self) -> None:
-        if self._pinning:
-            self._pinning.wait()
+            self._pinning = BackgroundPinning(pinner, segments, -(-slots // size))
 
     def read(self, slots: Sequence[int]) -> Any:
         """Copies slots into a buffer on the device."""

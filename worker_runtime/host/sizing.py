@@ -16,6 +16,7 @@ MAX_CACHED_BLOCKS = 2**21  # their hashes take a quarter of the largest Hello
 _MAX_UINT32 = 2**32 - 1
 _USABLE_FRACTION = 0.8  # of free memory, for all workers together
 _OWN_FRACTION = 0.5  # of a worker's share of that, which leaves room for workers that start later
+_LEAST_FRACTION = 0.02  # is left to a worker whatever others claim, since few fill all of it
 _MAX_DEVICE_POOLS = 16  # for a model with small blocks, their index would outweigh them
 
 
@@ -58,7 +59,8 @@ def plan_host_memory(
     block_bytes, given_gib = pool.block_bytes, settings.host_cache_gib
     swap = int(min(settings.host_swap_gib * 2**30 / block_bytes, _MAX_UINT32))
     usable_bytes = memory.free_bytes * _USABLE_FRACTION
-    fitting = max(0, int(min(usable_bytes * share, usable_bytes - claimed_bytes) // block_bytes))
+    unclaimed_bytes = max(usable_bytes - claimed_bytes, usable_bytes * _LEAST_FRACTION)
+    fitting = max(0, int(min(usable_bytes * share, unclaimed_bytes) // block_bytes))
     if given_gib is None:
         own = int(fitting * _OWN_FRACTION)
         max_cached = min(own, _MAX_DEVICE_POOLS * pool.blocks, MAX_CACHED_BLOCKS)

@@ -137,7 +137,7 @@ class Blocks:
 
 def _beside(buffer: Tensor, parts: Sequence[HostBlocks]) -> Iterator[tuple[Tensor, Tensor]]:
     """Each part with its piece of the buffer, both as bytes."""
-    pieces = buffer.flatten(1).view(torch.uint8).split([len(part) for part in parts])
+    pieces = torch.split(buffer.flatten(1).view(torch.uint8), [len(part) for part in parts])
     return zip(pieces, map(torch.from_numpy, parts), strict=True)
 
 

@@ -159,6 +159,7 @@ async def test_other_weights_get_nothing(scheduler, source, transport):
     assert "FAILED_PRECONDITION" in worker.copies[1].error
 
 
+@pytest.mark.slow
 async def test_a_source_that_hangs_or_dies_costs_only_time_and_holds_up_no_other(scheduler, source):
     process = await scheduler.spawn("doomed")
     doomed, worker = await scheduler.joined("doomed"), await scheduler.toy(kv_timeout_s=1)

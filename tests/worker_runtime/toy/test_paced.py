@@ -7,6 +7,7 @@ import pytest
 from baton.costs import StepCosts
 from baton.worker import Sequence, Work
 from tests.support.fakes.worker_script import place
+from worker_runtime.host.sizing import HostBudget
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy import ToyModel, paced
 
@@ -33,7 +34,9 @@ def clock(monkeypatch):
 def launch():
     """Launches a step of 2 tokens, which costs 3 ms."""
     costs, server = StepCosts(memory_ms=1, memory_token_ms=1), SimpleNamespace(certificates=None)
-    engine = paced.PacedEngine(ToyModel(1, 16), costs, WorkerSettings(model="toy"), server)
+    engine = paced.PacedEngine(
+        ToyModel(1, 16), costs, WorkerSettings(model="toy"), server, HostBudget()
+    )
     sequence = Sequence(place(1, [7, 7]).place, 10)
     engine.place(sequence)
     yield lambda: engine.launch([Work(sequence, 0, 2, True)])
