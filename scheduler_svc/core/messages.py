@@ -1,6 +1,6 @@
 """What workers tell the core. These mirror worker.proto, where each field is explained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
@@ -54,17 +54,28 @@ class WorkerSpec:
     costs: StepCosts
     batches_in_flight: int = 2
     host_blocks: int = 0
+    host_cache_blocks: int = 0
     encoder_tokens: int = 0
     can_chunk: bool = True
     can_transfer: bool = True
     can_pause: bool = True
     can_cache: bool = True
     can_prefetch: bool = False
+    can_cache_answers: bool = False
+    can_cache_on_host: bool = False
+    can_share: bool = False
     can_lend: bool = True
     can_evict: bool = False
     self_paced: bool = False
     features: frozenset[Feature] = ORDINARY
     adapters: frozenset[str] = frozenset()
+
+
+class CachedBlocks(NamedTuple):
+    """What a worker has when it joins."""
+
+    device: Iterable[int] = ()
+    host: Iterable[int] = ()
 
 
 class UpdateKind(StrEnum):
@@ -115,6 +126,26 @@ class Relayed(NamedTuple):
     whole: bool | None = None  # if it begins a reply: whether that is not streamed
 
 
+class Tier(StrEnum):
+    DEVICE = auto()
+    HOST = auto()
+
+
+class BlocksCopied(NamedTuple):
+    id: int
+    blocks: int
+    copied_blocks: int
+    duration_ms: float
+    error: str = ""
+
+
+class CacheNews(NamedTuple):
+    cleared: bool = False
+    removed: Sequence[int] = ()
+    stored: Sequence[int] = ()
+    incomplete: bool = False
+
+
 class Report(NamedTuple):
     step: Step | None = None
     batch: BatchDone | None = None
@@ -125,3 +156,5 @@ class Report(NamedTuple):
     runs: Sequence[DecodeRun] = ()
     cached_tokens: Mapping[int, int] = {}
     max_sequences: int = 0
+    copies: Sequence[BlocksCopied] = ()
+    cache: CacheNews | None = None

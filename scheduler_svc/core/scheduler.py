@@ -7,7 +7,7 @@ from math import inf
 from scheduler_svc.core import tuning
 from scheduler_svc.core.batching import grants
 from scheduler_svc.core.batching.decode_throttle import DecodeThrottle
-from scheduler_svc.core.messages import Feature, OwnEvent, Report, WorkerSpec
+from scheduler_svc.core.messages import CachedBlocks, Feature, OwnEvent, Report, WorkerSpec
 from scheduler_svc.core.placement.load import Load, load_at
 from scheduler_svc.core.placement.scores import load_scores
 from scheduler_svc.core.policies import Policy, load_policy
@@ -21,6 +21,7 @@ from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.tiers import saves
 from scheduler_svc.core.workers.engine import EngineWorker
 from scheduler_svc.core.workers.health import WorkerMonitor
 
@@ -78,10 +79,20 @@ class Scheduler:
         """Takes on new `tenants`, `priorities` and queue limits. All else must be as it was."""
         self._at(now_s).reconfigure(settings)
 
-    def join(self, spec: WorkerSpec, now_s: float, cached_blocks: Iterable[int] = ()) -> Worker:
+    def end_session(self, tenant: str, session_id: str, now_s: float) -> None:
+        """Its KV is the first to be evicted. Its live turns go on."""
+        self._at(now_s).cache.sessions.end((tenant, session_id))
+
+    def join(
+        self,
+        spec: WorkerSpec,
+        now_s: float,
+        cached_blocks: Iterable[int] = (),
+        host_cached_blocks: Iterable[int] = (),
+    ) -> Worker:
         """Begins an epoch. A worker of the same name must have left. Raises Incompatible."""
         self._at(now_s)
-        return self._monitor.join(spec, cached_blocks)
+        return self._monitor.join(spec, CachedBlocks(cached_blocks, host_cached_blocks))
 
     def leave(self, worker: Worker, now_s: float) -> None:
         """Ends an epoch. The worker's requests go on elsewhere."""
@@ -115,6 +126,7 @@ class Scheduler:
         state, builder = self._at(now_s), self.state.next
         if now_s >= self._wake_at_s:
             state.fail_late_transfers()
+            state.cache.fail_late_copies(now_s)
             self._monitor.check()
             state.check_patience()
             intake.retry_unschedulable(state)
@@ -128,6 +140,8 @@ class Scheduler:
             quota.enforce(state)
         if builder.stale:
             self._plan_changed()
+        if state.cache.copies:
+            self._wake_at_s = min(self._wake_at_s, state.cache.next_timeout_s)
         wake_at_s = now_s if builder.offers > tuning.OFFERS_A_PLAN else self._wake_at_s
         plan = builder.take()
         if builder.stale:  # a step's report usually comes sooner, but a server may send none
@@ -146,11 +160,13 @@ class Scheduler:
             changed |= fleet.take_touched()
             for worker in changed:
                 grants.renew(state, self._throttle, worker)
+                saves.save_ahead(state, worker)
             quota.enforce(state)
             changed |= fleet.take_touched()
             self._dispatcher.run(changed)
             for worker in changed | fleet.touched:
                 monitor.workers[worker].order_batches()
+                saves.save_ahead(state, worker)
             visited |= changed
             changed = {}
         visited |= fleet.touched
@@ -194,6 +210,10 @@ class Scheduler:
     @property
     def preemptions(self) -> int:
         return self.state.preemptions
+
+    @property
+    def sessions(self) -> int:
+        return len(self.state.cache.sessions)
 
     @property
     def waiting(self) -> int:

@@ -73,6 +73,15 @@ class CoreSettings(Settings):
         maximum=1,
     )
     prefix_cache: bool = option(True, "Reuse the KV of equal prompt prefixes.")
+    answer_cache: bool = option(True, "Cache answers too, for the next turn to find.")
+    host_cache: bool = option(True, "Keep prefixes in the workers' host memory.")
+    prefix_pulls: bool = option(True, "Copy cached prefixes between workers.")
+    sessions: bool = option(
+        True, "Evict by when a conversation will be back, and under overload make whole ones wait."
+    )
+    max_sessions: int = option(
+        32_768, "Sessions of one model that are remembered. The oldest are forgotten.", minimum=1
+    )
     share_cache: bool = option(False, "Let all tenants share cached prefixes.")
     grant_tokens: int = option(
         32,

@@ -77,6 +77,48 @@ SERVER_BACKLOG_BATCHES = 2
 # Room is kept from pinned work for this long after a more urgent request has come or gone.
 URGENT_MEMORY_S = 120.0
 
+# The cache's tiers
+
+# A copy also costs its messages, and a wait for the end of a step.
+COPY_OVERHEAD_MS = 1.0
+# A load is given up after `SLOW_TRANSFER` times its prediction, plus the time of computing its
+# blocks or this long.
+LEAST_COPY_PATIENCE_S = 2.0
+# Each stale hint leads to one more source, up to this many loads.
+LOADS_AN_ATTEMPT = 4
+# In a larger fleet only this many workers are asked for a prefix, or for room in host memory.
+WORKERS_ASKED = 4
+# A prefix is saved once this many of the longest sequences would evict it. A full host cache keeps
+# no more than this share of itself for what the device still has.
+SAVE_AHEAD_SEQUENCES = 2
+DUPLICATE_SHARE = 0.25
+# A request does not wait for a save if its first token is due within this many times that wait.
+SAVE_WAIT_FACTOR = 2.0
+# Evicting a session that is wanted in this long is taken to cost all the time of computing it.
+EVICTION_HORIZON_S = 30.0
+# The most hashes that the scheduler keeps for each block of a cache.
+HASHES_A_BLOCK = 8
+# The order of eviction is used for this long for each session in it.
+SORT_S_A_SESSION = 0.001
+
+# Sessions
+
+# A conversation with no id is found by the hash of a block whose number is a multiple of this.
+SESSION_KEY_STRIDE = 8
+# One id may have this many lines of turns, each with a prefix of its own.
+LINES_A_SESSION = 8
+# The time between turns: until one has been seen, the least that counts, and a new one's weight.
+FIRST_GAP_S = 30.0
+LEAST_GAP_S = 0.1
+GAP_SMOOTHING = 0.25
+# First turns with no id are saved while this share of the last thousand or so had a second.
+LEAST_RETURN_SHARE = 0.01
+RETURN_SMOOTHING = 0.001
+# A running turn is saved again when it ends, so its older copy only shortens that save.
+RESIDENT_WANTED_IN_S = 600.0
+# A session that has been away for this long is probably over.
+ABANDONED_AFTER_S = 600.0
+
 # The forecast of KV
 
 # Most answers end far short of `max_tokens`, so only a ratio of it is expected. The ratio halves in

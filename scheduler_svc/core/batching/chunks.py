@@ -33,7 +33,7 @@ class BatchBuilder:
     def offer(self, attempt: Attempt) -> bool:
         """Adds what fits of one prompt. False means that the batch's budget is spent."""
         worker, length = self._worker, attempt.request.length
-        if attempt.missed or attempt.ordered == length:
+        if attempt.missed or attempt.seeking or attempt.ordered == length:
             return True
         block_tokens = worker.spec.block_tokens
         start = max(attempt.ordered, worker.kv.cached(attempt.hashes) * block_tokens)

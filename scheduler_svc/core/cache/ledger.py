@@ -27,6 +27,7 @@ class KvLedger:
     ) -> None:
         self.capacity = capacity
         self.used = 0
+        self.released = 0  # all the blocks that have ever become unheld, which dates a release
         self.root = Run(array("Q"))
         self._added, self._removed = added, removed
         # Cached and unheld, in the worker's LRU order, which has a run after all below it.
@@ -40,6 +41,15 @@ class KvLedger:
     @property
     def free(self) -> int:
         return self.capacity - self.used
+
+    @property
+    def cached_blocks(self) -> int:
+        """Those that nobody holds."""
+        return self._idle_blocks + len(self._unplaced)
+
+    def margin(self, released: int) -> int:
+        """At least how many blocks can be taken before any that was released since then goes."""
+        return self.free - min(self._idle_blocks, self.released - released)
 
     def held(self, hashes: Sequence[int]) -> int:
         """Leading blocks that a live request holds, and so cost nothing more."""
@@ -89,6 +99,7 @@ class KvLedger:
                 continue
             self.used -= size
             self._idle_blocks += size
+            self.released += size
             if below and run.written == size and len(run.children) == 1:
                 below.absorb_parent()
                 continue
@@ -96,6 +107,26 @@ class KvLedger:
             if run.written < size:
                 self._drop(run, run.written)
             below = run if run.written else None
+
+    def extend(self, hashes: Sequence[int], longer: Sequence[int]) -> None:
+        """More blocks of a holding get hashes. All up to them are written."""
+        self.used -= len(longer) - len(hashes)
+        self.acquire(longer, len(longer))
+        self.mark_written(longer, len(longer))
+        self.release(hashes, len(hashes))
+
+    def demote(self, hashes: Sequence[int]) -> int:
+        """Has the end of a prefix evicted next, as far as it leads to no other. Says from where."""
+        path = self.root.path(hashes)
+        start, tail = sum([blocks for _, blocks in path]), list[Run]()
+        for run, blocks in reversed(path):
+            if run.holders or blocks < len(run.hashes) or len(run.children) > bool(tail):
+                break
+            tail.append(run)
+            start -= blocks
+        for run in reversed(tail):
+            self._idle.move_to_end(run, last=False)
+        return start if tail else len(hashes)
 
     def mark_written(self, hashes: Sequence[int], blocks: int) -> None:
         """That many leading blocks of a holding."""

@@ -47,7 +47,9 @@ def fallbacks(
 def _with_prefix(view: ClusterView, request: Request, example: Worker) -> Sequence[Worker]:
     if attempt := request.attempt:
         return [attempt.prefetch_target] if attempt.prefetch_target else ()
-    return view.fleet.prefixes.holders(example.hashes_of(request))[: tuning.PREFIX_HOLDERS]
+    holders = view.fleet.prefixes.holders(example.prefix_of(request))[: tuning.PREFIX_HOLDERS]
+    last = view.cache.last_on.get(request.turn.session) if request.turn else None
+    return list(dict.fromkeys((last, *holders) if last else holders))
 
 
 def _take(

@@ -34,7 +34,7 @@ class Outlook:
 
     def block_hashes(self, request: Request) -> Sequence[int]:
         """Two prompts share a prefix as far as these agree."""
-        return self._example.hashes_of(request) if self._example else ()
+        return self._example.prefix_of(request) if self._example else ()
 
     def cached_tokens(self, request: Request) -> int:
         """The longest prefix of its prompt that some worker is believed to have."""
@@ -43,9 +43,8 @@ class Outlook:
         holders = self._fleet.prefixes.holders(self.block_hashes(request))[: tuning.PREFIX_HOLDERS]
         # A prefix that is too short for the index is on many workers, or matters little.
         workers = [*filter(self._fleet.prefills, holders)] or [each for each, _ in self._sample]
-        return max(
-            [w.kv.cached(w.hashes_of(request)) * w.spec.block_tokens for w in workers], default=0
-        )
+        on_host = [w.host.kv.cached(w.hashes_of(request)) * w.spec.block_tokens for w in workers]
+        return max([*on_host, *(worker.cached_tokens(request) for worker in workers)], default=0)
 
     def prefill_ms(self, request: Request) -> float:
         """The time that the rest of its prompt would take on a worker with nothing else to do."""

@@ -13,7 +13,7 @@ from scheduler_svc.core.state.request import Key
 
 # Requests with no target, and those that will miss theirs, follow the rest in order of arrival.
 _LATER = (1.0,)
-_WAITS_FOR_TIME = (Cause.BATCH_BUDGET, Cause.BEHIND)
+_WAITS_FOR_TIME = (Cause.BATCH_BUDGET, Cause.BEHIND, Cause.OFFLOAD)
 
 
 class _Job(NamedTuple):

@@ -10,11 +10,16 @@ _UNKNOWN_COSTS = StepCosts(memory_ms=tuning.UNKNOWN_STEP_MS)
 class Rate:
     def __init__(self, guess_ms_per_token: float) -> None:
         self._ms, self._tokens = guess_ms_per_token, 1.0
+        self._guess = guess_ms_per_token
 
     def observe(self, tokens: int, duration_ms: float) -> None:
         if tokens:
             self._ms += tuning.SMOOTHING * (duration_ms - self._ms)
             self._tokens += tuning.SMOOTHING * (tokens - self._tokens)
+
+    def doubt(self) -> None:
+        """For a copy that was not made. Otherwise one slow measurement would stand for good."""
+        self._ms += tuning.SMOOTHING * min(0.0, self._guess * self._tokens - self._ms)
 
     def ms(self, tokens: int) -> float:
         return tokens * self._ms / self._tokens
@@ -30,8 +35,13 @@ class Timing:
         self._token_ms = self._costs.step_ms(StepShape(0, 0, spec.batch_tokens)) / spec.batch_tokens
         self._scale = [1.0, 1.0]  # indexed by whether the step has chunks
         self.link = Rate(spec.kv_bytes_per_token / tuning.LINK_BYTES_PER_MS)
+        self.remote_host = Rate(spec.kv_bytes_per_token / tuning.LINK_BYTES_PER_MS)
         self.host = Rate(spec.kv_bytes_per_token / tuning.HOST_BYTES_PER_MS)
         self.answer = Rate(tuning.ANSWER_MS_PER_TOKEN)  # of a server's, from start to end
+
+    def copy_rate(self, remote: bool, on_host: bool) -> Rate:
+        """For cached blocks that come to this worker. `on_host` is about either end."""
+        return self.host if not remote else self.remote_host if on_host else self.link
 
     def observe(self, step: Step) -> None:
         predicted_ms = self.step_ms(step.shape)

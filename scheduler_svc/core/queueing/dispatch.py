@@ -126,6 +126,8 @@ class _Pass:
         if attempt:
             workers = eligibility.for_resuming(state, attempt)
         else:
+            if request.turn is None:
+                state.cache.begin_turn(request)
             workers = eligibility.for_prompt(state.fleet, request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)

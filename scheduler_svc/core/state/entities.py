@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import partial
@@ -15,9 +15,11 @@ from math import ceil, inf
 from typing import Any, ClassVar, NamedTuple
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.copies import CacheCopy, Loading, Offloads
+from scheduler_svc.core.cache.host_cache import HostCache
 from scheduler_svc.core.cache.ledger import FreedBlocks, KvLedger
 from scheduler_svc.core.cache.prefix_index import PrefixIndex
-from scheduler_svc.core.messages import Feature, Role, Step, UpdateKind, WorkerSpec
+from scheduler_svc.core.messages import CachedBlocks, Feature, Role, Step, UpdateKind, WorkerSpec
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
 from scheduler_svc.core.prediction.growth import GrowthForecast
 from scheduler_svc.core.prediction.slack import SlackCache
@@ -82,6 +84,8 @@ class Attempt:
     has_slot: bool = False
 
     reusable: int = 0  # tokens that were cached, or another's to compute, when it was placed
+    seeking: bool = False  # its prefix may yet be loaded, so it gets no chunk
+    loading: Loading[Worker] | None = None
     ordered: int = 0  # where its next chunk starts
     computed: int = 0  # tokens of KV that its chunks are known to have left
     fresh: int = 0  # tokens that were computed and not cached
@@ -127,6 +131,7 @@ class Attempt:
             self.missed = False
             self.ordered = self.computed
             self.encoded = self.reusable = 0
+            self.seeking = bool(self.hashes)
 
     @property
     def writes_unseen(self) -> bool:
@@ -170,7 +175,7 @@ class Worker(ABC):
         spec: WorkerSpec,
         settings: CoreSettings,
         answers: AnswerLengths,
-        cached: Iterable[int],
+        cached: CachedBlocks,
         prefixes: PrefixIndex[Worker],
         replan: Callable[[], None],
         touch: Callable[[Worker], None],
@@ -190,10 +195,15 @@ class Worker(ABC):
         self._touch = touch
         # KV moves between two workers if they have the same one. It never crosses weights.
         self.link = (self.stepped, spec.weights) if spec.can_transfer else None
+        self.shares = spec.can_share and settings.prefix_pulls
 
-        self.kv = KvLedger(
-            spec.kv_blocks, cached, partial(prefixes.add, self), partial(prefixes.remove, self)
-        )
+        listeners = partial(prefixes.add, self), partial(prefixes.remove, self)
+        self.kv = KvLedger(spec.kv_blocks, cached.device, *listeners)
+        host_blocks = spec.host_blocks + spec.host_cache_blocks
+        self.has_host_cache = spec.can_cache_on_host and settings.host_cache and host_blocks > 0
+        self.host = HostCache(host_blocks * self.has_host_cache, cached.host, *listeners)
+        self.offloads = Offloads[Worker]()
+        self.loads: dict[CacheCopy[Worker], None] = {}  # to its device
         self.growth = GrowthForecast(settings.reserve_clip_tokens, spec.block_tokens)
         self.host_used = self.slots_used = self.reserved_blocks = 0
         self.reservations: dict[Request, Reservation] = {}
@@ -266,6 +276,27 @@ class Worker(ABC):
     def hashes_of(self, request: Request) -> Sequence[int]:
         shares = request.owner is self if request.owner else self.spec.can_cache
         return request.hashes(self.spec.block_tokens) if shares else ()
+
+    def prefix_of(self, request: Request) -> Sequence[int]:
+        """The hashes by which its cache is known, whether or not it shares blocks by them."""
+        return self.hashes_of(request)
+
+    def cached_tokens(self, request: Request) -> int:
+        """The prefix that is believed to be on its device."""
+        return self.kv.cached(self.hashes_of(request)) * self.spec.block_tokens
+
+    @property
+    def cached_blocks(self) -> int:
+        return self.kv.cached_blocks
+
+    def spare_blocks(self, request: Request, now_s: float) -> int:
+        """What it can take and not spoil a save that it should wait for."""
+        margins = [
+            self.kv.margin(entry.released)
+            for copy, entry in self.offloads.saves.items()
+            if request.waits_for(entry.session, copy.due_s, now_s)
+        ]
+        return min(margins, default=self.kv.free) - self.reserved_blocks
 
     def reusable_tokens(self, request: Request) -> int:
         """The prefix that is cached here, or that a request already here is going to compute."""

@@ -61,6 +61,7 @@ class Fleet:
         peers = self._by_weights.setdefault(spec.weights, {})
         if (other := next(iter(peers), worker)).spec.block_tokens != spec.block_tokens:
             worker.kv.clear()
+            worker.host.kv.clear()
             raise Incompatible(
                 f"{spec.name} has blocks of {spec.block_tokens} tokens and {other.name} of "
                 f"{other.spec.block_tokens}: give all workers of a model one --block-tokens"

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import UpdateKind
+from scheduler_svc.core.cache.copies import Route
+from scheduler_svc.core.messages import Tier, UpdateKind
 from scheduler_svc.core.state.entities import Attempt, Request, Worker
 from scheduler_svc.core.state.reasons import Preempted
 
@@ -20,6 +21,7 @@ class Place(NamedTuple):
     block_hashes: Sequence[int]
     hand_off: bool = False
     awaits_pull: bool = False
+    cache_answer: bool = False
 
 
 class Chunk(NamedTuple):
@@ -53,6 +55,27 @@ class Prefetch(NamedTuple):
     block_hashes: Sequence[int]
 
 
+class CopyBlocks(NamedTuple):
+    id: int
+    block_hashes: Sequence[int]
+    to: Tier
+    source: Worker | None  # None: its own other tier
+
+
+class ShareBlocks(NamedTuple):
+    id: int
+    block_hashes: Sequence[int]
+    lifetime_ms: float
+
+
+class DropBlocks(NamedTuple):
+    block_hashes: Sequence[int]
+
+
+class DemoteBlocks(NamedTuple):
+    block_hashes: Sequence[int]
+
+
 class Pause(NamedTuple):
     attempt: int
 
@@ -78,7 +101,8 @@ class Evict(NamedTuple):
 
 
 Command = Batch | Grants | Pull | Prefetch | Pause | SwapOut | SwapIn | Release | Run | Evict
-Order = Place | Command
+CacheOrder = CopyBlocks | ShareBlocks | DropBlocks | DemoteBlocks
+Order = Place | Command | CacheOrder
 
 
 class Advance(NamedTuple):
@@ -97,6 +121,16 @@ class Copy(NamedTuple):
     duration_ms: float
 
 
+class BlockCopy(NamedTuple):
+    """A copy of cached blocks that has ended."""
+
+    route: Route
+    tokens: int
+    bytes: int
+    duration_ms: float
+    complete: bool
+
+
 @dataclass(slots=True)
 class Plan:
     """All that the driver has to do since the last plan, in the order of the fields."""
@@ -112,6 +146,7 @@ class Plan:
     began: list[Request] = field(default_factory=list)  # `first_token_s` was set
     preempted: list[tuple[Request, Preempted]] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    block_copies: list[BlockCopy] = field(default_factory=list)
     output_tokens: int = 0
     prefilled_tokens: int = 0  # computed, and not taken from a cache
     wasted_tokens: int = 0  # of KV that was given up, and is needed again

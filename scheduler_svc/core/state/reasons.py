@@ -32,6 +32,8 @@ class Cause(StrEnum):
     QUOTA = auto()
     SUSPECT = auto()
     READER = auto()
+    OFFLOAD = auto()
+    SESSION = auto()
 
 
 _WAITS = {
@@ -47,6 +49,8 @@ _WAITS = {
     Cause.QUOTA: "its tenant's KV quota is used up",
     Cause.SUSPECT: "workers died while running it, so it is kept apart from other such requests",
     Cause.READER: "its client is not reading",
+    Cause.OFFLOAD: "{worker} is saving another session's KV from the blocks that it would take",
+    Cause.SESSION: "its session waits its turn, as the ones under way fill the cluster",
 }
 
 
@@ -107,7 +111,48 @@ class Note:
         return self.text
 
 
-Reason = Wait | Preempted | Displaced | Note
+class Miss(StrEnum):
+    """Why more was computed than what a turn added."""
+
+    FIRST_TURN = auto()
+    CHANGED = auto()
+    EVICTED = auto()
+    SLOWER_TO_COPY = auto()
+    COPY_FAILED = auto()
+
+
+_MISSES = {
+    Miss.FIRST_TURN: "no earlier turn is known",
+    Miss.CHANGED: "the prompt departs from that of the last turn",
+    Miss.EVICTED: "the last turn's KV was evicted, or lost with its worker",
+    Miss.SLOWER_TO_COPY: "more was cached elsewhere, and computing it was quicker than a copy",
+    Miss.COPY_FAILED: "a copy of its prefix failed, or found the blocks gone",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Reused:
+    """Where the KV of a prompt came from."""
+
+    device_tokens: int
+    host_tokens: int
+    pulled_tokens: int
+    pulled_from: tuple[str, ...]
+    computed_tokens: int
+    miss: Miss | None
+
+    def __str__(self) -> str:
+        parts = {
+            "were on the device": self.device_tokens,
+            "came from host memory": self.host_tokens,
+            f"came from {' and '.join(self.pulled_from)}": self.pulled_tokens,
+            "were computed": self.computed_tokens,
+        }
+        told = ", ".join(f"{tokens:,} {words}" for words, tokens in parts.items() if tokens)
+        return f"of its prompt's tokens, {told}" + (f": {_MISSES[self.miss]}" if self.miss else "")
+
+
+Reason = Wait | Preempted | Displaced | Reused | Note
 
 
 class Record(NamedTuple):

@@ -8,11 +8,12 @@ from math import inf
 from typing import Any
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.sessions import Session, Turn
 from scheduler_svc.core.messages import ORDINARY, RELAYED, Feature
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.flows import TenantFlow
 from scheduler_svc.core.state.lifecycle import State
-from scheduler_svc.core.state.reasons import Record, RequestRef, Wait
+from scheduler_svc.core.state.reasons import Record, RequestRef, Reused, Wait
 
 Key = tuple[float, ...]
 Rank = tuple[object, ...]
@@ -55,6 +56,8 @@ class BaseRequest:
     resumed: bool = False  # a scheduler has accepted it before
     extra_tokens: int = 0  # the memory that it takes beside its prompt, for the queue's limits
     hash_blocks: Callable[[int], Sequence[int]] | None = None  # block size -> block hashes
+    # The block size, the prompt's hashes and the answer -> the hashes of the blocks that follow.
+    hash_answer: Callable[[int, Sequence[int], "array[int]"], Sequence[int]] | None = None
     output: "array[int]" = field(default_factory=lambda: array("i"))  # not empty if it is resumed
     weights: str = ""  # the fingerprint that its answer is tied to, once it has begun
     payload: Any = None  # the submitter's own, to find its way back from a plan
@@ -70,6 +73,7 @@ class BaseRequest:
     started: bool = False
     first_token_s: float | None = None
     cached_tokens: int = 0
+    reused: Reused | None = None  # from its first token on, if its prompt has hashes
     preemptions: int = 0
 
     # The core's own.
@@ -77,6 +81,8 @@ class BaseRequest:
     urgency: int = 0
     key: Key = ()
     flow: TenantFlow = field(init=False)
+    turn: Turn | None = None  # from when it is first offered room, if it has a session
+    deferred: bool = False  # it waits with its whole session
     in_lane: bool = False  # it is in the overdue lane, which sets the next three
     promoted: bool = False  # it goes before all others
     protected: bool = False  # no arrival may displace it
@@ -101,6 +107,8 @@ class BaseRequest:
             self.tpot_slo_ms = self.tpot_slo_ms or targets.tpot_slo_ms
         if not settings.prefix_cache:
             self.hash_blocks = None
+        if not (settings.prefix_cache and settings.answer_cache):
+            self.hash_answer = None
 
     @property
     def length(self) -> int:
@@ -160,6 +168,14 @@ class BaseRequest:
     def time_left_ms(self, now_s: float) -> float:
         """Until its first token is due."""
         return self.ttft_slo_ms - (now_s - self.arrival_s) * 1e3
+
+    def waits_for(self, session: Session, saved_at_s: float, now_s: float) -> bool:
+        """Whether it lets that session's KV be saved before it takes the blocks."""
+        if self.promoted or self.urgency < session.urgency:
+            return False
+        wait_ms = tuning.SAVE_WAIT_FACTOR * (saved_at_s - now_s) * 1e3
+        made_late = self.ttft_slo_ms and not self.output and 0 < self.time_left_ms(now_s) < wait_ms
+        return not made_late and not (self.turn and self.turn.session is session)
 
     def rank(self) -> Rank:
         """Its place in the one order that holds over all phases and workers. Lower goes first."""

@@ -14,6 +14,7 @@ from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
 from scheduler_svc.core.prediction.urgency import ExpectedUrgency
 from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.cache_state import CacheState
 from scheduler_svc.core.state.entities import Attempt, Request, Reservation, Worker
 from scheduler_svc.core.state.fleet import Fleet
 from scheduler_svc.core.state.lifecycle import WAITING, State, is_legal
@@ -33,6 +34,7 @@ class SchedulerState:
         self.now_s = 0.0
         self.next = PlanBuilder()
         self.fleet = Fleet(settings, self.next.replan)
+        self.cache = CacheState(settings, self.fleet, self.next, ids)
         self.queues = WaitingQueues()
         self.tenants = Tenants(settings)
         self.overdue = OverdueLane(settings)
@@ -83,6 +85,7 @@ class SchedulerState:
         self.set_state(request, State.ENDED)
         self.overdue.discard(request)
         self.tenants.exit(request)
+        self.cache.end_turn(request, self.now_s)
         self.urgency.observe(request.urgency, self.now_s)
         del self.requests[request]
         if request.owner:
@@ -397,3 +400,5 @@ class SchedulerState:
             if attempt:
                 self.release(attempt)
         request.attempt = request.source = None
+        if request.turn:
+            request.turn.set_resident(False)

@@ -1,12 +1,13 @@
 """What the stages that only read may see: filter, score and victims."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Protocol
 
 from baton.costs import StepShape
 from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.sessions import Session
 from scheduler_svc.core.prediction.slack import Slack
 from scheduler_svc.core.prediction.urgency import ExpectedUrgency
 from scheduler_svc.core.settings import CoreSettings
@@ -43,6 +44,13 @@ class Score(Protocol):
     def __call__(self, view: "ClusterView", request: Request, candidate: Candidate) -> float: ...
 
 
+class SessionPlaces(Protocol):
+    @property
+    def last_on(self) -> Mapping[Session, Worker]: ...
+    @property
+    def kept_on(self) -> Mapping[Session, Worker]: ...
+
+
 class ClusterView(Protocol):
     @property
     def now_s(self) -> float: ...
@@ -50,6 +58,8 @@ class ClusterView(Protocol):
     def settings(self) -> CoreSettings: ...
     @property
     def fleet(self) -> Fleet: ...
+    @property
+    def cache(self) -> SessionPlaces: ...
     @property
     def queues(self) -> WaitingQueues: ...
     @property

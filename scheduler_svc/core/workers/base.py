@@ -1,9 +1,16 @@
 """What all kinds of worker share: orders to stop, and the reading of reports."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from scheduler_svc.core.messages import ProtocolViolation, Report, Update, UpdateKind, WorkerSpec
+from scheduler_svc.core.messages import (
+    CachedBlocks,
+    ProtocolViolation,
+    Report,
+    Update,
+    UpdateKind,
+    WorkerSpec,
+)
 from scheduler_svc.core.preemption.modes import pause_if_backpressured
 from scheduler_svc.core.state.entities import Attempt, Request, Worker
 from scheduler_svc.core.state.lifecycle import State
@@ -15,7 +22,7 @@ _ENDINGS = (UpdateKind.RELEASED, UpdateKind.FINISHED, UpdateKind.FAILED)
 
 
 class BaseWorker(Worker):
-    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: Iterable[int]) -> None:
+    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: CachedBlocks) -> None:
         fleet, replan = state.fleet, state.next.replan
         super().__init__(
             spec, state.settings, state.answers, cached, fleet.prefixes, replan, fleet.touch
@@ -26,15 +33,16 @@ class BaseWorker(Worker):
         """Drops what is large once it has left, as a cycle may keep the rest around for long."""
         self.steps.clear()
         self.kv.clear()
+        self.host.kv.clear()
+        self.host.take_dropped()
 
     # Orders
 
     def start(self, attempt: Attempt) -> None:
         request, state, source = attempt.request, self._state, attempt.request.source
         written, hand_off = len(request.output), not attempt.decodes
-        state.next.order(
-            self, Place(attempt.id, request, written, attempt.hashes, hand_off, bool(source))
-        )
+        flags = hand_off, bool(source), self._caches_answer(request)
+        state.next.order(self, Place(attempt.id, request, written, attempt.hashes, *flags))
         if source:
             source.worker.set_leaving(source, True)
             attempt.prefilled, attempt.awaits = True, UpdateKind.PULLED
@@ -85,6 +93,9 @@ class BaseWorker(Worker):
     def order_batches(self) -> None:
         """Cuts its prompts into as many batches as it takes now."""
 
+    def _caches_answer(self, request: Request) -> bool:
+        return self.spec.can_cache_answers and request.hash_answer is not None
+
     def _order_release(self, attempt: Attempt) -> None:
         self._state.next.order_stop(attempt, Release(attempt.id))
 
@@ -123,6 +134,8 @@ class BaseWorker(Worker):
             for request in completed:  # normally the worker has said so by now
                 if request.state is not State.ENDED:
                     self._state.end(request, Outcome.FINISHED)
+        for copied in report.copies:
+            self._state.cache.read(self, copied)
         if report.runs or report.attempts or report.relayed or report.step or report.batch:
             self._read_step(report)
 

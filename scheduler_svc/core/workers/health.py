@@ -6,7 +6,7 @@ from itertools import takewhile
 from math import inf
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import WorkerSpec
+from scheduler_svc.core.messages import CachedBlocks, WorkerSpec
 from scheduler_svc.core.placement.eligibility import decoders, for_prompt
 from scheduler_svc.core.preemption.modes import try_move
 from scheduler_svc.core.queueing import intake
@@ -35,13 +35,14 @@ class WorkerMonitor:
         self._drain_asked: dict[Worker, None] = {}
         self._checks_s: dict[Worker, float] = {}  # when each busy worker is checked, soonest first
 
-    def join(self, spec: WorkerSpec, cached_blocks: Iterable[int]) -> Worker:
+    def join(self, spec: WorkerSpec, cached: CachedBlocks) -> Worker:
         state = self._state
         # A server does not say beforehand whether it will bring requests of its own.
-        worker = (EngineWorker if spec.self_paced else SteppedWorker)(spec, state, cached_blocks)
+        worker = (EngineWorker if spec.self_paced else SteppedWorker)(spec, state, cached)
         first = not state.fleet.sizes_known
         state.fleet.add(worker)
         state.queues.add_worker(worker)
+        state.cache.order_drops(worker)
         self.workers[worker], self._progress[worker] = worker, _Progress()
         intake.worker_joined(state, first)
         return worker
@@ -55,6 +56,7 @@ class WorkerMonitor:
             worker.close(attempt)
         state.fleet.remove(worker)
         state.queues.remove_worker(worker)
+        state.cache.remove_worker(worker)
         state.next.forget(worker)
         self.workers.pop(worker).forget()
         del self._progress[worker]
@@ -65,6 +67,7 @@ class WorkerMonitor:
         state = self._state
         running = [attempt.request for attempt in (*worker.prefilling, *worker.decoding)]
         self._cancel_nominations(worker)
+        state.cache.fail_copies(worker)
         for attempt in list(worker.attempts.values()):
             request = attempt.request
             if attempt.current and request.source:
@@ -117,7 +120,9 @@ class WorkerMonitor:
     def _is_needed(self, worker: Worker) -> bool:
         """An answer that was dropped may have nowhere else to go on."""
         state = self._state
-        return bool(worker.attempts or worker.reservations or worker.own) or any(
+        return any(
+            (worker.attempts, worker.reservations, worker.own, worker.offloads.saves)
+        ) or any(
             request.state is State.QUEUED and worker in for_prompt(state.fleet, request).named
             for request in (*state.queues.recompute, *state.overdue.members)
         )

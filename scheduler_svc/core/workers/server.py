@@ -6,21 +6,59 @@ admission and preemption work as for any other worker.
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from itertools import repeat
 from math import inf
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.messages import Feature, ProtocolViolation, Relayed, Report, UpdateKind
+from scheduler_svc.core.cache.server_cache import ServerCache
+from scheduler_svc.core.messages import (
+    CachedBlocks,
+    Feature,
+    ProtocolViolation,
+    Relayed,
+    Report,
+    UpdateKind,
+    WorkerSpec,
+)
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.plan import Advance
 from scheduler_svc.core.state.reasons import Note
 from scheduler_svc.core.state.request import Outcome
+from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.workers.base import BaseWorker
 
 
 class ServerWorker(BaseWorker):
     stepped = False
+
+    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: CachedBlocks) -> None:
+        super().__init__(spec, state, cached)
+        index = state.fleet.prefixes
+        self._cache = ServerCache(
+            spec.kv_blocks, partial(index.add, self), partial(index.remove, self)
+        )
+
+    def forget(self) -> None:
+        super().forget()
+        self._cache.clear()
+
+    def prefix_of(self, request: Request) -> Sequence[int]:
+        return request.hashes(self.spec.block_tokens)
+
+    def cached_tokens(self, request: Request) -> int:
+        if request.owner:
+            return super().cached_tokens(request)
+        blocks = self._cache.cached(self.prefix_of(request), not request.relayed)
+        return min(blocks * self.spec.block_tokens, request.length - 1)
+
+    @property
+    def cached_blocks(self) -> int:
+        return self._cache.blocks
+
+    def reusable_tokens(self, request: Request) -> int:
+        return super().reusable_tokens(request) if request.owner else self.cached_tokens(request)
 
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         """Goes by the prompts that have no output. A passthrough may show none until its end."""
@@ -46,6 +84,9 @@ class ServerWorker(BaseWorker):
     def place(self, attempt_id: int, request: Request, decodes: bool, now_s: float) -> Attempt:
         attempt = super().place(attempt_id, request, decodes, now_s)
         attempt.ordered = request.length
+        if not request.owner:
+            attempt.reusable = 0  # until its server has said
+            self._cache.note_sent(self.prefix_of(request))
         if decodes and not (request.owner or request.preemptions):
             request.record(now_s, Note(self._way(request)))
         return attempt
@@ -87,6 +128,8 @@ class ServerWorker(BaseWorker):
             raise ProtocolViolation("a report has runs, and the worker is self-paced")
 
     def _read_output(self, report: Report, completed: list[Request]) -> None:
+        if report.cache:
+            self._cache.read(report.cache)
         for attempt_id, tokens in report.cached_tokens.items():
             self._read_cached(self.attempts[attempt_id], tokens)
         plan = self._state.next.plan

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -10,13 +10,22 @@ from baton.costs import StepShape
 from baton.decode_runs import DecodeRun, split
 from scheduler_svc.core import tuning
 from scheduler_svc.core.batching.chunks import BatchBuilder, next_batch
-from scheduler_svc.core.messages import BatchDone, ProtocolViolation, Report, UpdateKind, WorkerSpec
+from scheduler_svc.core.cache.copies import Unsaved
+from scheduler_svc.core.messages import (
+    BatchDone,
+    CachedBlocks,
+    ProtocolViolation,
+    Report,
+    UpdateKind,
+    WorkerSpec,
+)
 from scheduler_svc.core.placement import prefetch
 from scheduler_svc.core.state.entities import Attempt, Request
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.plan import Advance, Batch, Chunk, Prefetch
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.state.view import recent_slack
+from scheduler_svc.core.tiers import loads
 from scheduler_svc.core.workers.base import BaseWorker
 from scheduler_svc.core.workers.running_batch import RunningBatch
 
@@ -29,7 +38,7 @@ class _PendingBatch(NamedTuple):
 class SteppedWorker(BaseWorker):
     stepped = True
 
-    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: Iterable[int]) -> None:
+    def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: CachedBlocks) -> None:
         super().__init__(spec, state, cached)
         self._batches: deque[_PendingBatch] = deque()
         self._batches_done = 0
@@ -44,6 +53,37 @@ class SteppedWorker(BaseWorker):
         super().reindex(attempt)
         if attempt.prefilled and attempt.decodes:
             self._running = None
+
+    def place(self, attempt_id: int, request: Request, decodes: bool, now_s: float) -> Attempt:
+        attempt = super().place(attempt_id, request, decodes, now_s)
+        attempt.seeking = bool(attempt.hashes)
+        return attempt
+
+    def close(self, attempt: Attempt) -> None:
+        """Its answer is cached like its prompt, and both may be wanted by a next turn."""
+        request, released, had_blocks = attempt.request, self.kv.released, attempt.blocks > 0
+        if had_blocks and attempt.prefilled and self._caches_answer(request):
+            self._hash_answer(attempt)
+        super().close(attempt)
+        was_last = attempt.current or request.state is State.ENDED
+        if request.turn and had_blocks and was_last and attempt.hashes:
+            self._state.cache.leave_on(
+                self, Unsaved(request.turn.session, attempt.hashes, released)
+            )
+
+    def _hash_answer(self, attempt: Attempt) -> None:
+        request, hashes, size = attempt.request, attempt.hashes, self.spec.block_tokens
+        blocks = min((request.length - 1) // size, attempt.blocks) - len(hashes)
+        if blocks > 0 and request.hash_answer and self.kv.cached(hashes) == len(hashes):
+            more = request.hash_answer(size, hashes, request.output)[:blocks]
+            attempt.hashes = array("Q", hashes) + array("Q", more)
+            self.kv.extend(hashes, attempt.hashes)
+
+    def _hold_on_host(self, attempt: Attempt, blocks: int) -> None:
+        if self.has_host_cache and blocks != attempt.host_blocks:
+            self.host.hold_for_swaps(blocks - attempt.host_blocks, self._state.now_s)
+            self._state.cache.order_drops(self)
+        super()._hold_on_host(attempt, blocks)
 
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         if not ahead or self.batches_in_flight >= self.spec.batches_in_flight:
@@ -87,6 +127,11 @@ class SteppedWorker(BaseWorker):
 
     def order_batches(self) -> None:
         state = self._state
+        for attempt in self.prefilling:
+            if attempt.seeking and (self.has_host_cache or self.shares):
+                loads.seek(state, attempt)
+            else:
+                attempt.seeking = False
         while self.prefilling and self.batches_in_flight < self.spec.batches_in_flight:
             batch = next_batch(state, self)
             if not batch.chunks:
@@ -129,7 +174,7 @@ class SteppedWorker(BaseWorker):
         sent = attempt.prefetched_blocks if target is attempt.prefetch_target else 0
         first = max(sent, target.kv.cached(attempt.hashes))
         attempt.prefetch_target, attempt.prefetched_blocks = target, ready
-        if first < ready <= target.free_blocks:
+        if first < ready <= target.spare_blocks(attempt.request, self._state.now_s):
             hashes = attempt.hashes[first:ready]
             target.kv.mark_cached(attempt.hashes[:ready])
             self._state.next.order(target, Prefetch(self, attempt.id, first, hashes))
@@ -252,6 +297,11 @@ class SteppedWorker(BaseWorker):
         attempt.prefilled = True
         if request.first_token_s is None:
             state.begin_answer(attempt, max(0, request.length - 1 - attempt.fresh))
+            if attempt.hashes:
+                request.reused = loads.reused(attempt)
+                request.record(state.now_s, request.reused)
+        if request.turn:
+            request.turn.set_resident(True)
         self.reindex(attempt)
         if request.state is not State.PREFILLING or request.length == request.limit:
             return

@@ -2,6 +2,7 @@
 
 from baton.config.settings import SettingError
 from scheduler_svc.core import plugins
+from scheduler_svc.core.placement.scores.answer_time import answer_time
 from scheduler_svc.core.placement.scores.decode_time import decode_time
 from scheduler_svc.core.placement.scores.prefill_time import prefill_time
 from scheduler_svc.core.settings import CoreSettings
@@ -13,6 +14,7 @@ __all__ = ["Candidate", "ClusterView", "Request", "Score", "load_scores"]
 BUILT_IN: list[Score] = [
     prefill_time,
     decode_time,
+    answer_time,
 ]
 
 

@@ -3,6 +3,7 @@
 from scheduler_svc.core import tuning
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.view import Candidate, ClusterView, recent_slack
+from scheduler_svc.core.tiers.sources import expected_prefix
 
 
 def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> float:
@@ -12,9 +13,10 @@ def prefill_time(view: ClusterView, request: Request, candidate: Candidate) -> f
     worker, timing, ahead = candidate.worker, candidate.worker.timing, candidate.ahead
     slack = recent_slack(worker, view.now_s)
     speed = slack.steady_speed(request.urgency)
-    own_ms = timing.prefill_ms(worker.reusable_tokens(request), request.length)
+    prefix_tokens, load_ms = expected_prefix(view, request, worker)
+    own_ms = timing.prefill_ms(prefix_tokens, request.length)
     ahead_ms = sum(timing.prefill_ms(r.length - r.unfilled_tokens, r.length) for r in ahead)
-    wait_ms = worker.wait_ms(view.now_s) + ahead_ms / speed
+    wait_ms = max(load_ms, worker.wait_ms(view.now_s) + ahead_ms / speed)
     first_token_ms = wait_ms + own_ms / speed
     if request.ttft_slo_ms and not ahead:
         first_token_ms = wait_ms + own_ms / slack.burst_speed(request.urgency)

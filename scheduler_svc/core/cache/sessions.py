@@ -1,0 +1,184 @@
+"""Conversations: which one a prompt continues, and when each is likely to be back."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from scheduler_svc.core import tuning
+
+Name = tuple[str, str]  # a tenant, and its id for a session
+
+
+@dataclass(slots=True, eq=False)
+class Session:
+    """One line of turns. Several may have one id, as an agent and its sub-agents do."""
+
+    tenant: str
+    id: str
+    idle_since_s: float
+    gap_s: float  # its usual time from the end of a turn to the next
+    urgency: int = 0
+    turns: int = 0
+    live: int = 0  # turns that have not ended
+    resident: int = 0  # those of them that have their prompts on a device
+    ended: bool = False
+
+    # Of its last prompt.
+    blocks: int = 0
+    marks: tuple[int, ...] = ()  # the hashes 1, 2, 4 and so on blocks before its end
+    keys: tuple[int, ...] = ()  # the hashes under which it is found without an id
+
+    def shared_blocks(self, hashes: Sequence[int]) -> int:
+        """At least how many a prompt shares with its last."""
+        for back, mark in enumerate(self.marks):
+            if (at := self.blocks - 2**back) < len(hashes) and hashes[at] == mark:
+                return at + 1
+        return 0
+
+    def wanted_in_s(self, now_s: float) -> float:
+        """When a copy of its KV in host memory is likely to be needed.
+
+        One that is late is expected to stay away for as long again.
+        """
+        if self.live:
+            return tuning.RESIDENT_WANTED_IN_S if self.resident else 0.0
+        idle_s = now_s - self.idle_since_s
+        return max(self.gap_s - idle_s, idle_s)
+
+    def dispensability(self, now_s: float) -> tuple[float, float]:
+        """The highest is evicted first. Urgency protects only a session that is still expected."""
+        wanted_in_s = self.wanted_in_s(now_s)
+        return (self.urgency if wanted_in_s < tuning.ABANDONED_AFTER_S else inf, wanted_in_s)
+
+
+@dataclass(slots=True)
+class Turn:
+    """A request's part in its session."""
+
+    session: Session
+    shared_blocks: int  # with the turn before, at least
+    first: bool
+    changed: bool  # it lacks much of the last prompt that had its id
+    resident: bool = False
+
+    def set_resident(self, resident: bool) -> None:
+        self.session.resident += resident - self.resident
+        self.resident = resident
+
+
+class Sessions:
+    """`forget` is told of each session that has ended or is dropped, once it has no live turn."""
+
+    def __init__(self, limit: int, forget: Callable[[Session], None]) -> None:
+        self._limit = limit
+        self._forget = forget
+        # Each in the order of their last turns.
+        self._all: OrderedDict[Session, None] = OrderedDict()
+        self._by_tenant: dict[str, OrderedDict[Session, None]] = {}
+        self._by_name: dict[Name, list[Session]] = {}
+        self._by_key: dict[int, Session] = {}
+        self._return_share = 0.5  # of recent conversations with no id, those with a second turn
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def begin_turn(self, name: Name, hashes: Sequence[int], urgency: int, arrival_s: float) -> Turn:
+        """In the session that the prompt continues or begins."""
+        session = self._find(name, hashes) or self._add(name, arrival_s)
+        shared = session.shared_blocks(hashes)
+        changed = session.blocks - shared > max(tuning.SESSION_KEY_STRIDE, session.blocks // 8)
+        rewritten = not session.turns and len(self._by_name.get(name, ())) > 1
+        turn = Turn(session, shared, not session.turns, changed or rewritten)
+        if session.turns and not session.live:
+            gap_s = max(arrival_s - session.idle_since_s, tuning.LEAST_GAP_S)
+            # A geometric mean, so that one long pause says little about the next.
+            weight = max(tuning.GAP_SMOOTHING, 1 / session.turns)
+            session.gap_s *= (gap_s / session.gap_s) ** weight
+        if not session.id and session.turns < 2:
+            share = self._return_share
+            self._return_share += tuning.RETURN_SMOOTHING * (1 if session.turns else -share)
+        session.turns += 1
+        session.live += 1
+        session.urgency = urgency
+        self._describe(session, hashes)
+        self._all.move_to_end(session)
+        self._by_tenant[session.tenant].move_to_end(session)
+        return turn
+
+    def end_turn(self, turn: Turn, now_s: float) -> None:
+        session = turn.session
+        turn.set_resident(False)
+        session.live -= 1
+        session.idle_since_s = now_s
+        if session.ended and not session.live:
+            self._forget(session)
+
+    def end(self, name: Name) -> None:
+        for session in self._by_name.get(name, [])[:]:
+            self.drop(session)
+
+    def drop(self, session: Session) -> None:
+        if session.ended:
+            return
+        session.ended = True
+        name, own = (session.tenant, session.id), self._by_tenant[session.tenant]
+        del self._all[session], own[session]
+        if not own:
+            del self._by_tenant[session.tenant]
+        self._unkey(session)
+        if session.id:
+            self._by_name[name].remove(session)
+            if not self._by_name[name]:
+                del self._by_name[name]
+        if not session.live:
+            self._forget(session)
+
+    def is_expected_back(self, session: Session) -> bool:
+        proven = bool(session.id) or session.turns > 1
+        return not session.ended and (proven or self._return_share > tuning.LEAST_RETURN_SHARE)
+
+    def _find(self, name: Name, hashes: Sequence[int]) -> Session | None:
+        if not name[1]:
+            stride = tuning.SESSION_KEY_STRIDE
+            found = map(self._by_key.get, reversed(hashes[stride - 1 :: stride]))
+            return next(filter(None, found), None)
+        lines = self._by_name.get(name, [])
+        best = max(lines, key=lambda line: line.shared_blocks(hashes), default=None)
+        if best and 2 * best.shared_blocks(hashes) >= best.blocks:
+            return best
+        if len(lines) >= tuning.LINES_A_SESSION:
+            self.drop(min(lines, key=lambda line: line.idle_since_s))
+        return None
+
+    def _add(self, name: Name, now_s: float) -> Session:
+        tenant, session_id = name
+        if len(self._all) >= self._limit:
+            # A tenant with more than its share pushes out its own.
+            own = self._by_tenant.get(tenant, ())
+            greedy = len(own) * len(self._by_tenant) >= self._limit
+            self.drop(next(iter(own if greedy else self._all)))
+        likelihood = 1.0 if session_id else min(1.0, max(self._return_share, 1e-3))
+        session = Session(tenant, session_id, now_s, tuning.FIRST_GAP_S / likelihood)
+        self._all[session] = self._by_tenant.setdefault(tenant, OrderedDict())[session] = None
+        if session_id:
+            self._by_name.setdefault(name, []).append(session)
+        return session
+
+    def _describe(self, session: Session, hashes: Sequence[int]) -> None:
+        blocks = session.blocks = len(hashes)
+        session.marks = tuple([hashes[-(2**back)] for back in range(blocks.bit_length())])
+        if session.id:
+            return
+        # The next prompt may leave out the end of this one, so a second key lies further back.
+        stride = tuning.SESSION_KEY_STRIDE
+        last = blocks // stride * stride
+        earlier = last - min(last // stride // 4, stride) * stride
+        self._unkey(session)
+        session.keys = (hashes[last - 1], hashes[earlier - 1])
+        self._by_key.update(dict.fromkeys(session.keys, session))
+
+    def _unkey(self, session: Session) -> None:
+        for key in session.keys:
+            if self._by_key.get(key) is session:
+                del self._by_key[key]

@@ -1,0 +1,200 @@
+"""The owner of the sessions, of where their KV is kept, and of the copies under way."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.copies import CacheCopy, Route, Unsaved
+from scheduler_svc.core.cache.ledger import KvLedger
+from scheduler_svc.core.cache.sessions import Session, Sessions
+from scheduler_svc.core.messages import BlocksCopied, Tier
+from scheduler_svc.core.prediction.timing import Rate
+from scheduler_svc.core.settings import CoreSettings
+from scheduler_svc.core.state.entities import Request, Worker
+from scheduler_svc.core.state.fleet import Fleet
+from scheduler_svc.core.state.plan import (
+    BlockCopy,
+    CopyBlocks,
+    DemoteBlocks,
+    DropBlocks,
+    PlanBuilder,
+    ShareBlocks,
+)
+
+Copy = CacheCopy[Worker]
+
+
+class CacheState:
+    def __init__(
+        self, settings: CoreSettings, fleet: Fleet, builder: PlanBuilder, ids: Iterator[int]
+    ) -> None:
+        self.sessions = Sessions(settings.max_sessions, self._forget)
+        self.copies: dict[int, Copy] = {}
+        self.next_timeout_s = inf  # no later than the first of theirs
+        self.last_on: dict[Session, Worker] = {}  # where its last turn ended
+        self.kept_on: dict[Session, Worker] = {}  # whose host memory had it last
+        self._settings = settings
+        self._fleet = fleet
+        self._next = builder
+        self._ids = ids
+
+    # Sessions
+
+    def begin_turn(self, request: Request) -> None:
+        """It hashes the prompt, so it is put off until the request is first offered room."""
+        if request.hash_blocks is None or request.owner or not self._fleet.groups:
+            return
+        hashes = self._fleet.groups[0].example.prefix_of(request)
+        session_id = request.session_id if self._settings.sessions else ""
+        if len(hashes) >= (1 if session_id else tuning.SESSION_KEY_STRIDE):
+            name = (request.tenant, session_id)
+            request.turn = self.sessions.begin_turn(
+                name, hashes, request.urgency, request.arrival_s
+            )
+
+    def end_turn(self, request: Request, now_s: float) -> None:
+        if request.turn:
+            self.sessions.end_turn(request.turn, now_s)
+        if request.ends_session and self._settings.sessions:
+            self.sessions.end((request.tenant, request.session_id))
+            if request.turn:
+                self.sessions.drop(request.turn.session)
+
+    def leave_on(self, worker: Worker, entry: Unsaved) -> None:
+        """A turn has ended there."""
+        session = entry.session
+        self.take_unsaved(session)
+        if session.ended:
+            self._demote(worker, entry.hashes)
+        else:
+            self.last_on[session] = worker
+            worker.offloads.add(entry)
+
+    def take_unsaved(self, session: Session) -> Unsaved | None:
+        worker = self.last_on.get(session)
+        return worker.offloads.take(session) if worker else None
+
+    def keep(self, session: Session, hashes: Sequence[int], worker: Worker) -> None:
+        if (before := self.kept_on.get(session)) and before is not worker:
+            before.host.release(session)
+        self.kept_on[session] = worker
+        worker.host.keep(session, hashes)
+
+    def _forget(self, session: Session) -> None:
+        hashes = entry.hashes if (entry := self.take_unsaved(session)) else ()
+        if home := self.kept_on.pop(session, None):
+            hashes = hashes or home.host.kept.get(session, ())
+            home.host.release(session)
+        if worker := self.last_on.pop(session, None):
+            self._demote(worker, hashes)
+
+    def _demote(self, worker: Worker, hashes: Sequence[int]) -> None:
+        if worker.spec.can_cache_answers and (tail := hashes[worker.kv.demote(hashes) :]):
+            self._next.order(worker, DemoteBlocks(tail))
+
+    # Copies
+
+    def order_drops(self, worker: Worker) -> None:
+        """Before any order that needs the room, or that brings the same blocks back."""
+        if (dropped := worker.host.take_dropped()) and worker in self._fleet:
+            self._next.order(worker, DropBlocks(dropped))
+
+    def start_copy(self, copy: Copy, now_s: float, saves: Unsaved | None = None) -> None:
+        source, target, hashes = copy.source, copy.target, copy.hashes[copy.first_block :]
+        size = target.spec.block_tokens
+        copy_s = _rate(copy).ms(len(hashes) * size) / 1e3
+        compute_s = target.timing.prefill_ms(copy.first_block * size, len(copy.hashes) * size) / 1e3
+        patience_s = max(compute_s, tuning.LEAST_COPY_PATIENCE_S)
+        limit_s = tuning.SLOW_TRANSFER * copy_s + min(patience_s, self._settings.transfer_timeout_s)
+        copy.id, copy.due_s, copy.timeout_s = next(self._ids), now_s + copy_s, now_s + limit_s
+        self.copies[copy.id] = copy
+        self.next_timeout_s = min(self.next_timeout_s, copy.timeout_s)
+        if saves:
+            source.offloads.saves[copy] = saves
+        else:
+            target.loads[copy] = None
+        if host := _host_end(copy):
+            host.host.kv.acquire(copy.hashes, len(copy.hashes))
+            self.order_drops(host)
+        if source is not target:
+            self._next.order(source, ShareBlocks(copy.id, hashes, limit_s * 1e3))
+        remote = None if source is target else source
+        self._next.order(target, CopyBlocks(copy.id, hashes, copy.target_tier, remote))
+
+    def read(self, worker: Worker, done: BlocksCopied) -> None:
+        """One that has been given up is ignored."""
+        copy = self.copies.get(done.id)
+        if copy is None or copy.target is not worker:
+            return
+        blocks = min(copy.first_block + done.blocks, len(copy.hashes))
+        copied = min(done.copied_blocks, len(copy.hashes) - copy.first_block)
+        copy.copied_tokens = copied * worker.spec.block_tokens
+        copy.complete = blocks == len(copy.hashes)
+        _rate(copy).observe(copy.copied_tokens, done.duration_ms)
+        _ledger(worker, copy.target_tier).mark_written(copy.hashes, blocks)
+        # A load also stops short when its request has left, which says nothing of the source.
+        wanted = copy.target_tier is Tier.HOST or worker.kv.held(copy.hashes) > blocks
+        if wanted and not (copy.complete or done.error):
+            self._note_gone(copy, blocks)
+        self._end(copy, done.duration_ms)
+
+    def fail_late_copies(self, now_s: float) -> None:
+        if now_s >= self.next_timeout_s:
+            for copy in [each for each in self.copies.values() if each.timeout_s <= now_s]:
+                self._end(copy)
+            self.next_timeout_s = min((c.timeout_s for c in self.copies.values()), default=inf)
+
+    def fail_copies(self, worker: Worker) -> None:
+        """It is lost or stalled."""
+        for copy in [each for each in self.copies.values() if worker in (each.source, each.target)]:
+            self._end(copy)
+
+    def remove_worker(self, worker: Worker) -> None:
+        for session in list(worker.host.kept):
+            worker.host.release(session)
+        for session in list(worker.offloads.unsaved):
+            worker.offloads.take(session)
+        for places in (self.last_on, self.kept_on):
+            for session in [each for each, place in places.items() if place is worker]:
+                del places[session]
+
+    def _note_gone(self, copy: Copy, blocks: int) -> None:
+        source = copy.source
+        if source.kv.held(copy.hashes) <= blocks:  # or a running prompt is about to write them
+            source.kv.mark_missing(copy.hashes, blocks)
+        if copy.target_tier is Tier.DEVICE:
+            source.host.kv.mark_missing(copy.hashes, blocks)
+
+    def _end(self, copy: Copy, duration_ms: float = 0.0) -> None:
+        del self.copies[copy.id]
+        copy.ended = True
+        source, target = copy.source, copy.target
+        target.loads.pop(copy, None)
+        entry = source.offloads.saves.pop(copy, None)
+        if entry and not copy.complete and target.host.kept.get(entry.session) is copy.hashes:
+            target.host.keep(entry.session, copy.hashes[: target.host.kv.cached(copy.hashes)])
+        if host := _host_end(copy):
+            host.host.kv.release(copy.hashes, len(copy.hashes))
+            self.order_drops(host)
+        size_bytes = copy.copied_tokens * target.spec.kv_bytes_per_token
+        self._next.plan.block_copies.append(
+            BlockCopy(copy.route, copy.copied_tokens, size_bytes, duration_ms, copy.complete)
+        )
+        self._fleet.touch(source if copy.route is Route.SPILL else target)
+        self._next.replan()
+
+
+def _rate(copy: Copy) -> Rate:
+    on_host = Tier.HOST in (copy.source_tier, copy.target_tier)
+    return copy.target.timing.copy_rate(copy.source is not copy.target, on_host)
+
+
+def _ledger(worker: Worker, tier: Tier) -> KvLedger:
+    return worker.kv if tier is Tier.DEVICE else worker.host.kv
+
+
+def _host_end(copy: Copy) -> Worker | None:
+    """The worker in whose host memory it holds its blocks."""
+    if copy.target_tier is Tier.HOST:
+        return copy.target
+    return copy.source if copy.source_tier is Tier.HOST else None

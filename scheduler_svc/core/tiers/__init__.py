@@ -1,0 +1,1 @@
+"""Where a prefix comes from (`sources`, `loads`), and where it goes afterwards (`saves`)."""

@@ -1,0 +1,77 @@
+"""Brings a placed prompt the prefix that its device lacks, and says afterwards how that went."""
+
+from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.copies import CacheCopy, Loading, Route
+from scheduler_svc.core.messages import Tier
+from scheduler_svc.core.state.entities import Attempt, Worker
+from scheduler_svc.core.state.reasons import Miss, Reused
+from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.tiers.sources import cheapest, sources
+
+
+def seek(state: SchedulerState, attempt: Attempt) -> None:
+    """Orders its next load, or joins another's of the same blocks, or lets it be computed."""
+    worker, hashes, loading = attempt.worker, attempt.hashes, attempt.loading or Loading()
+    if loading.loads and not loading.loads[-1].ended:
+        return
+    have = worker.kv.cached(hashes)
+    load = None
+    if have < len(hashes) and len(loading.loads) < tuning.LOADS_AN_ATTEMPT:
+        load = next((each for each in worker.loads if each.brings(hashes, have)), None)
+        load = load or _order(state, attempt, loading, have)
+    if load:
+        loading.loads.append(load)
+    elif loading.loads:
+        attempt.reusable = worker.reusable_tokens(attempt.request)
+    attempt.seeking = load is not None
+    if load or loading.declined:
+        attempt.loading = loading
+
+
+def _order(
+    state: SchedulerState, attempt: Attempt, loading: Loading[Worker], have: int
+) -> CacheCopy[Worker] | None:
+    worker = attempt.worker
+    if not (found := list(sources(state, attempt.request, worker, have))):
+        return None
+    failed = {load.source for load in loading.loads if not load.complete}
+    if not (way := cheapest(worker, found, have, failed)):
+        loading.declined = True
+        for source in found:
+            source.rate(worker).doubt()
+        return None
+    source, tier, blocks = way[0].source
+    attempt.reusable = max(attempt.reusable, way[-1].source.blocks * worker.spec.block_tokens)
+    copy = CacheCopy(source, tier, worker, Tier.DEVICE, attempt.hashes[:blocks], have)
+    state.cache.start_copy(copy, state.now_s)
+    return copy
+
+
+def reused(attempt: Attempt) -> Reused:
+    """Once it has its first token."""
+    request = attempt.request
+    loads = attempt.loading.loads if attempt.loading else []
+    pulls = [load for load in loads if load.route is Route.PULL and load.copied_tokens]
+    cached = request.cached_tokens
+    pulled = min(cached, sum([load.copied_tokens for load in pulls]))
+    host = min(cached - pulled, sum([each.copied_tokens for each in loads if each not in pulls]))
+    names = tuple({load.source.name: None for load in pulls})
+    computed = request.prompt_tokens - cached
+    return Reused(cached - host - pulled, host, pulled, names, computed, _miss(attempt))
+
+
+def _miss(attempt: Attempt) -> Miss | None:
+    turn, loading = attempt.request.turn, attempt.loading
+    blocks = attempt.request.cached_tokens // attempt.worker.spec.block_tokens
+    if loading and any(blocks < len(load.hashes) and not load.complete for load in loading.loads):
+        return Miss.COPY_FAILED
+    lost = turn is not None and blocks < turn.shared_blocks
+    if loading and loading.declined and (lost or not blocks):
+        return Miss.SLOWER_TO_COPY
+    if turn is None:
+        return None
+    if lost:
+        return Miss.EVICTED
+    if 2 * blocks >= len(attempt.hashes) and turn.first:
+        return None
+    return Miss.CHANGED if turn.changed else Miss.FIRST_TURN if turn.first else None
