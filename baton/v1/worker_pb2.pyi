@@ -375,6 +375,7 @@ class Budgets(_message.Message):
     HOST_BLOCKS_FIELD_NUMBER: _builtins.int
     ENCODER_TOKENS_FIELD_NUMBER: _builtins.int
     HOST_CACHE_BLOCKS_FIELD_NUMBER: _builtins.int
+    MAX_HOST_CACHED_BLOCKS_FIELD_NUMBER: _builtins.int
     kv_blocks: _builtins.int
     """KV blocks on the device."""
     max_sequences: _builtins.int
@@ -393,6 +394,8 @@ class Budgets(_message.Message):
     """KV blocks of host memory for the cache alone. It also gets what swaps leave of `host_blocks`.
     Needs `abilities.host_cache`.
     """
+    max_host_cached_blocks: _builtins.int
+    """The most blocks that the host cache may hold, borrowed ones included. 0: no further limit."""
     def __init__(
         self,
         *,
@@ -403,10 +406,11 @@ class Budgets(_message.Message):
         host_blocks: _builtins.int = ...,
         encoder_tokens: _builtins.int = ...,
         host_cache_blocks: _builtins.int = ...,
+        max_host_cached_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "batches_in_flight", b"batches_in_flight", "encoder_tokens", b"encoder_tokens", "host_blocks", b"host_blocks", "host_cache_blocks", b"host_cache_blocks", "kv_blocks", b"kv_blocks", "max_sequences", b"max_sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "batches_in_flight", b"batches_in_flight", "encoder_tokens", b"encoder_tokens", "host_blocks", b"host_blocks", "host_cache_blocks", b"host_cache_blocks", "kv_blocks", b"kv_blocks", "max_host_cached_blocks", b"max_host_cached_blocks", "max_sequences", b"max_sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1216,8 +1220,9 @@ Global___CopyBlocks: _TypeAlias = CopyBlocks  # noqa: Y015
 @_typing.final
 class ShareBlocks(_message.Message):
     """Makes KvService serve cached blocks, from either tier, as if they were the blocks of an attempt
-    with this `id`, from its token 0 on. The reader may come before this order does, so a call for an
-    unknown `id` waits up to a second before it is refused. It ends with the epoch.
+    with this `id`, from its token 0 on, as far as it has them. The reader sets `KvRange.cached`. It
+    may come before this order does, so such a call for an unknown `id` waits up to a second before it
+    is refused. The order ends with the epoch.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -55,6 +55,7 @@ class WorkerSpec:
     batches_in_flight: int = 2
     host_blocks: int = 0
     host_cache_blocks: int = 0
+    max_host_cached_blocks: int = 0
     encoder_tokens: int = 0
     can_chunk: bool = True
     can_transfer: bool = True
@@ -69,6 +70,10 @@ class WorkerSpec:
     self_paced: bool = False
     features: frozenset[Feature] = ORDINARY
     adapters: frozenset[str] = frozenset()
+
+    def host_cache_room(self, swapped_blocks: int = 0) -> int:
+        blocks = self.host_cache_blocks + self.host_blocks - swapped_blocks
+        return min(blocks, self.max_host_cached_blocks or blocks) * self.can_cache_on_host
 
 
 class CachedBlocks(NamedTuple):

@@ -34,6 +34,7 @@ class Client:
         self.needs = ORDINARY
         self.streams = True  # or its passthrough shows nothing until its end
         self.poison = False  # it crashes any worker that runs it
+        self._salt = 0
 
     @property
     def answer_tokens(self) -> int:
@@ -47,7 +48,7 @@ class Client:
     def make_request(self, settings: CoreSettings, now_s: float) -> Request:
         """After a scheduler's death, this resumes from what was received."""
         row = self.row
-        salt = xxh3_64_intdigest(settings.cache_salt(row.tenant).encode())
+        salt = self._salt = xxh3_64_intdigest(settings.cache_salt(row.tenant).encode())
         self.request = Request(
             self.name,
             row.input_length,
@@ -60,6 +61,9 @@ class Client:
             tpot_slo_ms=row.tpot_slo_ms,
             encoder_spans=self.encoder_spans,
             hash_blocks=partial(block_hashes, row, salt) if row.hash_ids else None,
+            hash_answer=self._hash_answer if row.hash_ids else None,
+            session_id=row.session_id,
+            ends_session=row.ends_session,
             output=array("i", self.received),
             weights=self.weights,
             needs=self.needs,
@@ -69,11 +73,27 @@ class Client:
         )
         return self.request
 
+    def hashes_between(self, first: int, stop: int, block_tokens: int) -> Sequence[int]:
+        """Of its prompt and answer. Blocks that its `hash_ids` do not reach are its alone."""
+        known = _hashes(self.row, self._salt, block_tokens, first, stop * block_tokens)
+        own = (b"%d %d" % (self.record.index, block) for block in range(first + len(known), stop))
+        return known + array("Q", map(xxh3_64_intdigest, own))
 
-def block_hashes(row: TraceRow, salt: int, block_tokens: int) -> list[int]:
+    def _hash_answer(
+        self, block_tokens: int, hashes: Sequence[int], output: "array[int]"
+    ) -> Sequence[int]:
+        stop = (self.row.input_length + len(output)) // block_tokens
+        return self.hashes_between(len(hashes), stop, block_tokens)
+
+
+def block_hashes(row: TraceRow, salt: int, block_tokens: int) -> Sequence[int]:
+    return _hashes(row, salt, block_tokens, 0, row.input_length - 1)
+
+
+def _hashes(row: TraceRow, salt: int, block_tokens: int, first: int, tokens: int) -> "array[int]":
     prefixes = [salt]
     for hash_id in row.hash_ids:
         prefixes.append(xxh3_64_intdigest(b"%d" % hash_id, prefixes[-1]))
-    known_tokens = min(row.input_length - 1, len(row.hash_ids) * row.hash_block_tokens)
-    ends = range(block_tokens, known_tokens + 1, block_tokens)
-    return [prefixes[(end - 1) // row.hash_block_tokens + 1] ^ end for end in ends]
+    known_tokens = min(tokens, len(row.hash_ids) * row.hash_block_tokens)
+    ends = range((first + 1) * block_tokens, known_tokens + 1, block_tokens)
+    return array("Q", [prefixes[(end - 1) // row.hash_block_tokens + 1] ^ end for end in ends])

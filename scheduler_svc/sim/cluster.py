@@ -93,7 +93,8 @@ class Cluster:
         if old := self.streams.get(name):
             self.cut(name)
             self.notify(self.core.leave, old.core_worker)
-        core_worker = self.core.join(worker.spec, self.clock.now_s, list(worker.pool.cache))
+        cached = list(worker.pool.cache), list(worker.host)
+        core_worker = self.core.join(worker.spec, self.clock.now_s, *cached)
         down, up = [Wire(self.clock, lambda: self.delay_s()) for _ in range(2)]
         stream = self.streams[name] = core_worker.payload = Stream(worker, core_worker, down, up)
         worker.send = lambda report: stream.up.send(partial(self._on_report, stream, report))
@@ -212,7 +213,11 @@ class Cluster:
         """Keeps what only the present scheduler knows of a request."""
         request = client.request
         assert request
-        client.record.cached_tokens = client.record.cached_tokens or request.cached_tokens
+        if not client.record.cached_tokens:
+            client.record.cached_tokens = request.cached_tokens
+            if reused := request.reused:
+                client.record.host_tokens = reused.host_tokens
+                client.record.pulled_tokens = reused.pulled_tokens
         client.record.preemptions += request.preemptions
         self.preemptions += [
             PreemptionMark(at_s, reason.worker, reason.mode, client.name, reason.winner.id)

@@ -12,6 +12,8 @@ class BlockPool:
         self._private = 0
         self._holders: dict[int, int] = {}
         self._written: set[int] = set()
+        self.is_written = self._written.__contains__
+        self.is_held = self._holders.__contains__
         self.cache: OrderedDict[int, None] = OrderedDict()  # written and unheld, oldest first
 
     @property
@@ -35,6 +37,16 @@ class BlockPool:
                 del self._holders[digest]
                 if digest in self._written:
                     self.cache[digest] = None
+
+    def name(self, hashes: Sequence[int]) -> None:
+        """As many private blocks, which are written, get these hashes."""
+        self._private -= len(hashes)
+        self.allocate(hashes, 0)
+        self.write(hashes)
+
+    def demote(self, hashes: Sequence[int]) -> None:
+        for digest in filter(self.cache.__contains__, hashes):
+            self.cache.move_to_end(digest, last=False)
 
     def evict(self, blocks: int) -> None:
         for _ in range(blocks):

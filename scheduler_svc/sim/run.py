@@ -101,4 +101,7 @@ def _spec(name: str, role: Role, cluster: ClusterSettings, profile: Profile) -> 
         host_blocks=int(profile.host_gib * 2**30) // max(1, block_bytes),
         can_chunk=cluster.chunking,
         can_prefetch=True,
+        can_cache_answers=True,
+        can_cache_on_host=True,
+        can_share=True,
     )

@@ -46,6 +46,7 @@ class SimulatedServer:
     def __init__(self, spec: WorkerSpec, profile: Profile, clock: Clock) -> None:
         self.spec = spec
         self.pool = BlockPool(0)  # its memory is its own business
+        self.host: dict[int, None] = {}
         self.marks: list[StepMark] = []
         self.send: Callable[[Report], None] | None = None
         self.send_own: Callable[[CoreCall], None] = lambda call: None

@@ -10,7 +10,7 @@ from scheduler_svc.core.cache.sessions import Session
 
 
 class HostCache:
-    """Sessions, swaps and copies under way hold blocks. The rest stay until room is needed."""
+    """Sessions and copies under way hold blocks. The rest stay until room is needed."""
 
     def __init__(
         self, capacity: int, cached: Iterable[int], added: Listener, removed: Listener
@@ -57,15 +57,15 @@ class HostCache:
             self._kept_hashes -= len(hashes)
             self.kv.release(hashes, len(hashes))
 
-    def hold_for_swaps(self, blocks: int, now_s: float) -> None:
-        """That many more, or fewer. A swap takes its room back from any session."""
-        if blocks > self.kv.free:
+    def resize(self, capacity: int, now_s: float) -> None:
+        """A swap takes back the room that was borrowed, from any session."""
+        if self.kv.used > capacity:
             self._sorted_until_s = -inf
             for session in self._most_dispensable(now_s):
                 self.release(session)
-                if blocks <= self.kv.free:
+                if self.kv.used <= capacity:
                     break
-        self.kv.grow(blocks)
+        self.kv.resize(capacity)
 
     def take_dropped(self) -> Sequence[int]:
         dropped, self._dropped = self._dropped, array("Q")

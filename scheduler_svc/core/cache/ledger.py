@@ -150,10 +150,13 @@ class KvLedger:
                 return
             blocks -= size
 
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._evict()
+
     def clear(self) -> None:
         """For a worker that has left, and holds nothing."""
-        self.capacity = 0
-        self._evict()
+        self.resize(0)
 
     def _add_run(self, parent: Run, hashes: Sequence[int]) -> None:
         run = parent.extend(hashes)

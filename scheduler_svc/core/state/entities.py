@@ -199,9 +199,9 @@ class Worker(ABC):
 
         listeners = partial(prefixes.add, self), partial(prefixes.remove, self)
         self.kv = KvLedger(spec.kv_blocks, cached.device, *listeners)
-        host_blocks = spec.host_blocks + spec.host_cache_blocks
-        self.has_host_cache = spec.can_cache_on_host and settings.host_cache and host_blocks > 0
-        self.host = HostCache(host_blocks * self.has_host_cache, cached.host, *listeners)
+        host_blocks = spec.host_cache_room() * settings.host_cache
+        self.has_host_cache = host_blocks > 0
+        self.host = HostCache(host_blocks, cached.host, *listeners)
         self.offloads = Offloads[Worker]()
         self.loads: dict[CacheCopy[Worker], None] = {}  # to its device
         self.growth = GrowthForecast(settings.reserve_clip_tokens, spec.block_tokens)

@@ -80,10 +80,11 @@ class SteppedWorker(BaseWorker):
             self.kv.extend(hashes, attempt.hashes)
 
     def _hold_on_host(self, attempt: Attempt, blocks: int) -> None:
-        if self.has_host_cache and blocks != attempt.host_blocks:
-            self.host.hold_for_swaps(blocks - attempt.host_blocks, self._state.now_s)
-            self._state.cache.order_drops(self)
+        resizes = self.has_host_cache and blocks != attempt.host_blocks
         super()._hold_on_host(attempt, blocks)
+        if resizes:
+            self.host.resize(self.spec.host_cache_room(self.host_used), self._state.now_s)
+            self._state.cache.order_drops(self)
 
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         if not ahead or self.batches_in_flight >= self.spec.batches_in_flight:

@@ -10,13 +10,13 @@ from functools import partial
 
 from grpc import StatusCode
 
-from baton.hashing import block_hashes
 from baton.text.cache import SegmentCache
 from baton.text.lanes import Job, Lanes, Share
 from baton.text.prompts import compiles_grammar
 from scheduler_svc.core.messages import Feature
 from scheduler_svc.server.errors import Refusal, Status
 from scheduler_svc.server.requests.checked_grammars import CheckedGrammars
+from scheduler_svc.server.requests.hashers import BodyHasher, PromptHasher
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import Passthrough, Prompt, RequestParams, prompt_bytes
 from scheduler_svc.server.requests.pending import NO_WORKER, TOKENIZING, End, PendingRequests
@@ -121,6 +121,9 @@ class InputProcessor:
         unestimated = max(0, prompt_bytes(prompt) // 4 - prompt.prompt_tokens)
         core_request.extra_tokens = unestimated + request.params.extra_tokens()
         core_request.whole, core_request.why_passed = prompt.whole, prompt.reason
+        if Feature.EMBEDDINGS not in request.params.needs:
+            salt = self._model.salts.for_blocks(self._model.settings, request.params)
+            core_request.hash_blocks = BodyHasher(prompt, f"{salt}\n{request.params.adapter}")
         request.reply = Reply(resumable=not core_request.ties)
         if resume := request.params.resume:
             request.reply.token_ids += resume.token_ids
@@ -134,7 +137,9 @@ class InputProcessor:
         core_request = request.new_core_request(len(token_ids))
         core_request.encoder_spans = tuple(range(at, at + size) for at, size, _ in spans)
         core_request.extra_tokens = params.extra_tokens()
-        core_request.hash_blocks = partial(block_hashes, token_ids, salt=salt, encoder_spans=spans)
+        core_request.hash_blocks = hasher = PromptHasher(token_ids, salt, spans)
+        if not spans:  # a worker would not know how one marks the prompt's last block
+            core_request.hash_answer = hasher.answer
         if resume := params.resume:
             core_request.output, core_request.weights = resume.token_ids, resume.weights
         request.submit(core_request)

@@ -36,7 +36,9 @@ class WorkerConnection:
         observer: Observer,
     ) -> None:
         """Joins the core. Raises Incompatible."""
-        self.worker = model.core.join(spec, monotonic(), hello.cached_blocks)
+        self.worker = model.core.join(
+            spec, monotonic(), hello.cached_blocks, hello.host_cached_blocks
+        )
         self.worker.payload = self
         self.name, self.instance, self.kv_address = hello.name, hello.instance, hello.kv_address
         self.epoch = epoch

@@ -55,12 +55,17 @@ def worker_spec(hello: worker_pb2.Hello) -> WorkerSpec:
         costs=_costs(hello.step_costs),
         batches_in_flight=budgets.batches_in_flight or 2,
         host_blocks=budgets.host_blocks,
+        host_cache_blocks=budgets.host_cache_blocks,
+        max_host_cached_blocks=budgets.max_host_cached_blocks,
         encoder_tokens=budgets.encoder_tokens,
         can_chunk=abilities.chunk,
         can_transfer=abilities.transfer,
         can_pause=abilities.pause,
         can_cache=abilities.prefix_cache,
         can_prefetch=abilities.prefetch,
+        can_cache_answers=abilities.answer_cache,
+        can_cache_on_host=abilities.host_cache,
+        can_share=abilities.share_blocks,
         can_lend=not abilities.no_lending,
         can_evict=abilities.evict,
         self_paced=abilities.self_paced,
@@ -123,6 +128,8 @@ def _check_budgets(hello: worker_pb2.Hello) -> None:
     most = limits.MAX_BATCHES_IN_FLIGHT
     checks.number("budgets.batches_in_flight", budgets.batches_in_flight, 0, most)
     checks.count("cached_blocks", len(hello.cached_blocks), budgets.kv_blocks, "blocks")
+    on_host = (budgets.host_blocks + budgets.host_cache_blocks) * hello.abilities.host_cache
+    checks.count("host_cached_blocks", len(hello.host_cached_blocks), on_host, "blocks")
 
 
 def _check_abilities(hello: worker_pb2.Hello) -> None:
@@ -135,8 +142,12 @@ def _check_abilities(hello: worker_pb2.Hello) -> None:
         raise invalid("abilities.embeddings, passthrough and no_tokens need self_paced")
     if (able.renders or able.evict) and not able.passthrough:
         raise invalid("abilities.renders and evict need passthrough")
-    if able.prefetch and not (able.transfer and able.prefix_cache):
-        raise invalid("abilities.prefetch needs transfer and prefix_cache")
+    if (able.prefetch or able.share_blocks) and not (able.transfer and able.prefix_cache):
+        raise invalid("abilities.prefetch and share_blocks need transfer and prefix_cache")
+    if (able.answer_cache or able.host_cache) and not able.prefix_cache:
+        raise invalid("abilities.answer_cache and host_cache need prefix_cache")
+    if hello.budgets.host_cache_blocks and not able.host_cache:
+        raise invalid("budgets.host_cache_blocks needs abilities.host_cache")
 
 
 def _costs(costs: worker_pb2.StepCosts) -> StepCosts:

@@ -15,6 +15,7 @@ from scheduler_svc.core.state import plan
 from scheduler_svc.server import checks
 from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.limits import MAX_DURATION_MS, MAX_TICKET_BYTES
+from scheduler_svc.server.requests.hashers import PromptHasher
 from scheduler_svc.server.requests.params import Passthrough, RequestParams
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.requests.vocabulary import Vocabulary
@@ -26,6 +27,7 @@ _MAX_PAIRS = 2**63
 _UPDATE_KINDS = {
     worker_pb2.UpdateKind.Value(f"UPDATE_KIND_{kind.name}"): kind for kind in messages.UpdateKind
 }
+_TIERS = {tier: worker_pb2.Tier.Value(f"TIER_{tier.name}") for tier in messages.Tier}
 
 
 def kv_secret(attempt: int) -> bytes:
@@ -37,12 +39,15 @@ def write_orders(
 ) -> Iterator[worker_pb2.AttachResponse]:
     message, placed_bytes = worker_pb2.AttachResponse(), 0
     for order in orders:
-        if isinstance(order, plan.Place) and placed_bytes > _MESSAGE_BYTES:
+        if isinstance(order, plan.Place | plan.CacheOrder) and placed_bytes > _MESSAGE_BYTES:
             yield message
             message, placed_bytes = worker_pb2.AttachResponse(), 0
         out = message.orders.orders.add()
         if isinstance(order, plan.Place):
             _write_place(order, vocabulary, abilities, out.place)
+            placed_bytes += out.ByteSize()
+        elif isinstance(order, plan.CacheOrder):
+            _write_cache_order(order, out)
             placed_bytes += out.ByteSize()
         else:
             _write_order(order, out)
@@ -89,6 +94,28 @@ def _write_order(order: plan.Command, out: worker_pb2.Order) -> None:
             assert_never(order)
 
 
+def _write_cache_order(order: plan.CacheOrder, out: worker_pb2.Order) -> None:
+    """A copy's id is used once, and is no attempt's, so its secret is its own."""
+    match order:
+        case plan.CopyBlocks():
+            out.copy_blocks.id, out.copy_blocks.to = order.id, _TIERS[order.to]
+            if order.source:
+                out.copy_blocks.source_address = order.source.payload.kv_address
+                out.copy_blocks.source_secret = kv_secret(order.id)
+            hashes = out.copy_blocks.block_hashes
+        case plan.ShareBlocks():
+            out.share_blocks.id, out.share_blocks.secret = order.id, kv_secret(order.id)
+            out.share_blocks.lifetime_ms = order.lifetime_ms
+            hashes = out.share_blocks.block_hashes
+        case plan.DropBlocks():
+            hashes = out.drop_blocks.block_hashes
+        case plan.DemoteBlocks():
+            hashes = out.demote_blocks.block_hashes
+        case _:
+            assert_never(order)
+    hashes.extend(order.block_hashes)
+
+
 def _write_place(
     order: plan.Place,
     vocabulary: Vocabulary,
@@ -118,6 +145,10 @@ def _write_place(
     else:
         out.token_ids.extend(token_ids.tolist())
     out.block_hashes.extend(order.block_hashes)
+    out.cache_answer = order.cache_answer
+    hasher = core_request.hash_blocks
+    if isinstance(hasher, PromptHasher) and (order.cache_answer or abilities.self_paced):
+        out.hash_seed = hasher.seed_after(order.block_hashes)
     _write_sampling(request.params, out.sampling)
     out.sampling.max_tokens = core_request.limit - core_request.prompt_tokens
     out.sampling.stop_token_ids.extend(sorted(request.detokenizer.stop_ids))
@@ -173,7 +204,19 @@ def read_report(report: worker_pb2.Report, vocab_size: int, self_paced: bool) ->
         [_read_run(run, vocab_size) for run in report.runs],
         _read_cached(report) if self_paced else {},
         report.max_sequences,
+        [_read_copy(copy) for copy in report.copies],
+        _read_cache_news(report.cache) if self_paced and report.HasField("cache") else None,
     )
+
+
+def _read_copy(copy: worker_pb2.BlocksCopied) -> messages.BlocksCopied:
+    checks.number("report.copies.duration_ms", copy.duration_ms, 0, MAX_DURATION_MS)
+    counts = copy.blocks, copy.copied_blocks
+    return messages.BlocksCopied(copy.id, *counts, copy.duration_ms, printable(copy.error))
+
+
+def _read_cache_news(news: worker_pb2.CacheNews) -> messages.CacheNews:
+    return messages.CacheNews(news.cleared, news.removed[:], news.stored[:], news.incomplete)
 
 
 def _read_relayed(piece: worker_pb2.Relayed) -> messages.Relayed:

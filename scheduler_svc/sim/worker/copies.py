@@ -51,7 +51,7 @@ class Copier:
         self._weights = spec.weights
         self._memory = memory
         self._clock = clock
-        self._result = result
+        self.result = result
         self._token_s = profile.kv_bytes_per_token / (profile.link_gb_s * 1e9)
         self._round_trip_s = 2 * profile.message_ms / 1e3
         self._overhead_s = profile.overheads.transfer_ms / 1e3
@@ -63,6 +63,16 @@ class Copier:
 
     def from_host(self, tokens: int) -> Copy:
         return self._move(tokens, self._inbound)
+
+    def from_worker(self, source: Copier, tokens: int) -> Copy:
+        yield partial(self.after, self._overhead_s)
+        yield from self._move(tokens, source._outbound, self._inbound)
+
+    def round_trip(self, resume: Job) -> None:
+        self.after(self._round_trip_s, resume)
+
+    def after(self, delay_s: float, resume: Job) -> None:
+        self._clock.at(self._clock.now_s + delay_s, resume, work=True)
 
     def pull(self, sequence: ModelledSequence, order: Pull) -> Fetch:
         source = self._source_of(order)
@@ -82,14 +92,14 @@ class Copier:
             queue.closed = True
 
     def _pull(self, sequence: ModelledSequence, order: Pull) -> Fetch:
-        if (result := self._result()) == "hang":
+        if (result := self.result()) == "hang":
             yield lambda resume: None
         tokens = self._memory.missing_tokens(sequence.hashes, order.end)
         held = yield from self._read(order, tokens)
         return tokens if held and result == "ok" else None
 
     def _prefetch(self, order: Prefetch, queue: _Queue, commit: Wait) -> Fetch:
-        if queue.closed or self._result() != "ok":
+        if queue.closed or self.result() != "ok":
             return None
         memory, hashes = self._memory, order.block_hashes
         lacking = memory.pool.lacking(hashes)
@@ -120,11 +130,11 @@ class Copier:
         if not tokens:
             return True
         source = self._source_of(order)
-        yield partial(self._after, self._overhead_s + self._round_trip_s)
+        yield partial(self.after, self._overhead_s + self._round_trip_s)
         if not source._holds(order.source_attempt):
             return False
         yield from self._move(tokens, source._outbound, self._inbound)
-        yield partial(self._after, self._round_trip_s)
+        yield self.round_trip
         return source._holds(order.source_attempt)
 
     def _move(self, tokens: int, *links: Link) -> Copy:
@@ -135,9 +145,6 @@ class Copier:
         finally:
             for transfer in started:
                 transfer.cancel()
-
-    def _after(self, delay_s: float, resume: Job) -> None:
-        self._clock.at(self._clock.now_s + delay_s, resume, work=True)
 
     def _source_of(self, order: Pull | Prefetch) -> Copier:
         source: Copier = order.source.payload.worker.copier

@@ -8,6 +8,9 @@ from scheduler_svc.core.messages import Update, UpdateKind, WorkerSpec
 from scheduler_svc.core.state.plan import (
     Batch,
     Chunk,
+    CopyBlocks,
+    DemoteBlocks,
+    DropBlocks,
     Grants,
     Order,
     Pause,
@@ -15,12 +18,14 @@ from scheduler_svc.core.state.plan import (
     Prefetch,
     Pull,
     Release,
+    ShareBlocks,
     SwapIn,
     SwapOut,
 )
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.clock import Clock
 from scheduler_svc.sim.violation import Violation, require
+from scheduler_svc.sim.worker.cache import CacheCopies
 from scheduler_svc.sim.worker.copies import Copier, Copy, Job, Wait, run
 from scheduler_svc.sim.worker.memory import Memory, ModelledSequence
 from scheduler_svc.sim.worker.step import ModelledStep
@@ -52,6 +57,7 @@ class Epoch:
         self._copier = copier
         self._clock = clock
         self._post = post
+        self.cache_copies = CacheCopies(memory, copier, clock, self._commit)
 
     def apply(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -71,6 +77,8 @@ class Epoch:
                     self._defer(order)
                 case Pull() | SwapIn():
                     self._defer(order)
+                case CopyBlocks() | ShareBlocks() | DropBlocks() | DemoteBlocks():
+                    self.cache_copies.apply(order)
                 case _:
                     raise Violation(f"a worker with no requests of its own was ordered {order}")
 
@@ -99,6 +107,7 @@ class Epoch:
 
     def close(self) -> None:
         self.steps.clear()
+        self.cache_copies.close()
         for prefetch in self._prefetches.values():
             prefetch.close()
         for sequence in list(self.sequences.values()):
@@ -117,6 +126,7 @@ class Epoch:
             limit=request.limit,
             end=min(request.limit, request.prompt_tokens + client.answer_tokens),
             last_token=request.output[written - 1] if written else 0,
+            caches_answer=order.cache_answer,
         )
         self.memory.allocate(sequence, sequence.length)
 

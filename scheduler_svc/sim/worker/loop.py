@@ -48,7 +48,7 @@ class SimulatedWorker:
         self.transfer_result: Callable[[], str] = lambda: "ok"  # or "fail", or "hang"
         self.frozen = False
         self._memory = Memory(spec)
-        self.pool = self._memory.pool
+        self.pool, self.host = self._memory.pool, self._memory.host
         self.copier = Copier(spec, self._memory, profile, clock, lambda: self.transfer_result())
         self._clock = clock
         self._costs = profile.costs
@@ -69,6 +69,7 @@ class SimulatedWorker:
 
     def lose_memory(self) -> None:
         self.pool.evict(len(self.pool.cache))
+        self.host.clear()
 
     def wake(self) -> None:
         """Does all that is due."""
@@ -87,6 +88,7 @@ class SimulatedWorker:
         if self._loop.report_interval_ms is not None:
             batcher = ReportBatcher(self._loop.report_interval_ms / 1e3, self._report_steps)
         self._epoch = Epoch(self.spec, self._memory, self.copier, self._clock, self._post)
+        self.cache_copies = self._epoch.cache_copies
         self._reporter = Reporter(self._epoch, batcher, self._clock, self._send)
 
     def _send(self, report: Report) -> None:

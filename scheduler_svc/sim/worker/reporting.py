@@ -28,7 +28,7 @@ class Reporter:
         self._sample: Step | None = None  # of the last step, if it is unreported
 
     def send_updates(self) -> None:
-        if self._epoch.updates:
+        if self._epoch.updates or self._epoch.cache_copies.done:
             self._flush()
 
     def before_step(self, step: ModelledStep | None) -> None:
@@ -62,8 +62,11 @@ class Reporter:
     ) -> None:
         """Sends them, with all that was held back."""
         runs = self._batcher.take(self._clock.now_s) if self._batcher else []
-        self._send(Report(self._sample, batch, attempts, token_ids, self._epoch.updates, (), runs))
-        self._sample, self._epoch.updates = None, []
+        epoch, copies = self._epoch, self._epoch.cache_copies.done
+        self._send(
+            Report(self._sample, batch, attempts, token_ids, epoch.updates, (), runs, copies=copies)
+        )
+        self._sample, epoch.updates, epoch.cache_copies.done = None, [], []
 
 
 def _write_chunks(epoch: Epoch, step: ModelledStep) -> list[ModelledSequence]:
