@@ -32,7 +32,7 @@ class Session:
     def shared_blocks(self, hashes: Sequence[int]) -> int:
         """At least how many a prompt shares with its last."""
         for back, mark in enumerate(self.marks):
-            if (at := self.blocks - 2**back) < len(hashes) and hashes[at] == mark:
+            if (at := self.blocks - (1 << back)) < len(hashes) and hashes[at] == mark:
                 return at + 1
         return 0
 
@@ -167,7 +167,7 @@ class Sessions:
 
     def _describe(self, session: Session, hashes: Sequence[int]) -> None:
         blocks = session.blocks = len(hashes)
-        session.marks = tuple([hashes[-(2**back)] for back in range(blocks.bit_length())])
+        session.marks = tuple([hashes[-(1 << back)] for back in range(blocks.bit_length())])
         if session.id:
             return
         # The next prompt may leave out the end of this one, so a second key lies further back.

@@ -40,9 +40,9 @@ def _order(
         for source in found:
             source.rate(worker).doubt()
         return None
-    source, tier, blocks = way[0].source
+    holder, tier, blocks = way[0].source
     attempt.reusable = max(attempt.reusable, way[-1].source.blocks * worker.spec.block_tokens)
-    copy = CacheCopy(source, tier, worker, Tier.DEVICE, attempt.hashes[:blocks], have)
+    copy = CacheCopy(holder, tier, worker, Tier.DEVICE, attempt.hashes[:blocks], have)
     state.cache.start_copy(copy, state.now_s)
     return copy
 

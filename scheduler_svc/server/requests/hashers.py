@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from baton.hashing import block_hashes, chain_blocks, first_seed
 from scheduler_svc.server.requests.params import Passthrough
@@ -12,7 +12,8 @@ _PROMPT_KEY = re.compile(rb'"(?:messages|prompt)"\s*:')
 _KEY_SEARCH_BYTES = 2**20
 
 
-class PromptHasher(NamedTuple):
+@dataclass(slots=True, repr=False)
+class PromptHasher:
     token_ids: "array[int]"
     salt: str
     encoder_spans: Sequence[tuple[int, int, bytes]]
@@ -31,7 +32,8 @@ class PromptHasher(NamedTuple):
         return chain_blocks(rest, block_tokens, self.seed_after(hashes))
 
 
-class BodyHasher(NamedTuple):
+@dataclass(slots=True, repr=False)
+class BodyHasher:
     """A passthrough has no tokens here, so each four bytes from its messages on stand for one.
 
     A client writes the earlier turns of a conversation the same way each time, and a wrong guess
