@@ -4,17 +4,22 @@ import asyncio
 import contextlib
 import json
 import signal
+from collections import Counter
+from itertools import pairwise
 
 import aiohttp
+import grpc
 import pytest
 
 from baton.client import Piece
+from baton.v1 import insight_pb2
+from baton.v1.insight_pb2_grpc import InsightServiceStub
 from tests.support.cluster import Cluster, read_tokens, wait_until
 from tests.support.steady_load import SteadyLoad
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cells")]
 
-SLOTS = 12
+SLOTS, BLOCK_TOKENS = 12, 16
 
 
 class Fleet:
@@ -95,6 +100,45 @@ async def test_an_urgent_request_goes_to_the_cell_where_it_can_start_at_once(fle
         for stream in held:
             stream.cancel()
         equals.wait_idle(), lessers.wait_idle()
+
+
+async def converse(http, urls, name, named):
+    """Six turns, through each gateway in turn. Gives the usage of each."""
+    messages, usages = [{"role": "system", "content": "The same for all. " * 20}], []
+    for turn in range(6):
+        messages.append({"role": "user", "content": f"Turn {turn} of {name}. " * 8})
+        body = {"messages": messages, "max_tokens": 8, "request_id": f"{name}-{turn}"}
+        headers = {"x-claude-code-session-id": name} if named else {}
+        url = f"{urls[turn % 2]}/v1/chat/completions"
+        async with http.post(url, json=body, headers=headers, raise_for_status=True) as response:
+            reply = await response.json()
+        messages.append(reply["choices"][0]["message"])
+        usages.append(reply["usage"])
+    return usages
+
+
+def turns_in(cell, tenant):
+    query = insight_pb2.ListSlowestRequest(count=100, tenant=tenant)
+    with grpc.insecure_channel(cell.address) as channel:
+        stories = InsightServiceStub(channel).ListSlowest(query).stories
+    return Counter(story.summary.request_id.partition("-")[0] for story in stories)
+
+
+@pytest.mark.parametrize("named", [True, False])
+async def test_a_conversation_stays_in_its_cell_whichever_gateway_it_asks(fleet, named):
+    urls, tenant = [gateway.url for gateway in fleet.gateways], f"named-{named}"
+    names = [f"talk{number}" for number in range(16)]
+    async with aiohttp.ClientSession(headers={"X-Baton-Tenant": tenant}) as http:
+        for at in range(0, len(names), 4):
+            talks = [converse(http, urls, name, named) for name in names[at : at + 4]]
+            for usages in await asyncio.gather(*talks):
+                for before, usage in pairwise(usages):
+                    cached = usage["prompt_tokens_details"]["cached_tokens"]
+                    assert cached > before["prompt_tokens"] - BLOCK_TOKENS
+    turns = [turns_in(cell, tenant) for cell in (fleet.a, fleet.b)]
+    print("conversations in each cell:", [len(each) for each in turns])
+    assert all(turns) and turns[0] + turns[1] == dict.fromkeys(names, 6)
+    assert not turns[0].keys() & turns[1].keys()
 
 
 async def test_a_cell_is_drained_and_added_again_while_answers_go_on(fleet, http):

@@ -5,8 +5,10 @@ from typing import Any
 
 from baton.gateway.http.dialect import Dialect
 from baton.gateway.http.errors import ApiError, ContextExceeded
+from baton.gateway.http.rate_limits import anthropic_headers
 from baton.gateway.http.scheduling import usable_key
 from baton.gateway.http.sse import named_event
+from baton.v1.scheduler_pb2 import RateLimits
 
 _OVERLOADED = 529
 _TYPES = {
@@ -29,6 +31,9 @@ class AnthropicDialect(Dialect):
 
     def id_headers(self, request_id: str) -> dict[str, str]:
         return super().id_headers(request_id) | {"Request-Id": request_id}
+
+    def rate_limit_headers(self, limits: RateLimits) -> dict[str, str]:
+        return super().rate_limit_headers(limits) | anthropic_headers(limits)
 
     def status(self, error: ApiError) -> int:
         return _OVERLOADED if error.status == 503 else error.status

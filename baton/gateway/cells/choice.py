@@ -24,6 +24,9 @@ class Forecast(NamedTuple):
     start_ms: float
     has_room: bool  # it need not wait for an answer to end
     weight: int  # its share of the ties
+    prefill_ms: float  # of its whole prompt
+    slots: int
+    requests: int  # those that have a slot or wait for one, and would not yield to it
 
     @property
     def at_once(self) -> bool:
@@ -37,12 +40,13 @@ def forecast(
     start_ms = load.backlog_ms + sent_tokens * load.backlog_ms_per_token
     free = load.free_slots - load.waiting_ahead - sent_requests
     usable = free + load.preemptible_slots
+    size = (prompt_tokens * load.backlog_ms_per_token, load.slots, load.slots - usable)
     if usable <= 0 or prompt_tokens > load.room_tokens:
-        turns = max(1, 1 - usable) / max(1, load.slots)
-        return Forecast(start_ms + NO_ROOM_MS + turns * ANSWER_MS, False, max(1, load.slots))
+        wait_ms = NO_ROOM_MS + max(1, 1 - usable) / max(1, load.slots) * ANSWER_MS
+        return Forecast(start_ms + wait_ms, False, max(1, load.slots), *size)
     if free <= 0:
-        return Forecast(start_ms + PREEMPTION_MS, True, usable)
-    return Forecast(start_ms, True, free)
+        return Forecast(start_ms + PREEMPTION_MS, True, usable, *size)
+    return Forecast(start_ms, True, free, *size)
 
 
 def choose(forecasts: Mapping[T, Forecast]) -> T:

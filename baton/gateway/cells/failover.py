@@ -5,8 +5,9 @@ import logging
 from collections import defaultdict
 from typing import NamedTuple
 
+from baton.gateway.cells.affinity import pick
 from baton.gateway.cells.cell import Cell
-from baton.gateway.cells.choice import Forecast, choose
+from baton.gateway.cells.choice import Forecast
 from baton.gateway.cells.loads import Demand
 from baton.gateway.cells.pool import CellPool
 from baton.gateway.cells.route import Route, RoutedStream
@@ -76,7 +77,7 @@ class Failover:
         groups = defaultdict(list)
 
         def add(cell: Cell, route: Route, routed: RoutedStream | None) -> None:
-            key, model, priority, _ = route.demand
+            key, model, priority, *_ = route.demand
             groups[_Group(cell, Demand(key, model, priority, 0))].append(_Stalled(route, routed))
 
         for route in self.routes:
@@ -113,7 +114,7 @@ class Failover:
 
     def _move(self, route: Route, routed: RoutedStream, ready: dict[Cell, Forecast]) -> None:
         if fitting := {cell: each for cell, each in ready.items() if routed.fits(cell)}:
-            cell = choose(fitting)
+            cell = pick(fitting, route.demand.affinity)
             ids = {"request_id": routed.stream.request_id}
             log.debug("moving from cell %s to %s", routed.cell.address, cell.address, extra=ids)
             cell.loads.count_sent(route.demand)

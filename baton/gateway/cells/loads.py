@@ -10,6 +10,7 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from baton.client import AsyncClient, BatonError
+from baton.gateway.cells.affinity import Affinity
 from baton.gateway.cells.choice import Forecast, forecast
 from baton.gateway.cells.liveness import SILENCE_S, Liveness
 from baton.v1.scheduler_pb2 import GetLoadResponse
@@ -28,6 +29,7 @@ class Demand(NamedTuple):
     model: str
     priority: int
     prompt_tokens: int  # an estimate
+    affinity: Affinity | None = None
 
 
 @dataclass
@@ -77,6 +79,11 @@ class LoadCache:
         """As last heard, however long ago."""
         reading = self._readings.get((demand.model, demand.priority))
         return bool(reading and reading.load is not None)
+
+    def last_slots(self, demand: Demand) -> int:
+        """As last heard, however long ago. 0: it was not ready, or has not said."""
+        reading = self._readings.get((demand.model, demand.priority))
+        return reading.load.slots if reading and reading.load else 0
 
     def cannot_serve(self, demand: Demand, weights: str = "") -> bool:
         """Whether that is known. An answer that has begun needs its `weights`."""

@@ -5,12 +5,13 @@ import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 
 from grpc import StatusCode
 
 from baton.client import BatonError
 from baton.gateway import catalog
+from baton.gateway.cells.affinity import ranked
 from baton.gateway.cells.cell import PATIENT_S, QUICK_S, Cell, Refusal, ask_each, wait_for_calls
 from baton.gateway.cells.choice import Forecast
 from baton.gateway.cells.liveness import SILENCE_S
@@ -25,6 +26,7 @@ MAX_LOAD_CALLS_PER_S = 200  # for one model and priority, which slows the pace a
 PROBE_S = 1.0
 
 _LISTING_S = 1.0
+_OWN_CELL_S = 1.0  # a conversation does not leave its cell for one slow reply
 _READY_S = 3.0  # within the timeout of the chart's probe
 # Of several refusals, the caller gets the one that says most about what to do.
 _TELLING = (
@@ -120,6 +122,22 @@ class CellPool:
             raise most_telling(replies.refusals.values())
         return [offer for listed in offers.values() for offer in listed]
 
+    async def end_session(self, key: str, tenant: str, session_id: str) -> None:
+        """In every cell that answers and takes the key, since a session may have moved."""
+
+        async def end(cell: Cell) -> bool:
+            await cell.catalog.authenticate(key)
+            try:
+                await cell.client.end_session(session_id, tenant=tenant, api_key=key)
+            except BatonError as error:
+                if error.code is not StatusCode.UNIMPLEMENTED:  # an older release has no sessions
+                    raise
+            return True
+
+        replies = await ask_each(self.cells, end, _LISTING_S, math.inf)
+        if not replies.agreed:
+            raise most_telling(replies.refusals.values())
+
     async def default_model(self, key: str) -> str:
         """What a request that names none means. Each cell alone might take it for its own."""
         if len(self.cells) == 1:
@@ -140,6 +158,7 @@ class CellPool:
             return any(each.at_once for each in self.forecasts(demand, cells).values())
 
         if calls:
+            await wait_for_calls(_that_decide_its_cell(demand, cells, calls), _OWN_CELL_S)
             await wait_for_calls(calls, QUICK_S)
             await wait_for_calls(calls, PATIENT_S, any_at_once)
             await wait_for_calls(calls, SILENCE_S, lambda: bool(self.forecasts(demand, cells)))
@@ -149,6 +168,18 @@ class CellPool:
         """From what is known already."""
         listed = set(self.cells)
         return {c: found for c in cells if c in listed and (found := c.loads.forecast(demand))}
+
+
+def _that_decide_its_cell(
+    demand: Demand, cells: Sequence[Cell], calls: Mapping[Cell, asyncio.Task[None]]
+) -> dict[Cell, asyncio.Task[None]]:
+    """The calls to cells that are a conversation's own, or may turn out to be."""
+    if demand.affinity is None:
+        return {}
+    likely = [cell for cell in cells if not cell.loads.cannot_serve(demand)]
+    slots = {cell: count for cell in likely if (count := cell.loads.last_slots(demand))}
+    deciding = ranked(demand.affinity.key, slots)[:1] + [c for c in likely if c not in slots]
+    return {c: calls[c] for c in deciding if c in calls and not c.loads.forecast(demand)}
 
 
 def most_telling(refusals: Iterable[Refusal]) -> Refusal:

@@ -7,8 +7,8 @@ from typing import TypeVar
 from grpc import StatusCode
 
 from baton.client import BatonError
+from baton.gateway.cells.affinity import pick
 from baton.gateway.cells.cell import Cell, Refusal
-from baton.gateway.cells.choice import choose
 from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.loads import Demand
 from baton.gateway.cells.pool import CellPool, most_telling
@@ -68,7 +68,7 @@ class Router:
         if len(self.pool.cells) == 1:
             return cells[0]
         if forecasts := await self.pool.survey(demand, cells):
-            return choose(forecasts)
+            return pick(forecasts, demand.affinity)
         if busy:
             return None
         await self.pool.admitting(demand.key, cells)
@@ -103,4 +103,6 @@ def _is_about_the_key(error: Refusal) -> bool:
 
 
 def _is_final(error: Refusal) -> bool:
+    if error.rate_limits is not None:
+        return True  # in another cell it would leave its cache, and be charged there too
     return not (_is_about_the_key(error) or error.code in _OF_THE_CELL)

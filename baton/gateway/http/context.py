@@ -63,7 +63,10 @@ class BaseContext:
         return (self._streams and self._streams[0].trace_id) or self._trace.trace_hex
 
     def headers(self) -> dict[str, str]:
-        return self.dialect.id_headers(self.id) | {"X-Trace-Id": self.trace_id}
+        headers = self.dialect.id_headers(self.id) | {"X-Trace-Id": self.trace_id}
+        if self._streams and (limits := self._streams[-1].rate_limits):
+            headers |= self.dialect.rate_limit_headers(limits)
+        return headers
 
     def json(self, value: object, status: int = 200, **headers: str) -> web.Response:
         return web.Response(
@@ -80,7 +83,8 @@ class BaseContext:
     async def send_error(self, error: ApiError) -> web.StreamResponse:
         body = self.dialect.error_body(error, self.id, self.trace_id)
         if self.response is None:
-            return self.json(body, self.dialect.status(error), **error.headers())
+            limits = self.dialect.rate_limit_headers(error.rate_limits) if error.rate_limits else {}
+            return self.json(body, self.dialect.status(error), **error.headers(), **limits)
         events = self.error_event(error) or self.dialect.error_event(body)
         # The blank line ends any event that a server left half written.
         await self.response.write(f"\n\n{events}".encode())

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from baton.gateway.http.errors import ApiError
+from baton.gateway.http.rate_limits import openai_headers
 from baton.gateway.http.scheduling import bearer_key
 from baton.gateway.http.sse import event
+from baton.v1.scheduler_pb2 import RateLimits
 
 
 class Dialect:
@@ -20,6 +22,9 @@ class Dialect:
 
     def id_headers(self, request_id: str) -> dict[str, str]:
         return {"X-Request-Id": request_id}
+
+    def rate_limit_headers(self, limits: RateLimits) -> dict[str, str]:
+        return openai_headers(limits)
 
     def status(self, error: ApiError) -> int:
         return error.status

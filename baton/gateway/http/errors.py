@@ -7,6 +7,7 @@ from typing import Any
 from grpc import StatusCode
 
 from baton.client import BatonError
+from baton.v1.scheduler_pb2 import RateLimits
 
 RETRY_AFTER_S = 1.0
 
@@ -56,6 +57,7 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.is_from_translation = False  # so it has the names of the caller's own API
+        self.rate_limits: RateLimits | None = None  # if it is past one of its tenant's
         self._retry_after_s = retry_after_s
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +78,7 @@ class ApiError(Exception):
 
 
 def retry_headers(wait_s: float) -> dict[str, str]:
-    return {"Retry-After": str(math.ceil(wait_s)), "Retry-After-Ms": f"{wait_s * 1000:.0f}"}
+    return {"Retry-After": str(math.ceil(wait_s)), "Retry-After-Ms": str(math.ceil(wait_s * 1000))}
 
 
 class ContextExceeded(ApiError):
@@ -126,7 +128,9 @@ def from_baton(error: BatonError) -> ApiError:
         message = message.removeprefix("sampling.")
         param = message.split()[0]
     wait_s = error.retry_after_s or RETRY_AFTER_S
-    return ApiError(status, code, message, param=param, retry_after_s=wait_s)
+    failure = ApiError(status, code, message, param=param, retry_after_s=wait_s)
+    failure.rate_limits = error.rate_limits
+    return failure
 
 
 def from_server(status: int, message: str) -> ApiError:

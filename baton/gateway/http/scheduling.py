@@ -40,10 +40,9 @@ def scheduling_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return {name: headers[name] for name in _HEADERS if name in headers}
 
 
-def as_headers(tenant: str, priority: int, request_id: str) -> dict[str, str]:
+def as_headers(priority: int, request_id: str) -> dict[str, str]:
     """Those that win over whatever a body says of these."""
-    given = {TENANT_HEADER: tenant, _TEXT_HEADERS["request_id"]: request_id}
-    return given | {_NUMBER_HEADERS["priority"]: str(priority)}
+    return {_NUMBER_HEADERS["priority"]: str(priority), _TEXT_HEADERS["request_id"]: request_id}
 
 
 def read_scheduling_options(

@@ -38,6 +38,7 @@ def routes(pipeline: Pipeline, middleware: Middleware) -> list[web.RouteDef]:
         ),
         web.get("/v1/models", wrap(partial(_list_models, pipeline))),
         web.get("/v1/models/{name:.+}", wrap(partial(_get_model, pipeline))),
+        web.delete(r"/v1/sessions/{id:[\s\S]+}", wrap(partial(_end_session, pipeline))),
         web.route("*", r"/{other:[\s\S]*}", wrap(_not_found)),
     ]
 
@@ -52,6 +53,12 @@ async def _get_model(pipeline: Pipeline, context: RequestContext) -> web.Respons
         if card["id"] == name:
             return context.json(card)
     raise unknown_model(name)
+
+
+async def _end_session(pipeline: Pipeline, context: RequestContext) -> web.Response:
+    session_id = context.request.match_info["id"]
+    await pipeline.end_session(context, session_id)
+    return context.json({"id": session_id, "object": "session", "deleted": True})
 
 
 async def _cards(pipeline: Pipeline, context: RequestContext) -> list[dict[str, Any]]:

@@ -77,6 +77,7 @@ class Completion:
             try:
                 return await self._try(offer, tokenizer)
             except BatonError as error:
+                _check_choices_can_fit(error, len(self._route.streams))
                 stale = error.code is StatusCode.FAILED_PRECONDITION
                 refused = stale or error.code is StatusCode.INVALID_ARGUMENT
                 if not refused or self._context.has_output or tries > _TRIES_WITH_TOKENS:
@@ -233,6 +234,13 @@ async def _with_text_prompts(
     if any(isinstance(prompt, array) for prompt in request.prompts):
         raise invalid("echo", "of token ids needs the model's tokenizer, and there is none yet")
     return request
+
+
+def _check_choices_can_fit(error: BatonError, choices: int) -> None:
+    """Otherwise each retry would be charged for the choices that fit, and fail on the rest."""
+    if error.rate_limits and 0 < (most := error.rate_limits.requests.limit) < choices:
+        limit = f"the tenant's requests_per_minute is {most:,}"
+        raise invalid("n", f"makes {choices:,} choices, each of which is a request, and {limit}")
 
 
 def _refusal(error: InvalidField) -> BatonError:

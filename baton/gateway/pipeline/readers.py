@@ -10,6 +10,7 @@ from baton.gateway.http.fields import Json
 from baton.gateway.http.scheduling import read_scheduling_options
 from baton.gateway.http.sessions import Session, read_session
 from baton.gateway.pipeline.api import Translate, Translation
+from baton.gateway.reading.openings import recognise
 from baton.gateway.reading.passthrough import PassedRequest, estimate_tokens
 from baton.gateway.reading.request import RANDOM_SEED, CompletionRequest
 from baton.gateway.reading.unsupported import Target
@@ -35,11 +36,15 @@ class Routing(NamedTuple):
 
 
 def read_routing(
-    headers: Mapping[str, str], tiers: Mapping[str, int | None], body: Json
+    headers: Mapping[str, str], tiers: Mapping[str, int | None], recognises: bool, body: Json
 ) -> Routing:
+    """With `recognises`, a conversation that has no id gets a key for its cell."""
     model = fields.text(body, "model")
     options = read_scheduling_options(body, headers, tiers) | {"model": model}
-    return Routing(options, read_session(body, headers), bool(body.get("stream")))
+    session = read_session(body, headers)
+    if recognises and not session.id:
+        session = recognise(session, body)
+    return Routing(options, session, bool(body.get("stream")))
 
 
 class Reader(NamedTuple):

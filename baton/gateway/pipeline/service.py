@@ -10,32 +10,27 @@ from grpc import StatusCode
 
 from baton.client import BatonError
 from baton.gateway.catalog import names_of
-from baton.gateway.cells.cell import Cell
+from baton.gateway.cells.affinity import Affinities
 from baton.gateway.cells.loads import Demand
 from baton.gateway.cells.route import Route
 from baton.gateway.cells.router import Router
 from baton.gateway.http.bodies import Body, BodyParser
 from baton.gateway.http.context import BaseContext, RequestContext
-from baton.gateway.http.errors import ApiError, from_baton, invalid, unknown_model
+from baton.gateway.http.errors import ApiError, from_baton, unknown_model
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.scheduling import TENANT_HEADER, as_headers, scheduling_headers
+from baton.gateway.http.sessions import usable_id
 from baton.gateway.pipeline.api import Api, Received
+from baton.gateway.pipeline.callers import Identity, find_tenant, key_of
 from baton.gateway.pipeline.completion import Call, Completion
 from baton.gateway.pipeline.readers import read_routing
 from baton.gateway.settings import ApiSettings
 from baton.gateway.text.tokenizers import Tokenizers
-from baton.net.keys import is_batch_token
-from baton.net.protocol import EMBEDDINGS_PATH, MAX_NAME_CHARS, is_name
+from baton.net.protocol import EMBEDDINGS_PATH
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.v1.scheduler_pb2 import Caller, ModelOffer
 
 T = TypeVar("T")
-
-
-class Identity(NamedTuple):
-    key: str
-    tenant: str
-    cell: Cell  # one that takes the key
 
 
 class BatchLine(NamedTuple):
@@ -71,6 +66,7 @@ class Pipeline:
         self._pass_tools = settings.pass_tools
         self.parser = BodyParser()
         self._tokenizers = Tokenizers()
+        self._affinities = Affinities()
 
     def close(self) -> None:
         self.parser.close()
@@ -83,15 +79,19 @@ class Pipeline:
         self, context: BaseContext, api: Api, line: BatchLine
     ) -> web.StreamResponse:
         """For `Middleware.run_detached`."""
-        source = _Source(line.key, as_headers(line.tenant, line.priority, line.request_id), line)
+        source = _Source(line.key, as_headers(line.priority, line.request_id), line)
         return await self._serve(context, api, source, Completion.answer)
 
     async def identify(self, context: RequestContext) -> Identity:
         """Checks the caller's key. If that does not decide its tenant, X-Baton-Tenant does."""
-        key = context.dialect.key(context.request.headers)
+        key = key_of(context)
         cell = await self._pool.authenticate(key)
         claimed = context.request.headers.get(TENANT_HEADER, "")
-        return Identity(key, await _tenant(cell, key, claimed), cell)
+        return Identity(key, await find_tenant(cell, key, claimed), cell)
+
+    async def end_session(self, context: RequestContext, session_id: str) -> None:
+        key, tenant, _ = await self.identify(context)
+        await self._pool.end_session(key, tenant, usable_id(session_id))
 
     async def count_tokens(self, context: RequestContext, api: Api) -> int:
         """Those of its prompt. No request is started."""
@@ -107,7 +107,7 @@ class Pipeline:
 
     async def models(self, context: RequestContext) -> dict[str, list[ModelOffer]]:
         """By each name, alias and adapter, what each cell offers."""
-        key = context.dialect.key(context.request.headers)
+        key = key_of(context)
         await self._pool.authenticate(key)
         named: dict[str, list[ModelOffer]] = {}
         for offer in await self._pool.list_models(key):
@@ -142,27 +142,35 @@ class Pipeline:
         share = self._share(caller, line.priority if line else None) or Share()
         body = await self._read_body(context, line)
         tiers = self._tiers | {name: self._tiers[same] for name, same in api.tiers.items()}
-        options, session, streams = await body.read(partial(read_routing, headers, tiers), share)
+        recognises = len(self._pool.cells) > 1 and not line and api.path != EMBEDDINGS_PATH
+        read = partial(read_routing, headers, tiers, recognises)
+        options, session, streams = await body.read(read, share)
+        if line:  # even the tenant with no name wins over the body's
+            options |= {"tenant": line.tenant, "batch_id": line.batch_id}
         context.id = options["request_id"] or context.id
         if streams:
-            context.connected()
+            context.connected()  # or it is refused before it has cost anything
         if api.path != EMBEDDINGS_PATH:
             context.session = session
         if api.prepare:
-            find_tenant = partial(_tenant, voucher, key, options["tenant"] or "", line)
+            whose = partial(find_tenant, voucher, key, options["tenant"] or "")
             add_history = partial(self._add_history, context, body)
-            api = await api.prepare(Received(context, body, share, find_tenant, add_history))
+            api = await api.prepare(Received(context, body, share, whose, add_history))
         model = options["model"] or await self._pool.default_model(key)
         options |= {"api_key": key, "model": model}
         if context.session.id or context.session.ends:
             options |= {"session_id": context.session.id, "ends_session": context.session.ends}
-        if line:
-            options["batch_id"] = line.batch_id
-        priority = self._priority(caller, options["priority"])
-        demand = Demand(key, model, priority, context.body_bytes // BYTES_PER_TOKEN)
         tier = self._tier_names.get(options["priority"], "default")
         seed = line.default_seed if line else None
-        return Call(context, api, body, options, tier, self._pass_tools, seed), demand
+        call = Call(context, api, body, options, tier, self._pass_tools, seed)
+        return call, self._demand(call, caller)
+
+    def _demand(self, call: Call, caller: Caller | None) -> Demand:
+        options, tokens = call.options, call.context.body_bytes // BYTES_PER_TOKEN
+        tenant = caller.tenant if caller and caller.tenant_is_fixed else options["tenant"] or ""
+        affinity = self._affinities.of(tenant, call.context.session, tokens)
+        priority = self._priority(caller, options["priority"])
+        return Demand(options["api_key"] or "", options["model"] or "", priority, tokens, affinity)
 
     async def _read_body(self, context: BaseContext, line: BatchLine | None) -> Body:
         if line:
@@ -197,18 +205,7 @@ class Pipeline:
 
 
 def _source(context: RequestContext) -> _Source:
-    headers = context.request.headers
-    return _Source(context.dialect.key(headers), scheduling_headers(headers))
-
-
-async def _tenant(cell: Cell, key: str, claimed: str, line: BatchLine | None = None) -> str:
-    if is_batch_token(key) and not line:
-        raise ApiError(401, "invalid_api_key", "a batch's token is no API key; send the key itself")
-    if caller := await cell.catalog.caller(key, claimed):
-        return caller.tenant
-    if not is_name(claimed):
-        raise invalid("tenant", f"must be up to {MAX_NAME_CHARS} printable characters")
-    raise ApiError(503, "unavailable", "no scheduler has said whose this request is; send it again")
+    return _Source(key_of(context), scheduling_headers(context.request.headers))
 
 
 def _renamed(error: ApiError, api: Api) -> ApiError:

@@ -35,6 +35,8 @@ class RequestSettings(Settings):
     ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
     stop: tuple[str, ...] = option((), "A string that ends the answer. May be repeated.")
     stop_token_ids: tuple[int, ...] = option((), "A token that ends the answer. May be repeated.")
+    session_id: str | None = option(None, "Names the conversation that this is a turn of.")
+    ends_session: bool = option(False, "This is the conversation's last turn.")
     request_id: str | None = option(None, "Names the request. By default, random.")
     timeout_s: float | None = option(None, "Give up after this long.")
 

@@ -55,6 +55,9 @@ class Caller:
         data = json.dumps(body) if isinstance(body, dict) else body
         return await self._request("POST", path, data=data, headers=headers, **options)
 
+    async def delete(self, path, headers=None) -> Got:
+        return await self._request("DELETE", path, headers=headers)
+
     async def close(self):
         if self._sdk:
             await self._sdk.close()
