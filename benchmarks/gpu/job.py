@@ -24,6 +24,7 @@ _FUNCTIONS = {
     "logits": "reference:logits",
     "steps": "step_times:baton",
     "plain": "step_times:plain",
+    "host": "host_loads:measure",
     "cpu": "cpu:throughput",
 }
 

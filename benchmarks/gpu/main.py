@@ -34,6 +34,7 @@ PARTS = {
     "tests": ("tests",),
     "reference": ("logits", "generate"),
     "steps": ("steps", "plain"),
+    "host": ("host",),
     "split": ("split", "mixed"),
     "split-variants": ("split", "split-sm-target", "split-connections"),
     "cpu": ("cpu",),

@@ -91,6 +91,14 @@ def _plain_rows() -> Iterator[Row]:
         yield Row(f"{step}, ms", str(step), floor, at_most(round(expected.plain * _NOISE, 2)))
 
 
+def _host_rows() -> Iterator[Row]:
+    link = Baseline("one pinned copy", "host", "link_gb_s")
+    yield Row("loads, GB a second", "load_gb_s", link, at_least(0.8))
+    yield Row("the same beside decodes", "beside_gb_s", link, at_least(0.8))
+    alone = Baseline("decodes alone", "host", "alone_ms")
+    yield Row("a decode step beside loads, ms", "beside_ms", alone, at_most(1.1))
+
+
 def _tables() -> Iterator[tuple[str, str, list[Row]]]:
     """Each has a job and a title."""
     faulty = Row("that do not, which doctor.json names", "faulty", target=at_most(0))
@@ -105,6 +113,7 @@ def _tables() -> Iterator[tuple[str, str, list[Row]]]:
     yield "logits", "Logits in bfloat16", [error]
     yield "steps", "Baton's steps", [*_step_rows()]
     yield "plain", "The plain baseline, against its known strength", [*_plain_rows()]
+    yield "host", "Loads from the host cache", [*_host_rows()]
     for prefix, lending in (("", ""), (UNLENT, ", with --no-lending")):
         rows = [*_serving_rows("split", prefix), *_rival_rows(prefix, "mixed", "")]
         yield "split", f"The split{lending}", rows

@@ -12,7 +12,9 @@ import pytest
 
 from baton.v1 import kv_pb2
 from baton.v1 import worker_pb2 as pb
-from tests.support.fakes.worker_script import ScriptedScheduler, grant, place, pull
+from tests.support.fakes.worker_script import ScriptedScheduler, grant, place, pull, share
+from tests.support.rigs.tiers_rig import HASHES, compute, fetch, save
+from worker_runtime.host.sizing import HostBudget
 from worker_runtime.memory import KvMemory
 from worker_runtime.toy import reference_answer
 from worker_runtime.transfer.nixl import NixlTransport
@@ -41,8 +43,8 @@ async def hand_off(source, worker, attempt, meanwhile=lambda: None):
     source.order(place(attempt, prompt))
     await source.run_batch((attempt, 0, len(prompt)))
     meanwhile()
-    fetch = pull(attempt, source.hello.kv_address, attempt, len(prompt))
-    worker.order(place(attempt, prompt, answer=answer[:1]), fetch, grant(attempt))
+    pulling = pull(attempt, source.hello.kv_address, attempt, len(prompt))
+    worker.order(place(attempt, prompt, answer=answer[:1]), pulling, grant(attempt))
     return answer[1:]
 
 
@@ -113,6 +115,18 @@ async def test_a_copy_that_the_source_does_not_confirm_is_refused(scheduler, mon
     assert await worker.run_batch((1, 16, 32)) == ([0], [0])
 
 
+async def test_cached_blocks_come_from_another_process_device_and_host(scheduler):
+    process = await scheduler.spawn("source", kv_transport="nixl", kv_tokens=256)
+    worker, source = await scheduler.toy(kv_transport="nixl"), await scheduler.joined("source")
+    assert psutil.Process(process.pid).memory_info().rss < 2**30, "its 4 GiB stay untouched"
+    await compute(source)
+    await save(source, HASHES[2:5])
+    await compute(source, [5] * 220)  # which leaves the first two on the device
+    source.order(share(1, HASHES))
+    await source.settle()
+    assert await fetch(worker, 1, source) == ((5, 5), 20)
+
+
 async def test_a_source_without_nixl_is_named_as_the_cause(scheduler):
     source, worker = await scheduler.toy("source"), await scheduler.toy(kv_transport="nixl")
     await hand_off(source, worker, 1)
@@ -125,9 +139,14 @@ async def test_a_torch_pool_is_read_layer_by_layer(scheduler):
     from worker_runtime.models.kv_pool import Blocks
 
     source, pool = (Blocks(torch.randn(3, blocks, 16, 2, 2, 4)) for blocks in (9, 5))
-    there, here = (NixlTransport(KvMemory(p, 16), 60, "127.0.0.1") for p in (source, pool))
+    memory = KvMemory(source, 16, HostBudget(max_cached=4, slots=4))
+    there, here = (NixlTransport(m, 60, "127.0.0.1") for m in (memory, KvMemory(pool, 16)))
     peer = Mock(on_close=[])
     buffer = await here._copy(peer, kv_pb2.LocateResponse(nixl=there.offer[False]), [7, 0, 3])
     pool.scatter(buffer, [1, 2, 4])
     assert torch.equal(pool.cache[:, [1, 2, 4]], source.cache[:, [7, 0, 3]])
+    memory.host.pool.write(source.gather([8, 5]), [3, 1])
+    on_host = kv_pb2.LocateResponse(nixl=there.offer[True], on_host=True)
+    pool.scatter(await here._copy(peer, on_host, [1, 3]), [0, 3])
+    assert torch.equal(pool.cache[:, [0, 3]], source.cache[:, [5, 8]])
     await asyncio.gather(here.close(), there.close())

@@ -10,6 +10,8 @@ from tests.support.pretended_cuda import faults, machine, streams
 HOST = torch.device("cpu")
 _SPOILT_BYTES = 1 << 24  # more would take too long
 
+registered = {}  # the end of each range of host memory that was pinned in place, by its start
+
 
 class DeviceMemory:
     used_bytes = 0
@@ -56,6 +58,33 @@ def pin(tensor):
     streams.forbid_in_capture()
     tensor.untyped_storage().memory = PinnedMemory()
     return tensor
+
+
+def register(address, size_bytes, flags):
+    """cudaHostRegister, which pins whole pages, and none twice."""
+    streams.forbid_in_capture()
+    first, end = address - address % mmap.PAGESIZE, address + size_bytes
+    if any(a < end + -end % mmap.PAGESIZE and first < b for a, b in list(registered.items())):
+        return 712
+    if faults.meet("pin"):
+        return 2
+    registered[address] = end
+    return 0
+
+
+def unregister(address):
+    return 0 if registered.pop(address, None) else 713
+
+
+def is_pinned(tensor):
+    """A copy that starts in a registered range must end in it."""
+    first = tensor.data_ptr()
+    for start, end in [] if memory_of(tensor) else list(registered.items()):
+        if start <= first < end:
+            if first + tensor.nbytes > end:
+                raise faults.cuda_error("invalid argument")
+            pin(tensor)
+    return isinstance(memory_of(tensor), PinnedMemory)
 
 
 def spoil(tensor):

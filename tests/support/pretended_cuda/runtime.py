@@ -67,6 +67,9 @@ def install():
         memory_reserved=lambda device=None: memory.DeviceMemory.used_bytes,
         empty_cache=_empty_cache,
         current_blas_handle=driver.blas_handle,
+        cudart=lambda: SimpleNamespace(
+            cudaHostRegister=memory.register, cudaHostUnregister=memory.unregister
+        ),
     )
     torch._C._cuda_endAllocateToPool = graphs.end_allocating
     torch.UntypedStorage._share_cuda_ = memory.share

@@ -170,7 +170,7 @@ def _copy(target, source, non_blocking=False):
     streams.forbid_in_capture()  # CUDA would copy from the same host address at each replay
     memory.use_on(stream, on_gpu)
     mark = stream.enqueue()
-    if non_blocking and _is_pinned(other):
+    if non_blocking and memory.is_pinned(other):
         memory.start_copy(other, mark)
     else:
         streams.wait_for(mark)
@@ -197,10 +197,6 @@ def _to(tensor, *arguments, copy=False, **keywords):
     return _copy(target, tensor, non_blocking)
 
 
-def _is_pinned(tensor):
-    return isinstance(memory.memory_of(tensor), memory.PinnedMemory)
-
-
 def _cudnn_attention(queries, keys, values, bias, with_log_sum_exp):
     if queries.itemsize != 2 or queries.shape[3] % 8 or keys.stride(3) != 1:
         raise RuntimeError("cuDNN Frontend error: No valid execution plans built.")
@@ -216,6 +212,6 @@ _SPECIAL = {
     "type_as": _to,
     "copy_": _copy,
     "pin_memory": lambda tensor: memory.pin(tensor.clone()),
-    "is_pinned": _is_pinned,
+    "is_pinned": memory.is_pinned,
     "record_stream": lambda tensor, stream: None,
 }

@@ -22,6 +22,7 @@ PROMPT = list(range(3, 14))
     [
         "test_checks.py test_green.py pretended/test_planted_faults.py",
         "-m gpu test_cuda.py ../test_kv_pool.py ../test_launch.py ../test_pair_loader.py",
+        "-m gpu ../../host/test_pool.py ../../tiers/test_torch_workers.py",
         "pretended --ignore=pretended/test_planted_faults.py",
         "../transformers_impl/test_gpu.py",
     ],
