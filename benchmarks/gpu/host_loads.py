@@ -1,7 +1,7 @@
 """The job that loads prefixes from a real worker's host memory, alone and beside its decodes.
 
-It plays the scheduler, so that loads follow each other with no gap. Four long prompts take turns on
-a device that has room for two, and each load evicts an earlier one.
+It plays the scheduler, so that loads follow each other with no gap. Six long prompts take turns on
+a device that has room for four at most, so each load evicts an earlier one.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from benchmarks.gpu.step_times import BLOCK_TOKENS, new_bench
 from tests.support.cluster import Part, as_flags, wait_until
 from tests.support.fakes import worker_script as script
 
-_PROMPTS, _LOADS_AT_ONCE = 4, 2
+_PROMPTS, _LOADS_AT_ONCE = 6, 2
 _PROMPT_TOKENS, _PHASE_STEPS, _LOADS_ALONE = 16_384, 128, 24
 _PATIENCE_S = 3600  # the job's own limit comes first
 

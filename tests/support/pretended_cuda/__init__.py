@@ -31,7 +31,7 @@ class Machine:
     torch_cuda: str | None = "13.0"
     missing: tuple[str, ...] = ()  # modules that cannot be imported
     # From a place to "wrong", "error", "illegal", "hang" or "crash". A place is a kernel's name,
-    # "capture", "replay", "cudnn", "early", "green", "cublas", "ipc", "pin" or "context".
+    # "capture", "replay", "cudnn", "early", "green", "cublas", "ipc" or "context".
     faults: dict[str, str] = dataclasses.field(default_factory=dict)
     # Which processes meet the faults: "all", "checks" (the product's children) or "workers".
     faults_in: str = "all"

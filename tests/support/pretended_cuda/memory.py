@@ -66,8 +66,6 @@ def register(address, size_bytes, flags):
     first, end = address - address % mmap.PAGESIZE, address + size_bytes
     if any(a < end + -end % mmap.PAGESIZE and first < b for a, b in list(registered.items())):
         return 712
-    if faults.meet("pin"):
-        return 2
     registered[address] = end
     return 0
 
