@@ -86,6 +86,7 @@ class PagedEngine(Engine):
                 batches_in_flight=settings.batches_in_flight,
                 host_blocks=self._host.swap,
                 host_cache_blocks=self._host.cache,
+                max_host_cached_blocks=self._host.max_cached,
                 encoder_tokens=settings.encoder_tokens if self._encoder else 0,
             ),
             abilities=pb.Abilities(

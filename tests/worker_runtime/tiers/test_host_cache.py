@@ -49,7 +49,9 @@ async def test_a_prefix_comes_back_from_the_host_after_a_reconnect(
     monkeypatch.setattr(orders, "_PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(orders, "_LOAD_PIECE_BYTES", piece_bytes)
     worker = await start(cache=4, swap=3)
-    assert (worker.hello.budgets.host_cache_blocks, worker.hello.budgets.host_blocks) == (4, 3)
+    budgets = worker.hello.budgets
+    assert (budgets.host_cache_blocks, budgets.host_blocks) == (4, 3)
+    assert budgets.max_host_cached_blocks == 7
     assert [await save(worker, HASHES[2:4]), await save(worker)] == [(2, 2), (6, 4)]
     await empty_device(worker)
     worker = await scheduler.rejoined(worker)
