@@ -50,8 +50,12 @@ services:
   gateway:
     <<: *front
     command: [gateway, --host=0.0.0.0, --http-port=8080, --insecure]
+    environment:
+      <<: *environment
+      BATON_DATABASE: postgresql://baton@postgres:5432/baton
+      PGPASSWORD: ${POSTGRES_PASSWORD:-baton}
     ports: ["127.0.0.1:8080:8080"]
-    depends_on: [scheduler]
+    depends_on: [scheduler, postgres]
     stop_grace_period: 40s  # --drain-timeout-s is 30
     healthcheck:
       test:
@@ -69,6 +73,19 @@ services:
   decode:
     <<: *worker
     command: [decode, --kv-host=0.0.0.0, --kv-port=50052, --kv-transport=grpc, --insecure]
+
+  # It has no published port. The password counts only when the volume is first filled.
+  postgres:
+    image: postgres:18
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: baton
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-baton}
+    volumes: ["database:/var/lib/postgresql"]
+    healthcheck:
+      test: [CMD, pg_isready, --host=127.0.0.1, --username=baton]
+      interval: 10s
+      start_period: 1m
 
   # With no configuration it takes OTLP, and keeps the latest traces in memory.
   jaeger:
@@ -100,4 +117,5 @@ services:
 
 volumes:
   cache:
+  database:
   metrics:

@@ -4,8 +4,6 @@ To change a released schema, edit baton/gateway/storage/tables, raise SCHEMA_VER
 read what it wrote. Until that version is released, running it again replaces the file.
 """
 
-import importlib
-import pkgutil
 import subprocess
 import sys
 
@@ -13,8 +11,8 @@ from alembic.autogenerate import produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine
 
-from baton.gateway.storage import schema, tables
-from baton.gateway.storage.tables.metadata import metadata
+from baton.gateway.storage import schema
+from baton.gateway.storage.tables import all_tables
 
 TEMPLATE = '''"""Version {version} of the schema."""
 
@@ -31,13 +29,11 @@ def upgrade() -> None:
 
 
 def main() -> None:
-    for module in pkgutil.iter_modules(tables.__path__, f"{tables.__name__}."):
-        importlib.import_module(module.name)
     version = schema.SCHEMA_VERSION
     with create_engine("sqlite://").begin() as connection:
         if version > 1:
             schema.migrate(connection, version - 1)
-        changes = produce_migrations(MigrationContext.configure(connection), metadata)
+        changes = produce_migrations(MigrationContext.configure(connection), all_tables())
     code = render_python_code(changes.upgrade_ops, render_as_batch=version > 1)
     path = schema.MIGRATIONS / "versions" / f"v{schema.revision(version)}.py"
     path.write_text(

@@ -13,6 +13,7 @@ import yaml
 
 from tests.support.cluster import HOST, wait_until
 from tests.support.collector import Collector
+from tests.support.databases import PASSWORD
 from tests.support.kube.containers import Container
 from tests.support.kube.control_plane import ROOT, tool
 
@@ -54,14 +55,19 @@ def test_the_gpu_file_changes_only_the_workers_devices(tmp_path):
     assert gpu == cpu
 
 
-def test_the_very_commands_become_healthy_answer_and_send_their_spans(tmp_path):
-    services = services_of(tmp_path, "compose.yaml", BATON_MODEL="toy")
+def test_the_very_commands_become_healthy_answer_and_send_their_spans(tmp_path, postgres):
+    services = services_of(tmp_path, "compose.yaml", BATON_MODEL="toy", POSTGRES_PASSWORD=PASSWORD)
+    assert services["postgres"]["environment"] == {
+        "POSTGRES_USER": "baton",
+        "POSTGRES_PASSWORD": PASSWORD,
+    }
     containers = {name: Container(name) for name in services if "build" in services[name]}
     with Collector() as collector, contextlib.ExitStack() as stack:
         for name, container in containers.items():
             stack.callback(container.close)
             container.swaps["scheduler:50051"] = containers["scheduler"].address(50051)
             container.swaps["http://jaeger:4317"] = collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"]
+            container.swaps["postgres:5432/baton"] = f"{HOST}:{postgres.port}/postgres"
             container.start(services[name]["command"], services[name]["environment"], tmp_path)
         for name in ("prefill", "decode", "gateway"):
             _, *check = services[name]["healthcheck"]["test"]
@@ -74,4 +80,7 @@ def test_the_very_commands_become_healthy_answer_and_send_their_spans(tmp_path):
         url = f"http://{containers['gateway'].address(8080)}/v1/chat/completions"
         with urllib.request.urlopen(url, json.dumps(body | {"model": "toy"}).encode()) as response:
             assert json.load(response)["usage"]["completion_tokens"] == 5
+        with urllib.request.urlopen(url.replace("chat/completions", "files")) as response:
+            assert json.load(response)["data"] == []
+        assert f"postgresql://{HOST}:{postgres.port}" in containers["gateway"].part.log()
         wait_until(lambda: collector.spans, "spans")

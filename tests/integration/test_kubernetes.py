@@ -59,6 +59,8 @@ WATCHED = {
     "scheduler": {"settings": {"higher-priority-first": True, "lending": False}},
     "gateway": {"settings": {"max-body-mib": 1}},
 }
+POSTGRES = {"database": {"existingSecret": "pg", "secretKey": "uri"}}
+SQLITE = {"database": {"existingClaim": "data"}, "gateway": {"replicas": 1}}
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +88,7 @@ def test_helm_lint_passes(plane):
 def test_the_server_accepts_each_variant_and_its_pods_and_upgrades_keep_the_keys(plane):
     plane.add_namespace("variants")
     keys = []
-    for values, deployments in (({}, 4), (SMALLEST, 3), (LARGEST, 4)):
+    for values, deployments in (({}, 4), (SMALLEST | SQLITE, 3), (LARGEST | POSTGRES, 4)):
         plane.install("variants", values)
         keys.append(plane.objects("variants", "secrets").get("baton-keys", {}).get("data"))
         found = plane.objects("variants", "deployments", "apps/v1")
@@ -95,7 +97,7 @@ def test_the_server_accepts_each_variant_and_its_pods_and_upgrades_keep_the_keys
             pod = deployment["spec"]["template"]
             pod["metadata"]["name"] = name
             plane.call("/api/v1/namespaces/variants/pods?dryRun=All", pod)
-    assert keys[0] == keys[1] and len(set(keys[0].values())) == 4 and keys[2] is None
+    assert keys[0] == keys[1] and len(set(keys[0].values())) == 6 and keys[2] is None
 
     scalers = plane.objects("variants", "horizontalpodautoscalers", "autoscaling/v2")
     scaler = scalers["baton-decode"]["spec"]
@@ -176,9 +178,46 @@ def test_a_released_values_file_installs_what_it_did(plane, tmp_path):
     for values in ({}, defaults, SECURED, SMALLEST, LARGEST, WATCHED):
         before, after = render(plane, values, released), render(plane, values)
         for objects in (before, after):
-            if keys := objects.get("Secret/baton-keys"):
-                keys["data"] = list(keys["data"])  # the values are random
+            if keys := objects.get("Secret/baton-keys"):  # the values are random
+                keys["data"] = keys["data"].keys() - {"usage", "batch"}
+        assert take_variable(after, "gateway", "BATON_DATABASE") == {"value": "none"}
+        assert after["Deployment/baton-gateway"]["spec"]["strategy"].pop("type") == "RollingUpdate"
+        for added in (
+            take_variable(after, "gateway", "BATON_USAGE_KEY"),
+            take_variable(after, "scheduler", "BATON_USAGE_KEY"),
+            take_variable(after, "scheduler", "BATON_BATCH_SECRET"),
+        ):
+            assert added["valueFrom"]["secretKeyRef"]["optional"]  # a Secret from then lacks it
         assert after == before
+
+
+def take_variable(objects, part, name):
+    (container,) = pod_of(objects, part)["spec"]["containers"]
+    found = [entry for entry in container["env"] if entry["name"] == name]
+    container["env"] = [entry for entry in container["env"] if entry not in found]
+    return {key: value for entry in found for key, value in entry.items() if key != "name"}
+
+
+def test_only_gateways_get_the_database_and_two_never_have_one_sqlite_file(plane):
+    shared, alone = render(plane, POSTGRES), render(plane, SQLITE)
+    url = take_variable(shared, "gateway", "BATON_DATABASE")
+    assert url == {"valueFrom": {"secretKeyRef": {"name": "pg", "key": "uri"}}}
+    assert '"pg"' not in json.dumps(shared)
+    assert take_variable(alone, "gateway", "BATON_DATABASE")["value"].startswith("sqlite:")
+    assert alone["Deployment/baton-gateway"]["spec"]["strategy"] == {"type": "Recreate"}
+
+
+def test_a_workers_host_cache_follows_its_memory_request(plane):
+    for memory, settings, expected in (
+        ("64Gi", {}, "28"),
+        ("5120Mi", {"host-swap-gib": 0}, "2.5"),
+        (32 * 2**30, {}, "12"),
+        ("8Gi", {}, None),
+        ("64Gi", {"host-cache-gib": 0}, None),
+    ):
+        workers = {"resources": {"requests": {"memory": memory}}, "settings": settings}
+        objects = render(plane, {"workers": workers})
+        assert take_variable(objects, "decode", "BATON_HOST_CACHE_GIB").get("value") == expected
 
 
 def settings_of(objects, part):
@@ -249,6 +288,10 @@ def test_cells_are_added_and_drained_with_no_restart_and_select_only_their_own_p
             "must read priorities the same way",
         ),
         ({"gateway": {"settings": {"cell": ["a:1"]}}}, "the chart sets cell itself"),
+        ({"database": {"existingClaim": "data"}}, "several gateways cannot share a SQLite file"),
+        ({"database": {"existingClaim": "a", "existingSecret": "b"}}, "are both set"),
+        ({"gateway": {"settings": {"database": "sqlite:///a"}}}, "the chart sets database itself"),
+        ({"env": [{"name": "BATON_DATABASE", "value": "a"}]}, "sets BATON_DATABASE itself"),
         ({"decode": {"replica": 2}}, "replica"),
         ({"decode": {"replicas": 0}}, "/decode/replicas"),
         ({"scheduler": {"settings": {"http-port": 1}}}, "the chart sets http_port itself"),

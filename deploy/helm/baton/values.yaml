@@ -17,6 +17,7 @@ env: []
 
 keys:
   # A Secret with the keys `worker`, `operator`, `cache`, and `tenant-NAME` for each tenant.
+  # Usage is collected only if it has `usage` too. `batch` is optional, and is the --batch-secret.
   # With none, the chart makes one of random keys, and keeps them across upgrades.
   existingSecret: ""
   tenants:
@@ -28,6 +29,15 @@ tls:
   # The name in that certificate. By default, the name of the scheduler's Service.
   serverName: ""
   requireClientCert: false
+
+# Where the gateways keep files, batches, responses and usage. With neither a Secret nor a claim they
+# have no database: what needs one gets a 503, and the rest is served.
+database:
+  # A Secret that holds a postgresql:// URL, and the key of that URL in it.
+  existingSecret: ""
+  secretKey: url
+  # Instead, a PersistentVolumeClaim for a SQLite file. That needs `gateway.replicas: 1`.
+  existingClaim: ""
 
 scheduler:
   # One leads and the others stand by. With 1 there is no election, and no call to the API server.
@@ -83,6 +93,7 @@ workers:
   maxUnavailable: 0
   # Of the disruption budget: how many may be evicted at once.
   maxEvicted: 1
+  # Unless it is set here, host_cache_gib is half of the memory request, less host_swap_gib.
   settings: {}
   resources:
     requests: {cpu: "2", memory: 8Gi}

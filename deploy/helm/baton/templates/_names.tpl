@@ -18,6 +18,11 @@ app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* Takes a list of the context and a key that a user's own Secret may lack. */}}
+{{- define "baton.optionalKey" -}}
+{{- dict "secretKeyRef" (dict "name" (include "baton.keysSecret" (first .)) "key" (last .) "optional" true) | toJson -}}
+{{- end }}
+
 {{/* Takes a cell. */}}
 {{- define "baton.scheduler" -}}
 {{ include "baton.partName" (dict "root" . "name" "scheduler") }}

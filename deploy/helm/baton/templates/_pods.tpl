@@ -80,6 +80,14 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* Takes a list of a part and a name. Not empty if the user's own variables have that name. */}}
+{{- define "baton.envHas" -}}
+{{- $part := first . }}
+{{- range concat $part.root.Values.env ($part.values.env | default list) }}
+{{- if eq .name (last $) }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* Whole folders, because a file that is mounted by subPath never changes. */}}
 {{- define "baton.mounts" -}}
 - {name: config, mountPath: /etc/baton/config, readOnly: true}
@@ -119,7 +127,7 @@ twice, and merging would not see that two spellings are one key.
 {{/* The objects that go with every Deployment. */}}
 {{- define "baton.companions" -}}
 {{- range $key, $_ := .values.settings }}
-{{- if regexMatch `^(host|port|http_port|scheduler|cell|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator)_key.*|cache_secret|log_format)$` $key }}
+{{- if regexMatch `^(host|port|http_port|scheduler|cell|name|model|kv_(host|port|advertise)|drain_timeout_s|lease.*|in_cluster|kubeconfig|tls.*|https_.*|(worker|operator|usage)_key.*|(cache|batch)_secret|log_format)$` $key }}
 {{- fail (printf "the chart sets %s itself; take it out of the settings of %s, and see values.yaml" $key $.name) }}
 {{- end }}
 {{- end -}}

@@ -16,6 +16,17 @@
 {{- fail "every cell is draining, so the gateways would have none; add one first" }}
 {{- end }}
 {{- $_ := set $settings "cell" $addresses }}
+{{- end }}
+{{- $database := .Values.database | default dict }}
+{{- if and $database.existingClaim $database.existingSecret }}
+{{- fail "database.existingSecret and database.existingClaim are both set; keep one" }}
+{{- else if and $database.existingClaim (gt (int $values.replicas) 1) }}
+{{- fail "several gateways cannot share a SQLite file; set gateway.replicas to 1, or database.existingSecret for PostgreSQL" }}
+{{- end }}
+{{- range $name := list "database" "BATON_DATABASE" }}
+{{- if or (hasKey $settings $name) (include "baton.envHas" (list $part $name)) }}
+{{- fail (printf "the chart sets %s itself; put the URL in a Secret, and name that in database.existingSecret" $name) }}
+{{- end }}
 {{- end -}}
 
 apiVersion: apps/v1
@@ -24,8 +35,14 @@ metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   replicas: {{ $values.replicas }}
+  {{- if $database.existingClaim }}
+  # An old pod and a new one, perhaps on two nodes, must not have the file open together.
+  strategy: {type: Recreate}
+  {{- else }}
   strategy:
+    type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "baton.selector" $part | nindent 6 }}
@@ -38,7 +55,7 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
       containers:
-        # It holds no key. It passes each caller's on to the scheduler.
+        # It holds no key but the one for usage. It passes each caller's on to the scheduler.
         - name: gateway
           image: {{ .Values.images.scheduler | quote }}
           {{- include "baton.container" $part | nindent 10 }}
@@ -53,6 +70,16 @@ spec:
             - --https-key=/etc/baton/https/tls.key
             {{- end }}
           env:
+            - {name: BATON_USAGE_KEY, valueFrom: {{ include "baton.optionalKey" (list . "usage") }}}
+            - name: BATON_DATABASE
+              {{- if $database.existingSecret }}
+              valueFrom:
+                secretKeyRef: {name: {{ quote $database.existingSecret }}, key: {{ $database.secretKey | default "url" | quote }}}
+              {{- else if $database.existingClaim }}
+              value: sqlite:////var/lib/baton/baton.db
+              {{- else }}
+              value: none
+              {{- end }}
             {{- include "baton.env" $part | nindent 12 }}
           ports:
             - {name: http, containerPort: 8080}
@@ -76,10 +103,16 @@ spec:
             {{- if $values.httpsSecret }}
             - {name: https, mountPath: /etc/baton/https, readOnly: true}
             {{- end }}
+            {{- if $database.existingClaim }}
+            - {name: database, mountPath: /var/lib/baton}
+            {{- end }}
             {{- include "baton.mounts" $part | nindent 12 }}
       volumes:
         {{- with $values.httpsSecret }}
         - {name: https, secret: {secretName: {{ quote . }}, defaultMode: 0440}}
+        {{- end }}
+        {{- with $database.existingClaim }}
+        - {name: database, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}
         {{- include "baton.volumes" $part | nindent 8 }}
 ---

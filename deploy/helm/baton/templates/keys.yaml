@@ -1,6 +1,6 @@
 {{- if not .Values.keys.existingSecret }}
 {{- $old := (lookup "v1" "Secret" .Release.Namespace (include "baton.keysSecret" .)).data | default dict }}
-{{- $names := list "worker" "operator" "cache" }}
+{{- $names := list "worker" "operator" "cache" "usage" "batch" }}
 {{- range $tenant, $_ := .Values.keys.tenants }}
 {{- $names = append $names (print "tenant-" $tenant) }}
 {{- end -}}

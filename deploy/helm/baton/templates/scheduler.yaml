@@ -67,6 +67,8 @@ spec:
             - name: BATON_CACHE_SECRET
               valueFrom:
                 secretKeyRef: {name: {{ include "baton.keysSecret" . | quote }}, key: cache}
+            - {name: BATON_USAGE_KEY, valueFrom: {{ include "baton.optionalKey" (list . "usage") }}}
+            - {name: BATON_BATCH_SECRET, valueFrom: {{ include "baton.optionalKey" (list . "batch") }}}
             {{- include "baton.env" $part | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 50051}

@@ -63,6 +63,9 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with include "baton.hostCacheGib" $part }}
+            - {name: BATON_HOST_CACHE_GIB, value: {{ quote . }}}
+            {{- end }}
             {{- with $values.hubTokenSecret }}
             - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}}
             {{- end }}
