@@ -7,9 +7,11 @@ from baton.config.settings import SettingError
 from baton.profile import Profile
 from baton.workload.rows import Run, TraceRow
 from baton.workload.script import Played, Progress, Script, open_loop
+from baton.workload.summary import counted
 from scheduler_svc.core.messages import Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.sim.cache_meter import CacheMeter
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.settings import ClusterSettings
@@ -33,29 +35,42 @@ def play(
     profile = cluster.load_profile()
     sim = _start(cluster, core, profile)
     clients: list[Client] = []
+    meter = CacheMeter(sim)
 
     def send(place: int) -> None:
         clients.append(client := Client(place, script.rows[place]))
         sim.clock.at(_submitted_s(client.row, profile), partial(sim.submit, client))
 
     def on_plan(plan: Plan) -> None:
+        meter.on_plan(plan)
         for request in plan.ended:
             record = request.payload.record
             if (place := script.follow(record.index, record.finish_s)) is not None:
                 send(place)
 
+    def end_warm_up() -> None:
+        del sim.gaps_ms[:]
+        meter.restart()
+
     sim.on_plan = on_plan
+    sim.clock.at(script.warm_up_s, end_warm_up)
     for place in range(len(script.rows)):
         send(place)
-    sim.clock.at(script.warm_up_s, partial(sim.gaps_ms.__delitem__, slice(None)))
-    while sim.ended < len(clients):
-        goal = sim.ended + _PROGRESS_EVERY
-        sim.run(done=(done := partial(_has_ended, sim, goal, clients)))
-        require(done(), f"{len(sim.live)} requests never ended")
-        progress(sim.ended, sim.clock.now_s)
+    _run_to_the_end(sim, clients, progress)
     steps = {name: worker.marks for name, worker in sim.workers.items()}
     records = [client.record for client in clients]
-    return script.played(Run(records, sim.gaps_ms, steps, sorted(sim.preemptions)))
+    rows, run = script.played(Run(records, sim.gaps_ms, steps, sorted(sim.preemptions)))
+    run.cache = meter.finish(zip(*counted(rows, run), strict=True))
+    return Played(rows, run)
+
+
+def _run_to_the_end(sim: Cluster, clients: list[Client], progress: Progress) -> None:
+    """`clients` grows as turns end."""
+    while sim.ended < len(clients):
+        done = partial(_has_ended, sim, sim.ended + _PROGRESS_EVERY, clients)
+        sim.run(done=done)
+        require(done(), f"{len(sim.live)} requests never ended")
+        progress(sim.ended, sim.clock.now_s)
 
 
 def _start(cluster: ClusterSettings, core: CoreSettings, profile: Profile) -> Cluster:

@@ -95,3 +95,39 @@ def test_targets_that_no_agent_meets_give_no_number():
 def test_a_mistake_about_agents_is_named(flags, message):
     done = baton("simulate", "--agents", 2, *flags)
     assert done.status and message in done.err
+
+
+CROWDED = (*SMALL, "--agents", 6, "--duration-s", 30, "--closed-loop")
+
+
+def tiers(*flags):
+    found = baton("simulate", *flags, "--json").json()
+    assert sum(tier["hit_tokens"] for tier in found["tiers"]) == found["cached_tokens"]
+    return found, *found["tiers"]
+
+
+def test_host_memory_keeps_the_sessions_that_the_devices_cannot(tmp_path):
+    report = ("--report", tmp_path / "page.html", "--curve-runs", 0)
+    found, device, host, _ = tiers(*CROWDED, "--host-gib", 1, *report)
+    assert 0 < device["mean_tokens"] <= device["capacity_tokens"] == 2 * 2048
+    assert 0 < host["mean_tokens"] <= host["capacity_tokens"] <= 2 * 8192
+    assert host["hit_tokens"] > 0 and host["bytes_in"] > 0
+    assert host["bytes_out"] >= host["hit_tokens"] * 128 * 1024 / 2
+    page = (tmp_path / "page.html").read_text()
+    assert "another worker" in page and "Later turns from cache" in page
+
+    without, _, no_host, _ = tiers(*CROWDED, "--host-gib", 0)
+    assert (no_host["hit_tokens"], no_host["capacity_tokens"], no_host["bytes_in"]) == (0, 0, 0)
+    hit_rates = [each["sessions"]["later_turns_hit_rate"] for each in (found, without)]
+    assert hit_rates[0] > 0.9 > hit_rates[1]
+
+
+def test_what_is_copied_in_the_warm_up_is_not_counted(tmp_path):
+    turns = [
+        {"timestamp": 3000 * n, "input_length": 1536, "session_id": s, "hash_ids": [s] * 3}
+        for n, s in enumerate([1, 2, 3, 4] * 2)
+    ]
+    trace = write_trace(tmp_path / "trace.jsonl", *turns, {"timestamp": 900_000, "input_length": 9})
+    _, _, host, _ = tiers(*SMALL, "--trace", trace)
+    _, _, late, _ = tiers(*SMALL, "--trace", trace, "--warm-up-s", 899)
+    assert host["bytes_in"] > 0 == late["bytes_in"] == late["bytes_out"] == late["hit_tokens"]
