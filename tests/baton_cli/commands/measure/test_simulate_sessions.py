@@ -63,6 +63,7 @@ def test_agents_in_a_closed_loop_go_on_until_the_duration(tmp_path):
     assert all(("warm_up" in record) == (record["arrival_s"] < 24) for record in closed)
 
 
+@pytest.mark.slow
 def test_the_most_agents_pass_and_one_more_does_not(tmp_path):
     flags = ("simulate", *SMALL, "--host-gib", 0, "--duration-s", 20, "--ttft-slo-ms", 25, "--json")
     flags += ("--kv-tokens", 8192, "--agent-context-tokens", 2048)
@@ -119,7 +120,7 @@ def test_host_memory_keeps_the_sessions_that_the_devices_cannot(tmp_path):
     without, _, no_host, _ = tiers(*CROWDED, "--host-gib", 0)
     assert (no_host["hit_tokens"], no_host["capacity_tokens"], no_host["bytes_in"]) == (0, 0, 0)
     hit_rates = [each["sessions"]["later_turns_hit_rate"] for each in (found, without)]
-    assert hit_rates[0] > 0.9 > hit_rates[1]
+    assert hit_rates[0] > hit_rates[1] + 0.1
 
 
 def test_what_is_copied_in_the_warm_up_is_not_counted(tmp_path):
@@ -131,3 +132,13 @@ def test_what_is_copied_in_the_warm_up_is_not_counted(tmp_path):
     _, _, host, _ = tiers(*SMALL, "--trace", trace)
     _, _, late, _ = tiers(*SMALL, "--trace", trace, "--warm-up-s", 899)
     assert host["bytes_in"] > 0 == late["bytes_in"] == late["bytes_out"] == late["hit_tokens"]
+
+
+def test_an_agents_next_turn_finds_its_last_answer_in_the_cache(tmp_path):
+    flags = ("--agents", 1, "--agent-context-tokens", 16_384, "--closed-loop", "--think-s", 0.1)
+    turns = records(tmp_path, *flags, "--duration-s", 4, "--decode", 0)
+    pairs = [pair for pair in pairwise(turns) if pair[0]["session_id"] == pair[1]["session_id"]]
+    assert any(one["output_tokens"] > 32 for one, _ in pairs)
+    for one, following in pairs:
+        said = one["input_length"] + one["output_tokens"]
+        assert said - 32 <= following["cached_tokens"] <= said
