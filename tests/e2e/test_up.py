@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from baton.client import Client
+from baton_cli.local.machine import reserve_port
 from tests.support.cluster import BATON, read_tokens, run_baton, wait_until
 from worker_runtime.toy import reference_answer
 
@@ -204,3 +205,35 @@ def test_a_port_in_use_is_refused_before_any_worker_could_join_its_owner():
         f"cannot listen on 127.0.0.1:{port}: address already in use; change --http-port or --host"
     )
     assert (done.returncode, done.stderr) == (1, f"baton: error: {message}\n")
+
+
+@pytest.mark.slow
+def test_a_cluster_finds_its_own_files_again_and_another_does_not(up):
+    def files_of(cluster):
+        url = f"http://{cluster.http_address}/v1"
+        return openai.OpenAI(base_url=url, api_key="-", max_retries=0).files
+
+    small = ("--prefill=0", "--toy-step-ms=0")
+    flags = (*small, f"--http-port={reserve_port('127.0.0.1', 0)}")
+    first, other = up(*flags), up(*small)
+    first.wait_ready()
+    file = files_of(first).create(file=b"kept", purpose="batch")
+    first.process.kill()
+    first.process.wait()
+    again = up(*flags)
+    for cluster in (other, again):
+        cluster.wait_ready()
+    assert files_of(again).content(file.id).content == b"kept"
+    assert files_of(other).list().data == []
+
+
+@pytest.mark.slow
+def test_it_serves_with_its_database_down_and_no_child_or_log_gets_the_password(up):
+    address = f"127.0.0.1:{reserve_port('127.0.0.1', 0)}"
+    cluster = up("--prefill=0", "--log-level=debug", f"--database=postgresql://a:hunter2@{address}")
+    cluster.wait_ready()
+    with openai.OpenAI(base_url=f"http://{cluster.http_address}/v1", api_key="-") as sdk:
+        assert sdk.responses.create(input="hi", max_output_tokens=2).store is False
+    wait_until(lambda: "cannot be used" in cluster.log())
+    children = [(part.cmdline(), part.environ()) for part in cluster.parts().values()]
+    assert children and "hunter2" not in cluster.log() + str(children)

@@ -72,6 +72,18 @@ class Notes(NamedTuple):
     input_lines: bytes  # its own items, if it is to be stored
 
 
+class Storing(NamedTuple):
+    """What a request asks of the database."""
+
+    store: bool | None  # None: if it can be
+    previous_id: str
+
+
+def read_storing(given: Json) -> Storing:
+    body = Node(given)
+    return Storing(body.optional_flag("store"), body.text("previous_response_id", ""))
+
+
 def translate(
     given: Json, offer: ModelOffer | None, history: bytes = b"", stores: bool = False
 ) -> Translation:

@@ -23,6 +23,7 @@ TIMEOUT_S = 5.0
 CHECK_S = 1.0
 
 _MIGRATION_TIMEOUT_S = 600.0
+_MIGRATION_WAIT_S = 30.0  # of a caller. A check that does not migrate ends much sooner
 _FIRST_CHECK_S = 0.25
 _SLOW_FAILURE_S = 1.0
 _NONE = "this gateway has none; give it one with --database"
@@ -117,9 +118,9 @@ class Database:
 
     async def _open(self, backend: Backend) -> None:
         check = self._start_check(backend)
-        await asyncio.wait([check], timeout=TIMEOUT_S)
+        await asyncio.wait([check], timeout=_MIGRATION_WAIT_S)
         if not self._is_open:
-            raise DatabaseUnavailable(self._failure or "it is still being opened; send it again")
+            raise DatabaseUnavailable(self._failure or "it is being migrated; send it again later")
 
     def _start_check(self, backend: Backend) -> asyncio.Task[None]:
         if self._check is None or self._check.done():

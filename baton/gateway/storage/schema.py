@@ -1,5 +1,6 @@
 """Brings a database's tables to this release's version, and leaves a later release's alone."""
 
+import logging
 import threading
 from pathlib import Path
 
@@ -14,6 +15,8 @@ VERSION_TABLE = "alembic_version"
 
 _READ_VERSION = text(f"SELECT version_num FROM {VERSION_TABLE}")
 _alembic_lock = threading.Lock()  # it keeps a migration's context in globals
+
+logging.getLogger("alembic").setLevel(logging.WARNING)  # it would list its plug-ins
 
 
 def revision(version: int) -> str:
