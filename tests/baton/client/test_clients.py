@@ -233,6 +233,24 @@ async def test_a_scheduler_that_was_never_there_is_named(connect, scheduler):
         assert f"no scheduler answers at {scheduler.address}" in error.message
 
 
+async def test_a_resume_keeps_its_session_and_batch_and_waits_out_a_rate_limit(connect, scheduler):
+    stream = connect().generate("a", session_id="s", ends_session=True, batch_id="b")
+    await scheduler.accept()
+    await call(stream.accepted)
+    assert stream.rate_limits is None
+    scheduler.abort(StatusCode.UNAVAILABLE, "stopping")
+    rate_limits = pb.RateLimits(requests={"limit": 5})
+    refusal = {"retry_after_ms": 1, "rate_limits": rate_limits}
+    scheduler.end(await scheduler.starts.get(), StatusCode.RESOURCE_EXHAUSTED, **refusal)
+    start = await scheduler.starts.get()
+    scheduler.send(accepted=[pb.Accepted(handle=start.handle, rate_limits=rate_limits)])
+    scheduler.end(start)
+    await call(stream.result)
+    request = start.request
+    assert (request.session_id, request.ends_session, request.batch_id) == ("s", True, "b")
+    assert request.HasField("resume") and stream.rate_limits == rate_limits
+
+
 async def test_resuming_is_given_up_after_the_set_time(connect, scheduler):
     stream = connect(connect_timeout_s=600, resume_timeout_s=0.1).generate("a")
     await scheduler.accept()

@@ -18,11 +18,12 @@ from tests.support.rigs.server_rig import ask, until
 
 NO_KEY, BAD_KEY = "UNAUTHENTICATED: a key is needed", "UNAUTHENTICATED: the key is unknown"
 DENIED = "PERMISSION_DENIED"
+USAGE = "sk-usage-5e1f7c"
 
 
 @pytest.fixture
 async def rig(tmp_path):
-    async with configured(tmp_path, **KEYS) as rig:
+    async with configured(tmp_path, **KEYS, usage_key=USAGE) as rig:
         yield rig
 
 
@@ -42,6 +43,7 @@ async def live(client, request_id="r", **options):
         (GLOBEX, None, DENIED, DENIED),
         (OPERATOR, None, None, DENIED),
         (WORKER, DENIED, DENIED, None),
+        (USAGE, DENIED, DENIED, DENIED),
     ],
 )
 async def test_a_key_opens_only_the_calls_of_its_role(rig, key, as_client, as_operator, as_worker):
@@ -51,6 +53,9 @@ async def test_a_key_opens_only_the_calls_of_its_role(rig, key, as_client, as_op
         (client.generate("hi", max_tokens=2).result(), as_client or "OK"),
         (client.cancel("none"), as_client or "NOT_FOUND"),
         (client.set_priority("none", 10), as_client or "NOT_FOUND"),
+        (client.end_session("none"), as_client or "OK"),
+        (client.issue_batch_token("b", 10), as_client or "OK"),
+        (client.list_models(), as_client or "OK"),
         (client.wait_ready("echo"), as_client or "OK"),
         (client.cluster(), as_operator or "OK"),
         (client.steps("w"), as_operator or "OK"),

@@ -45,6 +45,8 @@ def bad_requests():
         (ask("a", stop_token_ids=[300]), "sampling.stop_token_ids has 300"),
         (ask("a", stop_token_ids=[1] * 1025), "sampling.stop_token_ids has 1,025 tokens"),
         (ask("a", request_id="x" * 257), "request_id has 257 characters, and the limit is 256"),
+        (ask("a", session_id="x" * 257), "session_id has 257 characters, and the limit is 256"),
+        (ask("a", batch_id="a\nb"), "batch_id must have printable"),
         (ask("a", request_id="a\nb"), "request_id must have printable"),
         (ask("a", tenant="\x1b[2J"), "tenant must have printable"),
         (ask("a", model="echo\0"), "model must have printable"),
