@@ -66,8 +66,8 @@ class RateLimiter:
             self._receipts.discard(request.key)
             if charge.receipt and not charge.receipt.agrees_with(_answer_of(request)):
                 charge.receipt = None  # it was another answer after all
-            tokens = _final_prompt_tokens(request, status) + _output_tokens(request)
-            charge.settle(tokens, monotonic())
+            output_tokens = max(request.output_tokens, charge.output_tokens)
+            charge.settle(_final_prompt_tokens(request, status) + output_tokens, monotonic())
         elif not charge.was_cut_off:
             charge.refund(monotonic())
 
@@ -85,15 +85,19 @@ class RateLimiter:
         receipt = Receipt(charge.fingerprint, answer, charge.paid_tokens, resumes)
         self._receipts.keep(request.key, receipt, monotonic())
 
+    def charge_output(self, request: ServerRequest) -> None:
+        """Charges what has been written so far, if the request is live and limited."""
+        charge = self._live.get(request)
+        if charge and request.output_tokens > charge.output_tokens:
+            charge.advance(request.output_tokens, monotonic())
+
     async def keep_settled(self) -> None:
         """Charges answers as they are written, with no work for each token."""
         while True:
             await asyncio.sleep(SETTLE_EVERY_S)
             self._receipts.expire(monotonic())
             for number, request in enumerate(list(self._live), 1):
-                charge = self._live.get(request)
-                if charge and request.output_tokens > charge.output_tokens:
-                    charge.advance(request.output_tokens, monotonic())
+                self.charge_output(request)
                 if number % _SLICE_REQUESTS == 0:
                     await asyncio.sleep(0)
 
@@ -139,11 +143,6 @@ def _was_served(request: ServerRequest, status: Status) -> bool:
         return False
     resumed_tokens = len(request.params.resume.token_ids) if request.params.resume else 0
     return status.code is not StatusCode.INVALID_ARGUMENT or request.output_tokens > resumed_tokens
-
-
-def _output_tokens(request: ServerRequest) -> int:
-    """A front end's own word for the length is not taken."""
-    return len(_answer_of(request)) if request.params.front_end else request.output_tokens
 
 
 def _final_prompt_tokens(request: ServerRequest, status: Status) -> int:

@@ -121,6 +121,7 @@ class Call:
     def _finish(self, finish: scheduler_pb2.Finish) -> None:
         request = self.stream.requests.get(finish.handle)
         if request and request.params.front_end:
+            self._manager.rate_limiter.charge_output(request)  # before the caller's word counts
             request.cut_short(finish.output_tokens)
             self._manager.end(request, STOP)
             request.status = STOP  # even if it had ended otherwise, past the front end's end

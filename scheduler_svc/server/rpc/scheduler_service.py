@@ -81,8 +81,11 @@ class SchedulerService:
     async def EndSession(
         self, request: pb.EndSessionRequest, context: Context
     ) -> pb.EndSessionResponse:
-        self._access.authorize(bearer_key(context), request.tenant)
-        checks.name("session_id", request.session_id, required=True)
+        tenant, _ = self._access.authorize(bearer_key(context), request.tenant)
+        session_id = checks.name("session_id", request.session_id, required=True)
+        for model in self._manager.models:
+            model.core.end_session(tenant, session_id, monotonic())
+            model.plan_soon()
         return pb.EndSessionResponse()
 
     async def IssueBatchToken(

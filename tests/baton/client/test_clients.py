@@ -314,7 +314,7 @@ async def use(blocking: Client, waiting: AsyncClient) -> None:
 def test_the_docs_give_each_calls_real_signature():
     page = (Path(__file__).parents[3] / "docs/client.md").read_text()
     rows = re.findall(r"^\| `(\w+)(\(.*\))` \|", page.partition("## Other calls")[2], re.M)
-    assert len(rows) == 8
+    assert len(rows) == 10
     for name, documented in rows:
         _, *parameters = inspect.signature(getattr(Client, name)).parameters.values()
         real = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
