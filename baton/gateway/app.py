@@ -15,6 +15,9 @@ from baton.client import AsyncClient, BatonError
 from baton.errors import StartupError
 from baton.gateway.anthropic.routes import routes as anthropic_routes
 from baton.gateway.anthropic.routes import sharing_models
+from baton.gateway.batches.resources import Endpoint, Resources
+from baton.gateway.batches.routes import BatchesApi
+from baton.gateway.batches.runner import BatchRunner
 from baton.gateway.cells.cell import Cell, ask_each
 from baton.gateway.cells.failover import Failover
 from baton.gateway.cells.pool import CellPool
@@ -25,9 +28,10 @@ from baton.gateway.http.cors import Cors
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.probes import gateway_probes, proxied_probes
+from baton.gateway.openai.routes import APIS
 from baton.gateway.openai.routes import routes as openai_routes
 from baton.gateway.pipeline.service import Pipeline
-from baton.gateway.responses.routes import ResponsesApi
+from baton.gateway.responses.routes import ResponsesApi, answering_api
 from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
 from baton.gateway.storage.database import Database
 from baton.gateway.storage.files import FileStore
@@ -97,7 +101,8 @@ async def running(
         app = web.Application()
         app.add_routes(probes)
         Cors(api.cors_origin).install(app, middleware)
-        app.add_routes(_start_stored_apis(stack, api, database, pool, pipeline, middleware))
+        background = await stack.enter_async_context(contextlib.AsyncExitStack())
+        app.add_routes(_start_stored_apis(background, api, database, pool, pipeline, middleware))
         for routes in _APIS:
             app.add_routes(routes(pipeline, middleware))
         _allow_many_connections()
@@ -113,6 +118,7 @@ async def running(
                 await asyncio.wait_for(limiter.idle.wait(), settings.drain_timeout_s)
         finally:
             middleware.closed = True
+            await background.aclose()  # while the cells can still be called
             await pool.close()
 
 
@@ -126,9 +132,16 @@ def _start_stored_apis(
 ) -> list[web.RouteDef]:
     """Starts the background work of the APIs that need the database, and returns their routes."""
     files, responses = FileStore(database, api), ResponseStore(database, api)
-    sweeper = Sweeper(database, [files.sweep, responses.sweep])
+    endpoints = {each.path: Endpoint(each, id_prefix) for id_prefix, each in APIS.items()}
+    endpoints["/v1/responses"] = Endpoint(answering_api(responses), "resp_")
+    resources = Resources(api, database, files, pool, pipeline, middleware, endpoints)
+    batches = BatchRunner(resources)
+    batches.start()
+    stack.push_async_callback(batches.close)
+    sweeper = Sweeper(database, [files.sweep, responses.sweep, batches.sweep])
     _start(stack, database.watch(), sweeper.run())
     return [
+        *BatchesApi(resources, batches).routes(middleware),
         *FilesApi(pipeline, files, sweeper, api).routes(middleware),
         *ResponsesApi(pipeline, responses, sweeper).routes(middleware),
     ]

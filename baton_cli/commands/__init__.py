@@ -23,6 +23,7 @@ _FOLDERS = {
         "status": "Show the models, their workers and their requests.",
         "top": "Watch the queues, the workers and the latencies, live.",
         "explain": "Say why a request took as long as it did.",
+        "batch": "Send a file of requests as a batch, and save the results.",
         "drain": "Move a worker's sequences away, so that it can be stopped.",
     },
     "measure": {

@@ -10,6 +10,8 @@ from baton.net.protocol import INT32_MAX
 
 Json = Mapping[str, Any]
 
+_MAX_METADATA_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
+
 _json_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
@@ -53,6 +55,21 @@ def mapping(body: Json, name: str) -> Json:
     if value is None or isinstance(value, dict):
         return value or {}
     raise invalid(name, "must be an object")
+
+
+def metadata(body: Json) -> Json:
+    """The labels that a caller may put on a response or a batch."""
+    pairs = mapping(body, "metadata")
+    if len(pairs) > _MAX_METADATA_PAIRS or not all(
+        len(key) <= _MAX_KEY_CHARS and isinstance(value, str) and len(value) <= _MAX_VALUE_CHARS
+        for key, value in pairs.items()
+    ):
+        raise invalid(
+            "metadata",
+            f"may have {_MAX_METADATA_PAIRS} keys of up to {_MAX_KEY_CHARS} characters, each with "
+            f"a string of up to {_MAX_VALUE_CHARS}",
+        )
+    return pairs
 
 
 def objects(body: Json, name: str) -> list[Json]:

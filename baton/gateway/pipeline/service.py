@@ -93,6 +93,11 @@ class Pipeline:
         key, tenant, _ = await self.identify(context)
         await self._pool.end_session(key, tenant, usable_id(session_id))
 
+    async def read_body(self, context: BaseContext, line: BatchLine | None = None) -> Body:
+        if line:
+            return Body(self._limiter.take_body(context, line.body), self.parser)
+        return Body(await self._limiter.read_body(context.connected()), self.parser)
+
     async def count_tokens(self, context: RequestContext, api: Api) -> int:
         """Those of its prompt. No request is started."""
 
@@ -140,7 +145,7 @@ class Pipeline:
         voucher = await self._pool.authenticate(key)
         caller = await voucher.catalog.caller(key)
         share = self._share(caller, line.priority if line else None) or Share()
-        body = await self._read_body(context, line)
+        body = await self.read_body(context, line)
         tiers = self._tiers | {name: self._tiers[same] for name, same in api.tiers.items()}
         recognises = len(self._pool.cells) > 1 and not line and api.path != EMBEDDINGS_PATH
         read = partial(read_routing, headers, tiers, recognises)
@@ -171,11 +176,6 @@ class Pipeline:
         affinity = self._affinities.of(tenant, call.context.session, tokens)
         priority = self._priority(caller, options["priority"])
         return Demand(options["api_key"] or "", options["model"] or "", priority, tokens, affinity)
-
-    async def _read_body(self, context: BaseContext, line: BatchLine | None) -> Body:
-        if line:
-            return Body(self._limiter.take_body(context, line.body), self.parser)
-        return Body(await self._limiter.read_body(context.connected()), self.parser)
 
     def _add_history(self, context: BaseContext, body: Body, history: bytes) -> None:
         self._limiter.take_history(context, history)

@@ -16,7 +16,6 @@ from baton.v1.scheduler_pb2 import ModelOffer
 
 _MAX_TOP_LOGPROBS = 20
 _MAX_ECHOED_CHARS = 2**21
-_MAX_METADATA_PAIRS, _MAX_KEY_CHARS, _MAX_VALUE_CHARS = 16, 64, 512
 
 _LOGPROBS = "message.output_text.logprobs"
 # Reasoning is always encoded, and the rest are of items that no response here has.
@@ -134,7 +133,7 @@ def _read_settings(body: Node) -> dict[str, Any]:
         "truncation": body.one_of("truncation", ("auto", "disabled"), "disabled"),
         "reasoning": _read_reasoning(body.child("reasoning", {})),
         "text": _read_text(body.child("text", {})),
-        "metadata": _read_metadata(body.child("metadata", {})),
+        "metadata": fields.metadata(body.fields),
         "background": False,
         "previous_response_id": body.optional_text("previous_response_id") or None,
     }
@@ -168,19 +167,6 @@ def _read_text(text: Node) -> dict[str, Any]:
         }
     verbosity = text.optional_choice("verbosity", ("low", "medium", "high"))
     return without_nulls({"format": without_nulls(shown), "verbosity": verbosity})
-
-
-def _read_metadata(metadata: Node) -> Json:
-    if len(metadata.fields) > _MAX_METADATA_PAIRS or not all(
-        len(key) <= _MAX_KEY_CHARS and isinstance(value, str) and len(value) <= _MAX_VALUE_CHARS
-        for key, value in metadata.fields.items()
-    ):
-        raise invalid(
-            "metadata",
-            f"may have {_MAX_METADATA_PAIRS} keys of up to {_MAX_KEY_CHARS} characters, each with "
-            f"a string of up to {_MAX_VALUE_CHARS}",
-        )
-    return metadata.fields
 
 
 def _wants_logprobs(body: Node) -> bool:

@@ -9,6 +9,44 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "batches",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("token", sa.Text(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("endpoint", sa.Text(), nullable=False),
+        sa.Column("completion_window", sa.Text(), nullable=False),
+        sa.Column("labels", sa.JSON(), nullable=True),
+        sa.Column("input_file_id", sa.Text(), nullable=False),
+        sa.Column("input_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("output_lifetime_s", sa.Integer(), nullable=True),
+        sa.Column("created_s", sa.Double(), nullable=False),
+        sa.Column("expires_s", sa.Double(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("errors", sa.JSON(), nullable=True),
+        sa.Column("model", sa.Text(), nullable=True),
+        sa.Column("model_unknown_s", sa.Double(), nullable=True),
+        sa.Column("in_progress_s", sa.Double(), nullable=True),
+        sa.Column("stopped_s", sa.Double(), nullable=True),
+        sa.Column("ended_s", sa.Double(), nullable=True),
+        sa.Column("output_file_id", sa.Text(), nullable=True),
+        sa.Column("error_file_id", sa.Text(), nullable=True),
+        sa.Column("total", sa.Integer(), nullable=False),
+        sa.Column("completed", sa.Integer(), nullable=False),
+        sa.Column("failed", sa.Integer(), nullable=False),
+        sa.Column("input_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("reasoning_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("due_s", sa.BigInteger(), nullable=False),
+        sa.Column("sweep_s", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_batches")),
+    )
+    op.create_index(op.f("ix_batches_status"), "batches", ["status"], unique=False)
+    op.create_index(op.f("ix_batches_sweep_s"), "batches", ["sweep_s"], unique=False)
+    op.create_index(op.f("ix_batches_tenant_id"), "batches", ["tenant", "id"], unique=False)
+    op.create_table(
         "files",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("tenant", sa.Text(), nullable=False),
@@ -43,6 +81,28 @@ def upgrade() -> None:
         "responses",
         ["tenant", "created_s", "size_bytes"],
         unique=False,
+    )
+    op.create_table(
+        "batch_lines",
+        sa.Column("batch_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("due_s", sa.BigInteger(), nullable=False),
+        sa.Column("choices", sa.Integer(), nullable=False),
+        sa.Column("custom_id", sa.Text(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["batch_id"], ["batches.id"], name=op.f("fk_batch_lines_batch_id")),
+        sa.PrimaryKeyConstraint("batch_id", "number", name=op.f("pk_batch_lines")),
+    )
+    op.create_table(
+        "batch_results",
+        sa.Column("batch_id", sa.Text(), nullable=False),
+        sa.Column("is_error", sa.Boolean(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["batch_id"], ["batches.id"], name=op.f("fk_batch_results_batch_id")
+        ),
+        sa.PrimaryKeyConstraint("batch_id", "is_error", "number", name=op.f("pk_batch_results")),
     )
     op.create_table(
         "file_chunks",

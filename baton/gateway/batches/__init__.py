@@ -1,0 +1,1 @@
+"""OpenAI's Batches API: files of requests that run at a low priority and outlive their client."""

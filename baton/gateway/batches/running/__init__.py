@@ -1,0 +1,1 @@
+"""Sends the lines of the batches that are in progress."""

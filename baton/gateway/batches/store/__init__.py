@@ -1,0 +1,1 @@
+"""Transactions on the tables of batches. Each function takes the connection first."""

@@ -1,0 +1,1 @@
+"""What the Batches API promises, measured on real processes and the toy model."""
