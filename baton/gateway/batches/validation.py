@@ -133,7 +133,7 @@ class Validation:
         if since_s and time.time() - since_s >= UNKNOWN_MODEL_S:
             raise unknown_model(model)
         later = {"model_unknown_s": since_s, "due_s": batches.NOW_S + 1}
-        await self._database.write(partial(batches.change, batch=self._batch, **later))
+        await self._database.write(lambda it: batches.change(it, self._batch, **later))
         raise _NotNow
 
     async def _list_models(self) -> tuple[dict[str, str], bool]:
