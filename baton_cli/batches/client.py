@@ -28,7 +28,7 @@ class GatewayConnectionSettings(Settings):
     https_ca: Path | None = option(None, "PEM file of the authority to trust for an https URL.")
     api_key: str | None = secret_option("The key to present, if the scheduler asks for one.")
     api_key_file: Path | None = option(None, "A file that holds that key.")
-    tenant: str | None = option(None, "Whose batch it is, unless the key decides that.")
+    tenant: str | None = option(None, "The tenant, unless the key decides that.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,7 +74,7 @@ class GatewayClient:
 
     async def call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         async with self._request(method, path, **options) as response:
-            if "id" not in (found := _object(await response.read())):
+            if "object" not in (found := _object(await response.read())):
                 raise GatewayError(f"{self._url} does not answer as a gateway does", False)
             return found
 
