@@ -145,6 +145,8 @@ class Experiment:
         if not (extra_runs and (load := trial.agents or rate)):
             return []
         runs = self._runs_at_loads(trial.prefill, trial.decode)
+        if load == runs.guess:  # the first run is this trial
+            runs.summaries[load], extra_runs = trial.summary, extra_runs + 1
         highest_rate(runs.passes, runs.guess, _ROUGH_PRECISION, _FIRST_STEP, extra_runs)
         for done in range(len(runs.summaries), extra_runs):
             lowest, highest = min(runs.summaries), max(runs.summaries)

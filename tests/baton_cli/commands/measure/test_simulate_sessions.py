@@ -142,3 +142,10 @@ def test_an_agents_next_turn_finds_its_last_answer_in_the_cache(tmp_path):
     for one, following in pairs:
         said = one["input_length"] + one["output_tokens"]
         assert said - 32 <= following["cached_tokens"] <= said
+
+
+def test_a_report_on_agents_has_a_curve_around_their_number(tmp_path):
+    flags = ("--agents", 4, "--duration-s", 3, "--report", tmp_path / "page", "--curve-runs", 2)
+    done = baton("simulate", *SMALL, *flags, "--json")
+    curve = [point["agents"] for point in done.json()["policies"][0]["curve"]]
+    assert len(set(curve)) == done.err.count("of the worst class met") == 3 and 4 in curve
