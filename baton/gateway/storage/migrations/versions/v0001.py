@@ -83,6 +83,54 @@ def upgrade() -> None:
         unique=False,
     )
     op.create_table(
+        "usage_overlaps",
+        sa.Column("day", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("requests", sa.BigInteger(), nullable=False),
+        sa.Column("prompt_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("day", "tenant", "model", name=op.f("pk_usage_overlaps")),
+    )
+    op.create_table(
+        "usage_parts",
+        sa.Column("instance", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("prompt_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("answer_digest", sa.LargeBinary(), nullable=False),
+        sa.Column("day", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("requests", sa.BigInteger(), nullable=False),
+        sa.Column("prompt_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("fingerprint", sa.LargeBinary(), nullable=False),
+        sa.Column("resumed_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("choice", sa.Integer(), nullable=True),
+        sa.Column("complete", sa.Boolean(), nullable=False),
+        sa.Column("in_doubt", sa.Boolean(), nullable=False),
+        sa.Column("ended_s", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("instance", "number", name=op.f("pk_usage_parts")),
+    )
+    op.create_index(op.f("ix_usage_parts_ended_s"), "usage_parts", ["ended_s"], unique=False)
+    op.create_index(
+        op.f("ix_usage_parts_prompt_digest"), "usage_parts", ["prompt_digest"], unique=False
+    )
+    op.create_table(
+        "usage_totals",
+        sa.Column("day", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("instance", sa.Text(), nullable=False),
+        sa.Column("requests", sa.BigInteger(), nullable=False),
+        sa.Column("prompt_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("day", "tenant", "model", "instance", name=op.f("pk_usage_totals")),
+    )
+    op.create_table(
         "batch_lines",
         sa.Column("batch_id", sa.Text(), nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),
