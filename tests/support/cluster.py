@@ -74,7 +74,8 @@ class Part:
     def __init__(self, name, arguments, folder, env=None):
         self.name = name
         self._arguments = arguments
-        self._env = os.environ | (env or {})
+        # A benchmark's gateway would leave its database in the user's data folder.
+        self._env = {"XDG_DATA_HOME": os.path.abspath(folder), **os.environ, **(env or {})}
         self._log_path = Path(folder) / f"{name}.log"
         self.start()
 

@@ -31,7 +31,3 @@ class Backend(ABC):
     @abstractmethod
     def erase_deleted(self) -> None:
         """Leaves no copy of deleted rows on the disk, as far as a client can see to that."""
-
-    def describe(self, error: BaseException) -> str:
-        """Later lines of a driver's error may quote rows."""
-        return str(error).partition("\n")[0]

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from baton.gateway.storage import schema
 from baton.gateway.storage.backend import MAX_CONNECTIONS, Backend
-from baton.gateway.storage.errors import DatabaseTimeout, DatabaseUnavailable
+from baton.gateway.storage.errors import DatabaseTimeout, DatabaseUnavailable, first_line
 from baton.gateway.storage.transaction import Transaction, on_current_schema
 from baton.threads import off_loop
 
@@ -95,6 +95,8 @@ class Database:
                 await asyncio.wait_for(off_loop(self._backend.engine.dispose), CHECK_S)
 
     async def _submit(self, work: Callable[[Connection], T], writes: bool, timeout_s: float) -> T:
+        if self._backend and self._hangs:
+            self._start_check(self._backend)  # `watch` does not, until the file has been made
         if self._backend is None or self._hangs:
             raise DatabaseUnavailable(self._failure or _NONE)
         transaction = Transaction(self._backend, writes, timeout_s)
@@ -137,10 +139,9 @@ class Database:
                 is_old = await _on_thread(transaction, schema.needs_migration)
             if is_old:
                 await _on_thread(Transaction(backend, True, _MIGRATION_TIMEOUT_S), schema.migrate)
-        except (TimeoutError, DatabaseUnavailable) as error:
-            failure = DatabaseTimeout(TIMEOUT_S) if isinstance(error, TimeoutError) else error
+        except Exception as error:
             self._hangs = clock() - start_s > _SLOW_FAILURE_S
-            self._note_failure(backend, failure)
+            self._note_failure(backend, _as_failure(error))
         else:
             if not self._is_open:
                 log.info("%s %s", backend.name, "works again" if self._failure else "is in use")
@@ -169,3 +170,11 @@ async def _on_thread(transaction: Transaction, work: Callable[[Connection], T]) 
     except asyncio.CancelledError:
         transaction.abandon()
         raise
+
+
+def _as_failure(error: Exception) -> DatabaseUnavailable:
+    if isinstance(error, DatabaseUnavailable):
+        return error
+    if isinstance(error, TimeoutError):
+        return DatabaseTimeout(TIMEOUT_S)
+    return DatabaseUnavailable(f"{type(error).__name__}: {first_line(error)}")

@@ -16,3 +16,8 @@ class DatabaseTimeout(DatabaseUnavailable):
 
     def __init__(self, timeout_s: float) -> None:
         super().__init__(f"it did not answer within {timeout_s:g} s")
+
+
+def first_line(error: BaseException) -> str:
+    """Later lines of a driver's error may quote rows."""
+    return str(error).partition("\n")[0]

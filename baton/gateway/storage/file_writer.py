@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, insert, or_, select, update
 from baton.gateway.http.errors import ApiError
 from baton.gateway.settings import ApiSettings
 from baton.gateway.storage.database import Database
-from baton.gateway.storage.errors import DatabaseUnavailable
+from baton.gateway.storage.errors import DatabaseTimeout, DatabaseUnavailable
 from baton.gateway.storage.statements import lock
 from baton.gateway.storage.tables.files import file_chunks, files
 
@@ -60,7 +60,7 @@ class FileWriter:
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if not (self._is_finished or isinstance(error, DatabaseUnavailable)):
+        if not (self._is_finished or isinstance(error, DatabaseTimeout)):
             with contextlib.suppress(DatabaseUnavailable):  # then it expires by itself
                 await self._database.write(self._discard)
 

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
 from baton.gateway.storage import schema
 from baton.gateway.storage.backend import Backend
-from baton.gateway.storage.errors import DatabaseTimeout, DatabaseUnavailable
+from baton.gateway.storage.errors import DatabaseTimeout, DatabaseUnavailable, first_line
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Transaction:
         except (IntegrityError, DataError):
             raise
         except DBAPIError as error:
-            raise DatabaseUnavailable(self._backend.describe(error.orig or error)) from None
+            raise DatabaseUnavailable(first_line(error.orig or error)) from None
 
     def abandon(self) -> None:
         """It will not commit, unless it has begun to."""
