@@ -16,9 +16,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import openai
-
-from benchmarks.batches.common import Batches, fixed_length, percentile, write_input
+from benchmarks.batches.common import (
+    TENANT,
+    Batches,
+    connect,
+    fixed_length,
+    percentile,
+    write_input,
+)
 from tests.support.cluster import Cluster, Part, as_flags, run_baton, wait_until
 
 MIN_BUSY_RATIO, MAX_TTFT_RATIO = 0.9, 1.5
@@ -81,7 +86,7 @@ class Experiment:
         rng = random.Random(0)
         lengths = [rng.randint(8, 56) for _ in range(lines)]
         bodies = (fixed_length(i, PROMPT_TOKENS, length) for i, length in enumerate(lengths))
-        row = {"timestamp": 0, "input_length": PROMPT_TOKENS, "priority": FLEX}
+        row = {"timestamp": 0, "input_length": PROMPT_TOKENS, "priority": FLEX, "tenant": TENANT}
         trace = self._folder / "trace.jsonl"
         trace.write_text("".join(json.dumps(row | {"output_length": n}) + "\n" for n in lengths))
         flags = as_flags(scheduler=self._cluster.address, trace=trace, timeout_s=3600)
@@ -90,7 +95,7 @@ class Experiment:
     def _probe(self, count: int, between: Callable[[], object]) -> list[float]:
         """Urgent requests go through the gateway, which is also what feeds the batch."""
         rng, times_ms = random.Random(1), []
-        with openai.OpenAI(base_url=f"{self._url}/v1", api_key="unused", max_retries=0) as sdk:
+        with connect(self._url) as sdk:
             for index in range(count):
                 time.sleep(rng.uniform(0, 0.04))
                 urgent = {"priority": 0, "ignore_eos": True}

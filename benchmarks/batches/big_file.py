@@ -15,10 +15,15 @@ from multiprocessing.synchronize import Event
 from pathlib import Path
 from typing import NamedTuple
 
-import openai
 import psutil
 
-from benchmarks.batches.common import Batches, fixed_length, percentile, write_input
+from benchmarks.batches.common import (
+    Batches,
+    connect,
+    fixed_length,
+    percentile,
+    write_input,
+)
 from tests.support.cluster import Cluster
 
 MAX_GROWTH_MB = 100
@@ -50,7 +55,7 @@ def watch(url: str, pid: int, began: Event, stop: Event, out: SimpleQueue) -> No
     """
     gateway, samples = psutil.Process(pid), []
     options = {"model": "other", "prompt": "a", "max_tokens": 1000, "logprobs": 0, "stream": True}
-    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as sdk:
+    with connect(url) as sdk:
         while not stop.is_set():
             with sdk.completions.create(**options, extra_body={"ignore_eos": True}) as stream:
                 for before_s, at_s in itertools.pairwise(time.monotonic() for _ in stream):

@@ -13,7 +13,13 @@ T = TypeVar("T")
 
 ENDPOINT = "/v1/completions"
 ENDS = ("completed", "failed", "expired", "cancelled")
+TENANT = "acme"
 OUTAGE_S = 120
+
+
+def connect(url: str) -> openai.OpenAI:
+    headers = {"X-Baton-Tenant": TENANT}
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="-", default_headers=headers, max_retries=0)
 
 
 def write_input(path: Path, bodies: Iterable[dict[str, Any]]) -> Path:
@@ -37,9 +43,7 @@ def percentile(values: list[float], share: float) -> float:
 
 class Batches:
     def __init__(self, *urls: str) -> None:
-        self._sdks = [
-            openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) for url in urls
-        ]
+        self._sdks = [connect(url) for url in urls]
 
     def start(self, path: Path) -> Batch:
         sdk = self._sdks[0]

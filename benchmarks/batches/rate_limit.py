@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import openai
 
-from benchmarks.batches.common import Batches, fixed_length, write_input
+from benchmarks.batches.common import TENANT, Batches, connect, fixed_length, write_input
 from tests.support.cluster import Cluster
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 40, 10
@@ -41,7 +41,7 @@ class Tally(NamedTuple):
 def run(folder: Path, limit: str, share: float, seconds: float) -> Tally:
     """The other requests come at random times, and take `share` of the limit."""
     config = folder / "baton.yaml"
-    config.write_text(json.dumps({"tenants": {"default": {limit: LIMITS[limit]}}}))
+    config.write_text(json.dumps({"tenants": {TENANT: {limit: LIMITS[limit]}}}))
     bodies = (fixed_length(index, PROMPT_TOKENS, OUTPUT_TOKENS) for index in range(20_000))
     with Cluster(folder, config=config) as cluster:
         cluster.add_pair(toy_step_ms=5)
@@ -78,7 +78,7 @@ def _send_others(url: str, count: int, seconds: float) -> list[bool]:
             return True
         return False
 
-    sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    sdk = connect(url)
     with sdk, ThreadPoolExecutor(32) as pool:
         calls = []
         for index, due_s in enumerate(sorted(rng.uniform(0, seconds) for _ in range(count))):

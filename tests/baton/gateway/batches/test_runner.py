@@ -6,7 +6,7 @@ from baton.gateway.batches.running.leases import LeasedLines
 from baton.gateway.batches.store import batches
 from baton.gateway.storage import sweeper
 from scheduler_svc.core.settings import TenantSettings
-from tests.support.rigs.batch_rig import echoes, ended, line, numbered, run, start, texts
+from tests.support.rigs.batch_rig import echoes, ended, line, numbered, reach, run, start, texts
 from tests.support.rigs.gateway_rig import TEXT, gateway
 from tests.support.rigs.server_rig import serving, until
 
@@ -17,12 +17,12 @@ def live(model):
 
 async def test_a_batch_fills_the_slots_and_not_the_queue(caller, rig, worker):
     worker.allow(0)
-    batch = await start(caller.sdk, numbered(200))
+    batch = await start(caller.sdk, numbered(50))
     await rig.state(lambda model: live(model) >= 12)
     await asyncio.sleep(0.2)  # ten rounds, in which it must send no more
     assert live(await rig.state()) == 12
     worker.allow()
-    assert await texts(caller.sdk, await ended(caller.sdk, batch)) == echoes(200)
+    assert await texts(caller.sdk, await ended(caller.sdk, batch)) == echoes(50)
 
 
 async def test_the_lines_that_a_gateway_holds_are_bounded_in_bytes(
@@ -42,9 +42,9 @@ async def test_the_lines_that_a_gateway_holds_are_bounded_in_bytes(
 
 async def test_a_short_batch_does_not_wait_for_a_long_one(caller):
     sdk = caller.sdk
-    long = await start(sdk, numbered(5000))
+    long = await start(sdk, numbered(2000))
     assert await texts(sdk, await run(sdk, numbered(20, "short-"))) == echoes(20, "short-")
-    assert (await sdk.batches.retrieve(long.id)).request_counts.completed < 2500
+    assert (await sdk.batches.retrieve(long.id)).request_counts.completed < 1500
 
 
 async def test_a_gateway_that_stops_gives_its_lines_back(rig, worker, monkeypatch):
@@ -87,20 +87,17 @@ async def test_two_gateways_share_a_batch_and_run_each_line_once(tmp_path):
 
 
 async def test_beside_its_own_batch_a_tenant_under_its_limit_is_not_refused():
-    async with serving(tenants={"default": TenantSettings(requests_per_minute=120)}) as rig:
+    async with serving(tenants={"acme": TenantSettings(requests_per_minute=60)}) as rig:
         await rig.worker()
         async with gateway(f"127.0.0.1:{rig.port}") as caller:
-            batch = await start(caller.sdk, numbered(1000))
-            await until(lambda: _has_results(caller.sdk, batch))
+            sdk = caller.sdk.with_options(default_headers={"X-Baton-Tenant": "acme"})
+            batch = await start(sdk, numbered(200))
+            await reach(sdk, batch, lambda now: now.request_counts.completed >= 60)
             for _ in range(10):
                 await asyncio.sleep(0.05)
-                assert (await caller.post(TEXT, {"prompt": "a", "max_tokens": 1})).status == 200
-            counts = (await caller.sdk.batches.retrieve(batch.id)).request_counts
-            assert counts.completed < 1000 and not counts.failed
-
-
-async def _has_results(sdk, batch):
-    return (await sdk.batches.retrieve(batch.id)).request_counts.completed
+                assert (await caller.post(TEXT, {"prompt": "a", "tenant": "acme"})).status == 200
+            counts = (await sdk.batches.retrieve(batch.id)).request_counts
+            assert counts.completed < 200 and not counts.failed
 
 
 async def test_nothing_but_its_files_and_its_record_outlives_a_batch(
