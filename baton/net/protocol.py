@@ -24,6 +24,13 @@ def is_name(text: str) -> bool:
     return len(text) <= MAX_NAME_CHARS and text.isprintable()
 
 
+def usable_id(given: str) -> str:
+    """A session's id that a scheduler would refuse is replaced by its digest."""
+    if is_name(given):
+        return given
+    return "sha256-" + hashlib.sha256(given.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
 def printable(text: str) -> str:
     """Someone else's words as one short line, safe in a status, a log or a span."""
     if len(text) > MAX_ERROR_CHARS:

@@ -1,6 +1,6 @@
 """What `baton explain` prints of a request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from rich.console import RenderableType
@@ -20,7 +20,9 @@ def render(story: pb.Story, cell: str) -> Iterator[RenderableType]:
     summary = story.summary
     tenant = f", tenant {summary.tenant}" if summary.tenant else ""
     arrived = datetime.fromtimestamp(summary.arrival_unix_s).isoformat(" ", "milliseconds")
-    about = f"({summary.model or 'no model'}, priority {summary.priority}{tenant})"
+    has_session = summary.session_id not in ("", summary.request_id)
+    session = f", session {summary.session_id}" if has_session else ""
+    about = f"({summary.model or 'no model'}, priority {summary.priority}{tenant}{session})"
     yield Text.assemble(
         (one_line(summary.request_id) or "a request with no id", "bold"),
         f" {one_line(about)} arrived{in_cell(cell)} at {arrived}, trace {summary.trace_id}",
@@ -34,6 +36,17 @@ def render(story: pb.Story, cell: str) -> Iterator[RenderableType]:
         style = _STYLES.get(line.span, "") if notable else ""
         lines.add_row(in_words(line.start_ms), Text(one_line(line.text), style))
     yield lines
+
+
+def session_summary(stories: Sequence[pb.Story]) -> Text:
+    turns = [story.summary for story in stories]
+    begun = [turn for turn in turns if turn.output_tokens]
+    cached, prompts = sum(t.cached_tokens for t in begun), sum(t.prompt_tokens for t in begun)
+    return Text(
+        f"\nturns: {len(turns)}, of which {sum(turn.missed for turn in turns)} missed a target; "
+        f"{cached:,} of {prompts:,} prompt tokens were cached",
+        "bold",
+    )
 
 
 def _outcome(summary: pb.RequestSummary) -> str:

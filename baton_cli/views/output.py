@@ -52,7 +52,7 @@ def headline(model: scheduler_pb2.ModelState, cell: str) -> Text:
     summary = (
         f": {'ready' if model.ready else 'not ready'}, {model.running} running, "
         f"{model.waiting} waiting, {model.preemptions} preemptions, policy {model.policy}"
-    )
+    ) + (f", {model.sessions:,} sessions" if model.sessions else "")
     return Text.assemble((one_line(model.name), "bold"), in_cell(cell), one_line(summary))
 
 

@@ -10,13 +10,14 @@ from rich.text import Text
 from baton.durations import in_words
 from baton.v1 import insight_pb2 as pb
 from baton.v1 import scheduler_pb2
+from baton_cli.views.cache import TIER_HEADERS, tier_rows
 from baton_cli.views.output import headline, no_workers, role_of, table
 
 _BAR_CELLS = 10
 _FULL_SHARE = 0.9
 _GOOD_ATTAINMENT = 0.99
 _LEAST_ROWS = 3
-_LINES_BESIDE_ROWS = 14  # of one model
+_LINES_BESIDE_ROWS = 16  # of one model
 _OVERVIEW = ("cell", "model", "workers", "running", "waiting", "longest wait", "tokens/s")
 
 Row = tuple[object, ...]
@@ -79,6 +80,7 @@ def _model(
         ("worker", "role", "health", "KV", "slots", "step", "decodes", "chunk"): [
             _worker(each, steps.get(each.name, pb.WorkerActivity())) for each in state.workers
         ],
+        TIER_HEADERS: [*tier_rows(state.workers, activity.recent_cache)] if state.workers else [],
         ("priority", "latency", "count", "median", "p99", "target", "met"): [
             _latency(each.priority, name, latency)
             for each in activity.priorities

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.agent_docs import ROOT, example, served
+from tests.support.agent_docs import ROOT, example, served, turns_of
 from tests.support.cluster import Cluster, wait_until
 
 pytestmark = pytest.mark.integration
@@ -73,6 +73,7 @@ def test_it_reads_a_file_and_answers_from_a_cached_prompt(claude, cluster, tmp_p
     # Of two prompts that are nearly the same, the second is read from the cache.
     assert end["usage"]["cache_read_input_tokens"] > 0.9 * end["usage"]["input_tokens"] > 0
     wait_until(lambda: served(cluster, "editors", -10) == 2, "both of its requests", 20)
+    assert turns_of(cluster, end["session_id"]) == 2
 
 
 def test_it_recognises_a_prompt_that_is_too_long(claude):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support.agent_docs import ROOT, example, served
+from tests.support.agent_docs import ROOT, example, served, turns_of
 from tests.support.cluster import Cluster, wait_until
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("codex")]
@@ -77,6 +77,7 @@ def test_codex_calls_a_tool_in_a_namespace_and_runs_a_command(cluster, codex):
     assert events[-1]["type"] == "turn.completed"
     assert events[-1]["usage"]["cached_input_tokens"] > 0
     wait_until(lambda: served(cluster, "editors", -10) == 2, "both of its requests", 20)
+    assert turns_of(cluster, events[0]["thread_id"]) == 2
 
 
 def test_codex_knows_when_its_context_is_full(codex):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.commands import baton
+
 ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -24,3 +26,8 @@ def served(cluster, tenant, priority):
     wanted = {"model": "toy", "tenant": tenant, "priority": str(priority), "status": "ok"}
     samples = (sample for family in families for sample in family.samples)
     return sum(s.value for s in samples if (s.name, s.labels) == ("baton_requests_total", wanted))
+
+
+def turns_of(cluster, session_id):
+    found = baton("explain", f"--session={session_id}", "--json", f"--scheduler={cluster.address}")
+    return len(found.json()["stories"])

@@ -15,6 +15,8 @@ def snapshot(**values) -> RequestSnapshot:
         "model": "m",
         "pending_reason": "",
         "last_wait": "",
+        "session_id": "",
+        "reused": None,
         "ids": TraceIds(1, 2, 0, True),
         "end_s": 1.0,
         "status": LENGTH,

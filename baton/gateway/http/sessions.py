@@ -1,11 +1,10 @@
 """Reads which session a request is a turn of. No value here fails a request."""
 
-import hashlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from baton.gateway.http.fields import Json
-from baton.net.protocol import is_name
+from baton.net.protocol import usable_id
 
 _OWN_HEADER = "x-baton-session-id"
 _CLAUDE_SESSION, _CLAUDE_AGENT = "x-claude-code-session-id", "x-claude-code-agent-id"
@@ -44,13 +43,6 @@ def read_session(body: Json, headers: Mapping[str, str]) -> Session:
     session_id = usable_id(given)
     # OpenAI advises one prompt_cache_key for all the requests that share a prefix.
     return Session(session_id, ends, session_id, may_be_shared=not named)
-
-
-def usable_id(given: str) -> str:
-    """One that a scheduler would refuse is replaced by its digest."""
-    if is_name(given):
-        return given
-    return "sha256-" + hashlib.sha256(given.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
 def _from_agent(headers: Mapping[str, str]) -> str:

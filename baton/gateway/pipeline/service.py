@@ -19,14 +19,13 @@ from baton.gateway.http.context import BaseContext, RequestContext
 from baton.gateway.http.errors import ApiError, from_baton, unknown_model
 from baton.gateway.http.limits import RequestLimiter
 from baton.gateway.http.scheduling import TENANT_HEADER, as_headers, scheduling_headers
-from baton.gateway.http.sessions import usable_id
 from baton.gateway.pipeline.api import Api, Received
 from baton.gateway.pipeline.callers import Identity, find_tenant, key_of
 from baton.gateway.pipeline.completion import Call, Completion
 from baton.gateway.pipeline.readers import read_routing
 from baton.gateway.settings import ApiSettings
 from baton.gateway.text.tokenizers import Tokenizers
-from baton.net.protocol import EMBEDDINGS_PATH
+from baton.net.protocol import EMBEDDINGS_PATH, usable_id
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.v1.scheduler_pb2 import Caller, ModelOffer
 

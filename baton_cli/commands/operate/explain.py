@@ -9,10 +9,11 @@ from grpc import StatusCode
 from baton.cli.flags import Origin
 from baton.client.request import build_message
 from baton.config.settings import SettingError, Settings, option
+from baton.net.protocol import usable_id
 from baton.v1 import insight_pb2 as pb
 from baton_cli.cells import CellsSettings, polling
 from baton_cli.connection import OperatorClient
-from baton_cli.views.explanation import render
+from baton_cli.views.explanation import render, session_summary
 from baton_cli.views.output import as_dict, open_console, print_json
 from baton_cli.views.times import parse_unix_s
 
@@ -24,6 +25,7 @@ class ExplainSettings(Settings):
     """Which requests `explain` tells of."""
 
     slowest: bool = option(False, "Find the slowest requests, when no id is known.")
+    session: str | None = option(None, "Show the latest turns of this session.")
     by: str = option("ttft", "What makes a request slow.", choices=("ttft", "tpot", "duration"))
     count: int = option(3, "How many of the slowest to show.", minimum=1, maximum=100)
     tenant: str | None = option(None, "Only this tenant's requests.")
@@ -40,9 +42,9 @@ def run(
         str | None, typer.Argument(help="A request's id, or its trace's.", show_default=False)
     ] = None,
 ) -> None:
-    if (request_id is None) != settings.slowest:
-        raise SettingError("give either a request's id or --slowest")
-    if request_id is not None and (settings.since or settings.until):
+    if (request_id is not None) + settings.slowest + bool(settings.session) != 1:
+        raise SettingError("give either a request's id or --slowest, or else --session")
+    if not settings.slowest and (settings.since or settings.until):
         raise SettingError("--since and --until go with --slowest, not with an id")
     with polling(connection, origin, _question(request_id, settings)) as cells:
         answers = cells.poll_all()
@@ -62,6 +64,8 @@ def run(
     for index, (story, cell) in enumerate(stories):
         console.line(min(index, 1))
         console.print(*render(story, cell), sep="\n")
+    if settings.session:
+        console.print(session_summary([story for story, _ in stories]))
     for complaint in answers.complaints():
         console.print(complaint)
 
@@ -69,15 +73,16 @@ def run(
 def _question(
     request_id: str | None, settings: ExplainSettings
 ) -> Callable[[OperatorClient], _Response]:
-    if request_id is None:
+    if settings.slowest:
         search = _search(settings)
         return lambda client: client.call(client.insight.ListSlowest, search)
-    named = build_message(pb.ExplainRequest, request_id=request_id, tenant=settings.tenant)
+    ids = {"request_id": request_id, "session_id": settings.session and usable_id(settings.session)}
+    named = build_message(pb.ExplainRequest, **ids, tenant=settings.tenant)
     return lambda client: client.call(client.insight.Explain, named)
 
 
 def _in_order(cells: dict[str, _Response], settings: ExplainSettings) -> list[tuple[pb.Story, str]]:
-    """The slowest of all cells, or one request's stories as it moved from cell to cell."""
+    """The slowest of all cells, or the stories of one request or session, in order of time."""
     stories = [(story, cell) for cell, response in cells.items() for story in response.stories]
     if not settings.slowest:
         return sorted(stories, key=lambda each: each[0].summary.arrival_unix_s)

@@ -8,6 +8,7 @@ from baton.cli.terminal import one_line
 from baton.config.settings import Settings, option
 from baton.v1 import scheduler_pb2
 from baton_cli.cells import CellsSettings, polling
+from baton_cli.views.cache import host_size
 from baton_cli.views.output import (
     as_dict,
     headline,
@@ -46,7 +47,7 @@ def run(connection: CellsSettings, settings: StatusSettings, origin: Origin) -> 
 def _show(model: scheduler_pb2.ModelState, cell: str, console: Console) -> None:
     console.print(headline(model, cell))
     if model.workers:
-        headers = ("worker", "role", "health", "sequences", "KV tokens")
+        headers = ("worker", "role", "health", "sequences", "KV tokens", "cached", "host cache")
         console.print(table(headers, map(_worker_row, model.workers)))
     for worker in model.workers:
         if worker.pinned_sequences:
@@ -64,6 +65,8 @@ def _worker_row(worker: scheduler_pb2.WorkerState) -> tuple[object, ...]:
         worker.health,
         f"{worker.sequences} / {worker.max_sequences}",
         f"{used * block_tokens:,} / {blocks * block_tokens:,}",
+        f"{worker.cached_blocks * block_tokens:,}",
+        host_size([worker]),
     )
 
 

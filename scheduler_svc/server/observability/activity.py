@@ -12,6 +12,7 @@ from baton.v1 import insight_pb2 as pb
 from scheduler_svc.core.messages import Step
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.core.state.reasons import Reused
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.autoscaling import Demand, Rates
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
@@ -34,7 +35,8 @@ class Activity:
         self.victims: deque[Victim] = deque(maxlen=limits.MAX_RECENT_PREEMPTIONS)
         self._model, self._core = model, model.core
         self._totals = dict.fromkeys(Rates._fields, 0)
-        self._earlier = deque([(now_s, self._totals.copy())])
+        self._cache = dict.fromkeys(pb.CacheCounts.DESCRIPTOR.fields_by_name, 0)
+        self._earlier = deque([(now_s, self._totals | self._cache)])
         self._ttfts: deque[_Latency] = deque(maxlen=limits.MAX_LATENCIES)
         self._tpots: deque[_Latency] = deque(maxlen=limits.MAX_LATENCIES)
         self._last_steps: dict[str, tuple[Step, float]] = {}  # with when each was first seen
@@ -42,6 +44,14 @@ class Activity:
     def planned(self, plan: Plan) -> None:
         self._totals["output_tokens"] += plan.output_tokens
         self._totals["prefilled_tokens"] += plan.prefilled_tokens
+        for copy in plan.block_copies:
+            self._cache[f"{copy.route}_bytes"] += copy.bytes
+
+    def prompt(self, reused: Reused) -> None:
+        self._cache["device_tokens"] += reused.device_tokens
+        self._cache["host_tokens"] += reused.host_tokens
+        self._cache["pulled_tokens"] += reused.pulled_tokens
+        self._cache["computed_tokens"] += reused.computed_tokens
 
     def began(self, request: Request, ttft_ms: float | None, now_s: float) -> None:
         self._totals["began"] += 1
@@ -60,7 +70,7 @@ class Activity:
 
     def tick(self, now_s: float) -> None:
         """Call it once a second."""
-        self._earlier.append((now_s, self._totals.copy()))
+        self._earlier.append((now_s, self._totals | self._cache))
         while self._earlier[1][0] < now_s - WINDOW_S:
             self._earlier.popleft()
         self._note_steps(now_s)
@@ -71,6 +81,7 @@ class Activity:
         rates = self._rates(now_s)
         self._note_steps(now_s)
         workers = sorted(self._core.workers, key=lambda worker: worker.name)
+        _, before = self._earlier[0]
         return pb.ModelActivity(
             name=name,
             requests_per_s=rates.ended,
@@ -79,6 +90,8 @@ class Activity:
             priorities=self._priorities(now_s),
             workers=[self._worker(worker, now_s) for worker in workers],
             preemptions=[_preemption(each, time() - now_s) for each in reversed(self.victims)],
+            recent_cache={name: total - before[name] for name, total in self._cache.items()},
+            total_cache=self._cache,
         )
 
     def _rates(self, now_s: float) -> Rates:

@@ -32,6 +32,8 @@ _PAST = {
     Cause.HEADROOM: "it would have been pinned, and {0.worker} kept room for more urgent requests",
     Cause.QUOTA: "its tenant's KV quota was used up",
     Cause.READER: "its client was not reading",
+    Cause.OFFLOAD: "{0.worker} was saving another session's KV from the blocks that it would take",
+    Cause.SESSION: "its session waited its turn, as the ones under way filled the cluster",
 }
 _PENDING_PAST = {
     TOKENIZING: "it was being tokenized",

@@ -9,7 +9,7 @@ from baton.telemetry.tracing import TraceIds, Tracing
 from scheduler_svc.core.state.plan import Plan
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.errors import Status
-from scheduler_svc.server.observability import spans
+from scheduler_svc.server.observability import spans, tiers
 from scheduler_svc.server.observability.activity import Activity
 from scheduler_svc.server.observability.history import History
 from scheduler_svc.server.observability.metrics import catalog
@@ -42,12 +42,17 @@ class StatsObserver:
         return self._tracing.begin(spans.ROOT, traceparent, tracestate)
 
     def ended(self, request: ServerRequest, status: Status, last_wait: str) -> None:
+        if status.rate_limits:
+            self.counters.rate_limited(request.params)
+            if request.params.batch_id:
+                return  # that is how a batch is paced, and the line will be sent again
         victims = self.history.victims_of(request.trace)
         snapshot = snapshot_of(request, monotonic(), last_wait, victims)
         self.history.add(snapshot)
         self._logger.write(snapshot)
-        model = request.model.name if request.model else None
-        self.counters.ended(model, snapshot, request.accepted)
+        if not status.rate_limits:
+            model = request.model.name if request.model else None
+            self.counters.ended(model, snapshot, request.accepted)
         if request.model:
             self.activity(request.model).ended(snapshot)
             self._count_prompt(request.model, request)
@@ -79,7 +84,9 @@ class StatsObserver:
         core_request = request.core_request
         if core_request and core_request.first_token_s is not None and not request.prompt_counted:
             request.prompt_counted = True
-            self.counters.prompt(model.name, core_request)
+            reused = tiers.reused_by(core_request)
+            self.counters.prompt(model.name, core_request, reused)
+            self.activity(model).prompt(reused)
 
     def activity(self, model: Model) -> Activity:
         if (activity := self._activities.get(model)) is None:

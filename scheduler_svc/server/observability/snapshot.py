@@ -9,7 +9,15 @@ from baton.net.protocol import printable
 from baton.telemetry.tracing import TraceIds
 from baton.v1 import scheduler_pb2
 from scheduler_svc.core.state.lifecycle import WAITING, State
-from scheduler_svc.core.state.reasons import Cause, Displaced, Preempted, Record, RequestRef, Wait
+from scheduler_svc.core.state.reasons import (
+    Cause,
+    Displaced,
+    Preempted,
+    Record,
+    RequestRef,
+    Reused,
+    Wait,
+)
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.requests.request import ServerRequest
 
@@ -52,6 +60,8 @@ class RequestSnapshot(NamedTuple):
     resumed: bool
     observed: bool
     whole: bool = False  # its reply was not streamed, so it has no TTFT and no TPOT
+    session_id: str = ""
+    reused: Reused | None = None
 
     @property
     def duration_ms(self) -> float:
@@ -128,7 +138,13 @@ def snapshot_of(
         params.resume is not None,
         request.observed,
         core_request.whole if core_request else False,
+        session_of(request),
+        core_request.reused if core_request else None,
     )
+
+
+def session_of(request: ServerRequest) -> str:
+    return request.params.session_id
 
 
 def _unread_s(history: Sequence[Record], now_s: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from baton.net.protocol import printable
 from baton.telemetry.tracing import Attributes, Span, TraceIds, Value
 from scheduler_svc.core.messages import Feature
-from scheduler_svc.core.state.reasons import Displaced, Preempted, Wait
+from scheduler_svc.core.state.reasons import Displaced, Preempted, Reused, Wait
 from scheduler_svc.server.observability.explain import why_it_waited
 from scheduler_svc.server.observability.phases import QUEUE, Phase, phases_of
 from scheduler_svc.server.observability.snapshot import RequestSnapshot
@@ -35,6 +35,8 @@ def request_attributes(request: ServerRequest) -> _Values:
         "gen_ai.request.top_k": params.top_k,
         "gen_ai.request.presence_penalty": params.penalties.presence,
         "gen_ai.request.frequency_penalty": params.penalties.frequency,
+        "gen_ai.conversation.id": params.session_id,
+        "baton.batch_id": params.batch_id,
         "gen_ai.response.model": model if request.core_request else "",
     }
     if Feature.TOKENS in params.needs:  # how any other is sampled is between it and its engine
@@ -66,6 +68,7 @@ def _answered(snapshot: RequestSnapshot) -> _Values:
         "gen_ai.response.id": snapshot.request_id,
         "gen_ai.usage.input_tokens": snapshot.prompt_tokens,
         "gen_ai.usage.output_tokens": snapshot.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": snapshot.cached_tokens,
         "baton.priority": snapshot.priority,
         "baton.cached_tokens": snapshot.cached_tokens,
         "baton.preemptions": snapshot.preemptions,
@@ -83,8 +86,22 @@ def _answered(snapshot: RequestSnapshot) -> _Values:
         "baton.missed": snapshot.missed,
         "baton.resumed": snapshot.resumed,
         "baton.observed": snapshot.observed,
+        "session.id": snapshot.session_id,
     }
-    return values | _given(optional)
+    return values | _given(optional) | (_sources(snapshot.reused) if snapshot.reused else {})
+
+
+def _sources(reused: Reused) -> _Values:
+    values: _Values = {
+        "baton.cache.device_tokens": reused.device_tokens,
+        "baton.cache.host_tokens": reused.host_tokens,
+        "baton.cache.pulled_tokens": reused.pulled_tokens,
+        "baton.cache.computed_tokens": reused.computed_tokens,
+    }
+    miss = reused.miss and str(reused.miss)
+    return values | _given(
+        {"baton.cache.pulled_from": reused.pulled_from, "baton.cache.miss": miss}
+    )
 
 
 def _spans(phase: Phase, parent: TraceIds, snapshot: RequestSnapshot) -> Iterator[Span]:

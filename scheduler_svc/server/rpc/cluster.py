@@ -69,6 +69,7 @@ def _model(model: Model, pending: PendingRequests, order: _Order, most: int) -> 
         policy=core.policy_name,
         context_tokens=vocabulary.context_tokens if vocabulary else 0,
         vocab_size=vocabulary.size if vocabulary else 0,
+        sessions=core.sessions,
     )
 
 
@@ -89,6 +90,9 @@ def _worker(worker: Worker) -> pb.WorkerState:
         pinned_sequences=pinned.sequences,
         pinned_kv_blocks=pinned.blocks,
         pinned_reasons=pinned.reasons,
+        cached_blocks=worker.cached_blocks,
+        host_cache_blocks=worker.host.kv.capacity,
+        host_cached_blocks=worker.host.blocks,
     )
 
 

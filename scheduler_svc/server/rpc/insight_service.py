@@ -7,6 +7,7 @@ from time import monotonic, time
 
 from grpc import StatusCode
 
+from baton.telemetry.tracing import TraceIds
 from baton.threads import off_loop
 from baton.v1 import insight_pb2 as pb
 from scheduler_svc.server import checks
@@ -16,7 +17,7 @@ from scheduler_svc.server.observability.explain import lines_of
 from scheduler_svc.server.observability.limits import MAX_LISTED_SNAPSHOTS
 from scheduler_svc.server.observability.metrics.queue_stats import QueueStats, in_slices
 from scheduler_svc.server.observability.observer import StatsObserver
-from scheduler_svc.server.observability.snapshot import RequestSnapshot, snapshot_of
+from scheduler_svc.server.observability.snapshot import RequestSnapshot, session_of, snapshot_of
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.rpc.handlers import Context
@@ -42,22 +43,30 @@ class InsightService:
         self._queue_stats = queue_stats
 
     async def Explain(self, query: pb.ExplainRequest, _: Context) -> pb.ExplainResponse:
-        name = checks.name("request_id", query.request_id, required=True)
+        if query.session_id and query.request_id:
+            raise invalid("give either request_id or session_id")
+        session = checks.name("session_id", query.session_id)
+        name = checks.name("request_id", query.request_id, required=not session)
         tenant = query.tenant if query.HasField("tenant") else None
         trace_id = _as_trace_id(name)
 
+        def is_named(request_id: str, ids: TraceIds, session_id: str) -> bool:
+            return (
+                session_id == session if session else request_id == name or ids.trace_id == trace_id
+            )
+
         def later_first(snapshot: RequestSnapshot) -> float | None:
-            named = snapshot.request_id == name or snapshot.ids.trace_id == trace_id
+            named = is_named(snapshot.request_id, snapshot.ids, snapshot.session_id)
             return snapshot.arrival_s if named and tenant in (None, snapshot.tenant) else None
 
         def may_be(request: ServerRequest) -> bool:
-            return request.params.request_id == name or request.trace.trace_id == trace_id
+            return is_named(request.params.request_id, request.trace, session_of(request))
 
         snapshots = await self._best(MAX_LISTED_SNAPSHOTS, later_first, may_be)
         if not snapshots:
             whose = "" if tenant is None else f" of the tenant {tenant!r}"
-            message = f"no live or recent request{whose} has the id or trace id {name!r}"
-            raise refusal(StatusCode.NOT_FOUND, message)
+            what = f"session {session!r}" if session else f"id or trace id {name!r}"
+            raise refusal(StatusCode.NOT_FOUND, f"no live or recent request{whose} has the {what}")
         return pb.ExplainResponse(stories=await off_loop(lambda: [*map(_story, snapshots[::-1])]))
 
     async def ListSlowest(self, query: pb.ListSlowestRequest, _: Context) -> pb.ListSlowestResponse:
@@ -153,5 +162,7 @@ def _story(snapshot: RequestSnapshot) -> pb.Story:
         prompt_tokens=snapshot.prompt_tokens,
         output_tokens=snapshot.output_tokens,
         preemptions=snapshot.preemptions,
+        session_id=snapshot.session_id,
+        cached_tokens=snapshot.cached_tokens,
     )
     return pb.Story(summary=summary, lines=lines_of(snapshot))

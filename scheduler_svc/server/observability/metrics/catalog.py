@@ -44,6 +44,8 @@ _CLASS = ("model", "priority")
 _TENANT = ("model", "priority", "tenant")
 _WORKER = ("model", "role", "worker")
 _COPY = ("model", "kind")
+_ROUTE = ("model", "route")
+_TIER = (*_WORKER, "tier")
 
 _SHORT_S = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
 _LONG_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2, 3, 5, 10, 30, 60, 300)
@@ -74,6 +76,21 @@ WASTED_TOKENS = _counter(
 PREEMPTIONS = _counter("baton_preemptions_total", (*_CLASS, "mode"), "Victims, by how they yield.")
 TRANSFERS = _histogram("baton_transfer_seconds", _COPY, "Time of a KV pull or swap.", _SHORT_S)
 TRANSFER_TOKENS = _counter("baton_transfer_tokens_total", _COPY, "Tokens of KV that they copied.")
+
+CACHE_HITS = _counter(
+    "baton_cache_hit_tokens_total", ("model", "tier"), "Cached prompt tokens, by where they were."
+)
+CACHE_MISSES = _counter(
+    "baton_cache_misses_total", ("model", "reason"), "Turns that computed more than they added."
+)
+CACHE_SIZE = _gauge("baton_cache_tokens", _TIER, "Tokens whose KV a tier has.")
+CACHE_CAPACITY = _gauge("baton_cache_capacity_tokens", _TIER, "Tokens that it has room for.")
+CACHE_MOVED = _counter("baton_cache_moved_bytes_total", _ROUTE, "Cached KV that was copied.")
+CACHE_COPIES = _histogram("baton_cache_copy_seconds", _ROUTE, "Time of such a copy.", _SHORT_S)
+CACHE_SHORT_COPIES = _counter(
+    "baton_cache_short_copies_total", _ROUTE, "Copies that failed, or found blocks gone."
+)
+SESSIONS = _gauge("baton_sessions", _MODEL, "Sessions that the scheduler remembers.")
 
 READY = _gauge("baton_ready", _MODEL, "1 if its workers can serve a request from start to end.")
 WORKERS = _gauge("baton_workers", ("model", "role", "health"), "Connected workers.")

@@ -6,16 +6,20 @@ from itertools import product
 
 from grpc import StatusCode
 
+from scheduler_svc.core.cache.copies import Route
 from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.state.entities import Request
 from scheduler_svc.core.state.plan import Plan
-from scheduler_svc.core.state.reasons import Mode
+from scheduler_svc.core.state.reasons import Miss, Mode, Reused
+from scheduler_svc.server.observability import tiers
 from scheduler_svc.server.observability.metrics import catalog
 from scheduler_svc.server.observability.metrics.catalog import Kind, Labels, Metric, Readings
 from scheduler_svc.server.observability.metrics.labels import LabelLimiter, LabelSet
 from scheduler_svc.server.observability.snapshot import CUT_OFF, RequestSnapshot
+from scheduler_svc.server.requests.params import RequestParams
 
 _STATUSES = {code: code.name.lower() for code in StatusCode}
+_RATE_LIMITED, _DEFERRED = "rate_limited", "deferred"
 _COPIES = {
     UpdateKind.PULLED: "pull",
     UpdateKind.PULL_FAILED: "failed_pull",
@@ -24,11 +28,17 @@ _COPIES = {
 }
 # `rate()` misses the event with which a series appears, so these series begin at zero.
 _EXPECTED: dict[str, Collection[str]] = {
-    "status": ("ok", "cancelled", "deadline_exceeded", "resource_exhausted", "internal"),
+    "status": (
+        *("ok", "cancelled", "deadline_exceeded", "resource_exhausted", "internal"),
+        *(_RATE_LIMITED, _DEFERRED),
+    ),
     "latency": ("ttft", "tpot"),
     "result": ("met", "missed"),
     "mode": tuple(map(str, Mode)),
     "kind": _COPIES.values(),
+    "tier": (tiers.DEVICE, tiers.HOST, tiers.REMOTE),
+    "route": tuple(map(str, Route)),
+    "reason": tuple(map(str, Miss)),
 }
 
 
@@ -85,6 +95,11 @@ class Counters:
             labels = (*model, _COPIES[copy.kind])
             self.observe(catalog.TRANSFERS, labels, copy.duration_ms / 1000)
             self._add(catalog.TRANSFER_TOKENS, labels, copy.tokens)
+        for moved in plan.block_copies:
+            labels = (*model, str(moved.route))
+            self.observe(catalog.CACHE_COPIES, labels, moved.duration_ms / 1000)
+            self._add(catalog.CACHE_MOVED, labels, moved.bytes)
+            self._add(catalog.CACHE_SHORT_COPIES, labels, not moved.complete)
 
     def began(self, model: str, request: Request, ttft_ms: float | None) -> None:
         if ttft_ms is not None:
@@ -92,10 +107,23 @@ class Counters:
             self.observe(catalog.TTFT, label_set[:2], ttft_ms / 1000)
             self._judge(label_set, "ttft", ttft_ms, request.ttft_slo_ms)
 
-    def prompt(self, model: str, request: Request) -> None:
+    def prompt(self, model: str, request: Request, reused: Reused) -> None:
         label_set = self.label_set(model, request.priority, request.tenant)
         self._add(catalog.PROMPT_TOKENS, label_set, request.prompt_tokens)
         self._add(catalog.CACHED_TOKENS, label_set, request.cached_tokens)
+        name = label_set[0]
+        if request.cached_tokens:
+            self._add(catalog.CACHE_HITS, (name, tiers.DEVICE), reused.device_tokens)
+            self._add(catalog.CACHE_HITS, (name, tiers.HOST), reused.host_tokens)
+            self._add(catalog.CACHE_HITS, (name, tiers.REMOTE), reused.pulled_tokens)
+        if reused.miss:
+            self._add(catalog.CACHE_MISSES, (name, str(reused.miss)))
+
+    def rate_limited(self, params: RequestParams) -> None:
+        """It may have been refused before its model was looked up."""
+        model = params.model if params.model in self.labels.models.values else None
+        label_set = self.label_set(model, params.priority, params.tenant, claim=False)
+        self._add(catalog.REQUESTS, (*label_set, _DEFERRED if params.batch_id else _RATE_LIMITED))
 
     def ended(self, model: str | None, snapshot: RequestSnapshot, accepted: bool) -> None:
         assert snapshot.status is not None

@@ -8,7 +8,7 @@ import psutil
 
 from scheduler_svc.core.messages import Role
 from scheduler_svc.core.state.entities import Health
-from scheduler_svc.server.observability import limits
+from scheduler_svc.server.observability import limits, tiers
 from scheduler_svc.server.observability.activity import Activity
 from scheduler_svc.server.observability.metrics import catalog
 from scheduler_svc.server.observability.metrics.catalog import Labels, Metric, Readings
@@ -46,6 +46,7 @@ class MetricsReader:
         for priority in (0, *model.settings.priorities):  # so that their series begin at zero
             name, _, _ = self._counters.label_set(model.name, priority, "")
         _merge(gauges, catalog.READY, (name,), model.core.ready)
+        _merge(gauges, catalog.SESSIONS, (name,), model.core.sessions)
         for role, wanted in self._activity(model).demand.wanted.items():
             _merge(gauges, catalog.WORKERS_WANTED, (name, role), wanted)
         for role, health in product(Role, Health):
@@ -58,6 +59,9 @@ class MetricsReader:
             _merge(gauges, catalog.KV_CAPACITY, labels, spec.kv_blocks * spec.block_tokens)
             _merge(gauges, catalog.SEQUENCES, labels, worker.slots_used)
             _merge(gauges, catalog.SEQUENCE_SLOTS, labels, spec.max_sequences)
+            for tier, (blocks, most) in tiers.sizes(worker).items():
+                _merge(gauges, catalog.CACHE_SIZE, (*labels, tier), blocks * spec.block_tokens)
+                _merge(gauges, catalog.CACHE_CAPACITY, (*labels, tier), most * spec.block_tokens)
 
     def _read_queues(self, counts: dict[Group, Count], gauges: Readings) -> None:
         now_s = monotonic()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.gateway.http.sessions import SESSION_HEADERS, read_session, usable_id
-from baton.net.protocol import is_name
+from baton.gateway.http.sessions import SESSION_HEADERS, read_session
+from baton.net.protocol import is_name, usable_id
 from baton.v1.worker_pb2 import Tokenizer
 from scheduler_svc.server.observability.observer import StatsObserver
 from scheduler_svc.server.rpc.scheduler_service import SchedulerService

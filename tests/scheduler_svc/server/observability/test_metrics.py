@@ -70,6 +70,19 @@ async def test_a_request_that_never_got_a_token_misses_its_target():
         assert (await scrape(rig)).sum("baton_targets_total", latency="ttft", result="missed") == 1
 
 
+async def test_a_refusal_for_a_rate_limit_is_not_counted_as_a_full_queue():
+    async with serving(tenants={"t": TenantSettings(requests_per_minute=1)}) as rig:
+        await rig.worker()
+        for batch_id in ("", "", "", "b"):
+            await rig.many().run(
+                ask(b"a", model="echo", tenant="t", max_tokens=1, batch_id=batch_id)
+            )
+        now = await scrape(rig)
+    counts = now.of("baton_requests_total", model="echo", tenant="t")
+    counts = {each.labels["status"]: each.value for each in counts if each.value}
+    assert counts == {"ok": 1, "rate_limited": 2, "deferred": 1}
+
+
 async def test_every_series_that_a_rate_needs_is_there_at_zero_before_any_request():
     async with serving(models={"m": ModelEntry()}, priorities={5: Targets()}) as rig:
         first = await scrape(rig)

@@ -189,6 +189,20 @@ async def test_top_shows_queues_workers_latencies_and_preemptions():
         assert any(re.match(pattern, row) for row in rows), text
 
 
+async def test_explain_finds_a_sessions_turns_in_order_whether_they_are_live_or_not():
+    async with serving() as rig:
+        await rig.worker(steps=3)
+        many = rig.many()
+        for name, tenant, session_id in (("one", "a", "s"), ("two", "b", "s"), ("x", "a", "t")):
+            turn = ask(b"a", max_tokens=1, request_id=name, tenant=tenant, session_id=session_id)
+            await many.run(turn)
+        await many.open(ask(b"a", request_id="live", tenant="a", session_id="s"))
+        assert await found(rig, "--session=s") == ["one", "two", "live"]
+        assert await found(rig, "--session=s", "--tenant=a") == ["one", "live"]
+        assert "has the session 'u'" in (await run(rig, "explain", "--session=u")).err
+        assert "either" in (await run(rig, "explain", "one", "--session=s")).err
+
+
 async def test_top_on_a_terminal_follows_the_cluster_and_outlasts_its_scheduler():
     screen, terminal = pty.openpty()
 
