@@ -35,7 +35,10 @@ def metrics(cluster):
 
 
 def sources(collector, answer):
-    attributes = collector.wait_for(answer.trace_id).root.attributes
+    def root():
+        return [span for span in collector.spans[answer.trace_id] if span.name == "baton.request"]
+
+    attributes = collector.wait_until(root)[0].attributes
     return {name[12:]: value for name, value in attributes.items() if "baton.cache." in name}
 
 

@@ -1,13 +1,15 @@
 """The snapshots of requests that have ended, and whom the live ones have displaced."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 
 from grpc import StatusCode
 
 from baton.telemetry.tracing import TraceIds
+from scheduler_svc.core.cache.sessions import Session
 from scheduler_svc.server.observability import limits
 from scheduler_svc.server.observability.snapshot import RequestSnapshot, Victim
+from scheduler_svc.server.requests.request import ServerRequest
 
 
 class _Buffer:
@@ -32,6 +34,7 @@ class History:
     def __init__(self) -> None:
         self._recent, self._missed = _Buffer(), _Buffer()
         self._victims: dict[int, list[Victim]] = {}  # by the span of the live winner
+        self._names: OrderedDict[Session, str] = OrderedDict()  # the latest last
 
     def snapshots(self) -> list[RequestSnapshot]:
         return [*self._missed.snapshots, *self._recent.snapshots]
@@ -44,6 +47,17 @@ class History:
         for evicted in self._recent.add(snapshot):
             if evicted.missed:
                 self._missed.add(evicted)
+
+    def session_of(self, request: ServerRequest) -> str:
+        """A conversation that the core has recognised by its prefix goes by its first request."""
+        turn = request.core_request.turn if request.core_request else None
+        if request.params.session_id or turn is None:
+            return request.params.session_id
+        name = self._names.setdefault(turn.session, request.params.request_id)
+        self._names.move_to_end(turn.session)
+        if len(self._names) > limits.MAX_NAMED_CONVERSATIONS:
+            self._names.popitem(last=False)
+        return name
 
     def add_victim(self, victim: Victim) -> None:
         winner = victim.how.winner.tag

@@ -47,7 +47,8 @@ class StatsObserver:
             if request.params.batch_id:
                 return  # that is how a batch is paced, and the line will be sent again
         victims = self.history.victims_of(request.trace)
-        snapshot = snapshot_of(request, monotonic(), last_wait, victims)
+        session_id = self.history.session_of(request)
+        snapshot = snapshot_of(request, monotonic(), session_id, last_wait, victims)
         self.history.add(snapshot)
         self._logger.write(snapshot)
         if not status.rate_limits:

@@ -99,7 +99,11 @@ class RequestSnapshot(NamedTuple):
 
 
 def snapshot_of(
-    request: ServerRequest, now_s: float, last_wait: str = "", victims: Sequence[Victim] = ()
+    request: ServerRequest,
+    now_s: float,
+    session_id: str,
+    last_wait: str = "",
+    victims: Sequence[Victim] = (),
 ) -> RequestSnapshot:
     params, core_request, status = request.params, request.core_request, request.status
     targets = core_request or params  # the core fills in those of the priority
@@ -138,13 +142,9 @@ def snapshot_of(
         params.resume is not None,
         request.observed,
         core_request.whole if core_request else False,
-        session_of(request),
+        session_id,
         core_request.reused if core_request else None,
     )
-
-
-def session_of(request: ServerRequest) -> str:
-    return request.params.session_id
 
 
 def _unread_s(history: Sequence[Record], now_s: float) -> float:

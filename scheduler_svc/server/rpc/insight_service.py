@@ -17,7 +17,7 @@ from scheduler_svc.server.observability.explain import lines_of
 from scheduler_svc.server.observability.limits import MAX_LISTED_SNAPSHOTS
 from scheduler_svc.server.observability.metrics.queue_stats import QueueStats, in_slices
 from scheduler_svc.server.observability.observer import StatsObserver
-from scheduler_svc.server.observability.snapshot import RequestSnapshot, session_of, snapshot_of
+from scheduler_svc.server.observability.snapshot import RequestSnapshot, snapshot_of
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.request import ServerRequest
 from scheduler_svc.server.rpc.handlers import Context
@@ -39,6 +39,7 @@ class InsightService:
         self, observer: StatsObserver, manager: RequestManager, queue_stats: QueueStats
     ) -> None:
         self._observer = observer
+        self._session_of = observer.history.session_of
         self._manager = manager
         self._queue_stats = queue_stats
 
@@ -60,7 +61,7 @@ class InsightService:
             return snapshot.arrival_s if named and tenant in (None, snapshot.tenant) else None
 
         def may_be(request: ServerRequest) -> bool:
-            return is_named(request.params.request_id, request.trace, session_of(request))
+            return is_named(request.params.request_id, request.trace, self._session_of(request))
 
         snapshots = await self._best(MAX_LISTED_SNAPSHOTS, later_first, may_be)
         if not snapshots:
@@ -120,8 +121,10 @@ class InsightService:
             for each in some:
                 if isinstance(each, RequestSnapshot):
                     value = score(each)
+                elif may_be(each):
+                    value = score(snapshot_of(each, now_s, self._session_of(each)))
                 else:
-                    value = score(snapshot_of(each, now_s)) if may_be(each) else None
+                    continue
                 if value is not None:
                     best.append((value, each))
             best = heapq.nlargest(count, best, key=lambda pair: pair[0])
@@ -132,7 +135,7 @@ class InsightService:
             return request
         victims = tuple(self._observer.history.victims_of(request.trace))
         last_wait = "" if request.status else request.why_waiting()
-        snapshot = snapshot_of(request, monotonic(), last_wait, victims)
+        snapshot = snapshot_of(request, monotonic(), self._session_of(request), last_wait, victims)
         return snapshot._replace(history=tuple(snapshot.history))  # the core goes on writing to it
 
 
