@@ -82,6 +82,7 @@ class Activity:
         self._note_steps(now_s)
         workers = sorted(self._core.workers, key=lambda worker: worker.name)
         _, before = self._earlier[0]
+        recent = {field: total - before[field] for field, total in self._cache.items()}
         return pb.ModelActivity(
             name=name,
             requests_per_s=rates.ended,
@@ -90,8 +91,8 @@ class Activity:
             priorities=self._priorities(now_s),
             workers=[self._worker(worker, now_s) for worker in workers],
             preemptions=[_preemption(each, time() - now_s) for each in reversed(self.victims)],
-            recent_cache={name: total - before[name] for name, total in self._cache.items()},
-            total_cache=self._cache,
+            recent_cache=pb.CacheCounts(**recent),
+            total_cache=pb.CacheCounts(**self._cache),
         )
 
     def _rates(self, now_s: float) -> Rates:
