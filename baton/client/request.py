@@ -66,6 +66,8 @@ class RequestOptions(TypedDict, total=False):
     chat: scheduler_pb2.Chat | None
     passthrough: Passthrough | common_pb2.Passthrough | dict[str, Any] | None
     front_end: FrontEnd | None
+    front_end_stops: scheduler_pb2.FrontEndStops | None
+    choice: scheduler_pb2.Choice | None
     model: str | None
     priority: int | None
     tenant: str | None

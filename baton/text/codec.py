@@ -22,6 +22,8 @@ _PROBE_CHARS_PER_TOKEN = 8
 # Cutting a text changes only its last few tokens.
 _PROBE_MARGIN_TOKENS = 256
 
+_MAX_DECODINGS = 64  # a model has a few sets of markers, but a front end may name any
+
 
 class TokenizerError(ValueError):
     """A tokenizer cannot be loaded, or cannot encode a text."""
@@ -88,12 +90,17 @@ class Codec:
 
         Special tokens give no text, but for the markers that the parser of `output` must see.
         """
-        markers = output.markers if output else ()
-        if markers not in self._decoding:
+        return self.decoder_showing(output.markers if output else (), prompt)
+
+    def decoder_showing(self, markers: tuple[str, ...], prompt: Sequence[int] = ()) -> Decoder:
+        """The same, for those markers."""
+        if (decoding := self._decoding.get(markers)) is None:
             shown = {i: text for i in self._special_ids if (text := self._added[i]) in markers}
             table = self._table.with_tokens(shown) if self._table else None
-            self._decoding[markers] = (table, self._special_ids.difference(shown))
-        table, silent_ids = self._decoding[markers]
+            decoding = (table, self._special_ids.difference(shown))
+            if len(self._decoding) < _MAX_DECODINGS:
+                self._decoding[markers] = decoding
+        table, silent_ids = decoding
         if table:
             return ByteDecoder(table)
         assert self._tokenizer is not None

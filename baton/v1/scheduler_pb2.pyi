@@ -97,6 +97,8 @@ class GenerateRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     ENDS_SESSION_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    FRONT_END_STOPS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the request within its tenant. Empty: the scheduler picks one. An id that is live gets
     ALREADY_EXISTS, unless `resume` is set.
@@ -173,6 +175,16 @@ class GenerateRequest(_message.Message):
     def chat(self) -> Global___Chat:
         """A conversation that may have tools. The answer is parsed into text, reasoning and tool calls."""
 
+    @_builtins.property
+    def choice(self) -> Global___Choice:
+        """It is one of several answers to a prompt, which usage then counts once."""
+
+    @_builtins.property
+    def front_end_stops(self) -> Global___FrontEndStops:
+        """With `front_end`: where the caller will end the answer. The scheduler ends it there too, so no
+        token past a stop string is sent or charged.
+        """
+
     def __init__(
         self,
         *,
@@ -197,16 +209,74 @@ class GenerateRequest(_message.Message):
         session_id: _builtins.str = ...,
         ends_session: _builtins.bool = ...,
         batch_id: _builtins.str = ...,
+        choice: Global___Choice | None = ...,
+        front_end_stops: Global___FrontEndStops | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "front_end", b"front_end", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "chat", b"chat", "choice", b"choice", "front_end", b"front_end", "front_end_stops", b"front_end_stops", "passthrough", b"passthrough", "priority", b"priority", "resume", b"resume", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "any_seed", b"any_seed", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "chat", b"chat", "encoder_spans", b"encoder_spans", "ends_session", b"ends_session", "front_end", b"front_end", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "session_id", b"session_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "any_seed", b"any_seed", "batch_id", b"batch_id", "cache_salt", b"cache_salt", "chat", b"chat", "choice", b"choice", "encoder_spans", b"encoder_spans", "ends_session", b"ends_session", "front_end", b"front_end", "front_end_stops", b"front_end_stops", "messages", b"messages", "model", b"model", "packed_prompt", b"packed_prompt", "passthrough", b"passthrough", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resume", b"resume", "sampling", b"sampling", "session_id", b"session_id", "tenant", b"tenant", "tpot_slo_ms", b"tpot_slo_ms", "ttft_slo_ms", b"ttft_slo_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Choice(_message.Message):
+    """One of the answers that a caller wants to the same prompt, as with OpenAI's `n`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    """The same for all of them."""
+    index: _builtins.int
+    """From 0 to 1,023, and another for each."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "index", b"index"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
+@_typing.final
+class FrontEndStops(_message.Message):
+    """The stop strings that a front end looks for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STOP_FIELD_NUMBER: _builtins.int
+    MARKERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `Sampling.stop`."""
+
+    @_builtins.property
+    def markers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The special tokens that it spells out, for its parser. Others have no text. At most 16."""
+
+    def __init__(
+        self,
+        *,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        markers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["markers", b"markers", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrontEndStops: _TypeAlias = FrontEndStops  # noqa: Y015
 
 @_typing.final
 class FrontEnd(_message.Message):
@@ -690,7 +760,7 @@ class Finish(_message.Message):
     """The request. One that has no `front_end`, or whose end has been sent, is ignored."""
     output_tokens: _builtins.int
     """The answer's length, for its usage. It is held to at most the tokens that have been sent, and
-    to at least 1,024 fewer.
+    to at least 1,024 fewer. The tenant is charged for all that were sent, whatever it says.
     """
     def __init__(
         self,

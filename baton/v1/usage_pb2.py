@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/usage.proto\x12\x08\x62\x61ton.v1\"7\n\x13\x43ollectUsageRequest\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\"\x91\x01\n\x14\x43ollectUsageResponse\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12$\n\x06totals\x18\x04 \x03(\x0b\x32\x14.baton.v1.UsageTotal\x12#\n\x05parts\x18\x05 \x03(\x0b\x32\x14.baton.v1.AnswerPart\"\x8f\x01\n\nUsageTotal\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x15\n\routput_tokens\x18\x07 \x01(\x04\"\x8c\x01\n\nAnswerPart\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06\x61nswer\x18\x02 \x01(\x0c\x12#\n\x05usage\x18\x03 \x01(\x0b\x32\x14.baton.v1.UsageTotal\x12\x16\n\x0eresumed_tokens\x18\x04 \x01(\r\x12\x0f\n\x07resumed\x18\x05 \x01(\x08\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\x32]\n\x0cUsageService\x12M\n\x0c\x43ollectUsage\x12\x1d.baton.v1.CollectUsageRequest\x1a\x1e.baton.v1.CollectUsageResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/usage.proto\x12\x08\x62\x61ton.v1\"H\n\x13\x43ollectUsageRequest\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x0f\n\x07wait_ms\x18\x03 \x01(\r\"\x9f\x01\n\x14\x43ollectUsageResponse\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x04\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12$\n\x06totals\x18\x04 \x03(\x0b\x32\x14.baton.v1.UsageTotal\x12#\n\x05parts\x18\x05 \x03(\x0b\x32\x14.baton.v1.AnswerPart\x12\x0c\n\x04last\x18\x06 \x01(\x08\"\x8f\x01\n\nUsageTotal\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x15\n\routput_tokens\x18\x07 \x01(\x04\"\x8f\x02\n\nAnswerPart\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x15\n\rprompt_digest\x18\x02 \x01(\x0c\x12\x15\n\ranswer_digest\x18\x03 \x01(\x0c\x12#\n\x05usage\x18\x04 \x01(\x0b\x32\x14.baton.v1.UsageTotal\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\x0c\x12\x1b\n\x0eresumed_tokens\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x63hoice\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x10\n\x08\x63omplete\x18\x08 \x01(\x08\x12\x10\n\x08in_doubt\x18\t \x01(\x08\x12\x15\n\rended_unix_ms\x18\n \x01(\x03\x42\x11\n\x0f_resumed_tokensB\t\n\x07_choice2]\n\x0cUsageService\x12M\n\x0c\x43ollectUsage\x12\x1d.baton.v1.CollectUsageRequest\x1a\x1e.baton.v1.CollectUsageResponseB,\n\x0c\x64\x65v.baton.v1P\x01Z\x1a\x62\x61ton/gen/baton/v1;batonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014dev.baton.v1P\001Z\032baton/gen/baton/v1;batonv1'
   _globals['_COLLECTUSAGEREQUEST']._serialized_start=34
-  _globals['_COLLECTUSAGEREQUEST']._serialized_end=89
-  _globals['_COLLECTUSAGERESPONSE']._serialized_start=92
-  _globals['_COLLECTUSAGERESPONSE']._serialized_end=237
-  _globals['_USAGETOTAL']._serialized_start=240
-  _globals['_USAGETOTAL']._serialized_end=383
-  _globals['_ANSWERPART']._serialized_start=386
-  _globals['_ANSWERPART']._serialized_end=526
-  _globals['_USAGESERVICE']._serialized_start=528
-  _globals['_USAGESERVICE']._serialized_end=621
+  _globals['_COLLECTUSAGEREQUEST']._serialized_end=106
+  _globals['_COLLECTUSAGERESPONSE']._serialized_start=109
+  _globals['_COLLECTUSAGERESPONSE']._serialized_end=268
+  _globals['_USAGETOTAL']._serialized_start=271
+  _globals['_USAGETOTAL']._serialized_end=414
+  _globals['_ANSWERPART']._serialized_start=417
+  _globals['_ANSWERPART']._serialized_end=688
+  _globals['_USAGESERVICE']._serialized_start=690
+  _globals['_USAGESERVICE']._serialized_end=783
 # @@protoc_insertion_point(module_scope)

@@ -26,19 +26,25 @@ class CollectUsageRequest(_message.Message):
 
     INSTANCE_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    WAIT_MS_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """From the last response. With another scheduler's, or none, everything is returned."""
     cursor: _builtins.int
     """From the last response."""
+    wait_ms: _builtins.int
+    """Holds the response this long, at most 60,000, unless the scheduler begins to stop. A caller
+    that always has a call open so gets the last of its usage.
+    """
     def __init__(
         self,
         *,
         instance: _builtins.str = ...,
         cursor: _builtins.int = ...,
+        wait_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "instance", b"instance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "instance", b"instance", "wait_ms", b"wait_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -55,20 +61,23 @@ class CollectUsageResponse(_message.Message):
     MORE_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """Random for each scheduler process."""
     cursor: _builtins.int
     """For the next call."""
     more: _builtins.bool
-    """There is more, so call again at once."""
+    """There is more, so call again at once, with no wait."""
+    last: _builtins.bool
+    """The scheduler is stopping, and this is the last of its usage."""
     @_builtins.property
     def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageTotal]:
         """Totals since this instance began. They only grow, so a later one replaces an earlier one."""
 
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___AnswerPart]:
-        """Answers that were cut off or resumed, which are in no total, since another scheduler may have
-        another part of them.
+        """What the totals may share with other calls, at any scheduler. A collector takes off what two
+        parts both counted. A part that it misses is therefore counted twice, and never lost.
         """
 
     def __init__(
@@ -79,10 +88,11 @@ class CollectUsageResponse(_message.Message):
         more: _builtins.bool = ...,
         totals: _abc.Iterable[Global___UsageTotal] | None = ...,
         parts: _abc.Iterable[Global___AnswerPart] | None = ...,
+        last: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "instance", b"instance", "more", b"more", "parts", b"parts", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "instance", b"instance", "last", b"last", "more", b"more", "parts", b"parts", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,7 +116,7 @@ class UsageTotal(_message.Message):
     tenant: _builtins.str
     """The tenant."""
     model: _builtins.str
-    """The model's name."""
+    """The model's name, or the adapter's."""
     requests: _builtins.int
     """Answers."""
     prompt_tokens: _builtins.int
@@ -136,44 +146,75 @@ Global___UsageTotal: _TypeAlias = UsageTotal  # noqa: Y015
 
 @_typing.final
 class AnswerPart(_message.Message):
-    """One call's part of an answer."""
+    """One call's part of an answer that was cut off or resumed, is one of several choices, or is a
+    line of a batch.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
-    ANSWER_FIELD_NUMBER: _builtins.int
+    PROMPT_DIGEST_FIELD_NUMBER: _builtins.int
+    ANSWER_DIGEST_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
-    RESUMED_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    IN_DOUBT_FIELD_NUMBER: _builtins.int
+    ENDED_UNIX_MS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
-    """Names it in this instance."""
-    answer: _builtins.bytes
-    """A digest of the request, equal for all parts of one answer."""
+    """Names it in this instance. It is sent again if it comes to be `in_doubt`."""
+    prompt_digest: _builtins.bytes
+    """A digest of the tenant, the model, the prompt and the request's id, or else its
+    `Choice.group`.
+    """
+    answer_digest: _builtins.bytes
+    """A digest of that, the id and the sampling. It is equal for all parts of one answer."""
+    fingerprint: _builtins.bytes
+    """A byte for each token of the answer, which shows how far two parts agree. It tells nothing to
+    one who lacks the request. Empty if the tokens are not known, as in most passthroughs.
+    """
     resumed_tokens: _builtins.int
-    """Tokens that the caller said it already had."""
-    resumed: _builtins.bool
-    """The call had `resume`."""
+    """Tokens that the caller said it already had. Unset: it was no resume. A line of a batch may
+    always be a repeat, so it has at least 0.
+    """
+    choice: _builtins.int
+    """Its `Choice.index`. Unset: it is no choice."""
     complete: _builtins.bool
     """The answer ended with it."""
+    in_doubt: _builtins.bool
+    """It is complete, but its caller may not have got its end, and may ask again."""
+    ended_unix_ms: _builtins.int
+    """When it ended, in milliseconds since 1970."""
     @_builtins.property
     def usage(self) -> Global___UsageTotal:
-        """The answer as it stood when the call ended."""
+        """What it added to its total. Its output includes the tokens from before a resume."""
 
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
-        answer: _builtins.bytes = ...,
+        prompt_digest: _builtins.bytes = ...,
+        answer_digest: _builtins.bytes = ...,
         usage: Global___UsageTotal | None = ...,
-        resumed_tokens: _builtins.int = ...,
-        resumed: _builtins.bool = ...,
+        fingerprint: _builtins.bytes = ...,
+        resumed_tokens: _builtins.int | None = ...,
+        choice: _builtins.int | None = ...,
         complete: _builtins.bool = ...,
+        in_doubt: _builtins.bool = ...,
+        ended_unix_ms: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "_resumed_tokens", b"_resumed_tokens", "choice", b"choice", "resumed_tokens", b"resumed_tokens", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "complete", b"complete", "number", b"number", "resumed", b"resumed", "resumed_tokens", b"resumed_tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_choice", b"_choice", "_resumed_tokens", b"_resumed_tokens", "answer_digest", b"answer_digest", "choice", b"choice", "complete", b"complete", "ended_unix_ms", b"ended_unix_ms", "fingerprint", b"fingerprint", "in_doubt", b"in_doubt", "number", b"number", "prompt_digest", b"prompt_digest", "resumed_tokens", b"resumed_tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__choice: _TypeAlias = _typing.Literal["choice"]  # noqa: Y015
+    _WhichOneofArgType__choice: _TypeAlias = _typing.Literal["_choice", b"_choice"]  # noqa: Y015
+    _WhichOneofReturnType__resumed_tokens: _TypeAlias = _typing.Literal["resumed_tokens"]  # noqa: Y015
+    _WhichOneofArgType__resumed_tokens: _TypeAlias = _typing.Literal["_resumed_tokens", b"_resumed_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__choice) -> _WhichOneofReturnType__choice | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resumed_tokens) -> _WhichOneofReturnType__resumed_tokens | None: ...
 
 Global___AnswerPart: _TypeAlias = AnswerPart  # noqa: Y015

@@ -28,7 +28,7 @@ from baton.gateway.text.tokenizers import Tokenizers
 from baton.net.protocol import EMBEDDINGS_PATH, printable
 from baton.text.lanes import BYTES_PER_TOKEN, Share
 from baton.text.prompts import InvalidField, PromptRejected
-from baton.v1.scheduler_pb2 import Chat, ModelOffer
+from baton.v1.scheduler_pb2 import Chat, Choice, FrontEndStops, ModelOffer
 
 # A rolling update can change a model's template more than once while a request waits.
 _TRIES_WITH_TOKENS = 3
@@ -175,7 +175,7 @@ class Completion:
         if tokenizer:
             streams = await self._send_tokens(request, translation, tokenizer)
         else:
-            choices = [each | self._options for each in request.choices()]
+            choices = [each | self._options for each in self._choices(request)]
             streams = [self._send(prompt, each) for prompt in request.prompts for each in choices]
         if not request.stream:
             return await generate_full(context, streams, serializer)
@@ -207,13 +207,24 @@ class Completion:
         for prompt in prompts:
             options = self._options | {"front_end": front_end, "stop": None}
             options["grammar"] = prompt.grammar
+            if stop := request.options["stop"]:
+                markers = prompt.output.markers if prompt.output else ()
+                options["front_end_stops"] = FrontEndStops(stop=stop, markers=markers)
             left = offer.context_tokens - len(prompt.token_ids)
             if translation.fit_max_tokens and (max_tokens or 0) >= left:
                 options["max_tokens"] = None
-            for choice in request.choices():
+            for choice in self._choices(request):
                 stream = self._route.generate(prompt.token_ids, choice | options)
                 streams.append(tokenizer.text.read(stream, prompt, offer, choice))
         return streams
+
+    def _choices(self, request: CompletionRequest) -> list[RequestOptions]:
+        """The caller is told of a prompt once, so its usage must count it once."""
+        choices = request.choices()
+        if len(choices) > 1:
+            for index, options in enumerate(choices):
+                options["choice"] = Choice(group=self._context.id, index=index)
+        return choices
 
     def _send(self, prompt: Prompt, options: RequestOptions) -> AnswerStream:
         if isinstance(prompt, Chat):

@@ -36,6 +36,12 @@ NO_PENALTIES = Penalties()
 class FrontEnd(NamedTuple):
     text_digest: str
     may_finish: bool
+    markers: tuple[str, ...] = ()  # special tokens in whose text its stop strings may match
+
+
+class Choice(NamedTuple):
+    group: str
+    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +85,7 @@ class RequestParams:
     encoder_spans: tuple[tuple[int, int, bytes], ...] = ()  # start, length, data
     resume: Resume | None = None
     front_end: FrontEnd | None = None
+    choice: Choice | None = None
     is_chat: bool = False
     needs: frozenset[Feature] = ORDINARY
     adapter: str = ""

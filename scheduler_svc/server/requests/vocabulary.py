@@ -43,6 +43,9 @@ class Vocabulary:
     ) -> Detokenizer:
         eos = frozenset() if params.ignore_eos else self.eos_token_ids
         stop_ids = eos.union(params.stop_token_ids) if params.stop_token_ids else eos
+        if self.codec and params.front_end and params.stop:
+            decoder = self.codec.decoder_showing(params.front_end.markers, prompt)
+            return _StopFinder(decoder, stop_ids, params.stop)
         if self.codec is None or params.front_end:
             return Detokenizer(_NoText(), stop_ids, params.stop)
         decoder = self.codec.decoder(prompt, parser.output if parser else None)
@@ -65,6 +68,19 @@ class Vocabulary:
         if resume and resume.token_ids:
             return text_digest.partition("-")[0] == self.text_digest.partition("-")[0]
         return text_digest == self.text_digest
+
+
+class _StopFinder(Detokenizer):
+    """Ends a front end's answer at its stop strings, and leaves the text to it."""
+
+    __slots__ = ()
+
+    def push(self, token_id: int) -> str:
+        super().push(token_id)
+        return ""
+
+    def flush(self) -> str:
+        return ""
 
 
 class _NoText:

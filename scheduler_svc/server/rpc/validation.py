@@ -22,6 +22,7 @@ from scheduler_svc.server import checks, limits
 from scheduler_svc.server.errors import invalid
 from scheduler_svc.server.requests.params import (
     NO_PENALTIES,
+    Choice,
     FrontEnd,
     Passthrough,
     Penalties,
@@ -71,6 +72,12 @@ def parse(
             raise invalid("front_end needs a prompt of tokens, and no sampling.stop")
         digest = checks.name("front_end.text_digest", request.front_end.text_digest)
         params.front_end = FrontEnd(digest, request.front_end.may_finish)
+    if request.HasField("front_end_stops"):
+        _read_front_end_stops(request.front_end_stops, params)
+    if request.HasField("choice"):
+        checks.number("choice.index", request.choice.index, 0, limits.MAX_CHOICES - 1)
+        group = checks.name("choice.group", request.choice.group, required=True)
+        params.choice = Choice(group, request.choice.index)
     if isinstance(prompt, Passthrough):
         _read_passthrough_params(request, prompt, params)
         return params, prompt
@@ -215,6 +222,15 @@ def _read_stops(sampling: common_pb2.Sampling, params: RequestParams) -> None:
     if sampling.stop:
         checks.stops(sampling.stop)
         params.stop = tuple(sampling.stop)
+
+
+def _read_front_end_stops(stops: scheduler_pb2.FrontEndStops, params: RequestParams) -> None:
+    if params.front_end is None:
+        raise invalid("front_end_stops needs front_end; set sampling.stop instead")
+    checks.stops(stops.stop)
+    checks.count("front_end_stops.markers", len(stops.markers), limits.MAX_MARKERS, "entries")
+    markers = tuple(checks.name("front_end_stops.markers", each) for each in stops.markers)
+    params.stop, params.front_end = tuple(stops.stop), params.front_end._replace(markers=markers)
 
 
 def _spans(
