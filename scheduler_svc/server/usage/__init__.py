@@ -1,0 +1,1 @@
+"""Counts who used what, and keeps it in memory for gateways to collect."""
