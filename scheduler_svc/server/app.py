@@ -21,7 +21,7 @@ from baton.net.protocol import printable
 from baton.net.security import is_loopback
 from baton.net.tls import Certificates
 from baton.telemetry.tracing import Tracing
-from baton.v1 import insight_pb2, scheduler_pb2, worker_pb2
+from baton.v1 import insight_pb2, scheduler_pb2, usage_pb2, worker_pb2
 from scheduler_svc.core.scheduler import check_plugins
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
@@ -42,6 +42,8 @@ from scheduler_svc.server.rpc.insight_service import InsightService
 from scheduler_svc.server.rpc.scheduler_service import SchedulerService
 from scheduler_svc.server.rpc.worker_service import WorkerService
 from scheduler_svc.server.settings import ServerSettings, Source
+from scheduler_svc.server.usage.meter import Meter
+from scheduler_svc.server.usage.service import UsageService
 from scheduler_svc.server.workers.connection import WorkerConnection
 from scheduler_svc.server.workers.pool import WorkerPool
 
@@ -54,6 +56,7 @@ _SERVICES = (
     scheduler_pb2.DESCRIPTOR.services_by_name["SchedulerService"],
     worker_pb2.DESCRIPTOR.services_by_name["WorkerService"],
     insight_pb2.DESCRIPTOR.services_by_name["InsightService"],
+    usage_pb2.DESCRIPTOR.services_by_name["UsageService"],
 )
 
 # A burst of new calls waits for the loop. By default gRPC would cancel those past 1,000.
@@ -105,15 +108,18 @@ async def running(
         http = serve_http(app, settings.host, settings.http_port, https, grace_s=_GRACE_S)
         http_port, _ = await stack.enter_async_context(http)
 
-        clients, workers = SchedulerService(manager, pool, access), WorkerService(pool, access)
+        meter = Meter()
+        clients = SchedulerService(manager, pool, access, meter)
+        workers, usage = WorkerService(pool, access), UsageService(meter)
         insight = InsightService(observer, manager, queue_stats)
         checks = health.Health(pool, manager, access)
-        server = _grpc_server([clients, workers, insight], checks, access)
+        server = _grpc_server([clients, workers, insight, usage], checks, access)
         needs_cert = settings.tls_require_client_cert
         grpc_port = listen_grpc(server, settings.host, settings.port, certificates, needs_cert)
         await checks.refresh()
         await server.start()
         stack.push_async_callback(server.stop, _GRACE_S)
+        stack.push_async_callback(usage.stop)
         for part in (pool, clients, manager):  # they stop in the opposite order
             stack.callback(part.stop)
         stack.push_async_callback(checks.enter_graceful_shutdown)

@@ -117,6 +117,8 @@ class RequestManager:
             self.observer.ended(request, status, last_wait)
         if request.charge:
             self.rate_limiter.ended(request, status)
+        if request.stream is not None:
+            request.stream.ended(request)
         request.prompt, request.detokenizer, request.params.encoder_spans = "", None, ()
         request.notify()
 

@@ -18,6 +18,7 @@ class Reply:
         "is_error",
         "prompt_is_counted",
         "resumable",
+        "sent_status",
         "token_ids",
         "unsent_bytes",
     )
@@ -28,6 +29,7 @@ class Reply:
         self.unsent_bytes = 0
         self.is_error = False
         self.prompt_is_counted = False  # by its server, and not only estimated
+        self.sent_status = 0  # the HTTP status, once it has been sent
         self._head: tuple[int, str] | None = None
         self._unsent: deque[tuple[bytes, list[int]]] | None = None  # made late, as it is large
 
@@ -51,6 +53,7 @@ class Reply:
         """Fills in the next piece, and returns its size."""
         if self._head:
             (piece.status, piece.content_type), self._head = self._head, None
+            self.sent_status = piece.status
         taken = bytearray()
         while self._unsent and (not taken or len(taken) + len(self._unsent[0][0]) <= _PIECE_BYTES):
             data, token_ids = self._unsent.popleft()

@@ -52,6 +52,9 @@ class OutputStream(Protocol):
     def notify(self, request: "ServerRequest") -> None:
         """The request has something to send."""
 
+    def ended(self, request: "ServerRequest") -> None:
+        """It has just got its status, and still has its prompt."""
+
     def open_outbox(self, tokens_each: int) -> Outbox | None:
         """Its last run takes that many tokens of each request. None: the client is behind."""
 
@@ -79,6 +82,9 @@ class ServerRequest:
     parser: AnswerParser | None = None
     prompt_tokens: int = 0
     output_tokens: int = 0  # the core may have more, from after a stop string
+    resumed_tokens: int = 0  # those of them that its client brought
+    disowned_tokens: int = 0  # were sent, and are charged, though a Finish has taken them off
+    cached_tokens: int = 0  # for its usage, once it has ended
     texts: list[str] = field(default_factory=list)  # one for each of the last, unsent tokens
     late_text: str = ""  # goes before those, and belongs to tokens that the client has
     logprobs: dict[int, bytes] | None = None  # of the unsent tokens, by position
@@ -168,6 +174,7 @@ class ServerRequest:
         """Drops what is unsent, and takes a front end's word for the length, within a window."""
         sent = self.output_tokens - len(self.texts)
         self.output_tokens = min(max(output_tokens, sent - FINISH_WINDOW_TOKENS), sent)
+        self.disowned_tokens += sent - self.output_tokens
         self.texts.clear()
 
     def flush_text(self) -> None:

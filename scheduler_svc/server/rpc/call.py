@@ -28,6 +28,7 @@ from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest
 from scheduler_svc.server.rpc import validation
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, read
 from scheduler_svc.server.rpc.responses import ResponseStream
+from scheduler_svc.server.usage.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +39,10 @@ _BROKEN = Status(StatusCode.INTERNAL, "the scheduler could not apply a command")
 
 class Call:
     def __init__(
-        self, method: str, context: Context, manager: RequestManager, access: Access
+        self, method: str, context: Context, manager: RequestManager, access: Access, meter: Meter
     ) -> None:
-        self.stream = ResponseStream(method)
+        self.stream = ResponseStream(method, meter)
+        self._meter = meter
         self._manager = manager
         self._access = access
         self._context = context
@@ -96,10 +98,13 @@ class Call:
         pause_at_s = monotonic() + _SLICE_S
         # The newest first, or the core would start waiting requests in the room of the oldest.
         while self.stream.requests:
-            self._manager.cut_off(self.stream.requests.popitem()[1], status)
+            self._manager.cut_off(request := self.stream.requests.popitem()[1], status)
+            self._meter.charge(request)
             if monotonic() >= pause_at_s:
                 await asyncio.sleep(0)
                 pause_at_s = monotonic() + _SLICE_S
+        for handle in list(self.stream.recent):
+            self._meter.doubt(self.stream.recent, handle)
         self.stream.clear()
 
     def _apply(self, commands: scheduler_pb2.GenerateManyRequest) -> Iterator[None]:
@@ -130,6 +135,7 @@ class Call:
     def _cancel(self, handle: int) -> None:
         request = self.stream.requests.get(handle)
         if request is None:
+            self._meter.doubt(self.stream.recent, handle)
             return
         self._manager.end(request, CANCELLED)
         finished = request.status and request.status.finish_reason
@@ -162,4 +168,4 @@ class Call:
         if start.timeout_ms:
             request.deadline_s = request.arrival_s + start.timeout_ms / 1000
         if resume := request.params.resume:
-            request.output_tokens = len(resume.token_ids)
+            request.output_tokens = request.resumed_tokens = len(resume.token_ids)

@@ -10,6 +10,7 @@ from baton.v1.scheduler_pb2 import GenerateManyResponse, Usage
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.limits import HOLD_AHEAD_TOKENS, MAX_UNREAD_UPDATES
 from scheduler_svc.server.requests.request import UNLIMITED, Outbox, ServerRequest, TokenRun
+from scheduler_svc.server.usage.meter import Meter, RecentAnswers
 
 # These keep a message small, and the time to pack it short.
 _MESSAGE_REQUESTS = 1024
@@ -20,8 +21,10 @@ _OUTBOX_ENTRIES = 2**16
 
 
 class ResponseStream:
-    def __init__(self, method: str) -> None:
+    def __init__(self, method: str, meter: Meter) -> None:
         self.method = method
+        self.recent: RecentAnswers = {}
+        self._meter = meter
         self.requests: dict[int, ServerRequest] = {}  # by handle, until their end has been sent
         self.status: Status | None = None  # of the whole call
         self._changed: dict[ServerRequest, None] = {}
@@ -34,6 +37,9 @@ class ResponseStream:
         if not self._changed:
             self._wake.set()
         self._changed[request] = None
+
+    def ended(self, request: ServerRequest) -> None:
+        self._meter.ended(request)
 
     def open_outbox(self, tokens_each: int) -> Outbox | None:
         """It goes first in the next message. Once the client is a few reports behind, each request
@@ -168,10 +174,10 @@ class ResponseStream:
         if request.has_unsent and status.finish_reason:
             return  # a result waits for the credit to send all of it, and an error does not
         del self.requests[request.handle]
+        self._meter.charge(request, self.recent)
         usage = Usage(prompt_tokens=request.prompt_tokens, output_tokens=request.output_tokens)
         if core_request := request.core_request:
-            cached_tokens = min(core_request.cached_tokens, request.prompt_tokens)
-            usage.cached_tokens = 0 if request.hides_cached else cached_tokens
+            usage.cached_tokens = request.cached_tokens
             usage.preemptions = core_request.preemptions
         ended = message.ended.add(
             handle=request.handle,
@@ -199,7 +205,6 @@ def _announce(request: ServerRequest, message: GenerateManyResponse, begins: boo
             accepted.rate_limits.CopyFrom(request.charge.rate_limits)
     if begins and request.core_request is not None:
         request.began = True
-        request.streaming = (
-            request.status is None and request.logprobs is None and request.parser is None
-        )
+        is_plain = request.logprobs is None and request.parser is None and not request.params.stop
+        request.streaming = request.status is None and is_plain
         message.began.add(handle=request.handle, weights=request.core_request.weights)

@@ -20,11 +20,15 @@ from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.rpc.call import Call
 from scheduler_svc.server.rpc.cluster import describe, offer_of
 from scheduler_svc.server.rpc.handlers import Context, bearer_key, set_status, write
+from scheduler_svc.server.usage.meter import Meter
 from scheduler_svc.server.workers.pool import WorkerPool
 
 
 class SchedulerService:
-    def __init__(self, manager: RequestManager, pool: WorkerPool, access: Access) -> None:
+    def __init__(
+        self, manager: RequestManager, pool: WorkerPool, access: Access, meter: Meter
+    ) -> None:
+        self._meter = meter
         self._access = access
         self._manager = manager
         self._pool = pool
@@ -159,7 +163,7 @@ class SchedulerService:
     def _open(self, method: str, context: Context) -> Call:
         if self._manager.stopping:
             raise Refusal(STOPPING)
-        call = Call(method, context, self._manager, self._access)
+        call = Call(method, context, self._manager, self._access, self._meter)
         self._calls.add(call)
         return call
 

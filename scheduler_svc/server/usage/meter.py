@@ -94,7 +94,7 @@ def _part(request: ServerRequest, identity: Identity, *, end_is_sent: bool) -> P
         request.cached_tokens,
         sent,
         low_bytes(token_ids, sent),
-        resumed_tokens=len(resumed) if params.resume or params.batch_id else None,
+        resumed_tokens=request.resumed_tokens if params.resume or params.batch_id else None,
         choice=params.choice.number if params.choice else None,
         complete=complete,
         # Its gateway may die before it has stored the result.
