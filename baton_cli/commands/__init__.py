@@ -25,6 +25,7 @@ _FOLDERS = {
         "explain": "Say why a request took as long as it did.",
         "batch": "Send a file of requests as a batch, and save the results.",
         "drain": "Move a worker's sequences away, so that it can be stopped.",
+        "usage": "Show requests and tokens by tenant, model and day.",
     },
     "measure": {
         "simulate": "Play a trace against a simulated cluster, with no GPU.",
