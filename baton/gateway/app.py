@@ -32,12 +32,15 @@ from baton.gateway.openai.routes import APIS
 from baton.gateway.openai.routes import routes as openai_routes
 from baton.gateway.pipeline.service import Pipeline
 from baton.gateway.responses.routes import ResponsesApi, answering_api
-from baton.gateway.settings import ApiSettings, CellSource, GatewaySettings
+from baton.gateway.settings import NO_DATABASE, ApiSettings, CellSource, GatewaySettings
 from baton.gateway.storage.database import Database
 from baton.gateway.storage.files import FileStore
 from baton.gateway.storage.location import find_backend
 from baton.gateway.storage.responses import ResponseStore
 from baton.gateway.storage.sweeper import Sweeper
+from baton.gateway.usage.collector import Collector
+from baton.gateway.usage.routes import routes as usage_routes
+from baton.gateway.usage.store import sweep_parts
 from baton.interpreter import BLOCKS_AN_HTTP_REQUEST, collect_only_garbage
 from baton.net.http import serve_http
 from baton.net.security import is_loopback
@@ -101,6 +104,8 @@ async def running(
         app = web.Application()
         app.add_routes(probes)
         Cors(api.cors_origin).install(app, middleware)
+        collector = _start_collector(stack, settings, api, database, pool)
+        app.add_routes(usage_routes(collector, database, pipeline, middleware))
         background = await stack.enter_async_context(contextlib.AsyncExitStack())
         app.add_routes(_start_stored_apis(background, api, database, pool, pipeline, middleware))
         for routes in _APIS:
@@ -138,13 +143,31 @@ def _start_stored_apis(
     batches = BatchRunner(resources)
     batches.start()
     stack.push_async_callback(batches.close)
-    sweeper = Sweeper(database, [files.sweep, responses.sweep, batches.sweep])
+    sweep_usage = partial(database.write, sweep_parts)
+    sweeper = Sweeper(database, [files.sweep, responses.sweep, batches.sweep, sweep_usage])
     _start(stack, database.watch(), sweeper.run())
     return [
         *BatchesApi(resources, batches).routes(middleware),
         *FilesApi(pipeline, files, sweeper, api).routes(middleware),
         *ResponsesApi(pipeline, responses, sweeper).routes(middleware),
     ]
+
+
+def _start_collector(
+    stack: contextlib.AsyncExitStack,
+    settings: GatewaySettings,
+    api: ApiSettings,
+    database: Database,
+    pool: CellPool,
+) -> Collector:
+    def addresses() -> list[str]:
+        return [cell.address for cell in (*pool.cells, *pool.draining)]
+
+    collector = Collector(addresses, settings.tls_files(), settings.usage_key_reader(), database)
+    if api.database != NO_DATABASE:
+        collector.start()
+        stack.push_async_callback(collector.stop)
+    return collector
 
 
 def _start(stack: contextlib.AsyncExitStack, *jobs: Coroutine[Any, Any, None]) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton.config.settings import SettingError, Settings, option
 from baton.net.channels import check_address, check_cells
-from baton.net.keys import read_key, secret_option
+from baton.net.keys import rotating_key, secret_option
 from baton.net.security import TlsSettings
 
 _TIER_STEP = 10
@@ -142,9 +142,9 @@ class GatewaySettings(TlsSettings):
         if bool(self.https_cert) != bool(self.https_key):
             raise SettingError("--https-cert and --https-key go together")
 
-    def read_usage_key(self) -> str | None:
-        """Raises SettingError."""
-        return read_key(self.usage_key, self.usage_key_file, "--usage-key")
+    def usage_key_reader(self) -> Callable[[], str | None]:
+        """It follows the key's file. Raises SettingError."""
+        return rotating_key(self.usage_key, self.usage_key_file, "--usage-key")
 
     @property
     def addresses(self) -> tuple[str, ...]:

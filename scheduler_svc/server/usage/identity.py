@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scheduler_svc.server.requests.params import Passthrough, RequestParams
 
-_TRY = re.compile(r"#\d+")  # in the id of a batch's line that is run again
+_TRY = re.compile(r"#\w+")  # in the id of a batch's line that is run again
 
 
 class Identity(NamedTuple):
