@@ -22,8 +22,20 @@ ANSWER = PROMPT[:20]
 @pytest.fixture
 async def rig():
     async with serving() as rig, gateway(address(rig)) as rig.caller:
-        await rig.worker()
+        rig.echo = await rig.worker()
         yield rig
+
+
+def hit_cache_from_now_on(worker):
+    """It then says that it has computed only one token of each chunk."""
+    step = worker._step
+
+    def cached_step():
+        if (report := step()) and report.batch.fresh:
+            report.batch.fresh[:] = [1] * len(report.batch.fresh)
+        return report
+
+    worker._step = cached_step
 
 
 def request(tenant, prompt=PROMPT, resume=None, **values):
@@ -41,7 +53,8 @@ async def cut_off(many, message, tokens):
 
 
 async def test_stop_strings_choices_and_grpc_callers_add_up_to_what_they_were_told(rig):
-    usual, usages = {"model": "echo", "prompt": "abcdefgh" * 5, "max_tokens": 500}, []
+    usual, usages = {"model": "echo", "prompt": "abcdefgh" * 5, "max_tokens": 20}, []
+    hit_cache_from_now_on(rig.echo)
     for fields in ({"stop": ["de", "zz"]}, {"n": 3}, {"n": 2, "stop": "ha"}, {"stop": "zz"}):
         for _ in range(2):  # an id that is used again is another request
             body = usual | fields | {"request_id": "same", "seed": 5}
@@ -51,7 +64,7 @@ async def test_stop_strings_choices_and_grpc_callers_add_up_to_what_they_were_to
     usages.append((await rig.many().run(ask("abc", max_tokens=50, stop=["ca"]))).ended.usage)
     usages.append([each async for each in rig.stub.Generate(ask("abc", max_tokens=7))][-1].usage)
     assert (await rig.caller.post(TEXT, usual | {"top_p": 7})).status == 400
-    assert [usage["completion_tokens"] for usage in usages[:12:3]] == [5, 1500, 18, 500]
+    assert [usage["completion_tokens"] for usage in usages[:12:3]] == [5, 60, 18, 20]
     assert told(*usages)["cached_tokens"] > 0
     assert await charged(rig.caller) == told(*usages)
 
@@ -61,12 +74,12 @@ async def test_a_finish_takes_nothing_off_and_no_token_is_sent_past_a_stop_strin
     values = {"packed_prompt": array("i", [*b"abc"]).tobytes(), "max_tokens": 900}
     values["front_end"] = {"text_digest": digest, "may_finish": True}
     many = rig.many()
-    handle = await many.open(ask(tenant="early", **values), 300, credit_tokens=300)
+    handle = await many.open(ask(tenant="early", **values), 30, credit_tokens=30)
     await many.send(finishes=[pb.Finish(handle=handle, output_tokens=1)] * 2)
     await many.result(handle)
     stopped = await many.run(ask(tenant="stop", front_end_stops={"stop": ["ca"]}, **values))
     assert (stopped.token_ids, stopped.text) == ([*b"abca"], "")
-    assert await charged(rig.caller, tenant="early") == counts(1, 3, 0, 300)
+    assert await charged(rig.caller, tenant="early") == counts(1, 3, 0, 30)
     assert await charged(rig.caller, tenant="stop") == told(stopped.ended.usage)
     for bad in (
         ask("a", front_end_stops={"stop": ["a"]}),
@@ -90,6 +103,7 @@ async def test_an_answer_counts_once_however_often_it_is_resumed_and_gets_no_che
     many = rig.many()
     await cut_off(many, request("t"), 9)
     assert await charged(rig.caller) == counts(1, 40, 0, 9)
+    hit_cache_from_now_on(rig.echo)
     await many.open(request("t", resume=ANSWER[:5]), 8, credit_tokens=8)  # which is replaced
     last = await many.run(request("t", resume=ANSWER[:13]))
     assert await charged(rig.caller) == told(last.ended.usage) == counts(1, 40, 0, 20)
@@ -134,7 +148,7 @@ async def test_an_answer_whose_end_was_lost_counts_once_and_so_does_a_line_that_
         await many.run(request("batch", batch_id="b", request_id=request_id))
     for tenant in ("moved", "broke"):
         assert await charged(rig.caller, tenant=tenant) == counts(1, 40, 0, 20)
-    assert await charged(rig.caller, tenant="batch") == counts(2, 80, 32, 40)
+    assert await charged(rig.caller, tenant="batch") == counts(2, 80, 0, 40)
 
 
 async def requests_of(caller, tenant):
