@@ -35,7 +35,7 @@ def check_usage_is_what_clients_were_told(folder, database_url):
         gateways = [cluster.add_gateway(database=database_url) for _ in range(2)]
         cluster.wait_ready()
         client, expected = cluster.client, defaultdict(Counter)
-        stop = bytes(reference_answer(PROMPT, 60, ignore_eos=True)[-4:]).decode()
+        stop = [chr(each) for each in reference_answer(PROMPT, 60, ignore_eos=True) if each < 128][-1]
 
         def fill_slots():
             """These are longer than their credit, so they stay until they are read."""
