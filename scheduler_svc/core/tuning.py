@@ -119,6 +119,21 @@ RESIDENT_WANTED_IN_S = 600.0
 # A session that has been away for this long is probably over.
 ABANDONED_AFTER_S = 600.0
 
+# Attached servers
+
+# A prompt counts as cached for this long after its end, even if the server's news does not say so.
+CACHE_NEWS_DELAY_S = 1.0
+# A server's load is taken to last for this many steps of an answer.
+FORESEEN_STEPS = 32
+# A prefix is common once this many prompts go on from it differently. One conversation makes two
+# by itself, if a turn changes the end of the last prompt.
+COMMON_BRANCHES = 3
+# A server is crowded by the recent requests that it has beyond this many times another's. Each is
+# worth computing this much of a common prefix on the other.
+RECENT_HALF_LIFE_S = 60.0
+CROWDED_TIMES = 2.0
+SPREAD_TOKENS_A_REQUEST = 2000
+
 # The forecast of KV
 
 # Most answers end far short of `max_tokens`, so only a ratio of it is expected. The ratio halves in

@@ -1,6 +1,7 @@
 """Score: ranks the workers that passed the filter. The scores themselves are in `scores/`."""
 
 from scheduler_svc.core.messages import Role
+from scheduler_svc.core.placement.affinity import spread_common_prefix
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.request import Rank
 from scheduler_svc.core.state.view import Candidate, ClusterView
@@ -25,6 +26,8 @@ def add_costs(view: ClusterView, request: Request, candidates: list[Candidate]) 
     for each in view.scores:
         for candidate in candidates:
             candidate.cost_ms += each(view, request, candidate)
+    if len(candidates) > 1 and candidates[0].worker.server_cache and not request.attempt:
+        spread_common_prefix(view, request, candidates)
     return candidates
 
 

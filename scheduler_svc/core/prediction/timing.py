@@ -5,6 +5,15 @@ from scheduler_svc.core import tuning
 from scheduler_svc.core.messages import Step, WorkerSpec
 
 _UNKNOWN_COSTS = StepCosts(memory_ms=tuning.UNKNOWN_STEP_MS)
+# A server times no steps, so nothing corrects these. They are roughly those of 8 billion parameters
+# on an H100, and what matters is how a prompt's token compares with a running sequence.
+_SERVER_COSTS = StepCosts(
+    memory_ms=tuning.UNKNOWN_STEP_MS,
+    compute_token_ms=0.03,
+    decode_ms=0.03,
+    context_token_ms=5e-5,
+    pair_ms=1e-6,
+)
 
 
 class Rate:
@@ -30,7 +39,8 @@ class Timing:
 
     def __init__(self, spec: WorkerSpec) -> None:
         stated = spec.costs.step_ms(StepShape(chunk_tokens=1)) > 0
-        self._costs = spec.costs if stated else _UNKNOWN_COSTS
+        guess = _SERVER_COSTS if spec.self_paced else _UNKNOWN_COSTS
+        self._costs = spec.costs if stated else guess
         self.batch_tokens = spec.batch_tokens
         self._token_ms = self._costs.step_ms(StepShape(0, 0, spec.batch_tokens)) / spec.batch_tokens
         self._scale = [1.0, 1.0]  # indexed by whether the step has chunks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from scheduler_svc.core.placement import score, shortlist
+from scheduler_svc.core.placement import affinity, score, shortlist
 from scheduler_svc.core.placement.bind import bind
 from scheduler_svc.core.placement.eligibility import Eligible
 from scheduler_svc.core.placement.filter import Filtered, Holdback, filter_workers
@@ -39,6 +39,10 @@ class Allocator:
                 in_time = [c for c in score.score(state, request, full) if not c.late]
                 if self._preempt(request, in_time):
                     return None
+            if waits and fit[0].worker.server_cache:
+                filtered = Filtered(fit, full, waits)
+                if wait := self._wait_for_prefix(request, candidates, filtered):
+                    return wait
             return self._bind(request, fit)
         if self._preempt(request, score.score(state, request, full)):
             return None
@@ -71,6 +75,19 @@ class Allocator:
                 holdback.blocks = len(growing)
                 holdback.close(growing[0].request.urgency, growing[0].request)
         return holdback
+
+    def _wait_for_prefix(
+        self, request: Request, candidates: list[Candidate], filtered: Filtered
+    ) -> Wait | None:
+        """It keeps its place at that server alone. It never waits for less urgent work to end."""
+        fit, full, waits = filtered
+        others = [each.worker for each in candidates if each not in full]
+        home = affinity.server_to_wait_for(self._state, request, score.best(fit), others, waits)
+        if home is None:
+            return None
+        self._holdback(home).close(request.urgency, request)
+        self._state.next.replan_later()
+        return Wait(Cause.PREFIX, home.name)
 
     def _bind(self, request: Request, candidates: list[Candidate]) -> Wait | None:
         """Binding a prompt late keeps the order open, so it waits until some worker wants one."""

@@ -174,7 +174,7 @@ class _Pass:
         fleet = self._state.fleet
         whole = {group for group, least, _ in workers.subgroups if least <= group.shortest}
         others = [group.example for group in fleet.groups if group.prefills and group not in whole]
-        usual = not fleet.draining and wait.cause is not Cause.SUSPECT
+        usual = not fleet.draining and wait.cause not in (Cause.SUSPECT, Cause.PREFIX)
         if usual and not others:
             return False
         if usual and not any(worker.serves(request) for worker in others):

@@ -19,6 +19,7 @@ from scheduler_svc.core.cache.copies import CacheCopy, Loading, Offloads
 from scheduler_svc.core.cache.host_cache import HostCache
 from scheduler_svc.core.cache.ledger import FreedBlocks, KvLedger
 from scheduler_svc.core.cache.prefix_index import PrefixIndex
+from scheduler_svc.core.cache.server_cache import ServerCache
 from scheduler_svc.core.messages import CachedBlocks, Feature, Role, Step, UpdateKind, WorkerSpec
 from scheduler_svc.core.prediction.answer_lengths import AnswerLengths
 from scheduler_svc.core.prediction.growth import GrowthForecast
@@ -203,6 +204,7 @@ class Worker(ABC):
         self.has_host_cache = host_blocks > 0
         self.host = HostCache(host_blocks, cached.host, *listeners)
         self.offloads = Offloads[Worker]()
+        self.server_cache: ServerCache | None = None  # of a self-paced worker
         self.loads: dict[CacheCopy[Worker], None] = {}  # to its device
         self.growth = GrowthForecast(settings.reserve_clip_tokens, spec.block_tokens)
         self.host_used = self.slots_used = self.reserved_blocks = 0

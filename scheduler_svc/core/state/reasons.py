@@ -33,6 +33,7 @@ class Cause(StrEnum):
     SUSPECT = auto()
     READER = auto()
     OFFLOAD = auto()
+    PREFIX = auto()
     SESSION = auto()
 
 
@@ -49,6 +50,7 @@ _WAITS = {
     Cause.QUOTA: "its tenant's KV quota is used up",
     Cause.SUSPECT: "workers died while running it, so it is kept apart from other such requests",
     Cause.READER: "its client is not reading",
+    Cause.PREFIX: "{worker} has its prefix, and no room yet",
     Cause.OFFLOAD: "{worker} is saving another session's KV from the blocks that it would take",
     Cause.SESSION: "its session waits its turn, as the ones under way fill the cluster",
 }

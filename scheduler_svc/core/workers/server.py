@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import repeat
 from math import inf
+from typing import NamedTuple
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.server_cache import ServerCache
@@ -30,18 +31,26 @@ from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.workers.base import BaseWorker
 
 
+class _Prompt(NamedTuple):
+    hashes: Sequence[int]
+    prefill_ms: float  # for the part that the server was thought to lack
+
+
 class ServerWorker(BaseWorker):
     stepped = False
 
     def __init__(self, spec: WorkerSpec, state: SchedulerState, cached: CachedBlocks) -> None:
         super().__init__(spec, state, cached)
         index = state.fleet.prefixes
-        self._cache = ServerCache(
+        self._cache = self.server_cache = ServerCache(
             spec.kv_blocks, partial(index.add, self), partial(index.remove, self)
         )
+        self._sent: dict[Attempt, _Prompt] = {}
 
     def forget(self) -> None:
         super().forget()
+        while self._sent:
+            self._cache.note_ended(self._sent.popitem()[1].hashes, self._state.now_s)
         self._cache.clear()
 
     def prefix_of(self, request: Request) -> Sequence[int]:
@@ -59,6 +68,11 @@ class ServerWorker(BaseWorker):
 
     def reusable_tokens(self, request: Request) -> int:
         return super().reusable_tokens(request) if request.owner else self.cached_tokens(request)
+
+    def wait_ms(self, now_s: float) -> float:
+        """For the prompts that it is computing. Of a whole reply, nothing tells when that ends."""
+        prompts = (self._sent.get(each) for each in self.prefilling if not each.request.whole)
+        return super().wait_ms(now_s) + sum([each.prefill_ms for each in prompts if each])
 
     def wants_prompt(self, request: Request, ahead: Sequence[Request], now_s: float) -> bool:
         """Goes by the prompts that have no output. A passthrough may show none until its end."""
@@ -86,7 +100,9 @@ class ServerWorker(BaseWorker):
         attempt.ordered = request.length
         if not request.owner:
             attempt.reusable = 0  # until its server has said
-            self._cache.note_sent(self.prefix_of(request))
+            prefill_ms = self.timing.prefill_ms(self.cached_tokens(request), request.length)
+            self._sent[attempt] = prompt = _Prompt(self.prefix_of(request), prefill_ms)
+            self._cache.note_sent(prompt.hashes, now_s)
         if decodes and not (request.owner or request.preemptions):
             request.record(now_s, Note(self._way(request)))
         return attempt
@@ -108,6 +124,8 @@ class ServerWorker(BaseWorker):
         """Only by now has its server said how long the prompt was, and how much was cached."""
         if attempt.fresh:
             self._state.next.plan.prefilled_tokens += max(0, attempt.ordered - attempt.reusable)
+        if prompt := self._sent.pop(attempt, None):
+            self._cache.note_ended(prompt.hashes, self._state.now_s)
         super().close(attempt)
 
     def _hold_on_host(self, attempt: Attempt, blocks: int) -> None:
@@ -129,7 +147,7 @@ class ServerWorker(BaseWorker):
 
     def _read_output(self, report: Report, completed: list[Request]) -> None:
         if report.cache:
-            self._cache.read(report.cache)
+            self._cache.read(report.cache, self._state.now_s)
         for attempt_id, tokens in report.cached_tokens.items():
             self._read_cached(self.attempts[attempt_id], tokens)
         plan = self._state.next.plan

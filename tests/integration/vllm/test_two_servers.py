@@ -1,4 +1,4 @@
-"""Two real vLLM servers: KV goes from one to the other by NixlConnector, and one of them dies."""
+"""Two real vLLM servers: KV goes between them by NixlConnector, chats stay, and one dies."""
 
 import json
 from contextlib import closing
@@ -8,10 +8,14 @@ import pytest
 from baton.adapter.http.sse import EventReader
 from baton.v1.common_pb2 import Passthrough
 from tests.support.cluster import Cluster
+from tests.support.long_chats import Chats, hold
 from tests.support.rigs.vllm_cluster import (
+    CACHE_WAYS,
+    KV_EVENTS,
     MODEL,
     SLOTS,
     add_engine,
+    behind_baton,
     chat,
     nixl,
     slowed_after,
@@ -29,6 +33,7 @@ CHAT = "/v1/chat/completions"
 def second(tmp_path_factory):
     """It has no parser, so its replies have the model's text as it is."""
     flags = {"enable_scale_out": True, "kv_transfer_config": nixl("kv_consumer")}
+    flags["kv_events_config"] = KV_EVENTS
     with closing(start_vllm(tmp_path_factory.mktemp("second"), **flags)) as server:
         yield server.wait_ready()
 
@@ -87,6 +92,20 @@ class TestPrefillAndDecode:
             assert cluster.client.generate("Hi", max_tokens=2).result().token_ids
             assert cluster.requests()["victim"].preemptions == 1
         assert text_of(victim.result().reply) == script.written("Cairo", tools=False)
+
+
+@pytest.mark.parametrize("way", CACHE_WAYS)
+def test_chats_get_the_cached_tokens_of_fixed_routing(tmp_path, server, second, way):
+    chats, servers = Chats(chats=2 * SLOTS, turns=3, answer_tokens=2), (server, second)
+    fixed = hold(chats, [each.url for each in servers], MODEL, at_once=True)
+    assert fixed.cached_tokens > fixed.prompt_tokens / 2
+    with behind_baton(tmp_path, servers, way, max_sequences=2 * SLOTS) as cluster:
+        for at_once in (False, True):
+            before = [len(each.steps()) for each in servers]
+            got = hold(chats, [cluster.gateways[0].url], MODEL, at_once=at_once)
+            # The salt is new each time, so a hit on the last run's blocks would be far above.
+            assert 0.95 < got.cached_tokens / fixed.cached_tokens < 1.2
+            assert all(len(each.steps()) > n for each, n in zip(servers, before, strict=True))
 
 
 def test_a_call_goes_on_elsewhere_when_its_server_is_killed(tmp_path, server, second):
