@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from baton.workload.rows import CacheSize, CacheUse
+from baton.workload.rows import CacheUse
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class TierSummary:
 
 def summarize_tiers(use: CacheUse | None) -> list[TierSummary]:
     """A pull is from another worker's device or host memory, and counts in neither."""
-    if use is None:
+    if not (use and use.sizes):
         return []
-    sizes, seconds = zip(*use.sizes or [(CacheSize(0, 0, 0, 0), 1.0)], strict=True)
+    sizes, seconds = zip(*use.sizes, strict=True)
     device, device_capacity, host, host_capacity = (
         round(fmean(tokens, seconds)) for tokens in zip(*sizes, strict=True)
     )

@@ -54,5 +54,5 @@ async def test_a_restarted_scheduler_takes_nothing_away():
     assert device.hit_tokens == 35
 
 
-async def test_a_scheduler_with_no_counters_gives_no_tiers():
-    assert await measure(None, None) == []
+async def test_a_scheduler_with_no_counters_or_a_single_sample_gives_no_tiers():
+    assert await measure(None, None) == await measure({"device_tokens": 1}) == []

@@ -106,6 +106,15 @@ def test_generated_agents_are_sized_to_the_cluster(cluster, tmp_path):
     assert len({record["session_id"] for record in read_records(tmp_path / "out")}) >= 2
 
 
+def test_the_tiers_of_a_live_run_add_up_to_what_its_requests_found(cluster, tmp_path):
+    turn = {"session_id": "tiers", "input_length": 600, "hash_ids": [1, 2], "think_ms": 0}
+    trace = write_trace(tmp_path / "trace.jsonl", turn, turn)
+    found = bench(cluster, "--trace", trace, "--closed-loop", "--json").json()
+    assert sum(tier["hit_tokens"] for tier in found["tiers"]) == found["cached_tokens"] == 592
+    assert sum(tier["hit_rate"] for tier in found["tiers"]) == pytest.approx(592 / 1200)
+    assert found["tiers"][0]["capacity_tokens"] == 2 * 2048
+
+
 def test_failures_are_counted_and_named(cluster, tmp_path):
     rows = [{}, {"input_length": 3000}, {"input_length": 2_000_000_000}]
     done = bench(cluster, "--trace", write_trace(tmp_path / "trace.jsonl", *rows), "--json")
