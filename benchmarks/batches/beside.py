@@ -58,7 +58,7 @@ class Experiment:
         assert batch.usage.output_tokens == tokens, batch
         bench = run_baton("bench", *flags, "--json", timeout_s=3600)
         assert bench.returncode == 0, bench.stderr
-        direct_s = json.loads(bench.stdout)["summary"]["duration_s"]
+        direct_s = json.loads(bench.stdout)["all_done_s"]
         full_s = tokens / SLOTS * STEP_MS / 1000
         return Pair(full_s / batch_s, full_s / direct_s)
 

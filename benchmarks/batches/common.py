@@ -61,7 +61,7 @@ class Batches:
         """Until it ends, or has that many results."""
         changed_s = time.monotonic()
         while batch.status not in ENDS and batch.request_counts.completed < completed:
-            time.sleep(0.1)
+            time.sleep(0.2)
             before, batch = batch, self.retrieve(batch)
             if batch != before:
                 changed_s = time.monotonic()

@@ -11,13 +11,14 @@ from functools import partial
 from grpc import StatusCode
 from sqlalchemy import Connection
 
+from baton.client import BatonError
 from baton.gateway.batches.input_file import MAX_LINE_BYTES, LineSplitter, TextLine
 from baton.gateway.batches.records import Batch, BatchError, Line, Status, batch_error
 from baton.gateway.batches.requests import LineRequest, line_digest, read_request
 from baton.gateway.batches.resources import Resources
 from baton.gateway.batches.store import batches, lines
 from baton.gateway.catalog import names_of
-from baton.gateway.cells.cell import Cell, ask_each
+from baton.gateway.cells.cell import Cell
 from baton.gateway.http.bodies import Body
 from baton.gateway.http.errors import ApiError, shortened, unknown_model
 from baton.text.lanes import Share
@@ -28,7 +29,7 @@ MAX_ERRORS = 100
 UNKNOWN_MODEL_S = 10.0
 
 _SLICE_BYTES = 2**14  # read in one turn of the event loop
-_LISTING_S = 2.0
+_LISTING_S = 5.0
 
 
 class _NotNow(Exception):
@@ -139,19 +140,21 @@ class Validation:
     async def _list_models(self) -> tuple[dict[str, str], bool]:
         """Each model by any of its names, and whether every cell has said what it has."""
         names: dict[str, str] = {}
+        token = self._batch.token
 
-        async def ask(cell: Cell) -> bool:
-            offers = await cell.client.list_models(api_key=self._batch.token, timeout_s=_LISTING_S)
+        async def ask(cell: Cell) -> StatusCode:
+            try:
+                offers = await cell.client.list_models(api_key=token, timeout_s=_LISTING_S)
+            except BatonError as error:
+                return error.code
             names.update({name: offer.name for offer in offers for name in names_of(offer)})
-            return True
+            return StatusCode.OK
 
-        cells = self._resources.pool.cells
-        replies = await ask_each(cells, ask, _LISTING_S)
-        refused = sum(e.code is StatusCode.UNAUTHENTICATED for e in replies.refusals.values())
-        if refused == len(cells):
+        codes = set(await asyncio.gather(*map(ask, self._resources.pool.cells)))
+        if codes == {StatusCode.UNAUTHENTICATED}:
             await self._resources.end_revoked(self._batch.id)
             raise _NotNow
-        return names, bool(names) and len(replies.agreed) + refused == len(cells)
+        return names, bool(names) and codes <= {StatusCode.OK, StatusCode.UNAUTHENTICATED}
 
     async def _save(self) -> None:
         page, self._unsaved = [] if self._errors else self._unsaved, []

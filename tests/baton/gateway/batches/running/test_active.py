@@ -1,10 +1,12 @@
 """What becomes of a line, for each way in which a scheduler or a server may end it."""
 
+import asyncio
 import json
 
 import pytest
 from grpc import StatusCode
 
+from baton.gateway.batches.running import feeder
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.fakes.scripted_scheduler import ScriptedScheduler
 from tests.support.rigs.batch_rig import ended, line, read, start, texts
@@ -14,6 +16,8 @@ EMBEDDINGS = "/v1/embeddings"
 
 
 class IdleScheduler(ScriptedScheduler):
+    load_delays_s = ()
+
     async def ListModels(self, request, context):
         offer = {"name": "m", "ready": True, "context_tokens": 99, "parses": True}
         offer |= {"tokens": True, "text": True, "embeddings": True}
@@ -23,6 +27,7 @@ class IdleScheduler(ScriptedScheduler):
         return pb.IssueBatchTokenResponse(token="baton-batch.token", tenant="t")
 
     async def GetLoad(self, request, context):
+        await asyncio.sleep(self.load_delays_s.pop(0) if self.load_delays_s else 0)
         return pb.GetLoadResponse(ready=True, slots=8, free_slots=8)
 
     def answer(self, start, text="ok"):
@@ -104,3 +109,13 @@ async def test_a_server_s_reply_is_kept_on_one_line_whatever_it_is(sdk, schedule
     assert (good["response"]["body"], batch.usage.total_tokens) == (vector, 3)
     assert junk["response"]["status_code"] == 502
     assert junk["response"]["body"]["error"]["message"].endswith("<html>\n")
+
+
+async def test_a_batch_goes_on_after_its_scheduler_was_too_slow_to_answer(
+    sdk, scheduler, monkeypatch
+):
+    monkeypatch.setattr(feeder, "ANSWER_S", 0.3)
+    scheduler.load_delays_s = [5]
+    batch = await start(sdk, [line("a")])
+    scheduler.answer(await scheduler.accept())
+    assert await texts(sdk, await ended(sdk, batch)) == [("a", "ok")]
