@@ -21,9 +21,9 @@ async def serve(settings: WorkerSettings) -> None:
 
 
 def service(settings: WorkerSettings) -> serving.Service:
-    return serving.Service(PrefillSettings.of(settings), common_pb2.ROLE_PREFILL, _warm_up_sending)
+    return serving.Service(PrefillSettings.of(settings), common_pb2.ROLE_PREFILL, _warm_up_copies)
 
 
-def _warm_up_sending(pool: KvPool) -> None:
-    """Or the first hand-off would wait while CUDA loads a kernel and pins host memory."""
-    pool.to_host(pool.gather([0]))
+def _warm_up_copies(pool: KvPool) -> None:
+    """Or the first hand-off and the first load would wait for CUDA to load kernels."""
+    pool.scatter(pool.to_host(pool.gather([0])), [0])

@@ -17,7 +17,7 @@ from baton.worker.shutdown import Shutdown
 from worker_runtime.backend import KvPool, LoadError
 from worker_runtime.engine import PagedEngine
 from worker_runtime.host.claims import Claim
-from worker_runtime.host.sizing import claim_host_memory
+from worker_runtime.host.sizing import check_host_cache_fits, claim_host_memory
 from worker_runtime.loading import Load, load_backend
 from worker_runtime.settings import WorkerSettings
 from worker_runtime.toy.paced import PacedEngine
@@ -75,6 +75,7 @@ async def run(service: Service, load: Load, shutdown: Shutdown) -> None:
 
 def _engine(service: Service, load: Load, server: KvServer, claim: Claim) -> PagedEngine:
     overrides = read_overrides(service.settings)  # before the slow part
+    check_host_cache_fits(service.settings)
     backend, costs = load()
     settings, pool = service.settings, backend.kv
     if pool.block_bytes >= MAX_MESSAGE_BYTES and settings.kv_transport != "local":

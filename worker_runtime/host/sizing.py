@@ -66,14 +66,14 @@ def plan_host_memory(
         max_cached = min(own, _MAX_DEVICE_POOLS * pool.blocks, MAX_CACHED_BLOCKS)
         cache = max(0, max_cached - swap)
     else:
-        _check_fits(given_gib, memory)
         cache = min(int(given_gib * 2**30 // block_bytes), MAX_CACHED_BLOCKS)
         # It borrows what fits. Swaps are promised their room whether or not the machine has it.
         max_cached = min(cache + swap, max(cache, fitting), MAX_CACHED_BLOCKS) if given_gib else 0
     return HostBudget(swap, cache, max_cached, min(swap + cache, memory.total_bytes // block_bytes))
 
 
-def _check_fits(cache_gib: float, memory: MemoryLimit) -> None:
+def check_host_cache_fits(settings: WorkerSettings) -> None:
+    cache_gib, memory = settings.host_cache_gib or 0, host_memory()
     if cache_gib * 2**30 > memory.total_bytes:
         raise LoadError(
             f"--host-cache-gib is {cache_gib:g}, and this machine or container has "

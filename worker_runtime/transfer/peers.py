@@ -38,7 +38,8 @@ class Peer:
         self.read: grpc.aio.UnaryStreamMultiCallable[kv_pb2.ReadRequest, bytes] = (
             channel.unary_stream("/baton.v1.KvService/Read", kv_pb2.ReadRequest.SerializeToString)
         )
-        self.mappable = True
+        # By `KvRange.cached`, since its host memory may be out of reach while its GPU is not.
+        self.mappable = {False: True, True: True}
         self.on_close: list[Callable[[], None]] = []
         self.users = 0
         self.idle = asyncio.Event()

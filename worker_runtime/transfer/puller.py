@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _Runs = list[tuple[int, int]]
+_Copy = Callable[[Transport, Peer], Awaitable[T]]
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -92,7 +93,7 @@ class Puller:
             most = wanted.start + self._memory.piece_tokens(transport.piece_bytes)
             return transport.read_cached(peer, part_of(wanted, wanted.start, min(wanted.end, most)))
 
-        return await self._from_source(order.source_address, read)
+        return await self._from_source(order.source_address, read, cached=True)
 
     async def close(self) -> None:
         await self._peers.close()
@@ -113,7 +114,7 @@ class Puller:
             fetch = await transport.open(peer, wanted)
             return await self._staging.move(spans, fetch, write, transport.at_once)
 
-        return await self._from_source(order.source_address, copy)
+        return await self._from_source(order.source_address, copy, cached=False)
 
     def _range(self, attempt: int, secret: bytes, start: int, end: int) -> kv_pb2.KvRange:
         return kv_pb2.KvRange(
@@ -125,10 +126,10 @@ class Puller:
             block_bytes=self._memory.pool.block_bytes,
         )
 
-    async def _from_source(self, source: str, copy: Callable[[Transport, Peer], Awaitable[T]]) -> T:
+    async def _from_source(self, source: str, copy: _Copy[T], cached: bool) -> T:
         try:
             with self._peers.use(source) as peer:
-                return await self._by_best_transport(peer, copy)
+                return await self._by_best_transport(peer, copy, cached)
         except grpc.aio.AioRpcError as error:
             details = error.details() or ""
             advice = tls_advice(details, self._certificates)
@@ -143,15 +144,13 @@ class Puller:
                 f"the pull from {source} got DEADLINE_EXCEEDED: nothing for {self._timeout_s:g} s"
             ) from None
 
-    async def _by_best_transport(
-        self, peer: Peer, copy: Callable[[Transport, Peer], Awaitable[T]]
-    ) -> T:
-        if self._transport != "grpc" and peer.mappable:
+    async def _by_best_transport(self, peer: Peer, copy: _Copy[T], cached: bool) -> T:
+        if self._transport != "grpc" and peer.mappable[cached]:
             try:
                 return await copy(self._direct, peer)
             except CannotMap:
                 if self._transport != "auto":
                     raise
                 log.info("a source's memory cannot be mapped, so its KV comes by gRPC")
-                peer.mappable = False
+                peer.mappable[cached] = False
         return await copy(self._grpc, peer)

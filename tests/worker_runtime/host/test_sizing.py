@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import decode_worker
 from tests.support.fakes.worker_script import ScriptedScheduler
 from worker_runtime.backend import LoadError
 from worker_runtime.host import sizing
@@ -43,11 +44,10 @@ def test_small_blocks_never_outgrow_a_hello():
     assert budget.cache == budget.max_cached == sizing.MAX_CACHED_BLOCKS
 
 
-def test_more_than_the_container_has_is_refused():
+async def test_more_than_the_container_has_is_refused_before_the_model_loads(monkeypatch):
+    monkeypatch.setattr(sizing, "host_memory", lambda: MemoryLimit(8 * GIB, GIB))
     with pytest.raises(LoadError, match=r"--host-cache-gib is 9, and .* has 8\.00 GiB"):
-        sizing.plan_host_memory(
-            WorkerSettings(host_cache_gib=9), pool(), MemoryLimit(8 * GIB, GIB), 1, 0
-        )
+        await decode_worker.serve(WorkerSettings(model="/no/such/model", host_cache_gib=9))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -97,6 +98,15 @@ async def test_a_block_that_leaves_the_source_during_the_read_is_not_used(
     gate.open()
     assert await worker.copied(1) == (3, 3)
     assert await finish(worker, 1) == 52
+
+
+@needs_memfd
+async def test_host_memory_that_cannot_be_mapped_comes_by_grpc(scheduler, source, monkeypatch):
+    monkeypatch.setattr(MappedHostPool, "__init__", Mock(side_effect=PermissionError))
+    await save(source)
+    await empty_device(source)
+    await offer(source, 1)
+    assert await fetch(await scheduler.toy(), 1, source) == ((6, 6), 4)
 
 
 async def test_a_reader_that_comes_before_the_share_waits_for_it(scheduler, source, monkeypatch):

@@ -5,7 +5,7 @@ import contextlib
 
 from baton.v1 import worker_pb2 as pb
 from baton.worker import Engine, SequenceError, serve
-from tests.support.fakes.worker_script import ScriptedScheduler, place, pull
+from tests.support.fakes.worker_script import ScriptedScheduler, copy, drop, place, pull, share
 
 
 class Stubborn(Engine):
@@ -75,3 +75,12 @@ async def test_a_write_that_fails_ends_the_pull_and_leaves_no_gap():
         await engine.committed.wait()
         await worker.settle()
         assert (written, worker.updates[1]) == (["first"], [])
+
+
+async def test_an_engine_with_no_tiers_refuses_a_copy_and_goes_on():
+    async with ScriptedScheduler() as scheduler:
+        scheduler.run(serve(lambda: Stubborn([]), scheduler.address, name="w"))
+        worker = await scheduler.joined("w")
+        worker.order(share(1, [7]), drop([7]), copy(2, [7], pb.TIER_HOST), place(1, [1, 2, 3]))
+        assert await worker.run_batch((1, 0, 3)) == ([3], [3])
+        assert worker.copies[2].error == "this worker cannot copy cached blocks"
