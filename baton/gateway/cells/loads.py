@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Demand(NamedTuple):
 class _Reading:
     load: GetLoadResponse | None = None  # None: the cell does not have the model
     asked_s: float = -math.inf
+    last_call_s: float = -math.inf  # when the latest call began, answered or not
     call: asyncio.Task[None] | None = None
     sent_requests: int = 0
     sent_tokens: int = 0
@@ -72,8 +73,9 @@ class LoadCache:
         reading = self._recent(demand)
         if not (reading and reading.load and reading.load.ready):
             return None
-        sent = (reading.sent_requests, reading.sent_tokens)
-        return forecast(reading.load, *sent, demand.prompt_tokens)
+        # Most tokens of turns are cached, and a conversation must not leave its cell for those.
+        sent_tokens = 0 if demand.affinity else reading.sent_tokens
+        return forecast(reading.load, reading.sent_requests, sent_tokens, demand.prompt_tokens)
 
     def has_model(self, demand: Demand) -> bool:
         """As last heard, however long ago."""
@@ -94,15 +96,27 @@ class LoadCache:
         return not (load and load.ready and (not weights or weights in load.weights))
 
     def count_sent(self, demand: Demand) -> None:
-        urgency = self._urgency(demand.priority)
-        for (model, priority), reading in self._readings.items():
-            if model == demand.model and self._urgency(priority) >= urgency:
-                reading.sent_requests += 1
-                reading.sent_tokens += demand.prompt_tokens
+        for reading in self._behind(demand):
+            reading.sent_requests += 1
+            reading.sent_tokens += demand.prompt_tokens
+
+    def count_ended(self, demand: Demand, sent_s: float) -> None:
+        """Takes back `count_sent`, unless the cell has been asked since."""
+        for reading in self._behind(demand):
+            if reading.last_call_s < sent_s and reading.sent_requests:
+                reading.sent_requests -= 1
+                reading.sent_tokens -= demand.prompt_tokens
 
     def close(self) -> None:
         for call in self._calls:
             call.cancel()
+
+    def _behind(self, demand: Demand) -> Iterator[_Reading]:
+        """Those for requests that this one would be ahead of."""
+        urgency = self._urgency(demand.priority)
+        for (model, priority), reading in self._readings.items():
+            if model == demand.model and self._urgency(priority) >= urgency:
+                yield reading
 
     def _recent(self, demand: Demand) -> _Reading | None:
         reading = self._readings.get((demand.model, demand.priority))
@@ -111,6 +125,7 @@ class LoadCache:
 
     async def _ask(self, reading: _Reading, demand: Demand) -> None:
         asked_s, requests, tokens = time.monotonic(), reading.sent_requests, reading.sent_tokens
+        reading.last_call_s = asked_s
         call = self._client.get_load(
             demand.model, demand.priority, api_key=demand.key, timeout_s=SILENCE_S
         )

@@ -1,6 +1,7 @@
 """Finds a cell for each request, and another if that one turns it away."""
 
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -36,7 +37,6 @@ class Router:
         """Calls `answer` again, with another cell, for as long as the caller cannot tell."""
         refusals: dict[Cell, Refusal] = {}
         while cell := await self._find_cell(demand, refusals):
-            cell.loads.count_sent(demand)
             context.cancel_streams()
             route = Route(context, demand, cell, refusals)
             try:
@@ -51,12 +51,15 @@ class Router:
 
     async def _try(self, route: Route, answer: Callable[[Route], Awaitable[T]]) -> T:
         self._failover.routes[route] = None
+        route.cell.loads.count_sent(route.demand)
+        sent_s = time.monotonic()
         try:
             async with route.scope:
                 await route.cell.catalog.authenticate(route.demand.key)
                 return await answer(route)
         finally:
             del self._failover.routes[route]
+            route.cell.loads.count_ended(route.demand, sent_s)
             route.close()
 
     async def _find_cell(self, demand: Demand, refusals: dict[Cell, Refusal]) -> Cell | None:

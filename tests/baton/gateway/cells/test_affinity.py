@@ -11,6 +11,7 @@ from baton.gateway.cells.affinity import Affinities, Affinity, pick, ranked
 from baton.gateway.cells.choice import forecast
 from baton.gateway.http.sessions import Session
 from baton.v1.scheduler_pb2 import GetLoadResponse
+from baton.v1.worker_pb2 import Tokenizer
 from scheduler_svc.server.rpc.scheduler_service import SchedulerService
 from tests.support.rigs.cells_rig import address, cells, complete, occupy, text_of
 from tests.support.rigs.gateway_rig import gateway
@@ -124,3 +125,33 @@ async def test_a_session_leaves_a_cell_that_is_full_or_lost():
         assert await served_by(workers[1:], caller, "s") == 0
         await rigs[1].stop()
         assert await served_by(workers[1:], caller, "s") == 1
+
+
+async def test_quick_long_turns_on_one_reading_do_not_drive_a_session_from_its_cell(monkeypatch):
+    monkeypatch.setattr(pool, "FRESH_S", 60)
+    monkeypatch.setattr("baton.gateway.cells.loads._USABLE_S", 60)
+    monkeypatch.setattr("baton.gateway.cells.failover._WATCH_S", 60)
+
+    async def slow_to_prefill(self, request, context):
+        load = {"free_slots": 6, "slots": 6, "room_tokens": 10**6, "backlog_ms_per_token": 10}
+        return GetLoadResponse(ready=True, **load)
+
+    monkeypatch.setattr(SchedulerService, "GetLoad", slow_to_prefill)
+    async with cells() as rigs, gateway(map(address, rigs)) as caller:
+        workers = [await rig.worker() for rig in rigs]
+        for _ in range(3):
+            turns = [complete(caller, session_id="s", prompt="ab" * 400) for _ in range(5)]
+            await asyncio.gather(*map(text_of, turns))
+        assert sorted(len(worker.places) for worker in workers) == [0, 15]
+
+
+async def test_a_chain_of_stored_responses_stays_where_its_first_turn_went():
+    async with cells() as rigs, gateway(map(address, rigs)) as caller:
+        workers = [await rig.worker(tokenizer=Tokenizer(chat_template="hi")) for rig in rigs]
+        for chain in range(8):
+            last = None
+            for turn in range(3):
+                body = {"input": f"{chain} {turn}", "max_output_tokens": 16}
+                got = await caller.post("/v1/responses", body | {"previous_response_id": last})
+                last = got.json["id"]
+            assert [len(worker.places) % 3 for worker in workers] == [0, 0]

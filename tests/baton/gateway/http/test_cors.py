@@ -26,6 +26,8 @@ async def test_a_listed_origin_may_send_any_header_and_read_every_reply(schedule
             status, headers, _ = await preflight(caller, PAGE, path)
             assert (status, headers[ALLOW]) == (204, PAGE)
             assert headers["Access-Control-Allow-Headers"] == "authorization,x-stainless-os"
+        _, headers, _ = await preflight(caller, PAGE, "/v1/sessions/s")
+        assert "DELETE" in headers["Access-Control-Allow-Methods"]
         page = {"Origin": PAGE}
         call = asyncio.create_task(caller.post(TEXT, {"prompt": "a", "stream": True}, page))
         scheduler.end(await scheduler.accept())
