@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
-import openai
 import pytest
 
 from tests.support.cluster import Cluster, read_tokens, run_baton, wait_until
@@ -13,13 +13,14 @@ from worker_runtime.toy import reference_answer
 
 PROMPT = "a prompt that fills several blocks of KV, and a little of the next"
 LONG = {"max_tokens": 400, "ignore_eos": True}
+JSON = {"Content-Type": "application/json"}
 
 
 def complete(gateway, tenant, priority, **fields):
-    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0) as sdk:
-        body = LONG | {"tenant": tenant, "priority": priority} | fields
-        reply = sdk.completions.create(model="toy", prompt=PROMPT, extra_body=body)
-    return reply.usage.model_dump()
+    body = LONG | {"prompt": PROMPT, "tenant": tenant, "priority": priority} | fields
+    request = Request(f"{gateway.url}/v1/completions", json.dumps(body).encode(), JSON)
+    with urlopen(request, timeout=300) as reply:
+        return json.load(reply)["usage"]
 
 
 def by_tenant(gateway):
@@ -31,11 +32,13 @@ def by_tenant(gateway):
 def check_usage_is_what_clients_were_told(folder, database_url):
     with Cluster(folder) as cluster, ThreadPoolExecutor(8) as threads:
         for _ in range(2):
-            cluster.add("decode", mixed=True, toy_step_ms=5, max_sequences=2)
+            cluster.add("decode", mixed=True, toy_step_ms=2, max_sequences=2)
         gateways = [cluster.add_gateway(database=database_url) for _ in range(2)]
         cluster.wait_ready()
         client, expected = cluster.client, defaultdict(Counter)
-        stop = [chr(each) for each in reference_answer(PROMPT, 60, ignore_eos=True) if each < 128][-1]
+        stop = [chr(each) for each in reference_answer(PROMPT, 60, ignore_eos=True) if each < 128][
+            -1
+        ]
 
         def fill_slots():
             """These are longer than their credit, so they stay until they are read."""
