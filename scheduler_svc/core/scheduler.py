@@ -228,7 +228,12 @@ class Scheduler:
         fleet, waiting = self.state.fleet, self.state.queues
         placed = (a.request for w in fleet for a in w.attempts.values() if a.current)
         nominated = (request for worker in fleet for request in worker.reservations)
-        queues: list[Iterable[Request]] = [waiting.new, waiting.recompute, waiting.unschedulable]
+        queues: list[Iterable[Request]] = [
+            waiting.new,
+            waiting.recompute,
+            waiting.deferred,
+            waiting.unschedulable,
+        ]
         queued = (r for queue in (*queues, *waiting.own.values()) for r in islice(queue, most))
         found = {*placed, *nominated, *queued, *self.state.overdue.members}
         return sorted(found, key=Request.rank)[:most]

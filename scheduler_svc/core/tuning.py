@@ -88,8 +88,8 @@ LEAST_COPY_PATIENCE_S = 2.0
 LOADS_AN_ATTEMPT = 4
 # In a larger fleet only this many workers are asked for a prefix, or for room in host memory.
 WORKERS_ASKED = 4
-# A prefix is saved once this many of the longest sequences would evict it. A full host cache keeps
-# no more than this share of itself for what the device still has.
+# A prefix is saved once this many of the longest sequences would evict it. With a full host cache
+# it is one, or this share of that cache, since the host need not keep what a device has.
 SAVE_AHEAD_SEQUENCES = 2
 DUPLICATE_SHARE = 0.25
 # A request does not wait for a save if its first token is due within this many times that wait.
@@ -111,13 +111,26 @@ LINES_A_SESSION = 8
 FIRST_GAP_S = 30.0
 LEAST_GAP_S = 0.1
 GAP_SMOOTHING = 0.25
-# First turns with no id are saved while this share of the last thousand or so had a second.
+# Sessions whose usual gap is longer than this, as people's are, are learnt apart from agents'.
+SLOW_GAP_S = 60.0
+# When sessions come back is learnt from this many pauses, begun at least this far apart, and is
+# fitted again this often. The prior, which is LRU, counts as this many.
+RECENT_PAUSES = 2048
+PAUSE_SAMPLE_S = 0.25
+REFIT_PAUSES_S = 10.0
+PRIOR_PAUSES = 4.0
+# Idle time is told apart in this many spans, each ending this many times later than the last.
+PAUSE_SPANS = 40
+PAUSE_SPAN_RATIO = 1.25
+# First turns with no id are saved only while this share of them have had a second.
 LEAST_RETURN_SHARE = 0.01
-RETURN_SMOOTHING = 0.001
-# A running turn is saved again when it ends, so its older copy only shortens that save.
-RESIDENT_WANTED_IN_S = 600.0
-# A session that has been away for this long is probably over.
-ABANDONED_AFTER_S = 600.0
+# The sessions do not all fit once this share of the last fifty turns or so found their KV gone.
+THRASHING_MISS_SHARE = 0.03
+MISS_SMOOTHING = 0.02
+# One without KV then waits while even the emptiest worker has this share of its blocks in use.
+CROWDED_KV_SHARE = 0.5
+# A session that is not wanted within this long is probably over.
+ABANDONED_AFTER_S = 900.0
 
 # Attached servers
 

@@ -71,9 +71,11 @@ class Offloads(Generic[T]):
 
     def add(self, entry: Unsaved) -> None:
         self.unsaved[entry.session] = entry
+        entry.session.unsaved = True
         self.unsaved_hashes += len(entry.hashes)
 
     def take(self, session: Session) -> Unsaved | None:
         if entry := self.unsaved.pop(session, None):
+            session.unsaved = False
             self.unsaved_hashes -= len(entry.hashes)
         return entry

@@ -124,6 +124,8 @@ class KvLedger:
                 break
             tail.append(run)
             start -= blocks
+        if tail and next(reversed(self._idle)) in dict(path):  # it is as if never released
+            self.released -= sum([len(run.hashes) for run in tail])
         for run in reversed(tail):
             self._idle.move_to_end(run, last=False)
         return start if tail else len(hashes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import inf
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.return_times import Pause, ReturnTimes
 
 Name = tuple[str, str]  # a tenant, and its id for a session
 
@@ -17,17 +18,25 @@ class Session:
     tenant: str
     id: str
     idle_since_s: float
-    gap_s: float  # its usual time from the end of a turn to the next
+    kind: ReturnTimes
+    gap_s: float = tuning.FIRST_GAP_S  # its usual time from the end of a turn to the next
+    pause: Pause | None = None
     urgency: int = 0
     turns: int = 0
     live: int = 0  # turns that have not ended
     resident: int = 0  # those of them that have their prompts on a device
+    unsaved: bool = False  # its last turn's KV is on a device only
     ended: bool = False
 
     # Of its last prompt.
     blocks: int = 0
     marks: tuple[int, ...] = ()  # the hashes 1, 2, 4 and so on blocks before its end
     keys: tuple[int, ...] = ()  # the hashes under which it is found without an id
+
+    @property
+    def proven(self) -> bool:
+        """It is more than a lone request."""
+        return bool(self.id) or self.turns > 1
 
     def shared_blocks(self, hashes: Sequence[int]) -> int:
         """At least how many a prompt shares with its last."""
@@ -36,20 +45,25 @@ class Session:
                 return at + 1
         return 0
 
+    @property
+    def on_device(self) -> bool:
+        """A device has a newer turn, which is yet to be saved."""
+        return bool(self.resident) or (self.unsaved and not self.live)
+
     def wanted_in_s(self, now_s: float) -> float:
-        """When a copy of its KV in host memory is likely to be needed.
+        return 0.0 if self.live else self.kind.wanted_in_s(now_s - self.idle_since_s, now_s)
 
-        One that is late is expected to stay away for as long again.
+    def dispensability(self, now_s: float) -> tuple[float, float, float]:
+        """Of its copy in host memory. The highest is evicted first.
+
+        First go those that are probably over, then older copies of what a device has, and then the
+        least urgent. Among equals it is the one that takes the most memory and time for a hit.
         """
-        if self.live:
-            return tuning.RESIDENT_WANTED_IN_S if self.resident else 0.0
-        idle_s = now_s - self.idle_since_s
-        return max(self.gap_s - idle_s, idle_s)
-
-    def dispensability(self, now_s: float) -> tuple[float, float]:
-        """The highest is evicted first. Urgency protects only a session that is still expected."""
+        if self.on_device:
+            return (inf, 0.0, -self.idle_since_s)
         wanted_in_s = self.wanted_in_s(now_s)
-        return (self.urgency if wanted_in_s < tuning.ABANDONED_AFTER_S else inf, wanted_in_s)
+        urgency = self.urgency if wanted_in_s < tuning.ABANDONED_AFTER_S else inf
+        return (urgency, wanted_in_s * self.blocks, -self.idle_since_s)
 
 
 @dataclass(slots=True)
@@ -61,6 +75,7 @@ class Turn:
     first: bool
     changed: bool  # it lacks much of the last prompt that had its id
     resident: bool = False
+    counted: bool = False  # in the share of misses
 
     def set_resident(self, resident: bool) -> None:
         self.session.resident += resident - self.resident
@@ -78,7 +93,8 @@ class Sessions:
         self._by_tenant: dict[str, OrderedDict[Session, None]] = {}
         self._by_name: dict[Name, list[Session]] = {}
         self._by_key: dict[int, Session] = {}
-        self._return_share = 0.5  # of recent conversations with no id, those with a second turn
+        self._lone, self._quick, self._slow = ReturnTimes(), ReturnTimes(), ReturnTimes()
+        self.miss_share = 0.0  # of recent turns, those that came back to find their KV gone
 
     def __len__(self) -> int:
         return len(self._all)
@@ -95,9 +111,8 @@ class Sessions:
             # A geometric mean, so that one long pause says little about the next.
             weight = max(tuning.GAP_SMOOTHING, 1 / session.turns)
             session.gap_s *= (gap_s / session.gap_s) ** weight
-        if not session.id and session.turns < 2:
-            share = self._return_share
-            self._return_share += tuning.RETURN_SMOOTHING * (1 if session.turns else -share)
+            if session.pause:
+                session.pause.length_s = gap_s
         session.turns += 1
         session.live += 1
         session.urgency = urgency
@@ -111,8 +126,17 @@ class Sessions:
         turn.set_resident(False)
         session.live -= 1
         session.idle_since_s = now_s
-        if session.ended and not session.live:
+        if session.live:
+            return
+        if session.ended:
             self._forget(session)
+            return
+        if session.proven:
+            session.kind = self._slow if session.gap_s > tuning.SLOW_GAP_S else self._quick
+        session.pause = session.kind.begin_pause(now_s)
+
+    def note_return(self, missed: bool) -> None:
+        self.miss_share += tuning.MISS_SMOOTHING * (missed - self.miss_share)
 
     def end(self, name: Name) -> None:
         for session in self._by_name.get(name, [])[:]:
@@ -134,9 +158,8 @@ class Sessions:
         if not session.live:
             self._forget(session)
 
-    def is_expected_back(self, session: Session) -> bool:
-        proven = bool(session.id) or session.turns > 1
-        return not session.ended and (proven or self._return_share > tuning.LEAST_RETURN_SHARE)
+    def is_expected_back(self, session: Session, now_s: float) -> bool:
+        return not session.ended and (session.proven or not self._lone.are_rare(now_s))
 
     def _find(self, name: Name, hashes: Sequence[int]) -> Session | None:
         if not name[1]:
@@ -158,8 +181,7 @@ class Sessions:
             own = self._by_tenant.get(tenant, ())
             greedy = len(own) * len(self._by_tenant) >= self._limit
             self.drop(next(iter(own if greedy else self._all)))
-        likelihood = 1.0 if session_id else min(1.0, max(self._return_share, 1e-3))
-        session = Session(tenant, session_id, now_s, tuning.FIRST_GAP_S / likelihood)
+        session = Session(tenant, session_id, now_s, self._lone)
         self._all[session] = self._by_tenant.setdefault(tenant, OrderedDict())[session] = None
         if session_id:
             self._by_name.setdefault(name, []).append(session)

@@ -4,6 +4,7 @@ from scheduler_svc.core.messages import UpdateKind
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.tiers import saves
 
 
 def bind(state: SchedulerState, request: Request, worker: Worker, decodes: bool) -> None:
@@ -18,6 +19,7 @@ def bind(state: SchedulerState, request: Request, worker: Worker, decodes: bool)
     else:
         status = State.DECODING if attempt.prefilled else State.PREFILLING
     worker.occupy(attempt, decodes)
+    saves.save_ahead(state, worker)
     state.next.note_ran(attempt)
     if decodes:
         worker.grant([attempt], [worker.next_grant(request)])

@@ -29,6 +29,7 @@ def load_at(view: ClusterView, urgency: int) -> Load:
         return Load()
     cutoff = view.settings.preemptible_above(urgency)
     ahead = [queue.ahead_of(urgency) for queue in (view.queues.new, view.queues.recompute)]
+    ahead.append(view.queues.deferred.ahead_of(urgency - 1))
     prefillers = [group for group in fleet.groups if group.prefills]
     decoders = [group for group in fleet.groups if group.decodes]
     soonest = [group.sorted_by(for_prompts)[0] for group in prefillers]

@@ -12,7 +12,7 @@ from scheduler_svc.core.placement.eligibility import Eligible
 from scheduler_svc.core.placement.filter import decode_is_full
 from scheduler_svc.core.policies import Outlook, Policy
 from scheduler_svc.core.preemption import quota
-from scheduler_svc.core.queueing import intake
+from scheduler_svc.core.queueing import intake, session_gate
 from scheduler_svc.core.queueing.allocator import Allocator
 from scheduler_svc.core.state.entities import Request, Reservation, Worker
 from scheduler_svc.core.state.flows import Tenant
@@ -101,6 +101,7 @@ class _Pass:
         self._blocked: set[Tenant | Kind] = set()  # tenants at their quotas, and kinds with no room
         self._passed: set[Request] = set()
         self._quota_closed_from: dict[Tenant, float] = {}  # by a promoted request, as a worker is
+        self._deferred: Request | None = None  # the most urgent whose session waits
 
     def run(self) -> None:
         state, queues = self._state, list(self._queues)
@@ -131,12 +132,15 @@ class _Pass:
             workers = eligibility.for_prompt(state.fleet, request)
         if not workers or not request.limit:
             return self._nowhere_to_go(request)
+        if attempt is None and (wait := self._session_wait(request)):
+            state.note_wait(request, wait)
+            return wait.cause is Cause.SESSION and state.defer(request)
         if tenant.settings.kv_quota_tokens and not (attempt or self._gets_quota(request)):
             self._hold_back_quota(request)
             state.note_wait(request, Wait(Cause.QUOTA))
             return True
         if attempt is None and decode_is_full(state, request, workers):
-            wait: Wait | None = Wait(Cause.DECODE_SLOTS)
+            wait = Wait(Cause.DECODE_SLOTS)
         else:
             wait = self._allocator.allocate(request, workers)
         if wait is None:
@@ -146,6 +150,16 @@ class _Pass:
             self._hold_back_quota(request)
         in_queue = not (attempt or request.owner or request.promoted)
         return in_queue and self._pass_over(request, wait, workers)
+
+    def _session_wait(self, request: Request) -> Wait | None:
+        """Nothing less urgent begins while a session waits its turn."""
+        first = self._deferred
+        if first and request.urgency > first.urgency and not (request.promoted or request.started):
+            return Wait(Cause.BEHIND, behind=first.ref())
+        if not session_gate.must_wait(self._state, request):
+            return None
+        self._deferred = first or request
+        return Wait(Cause.SESSION)
 
     def _gets_quota(self, request: Request) -> bool:
         state, tenant = self._state, request.flow.tenant

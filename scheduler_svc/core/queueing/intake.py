@@ -112,6 +112,7 @@ def _sheddable(state: SchedulerState, urgency: int, tenant: Tenant | None) -> It
         if other.urgency > urgency and not other.started and tenant in (None, other.flow.tenant)
     ]
     yield from (other for other in unschedulable if not other.output)
+    yield from queues.deferred.last_unstarted(urgency, tenant)
     yield from queues.new.last_unstarted(urgency, tenant)
     yield from (other for other in unschedulable if other.output)
     yield from queues.recompute.last_unstarted(urgency, tenant)

@@ -6,7 +6,7 @@ from math import inf
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.copies import CacheCopy, Route, Unsaved
 from scheduler_svc.core.cache.ledger import KvLedger
-from scheduler_svc.core.cache.sessions import Session, Sessions
+from scheduler_svc.core.cache.sessions import Session, Sessions, Turn
 from scheduler_svc.core.messages import BlocksCopied, Tier
 from scheduler_svc.core.prediction.timing import Rate
 from scheduler_svc.core.settings import CoreSettings
@@ -65,10 +65,21 @@ class CacheState:
         session = entry.session
         self.take_unsaved(session)
         if session.ended:
-            self._demote(worker, entry.hashes)
+            self.demote(worker, entry.hashes)
         else:
             self.last_on[session] = worker
             worker.offloads.add(entry)
+
+    def note_resident(self, turn: Turn) -> None:
+        """Its prompt is on a device, so what the last turn left on another is not needed."""
+        turn.set_resident(True)
+        if entry := self.take_unsaved(turn.session):
+            self.note_duplicate(self.last_on[turn.session], entry.hashes)
+
+    def note_duplicate(self, worker: Worker, hashes: Sequence[int]) -> None:
+        """Another device has them. They stay as long as others only while memory is plentiful."""
+        if worker.shares and worker.has_host_cache and worker.host.kv.free < len(hashes):
+            self.demote(worker, hashes)
 
     def take_unsaved(self, session: Session) -> Unsaved | None:
         worker = self.last_on.get(session)
@@ -86,9 +97,9 @@ class CacheState:
             hashes = hashes or home.host.kept.get(session, ())
             home.host.release(session)
         if worker := self.last_on.pop(session, None):
-            self._demote(worker, hashes)
+            self.demote(worker, hashes)
 
-    def _demote(self, worker: Worker, hashes: Sequence[int]) -> None:
+    def demote(self, worker: Worker, hashes: Sequence[int]) -> None:
         if worker.spec.can_cache_answers and (tail := hashes[worker.kv.demote(hashes) :]):
             self._next.order(worker, DemoteBlocks(tail))
 

@@ -152,6 +152,14 @@ class SchedulerState:
         with self._reordering(request):
             del self.queues.unschedulable[request]
 
+    def defer(self, request: Request) -> bool:
+        """Moves it to the queue of sessions that wait. False: it was there already."""
+        if request.deferred:
+            return False
+        with self._reordering(request):
+            request.deferred = True
+        return True
+
     def set_limit(self, request: Request, limit: int) -> None:
         request.limit = limit
 
@@ -267,6 +275,7 @@ class SchedulerState:
         """Its attempt on that worker. If it had its KV on another, that becomes its `source`."""
         self._unreserve(request)
         self.tenants.start(request)
+        request.deferred = False
         if decodes:
             request.limit = min(request.limit, worker.max_length)
         self.tenants.charge(request, True)

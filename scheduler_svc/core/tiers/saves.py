@@ -30,7 +30,9 @@ def save_ahead(state: SchedulerState, worker: Worker) -> None:
         if margin >= _lead_blocks(worker, entry) and not crowded:
             return
         offloads.take(entry.session)
-        if worker.has_host_cache and state.cache.sessions.is_expected_back(entry.session):
+        if worker.has_host_cache and state.cache.sessions.is_expected_back(
+            entry.session, state.now_s
+        ):
             _save(state, worker, entry)
 
 
@@ -40,13 +42,10 @@ def _lead_blocks(worker: Worker, entry: Unsaved) -> float:
         return 1
     if worker.health is Health.DRAINING:
         return worker.kv.capacity + 1
-    blocks, host = (
-        tuning.SAVE_AHEAD_SEQUENCES * worker.blocks_for(worker.max_length),
-        worker.host.kv,
-    )
+    longest, host = worker.blocks_for(worker.max_length), worker.host.kv
     if host.free < len(entry.hashes):
-        return min(blocks, max(tuning.DUPLICATE_SHARE * host.capacity, len(entry.hashes)))
-    return blocks
+        return min(longest, max(tuning.DUPLICATE_SHARE * host.capacity, len(entry.hashes)))
+    return tuning.SAVE_AHEAD_SEQUENCES * longest
 
 
 def _save(state: SchedulerState, worker: Worker, entry: Unsaved) -> None:
@@ -94,7 +93,7 @@ def _place(state: SchedulerState, source: Worker, target: Worker, entry: Unsaved
         return None
     for victim in victims:
         tokens = len(host.kept[victim]) * size
-        if victim.resident:
+        if victim.on_device:
             cost_ms += timing.host.ms(tokens)
         else:
             soon = tuning.EVICTION_HORIZON_S / max(victim.wanted_in_s(now_s), tuning.LEAST_GAP_S)

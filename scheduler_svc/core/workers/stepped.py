@@ -65,11 +65,13 @@ class SteppedWorker(BaseWorker):
         if had_blocks and attempt.prefilled and self._caches_answer(request):
             self._hash_answer(attempt)
         super().close(attempt)
-        was_last = attempt.current or request.state is State.ENDED
-        if request.turn and had_blocks and was_last and attempt.hashes:
-            self._state.cache.leave_on(
-                self, Unsaved(request.turn.session, attempt.hashes, released)
-            )
+        if not (request.turn and had_blocks and attempt.hashes):
+            return
+        if attempt.current or request.state is State.ENDED:
+            entry = Unsaved(request.turn.session, attempt.hashes, released)
+            self._state.cache.leave_on(self, entry)
+        elif request.turn.resident:
+            self._state.cache.note_duplicate(self, attempt.hashes)
 
     def _hash_answer(self, attempt: Attempt) -> None:
         request, hashes, size = attempt.request, attempt.hashes, self.spec.block_tokens
@@ -302,7 +304,7 @@ class SteppedWorker(BaseWorker):
                 request.reused = loads.reused(attempt)
                 request.record(state.now_s, request.reused)
         if request.turn:
-            request.turn.set_resident(True)
+            state.cache.note_resident(request.turn)
         self.reindex(attempt)
         if request.state is not State.PREFILLING or request.length == request.limit:
             return

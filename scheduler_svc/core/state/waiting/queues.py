@@ -22,6 +22,7 @@ class WaitingQueues:
     def __init__(self) -> None:
         self.new = Queue()  # requests with no token yet
         self.recompute = Queue()  # answers that have begun, and need their KV computed again
+        self.deferred = Queue()  # turns whose whole sessions wait, so that they block no other
         self.resumable: dict[Worker, Queue] = {}  # for each worker, those whose KV it holds
         self.own: dict[Worker, Queue] = {}  # and its own requests that wait to be admitted
         # Requests that none of the present workers can serve, set aside so that they block
@@ -48,6 +49,8 @@ class WaitingQueues:
             return self.resumable[request.attempt.worker]
         if request.owner:
             return self.own[request.owner]
+        if request.deferred:
+            return self.deferred
         return self.recompute if request.output else self.new
 
     def add(self, request: Request) -> None:
@@ -69,7 +72,7 @@ class WaitingQueues:
 
     def for_pass(self, changed: Iterable[Worker]) -> dict[Queue, None]:
         """The shared queues, those of the workers that changed, and a few others in turn."""
-        queues = {queue: None for queue in (self.new, self.recompute) if queue}
+        queues = {queue: None for queue in (self.new, self.recompute, self.deferred) if queue}
         turns = self._of_workers
         self.skips_some = len(turns) > tuning.OTHER_QUEUES_A_PASS
         if not self.skips_some:
