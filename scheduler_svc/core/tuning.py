@@ -88,18 +88,24 @@ LEAST_COPY_PATIENCE_S = 2.0
 LOADS_AN_ATTEMPT = 4
 # In a larger fleet only this many workers are asked for a prefix, or for room in host memory.
 WORKERS_ASKED = 4
-# A prefix is saved once this many of the longest sequences would evict it. With a full host cache
-# it is one, or this share of that cache, since the host need not keep what a device has.
+# A prefix is saved once this many of the longest sequences would evict it.
 SAVE_AHEAD_SEQUENCES = 2
+# With a full host cache it is saved when its blocks are wanted, less this share of the device for
+# answers to grow into. Beside more urgent traffic, this share of the host may repeat the device.
+GROWTH_LEAD_SHARE = 0.01
 DUPLICATE_SHARE = 0.25
 # A request does not wait for a save if its first token is due within this many times that wait.
 SAVE_WAIT_FACTOR = 2.0
 # Evicting a session that is wanted in this long is taken to cost all the time of computing it.
 EVICTION_HORIZON_S = 30.0
+# A session first loses what takes this share of its target to compute. A late first token is taken
+# to cost this many times its target.
+TRIM_SHARE_OF_TARGET = 0.4
+LATE_COST_IN_TARGETS = 4.0
 # The most hashes that the scheduler keeps for each block of a cache.
 HASHES_A_BLOCK = 8
 # The order of eviction is used for this long for each session in it.
-SORT_S_A_SESSION = 0.001
+SORT_S_A_SESSION = 0.005
 
 # Sessions
 
@@ -127,8 +133,10 @@ LEAST_RETURN_SHARE = 0.01
 # The sessions do not all fit once this share of the last fifty turns or so found their KV gone.
 THRASHING_MISS_SHARE = 0.03
 MISS_SMOOTHING = 0.02
+# A turn that can compute its prompt in this share of the time left counts as having its KV.
+COLD_SHARE_OF_TIME = 0.7
 # One without KV then waits while even the emptiest worker has this share of its blocks in use.
-CROWDED_KV_SHARE = 0.5
+CROWDED_KV_SHARE = 0.7
 # A session that is not wanted within this long is probably over.
 ABANDONED_AFTER_S = 900.0
 

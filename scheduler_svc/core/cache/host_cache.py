@@ -3,8 +3,10 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
+from operator import attrgetter
 
 from scheduler_svc.core import tuning
+from scheduler_svc.core.cache.eviction import ComputeMs, Cut, cuts, state_of
 from scheduler_svc.core.cache.ledger import FreedBlocks, KvLedger, Listener
 from scheduler_svc.core.cache.sessions import Session
 
@@ -13,44 +15,64 @@ class HostCache:
     """Sessions and copies under way hold blocks. The rest stay until room is needed."""
 
     def __init__(
-        self, capacity: int, cached: Iterable[int], added: Listener, removed: Listener
+        self,
+        capacity: int,
+        cached: Iterable[int],
+        compute_ms: ComputeMs,
+        added: Listener,
+        removed: Listener,
     ) -> None:
         self.kept: dict[Session, Sequence[int]] = {}
         self._dropped = array("Q")  # the worker has not been told yet
         self._removed = removed
         self.kv = KvLedger(capacity, cached, added, self._drop)
         self._kept_hashes = 0
-        self._order: list[Session] = []  # the most dispensable last
+        self._compute_ms = compute_ms
+        self._order: list[Cut] = []  # the last goes first
         self._sorted_until_s = -inf
 
     @property
     def blocks(self) -> int:
         return self.kv.used + self.kv.cached_blocks
 
-    def victims(
-        self, hashes: Sequence[int], session: Session, now_s: float
-    ) -> list[Session] | None:
-        """Who would have to go so that it can keep the session. None: some are less dispensable."""
+    def room_for(self, session: Session, hashes: Sequence[int], now_s: float) -> list[Cut] | None:
+        """What would have to go so that it can keep these. None: they are not worth that."""
         short = len(hashes) - self.kv.held(hashes) - self.kv.free
         # Sessions that share nearly all take no room here, and still take the scheduler's memory.
         excess = self._kept_hashes + len(hashes) - tuning.HASHES_A_BLOCK * self.kv.capacity
-        freed, limit, victims = FreedBlocks(self.kv, hashes), session.dispensability(now_s), []
+        freed, left, chosen = (
+            FreedBlocks(self.kv, hashes),
+            {session: self.kept.get(session, ())[:0]},
+            [],
+        )
         if own := self.kept.get(session):
             freed.add(own, len(own))
-        others = (other for other in self._most_dispensable(now_s) if other is not session)
-        while freed.blocks < short or excess > 0:
-            if (other := next(others, None)) is None or other.dispensability(now_s) <= limit:
-                return None
-            victims.append(other)
-            freed.add(self.kept[other], len(self.kept[other]))
-            excess -= len(self.kept[other])
-        return victims
+        if freed.blocks >= short and excess <= 0:
+            return []
+        own_rank = cuts(session, len(hashes), self._compute_ms, now_s)[-1].rank
+        for cut in self._cuts_in_order(now_s):
+            if cut.rank <= own_rank:
+                break
+            before = left.get(cut.session, self.kept[cut.session])
+            if len(before) > cut.kept_blocks:
+                after = left[cut.session] = before[: cut.kept_blocks]
+                freed.add(before, len(before))
+                freed.remove(after, len(after))
+                excess -= len(before) - len(after)
+                chosen.append(cut)
+                if freed.blocks >= short and excess <= 0:
+                    return chosen
+        return None
+
+    def apply(self, cut: Cut) -> None:
+        self.keep(cut.session, self.kept[cut.session][: cut.kept_blocks])
 
     def keep(self, session: Session, hashes: Sequence[int]) -> None:
         self.release(session)
-        self.kept[session] = hashes
-        self._kept_hashes += len(hashes)
-        self.kv.acquire(hashes, len(hashes))
+        if hashes:
+            self.kept[session] = hashes
+            self._kept_hashes += len(hashes)
+            self.kv.acquire(hashes, len(hashes))
 
     def release(self, session: Session) -> None:
         if (hashes := self.kept.pop(session, None)) is not None:
@@ -61,8 +83,8 @@ class HostCache:
         """A swap takes back the room that was borrowed, from any session."""
         if self.kv.used > capacity:
             self._sorted_until_s = -inf
-            for session in self._most_dispensable(now_s):
-                self.release(session)
+            for cut in self._cuts_in_order(now_s):
+                self.apply(cut)
                 if self.kv.used <= capacity:
                     break
         self.kv.resize(capacity)
@@ -75,12 +97,19 @@ class HostCache:
         self._dropped.extend(hashes)
         self._removed(hashes)
 
-    def _most_dispensable(self, now_s: float) -> Iterator[Session]:
+    def _cuts_in_order(self, now_s: float) -> Iterator[Cut]:
         """The more there are, the longer an order is used, so that each eviction costs the same."""
         order = self._order
-        while order and order[-1] not in self.kept:
+        while order and not self._holds(order[-1]):
             order.pop()
         if now_s >= self._sorted_until_s or not order:
-            order[:] = sorted(self.kept, key=lambda session: session.dispensability(now_s))
-            self._sorted_until_s = now_s + tuning.SORT_S_A_SESSION * len(order)
-        return filter(self.kept.__contains__, reversed(order))
+            order.clear()
+            for session, hashes in self.kept.items():
+                order += cuts(session, len(hashes), self._compute_ms, now_s)
+            order.sort(key=attrgetter("rank"))
+            self._sorted_until_s = now_s + tuning.SORT_S_A_SESSION * len(self.kept)
+        return filter(self._holds, reversed(order))
+
+    def _holds(self, cut: Cut) -> bool:
+        blocks = len(self.kept.get(cut.session, ()))
+        return blocks > cut.kept_blocks and cut.state == state_of(cut.session)

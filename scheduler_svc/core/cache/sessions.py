@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import inf
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.return_times import Pause, ReturnTimes
@@ -22,6 +21,7 @@ class Session:
     gap_s: float = tuning.FIRST_GAP_S  # its usual time from the end of a turn to the next
     pause: Pause | None = None
     urgency: int = 0
+    ttft_slo_ms: float = 0.0
     turns: int = 0
     live: int = 0  # turns that have not ended
     resident: int = 0  # those of them that have their prompts on a device
@@ -52,18 +52,6 @@ class Session:
 
     def wanted_in_s(self, now_s: float) -> float:
         return 0.0 if self.live else self.kind.wanted_in_s(now_s - self.idle_since_s, now_s)
-
-    def dispensability(self, now_s: float) -> tuple[float, float, float]:
-        """Of its copy in host memory. The highest is evicted first.
-
-        First go those that are probably over, then older copies of what a device has, and then the
-        least urgent. Among equals it is the one that takes the most memory and time for a hit.
-        """
-        if self.on_device:
-            return (inf, 0.0, -self.idle_since_s)
-        wanted_in_s = self.wanted_in_s(now_s)
-        urgency = self.urgency if wanted_in_s < tuning.ABANDONED_AFTER_S else inf
-        return (urgency, wanted_in_s * self.blocks, -self.idle_since_s)
 
 
 @dataclass(slots=True)
@@ -99,7 +87,7 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._all)
 
-    def begin_turn(self, name: Name, hashes: Sequence[int], urgency: int, arrival_s: float) -> Turn:
+    def begin_turn(self, name: Name, hashes: Sequence[int], arrival_s: float) -> Turn:
         """In the session that the prompt continues or begins."""
         session = self._find(name, hashes) or self._add(name, arrival_s)
         shared = session.shared_blocks(hashes)
@@ -115,7 +103,6 @@ class Sessions:
                 session.pause.length_s = gap_s
         session.turns += 1
         session.live += 1
-        session.urgency = urgency
         self._describe(session, hashes)
         self._all.move_to_end(session)
         self._by_tenant[session.tenant].move_to_end(session)

@@ -56,10 +56,6 @@ def filter_workers(
         elif wait:
             waits.append(wait)
             full.append(candidate)
-        elif worker.offloads.saves and candidate.blocks > max(
-            0, worker.spare_blocks(request, view.now_s)
-        ):
-            waits.append(Wait(Cause.OFFLOAD, worker.name))
         else:
             fit.append(candidate)
     return result

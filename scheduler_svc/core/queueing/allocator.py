@@ -12,6 +12,7 @@ from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.reasons import Cause, Displaced, Wait
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.state.view import Candidate
+from scheduler_svc.core.tiers import saves
 
 
 class Allocator:
@@ -34,6 +35,8 @@ class Allocator:
             candidates += more
             fit, full, waits = fit + more_fit, full + more_full, waits + more_waits
         if fit:
+            if request.attempt:  # an answer that has begun waits for a save only if it must
+                fit = [c for c in fit if not self._would_spoil(request, c)] or fit
             fit = score.own_role_first(fit)
             if full and all(candidate.late for candidate in fit):
                 in_time = [c for c in score.score(state, request, full) if not c.late]
@@ -92,12 +95,19 @@ class Allocator:
     def _bind(self, request: Request, candidates: list[Candidate]) -> Wait | None:
         """Binding a prompt late keeps the order open, so it waits until some worker wants one."""
         best = score.best(candidates)
-        if any(candidate.wants_prompt for candidate in candidates):
+        if not any(candidate.wants_prompt for candidate in candidates):
+            cause = Cause.BATCH_BUDGET
+        elif saves.save_first(self._state, request, best.worker, best.blocks):
+            cause = Cause.OFFLOAD
+        else:
             bind(self._state, request, best.worker, best.decodes)
             return None
         self._holdbacks[best.worker].blocks += best.blocks
         self._holdbacks[best.worker].slots += 1
-        return Wait(Cause.BATCH_BUDGET, best.worker.name)
+        return Wait(cause, best.worker.name)
+
+    def _would_spoil(self, request: Request, candidate: Candidate) -> bool:
+        return saves.would_spoil(self._state, request, candidate.worker, candidate.blocks)
 
     def _preempt(self, request: Request, candidates: list[Candidate]) -> bool:
         state = self._state

@@ -24,7 +24,7 @@ def must_wait(state: SchedulerState, request: Request) -> bool:
 
 
 def _is_cold(view: ClusterView, request: Request) -> bool:
-    """Whether most of the time that its prompt takes is still to be spent, wherever it goes."""
+    """Whether most of its prompt's time is still to be spent, and its target is at risk by that."""
     if not view.fleet.groups:
         return False
     example = view.fleet.groups[0].example
@@ -33,7 +33,8 @@ def _is_cold(view: ClusterView, request: Request) -> bool:
         on_host = worker.host.kv.cached(worker.hashes_of(request)) * worker.spec.block_tokens
         tokens = max(tokens, on_host, worker.reusable_tokens(request))
     prefill_ms = example.timing.prefill_ms
-    return prefill_ms(tokens, request.length) > prefill_ms(0, tokens)
+    spare_ms = request.time_left_ms(view.now_s) * tuning.COLD_SHARE_OF_TIME
+    return prefill_ms(tokens, request.length) > max(prefill_ms(0, tokens), spare_ms)
 
 
 def _is_crowded(view: ClusterView, request: Request) -> bool:

@@ -48,9 +48,8 @@ class CacheState:
         session_id = request.session_id if self._settings.sessions else ""
         if len(hashes) >= (1 if session_id else tuning.SESSION_KEY_STRIDE):
             name = (request.tenant, session_id)
-            request.turn = self.sessions.begin_turn(
-                name, hashes, request.urgency, request.arrival_s
-            )
+            turn = request.turn = self.sessions.begin_turn(name, hashes, request.arrival_s)
+            turn.session.urgency, turn.session.ttft_slo_ms = request.urgency, request.ttft_slo_ms
 
     def end_turn(self, request: Request, now_s: float) -> None:
         if request.turn:

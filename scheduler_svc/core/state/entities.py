@@ -202,7 +202,7 @@ class Worker(ABC):
         self.kv = KvLedger(spec.kv_blocks, cached.device, *listeners)
         host_blocks = spec.host_cache_room() * settings.host_cache
         self.has_host_cache = host_blocks > 0
-        self.host = HostCache(host_blocks, cached.host, *listeners)
+        self.host = HostCache(host_blocks, cached.host, self._compute_ms, *listeners)
         self.offloads = Offloads[Worker]()
         self.server_cache: ServerCache | None = None  # of a self-paced worker
         self.loads: dict[CacheCopy[Worker], None] = {}  # to its device
@@ -267,6 +267,10 @@ class Worker(ABC):
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)
 
+    def _compute_ms(self, first_block: int, stop_block: int) -> float:
+        size = self.spec.block_tokens
+        return self.timing.prefill_ms(first_block * size, stop_block * size)
+
     def serves(self, request: Request) -> bool:
         has_adapter = not request.adapter or request.adapter in self.spec.adapters
         return has_adapter and request.needs <= self.spec.features
@@ -290,15 +294,6 @@ class Worker(ABC):
     @property
     def cached_blocks(self) -> int:
         return self.kv.cached_blocks
-
-    def spare_blocks(self, request: Request, now_s: float) -> int:
-        """What it can take and not spoil a save that it should wait for."""
-        margins = [
-            self.kv.margin(entry.released)
-            for copy, entry in self.offloads.saves.items()
-            if request.waits_for(entry.session, copy.due_s, now_s)
-        ]
-        return min(margins, default=self.kv.free) - self.reserved_blocks
 
     def reusable_tokens(self, request: Request) -> int:
         """The prefix that is cached here, or that a request already here is going to compute."""

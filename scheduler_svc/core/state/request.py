@@ -169,11 +169,11 @@ class BaseRequest:
         """Until its first token is due."""
         return self.ttft_slo_ms - (now_s - self.arrival_s) * 1e3
 
-    def waits_for(self, session: Session, saved_at_s: float, now_s: float) -> bool:
+    def waits_for(self, session: Session, save_ms: float, now_s: float) -> bool:
         """Whether it lets that session's KV be saved before it takes the blocks."""
         if self.promoted or self.urgency < session.urgency:
             return False
-        wait_ms = tuning.SAVE_WAIT_FACTOR * (saved_at_s - now_s) * 1e3
+        wait_ms = tuning.SAVE_WAIT_FACTOR * save_ms
         made_late = self.ttft_slo_ms and not self.output and 0 < self.time_left_ms(now_s) < wait_ms
         return not made_late and not (self.turn and self.turn.session is session)
 

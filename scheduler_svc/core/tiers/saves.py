@@ -4,30 +4,34 @@ A device evicts at once, whenever it needs room, so the copy has to be made ahea
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.copies import CacheCopy, Unsaved
+from scheduler_svc.core.cache.eviction import Cut
 from scheduler_svc.core.cache.sessions import Session
 from scheduler_svc.core.messages import Tier
-from scheduler_svc.core.state.entities import Health, Worker
+from scheduler_svc.core.state.entities import Health, Request, Worker
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.core.state.view import ClusterView
 from scheduler_svc.core.tiers.sources import is_peer
 
 
 class _Place(NamedTuple):
     worker: Worker
-    victims: list[Session]
+    cuts: list[Cut]
     cost_ms: float
 
 
-def save_ahead(state: SchedulerState, worker: Worker) -> None:
+def save_ahead(state: SchedulerState, worker: Worker, wanted_blocks: int = 0) -> None:
+    """`wanted_blocks` are about to be taken."""
     offloads = worker.offloads
     while offloads.unsaved:
         entry = next(iter(offloads.unsaved.values()))
         crowded = offloads.unsaved_hashes > tuning.HASHES_A_BLOCK * worker.kv.capacity
-        margin = worker.kv.margin(entry.released) - worker.reserved_blocks
-        if margin >= _lead_blocks(worker, entry) and not crowded:
+        margin = worker.kv.margin(entry.released) - worker.reserved_blocks - wanted_blocks
+        if margin >= _lead_blocks(state, worker, entry) and not crowded:
             return
         offloads.take(entry.session)
         if worker.has_host_cache and state.cache.sessions.is_expected_back(
@@ -36,16 +40,48 @@ def save_ahead(state: SchedulerState, worker: Worker) -> None:
             _save(state, worker, entry)
 
 
-def _lead_blocks(worker: Worker, entry: Unsaved) -> float:
+def save_first(state: SchedulerState, request: Request, worker: Worker, blocks: int) -> bool:
+    """Saves what that many blocks for the request would evict. True: it should wait for that."""
+    if not would_spoil(state, request, worker, blocks):
+        return False
+    save_ahead(state, worker, _evicting(request, worker, blocks))
+    return would_spoil(state, request, worker, blocks)
+
+
+def would_spoil(view: ClusterView, request: Request, worker: Worker, blocks: int) -> bool:
+    """Whether they would evict KV that the request should let be saved first."""
+    offloads, now_s, size = worker.offloads, view.now_s, worker.spec.block_tokens
+    if not (worker.has_host_cache and blocks and (offloads.saves or offloads.unsaved)):
+        return False
+    waits_ms = [(entry, (copy.due_s - now_s) * 1e3) for copy, entry in offloads.saves.items()]
+    for entry in islice(offloads.unsaved.values(), 2):  # one may be its own
+        waits_ms.append((entry, worker.timing.host.ms(len(entry.hashes) * size)))
+    taken = _evicting(request, worker, blocks) + worker.reserved_blocks
+    return any(
+        taken > worker.kv.margin(entry.released) and request.waits_for(entry.session, ms, now_s)
+        for entry, ms in waits_ms
+    )
+
+
+def _evicting(request: Request, worker: Worker, blocks: int) -> int:
+    """Those that are cached there already displace nothing."""
+    hashes = worker.hashes_of(request)
+    return blocks - max(0, worker.kv.cached(hashes) - worker.kv.held(hashes))
+
+
+def _lead_blocks(view: ClusterView, worker: Worker, entry: Unsaved) -> float:
     """A prefix is saved once fewer blocks than this can be taken before it."""
     if not worker.has_host_cache:
         return 1
     if worker.health is Health.DRAINING:
         return worker.kv.capacity + 1
     longest, host = worker.blocks_for(worker.max_length), worker.host.kv
-    if host.free < len(entry.hashes):
+    if host.free >= len(entry.hashes):
+        return tuning.SAVE_AHEAD_SEQUENCES * longest
+    # The host is full, so it keeps what the device has only for those who would not wait.
+    if view.urgency.most(view.now_s) < entry.session.urgency:
         return min(longest, max(tuning.DUPLICATE_SHARE * host.capacity, len(entry.hashes)))
-    return tuning.SAVE_AHEAD_SEQUENCES * longest
+    return tuning.GROWTH_LEAD_SHARE * worker.kv.capacity
 
 
 def _save(state: SchedulerState, worker: Worker, entry: Unsaved) -> None:
@@ -58,8 +94,8 @@ def _save(state: SchedulerState, worker: Worker, entry: Unsaved) -> None:
     if best is None:
         return
     target = best.worker
-    for victim in best.victims:
-        target.host.release(victim)
+    for cut in best.cuts:
+        target.host.apply(cut)
     state.cache.keep(session, hashes, target)
     if (have := target.host.kv.cached(hashes)) < len(hashes):
         copy = CacheCopy(worker, Tier.DEVICE, target, Tier.HOST, hashes, have)
@@ -89,13 +125,12 @@ def _place(state: SchedulerState, source: Worker, target: Worker, entry: Unsaved
     if cost_ms > timing.prefill_ms(start, end) + tuning.COPY_OVERHEAD_MS:
         rate.doubt()
         return None
-    if (victims := host.victims(hashes, session, now_s)) is None:
+    if (cuts := host.room_for(session, hashes, now_s)) is None:
         return None
-    for victim in victims:
-        tokens = len(host.kept[victim]) * size
-        if victim.on_device:
-            cost_ms += timing.host.ms(tokens)
+    for _, victim, _, miss_ms, _ in cuts:
+        if victim.on_device:  # its next save is that much longer
+            cost_ms += timing.host.ms(len(host.kept[victim]) * size)
         else:
-            soon = tuning.EVICTION_HORIZON_S / max(victim.wanted_in_s(now_s), tuning.LEAST_GAP_S)
-            cost_ms += timing.prefill_ms(0, tokens) * soon
-    return _Place(target, victims, cost_ms)
+            wanted_in_s = max(victim.wanted_in_s(now_s), tuning.LEAST_GAP_S)
+            cost_ms += miss_ms * tuning.EVICTION_HORIZON_S / wanted_in_s
+    return _Place(target, cuts, cost_ms)

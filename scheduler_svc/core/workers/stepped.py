@@ -25,7 +25,7 @@ from scheduler_svc.core.state.lifecycle import State
 from scheduler_svc.core.state.plan import Advance, Batch, Chunk, Prefetch
 from scheduler_svc.core.state.scheduler_state import SchedulerState
 from scheduler_svc.core.state.view import recent_slack
-from scheduler_svc.core.tiers import loads
+from scheduler_svc.core.tiers import loads, saves
 from scheduler_svc.core.workers.base import BaseWorker
 from scheduler_svc.core.workers.running_batch import RunningBatch
 
@@ -177,7 +177,11 @@ class SteppedWorker(BaseWorker):
         sent = attempt.prefetched_blocks if target is attempt.prefetch_target else 0
         first = max(sent, target.kv.cached(attempt.hashes))
         attempt.prefetch_target, attempt.prefetched_blocks = target, ready
-        if first < ready <= target.spare_blocks(attempt.request, self._state.now_s):
+        if first < ready <= target.free_blocks:
+            new_blocks = ready - target.kv.held(attempt.hashes)
+            if saves.save_first(self._state, attempt.request, target, new_blocks):
+                attempt.prefetched_blocks = first
+                return
             hashes = attempt.hashes[first:ready]
             target.kv.mark_cached(attempt.hashes[:ready])
             self._state.next.order(target, Prefetch(self, attempt.id, first, hashes))
