@@ -79,8 +79,10 @@ URGENT_MEMORY_S = 120.0
 
 # The cache's tiers
 
-# A copy also costs its messages, and a wait for the end of a step.
-COPY_OVERHEAD_MS = 1.0
+# Fewer blocks are not worth a copy's messages.
+LEAST_LOAD_BLOCKS = 4
+# A copy leaves the device to others, so it wins unless computing is quicker by more than this.
+COPY_PREFERENCE_MS = 2.0
 # A load is given up after `SLOW_TRANSFER` times its prediction, plus the time of computing its
 # blocks or this long.
 LEAST_COPY_PATIENCE_S = 2.0
@@ -100,7 +102,7 @@ SAVE_WAIT_FACTOR = 2.0
 EVICTION_HORIZON_S = 30.0
 # A session first loses what takes this share of its target to compute. A late first token is taken
 # to cost this many times its target.
-TRIM_SHARE_OF_TARGET = 0.4
+TRIM_SHARE_OF_TARGET = 0.3
 LATE_COST_IN_TARGETS = 4.0
 # The most hashes that the scheduler keeps for each block of a cache.
 HASHES_A_BLOCK = 8

@@ -17,7 +17,7 @@ from scheduler_svc.core import policies
 from scheduler_svc.core.messages import ORDINARY, Feature, Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings, TenantSettings
 from scheduler_svc.core.state.request import Outcome
-from scheduler_svc.sim import overloads
+from scheduler_svc.sim import cache_invariants, conversations, overloads
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
 from scheduler_svc.sim.faults import Faults
@@ -29,6 +29,8 @@ PROFILE = BUILT_IN["h100-llama3-8b"]
 _FAULTY_S = 0.8
 _SETTLE_S = 120.0
 _SERVERS_EVERY = 5  # seeds
+_PLAIN_EVERY = 4  # with workers that have no tiers, and no sessions
+_SESSIONS_FROM_INDEX = 1000
 _OVERLOADS_EVERY = 50
 _LARGE_FLEET_EVERY = 7
 _SMALLEST_KV_TOKENS = 192
@@ -39,7 +41,11 @@ _RESUMABLE = _PASSTHROUGH | {Feature.RENDERS}
 def run_seed(seed: int) -> list[Client]:
     """Raises Violation, or whatever else a bug in the core raises."""
     random = Random(seed)
-    sim = Cluster(random_settings(random), PROFILE, check=True)
+    settings = random_settings(random)
+    caches = Random(f"caches {seed}") if seed % _PLAIN_EVERY else None
+    if caches:
+        settings = conversations.vary_settings(settings, caches)
+    sim = Cluster(settings, PROFILE, check=True)
     specs = random_workers(random)
     if large := seed % _LARGE_FLEET_EVERY == 3:  # so that groups are longer than a short list
         specs = [replace(spec, name=f"{spec.name}{copy}") for spec in specs for copy in "abcd"]
@@ -49,11 +55,14 @@ def run_seed(seed: int) -> list[Client]:
     loops = Random(f"loops {seed}")
     for spec in specs:
         varied = as_server(spec, variant) if servers else prefetching(spec, variant)
+        varied = conversations.with_tiers(varied, caches) if caches else varied
         sim.start_worker(varied, random_loop(loops))
     faults = Faults(sim, random)
     clients = [
         random_client(random, index) for index in range(random.randint(4, 60 if large else 20))
     ]
+    if caches:
+        clients += conversations.add_sessions(sim, caches, _SESSIONS_FROM_INDEX, _FAULTY_S)
     if servers:
         add_server_traffic(sim, clients, variant)
     for client in clients:
@@ -88,6 +97,10 @@ def settle(sim: Cluster, faults: Faults, clients: list[Client]) -> None:
     require(not sim.core.state.requests, f"these never ended: {list(sim.core.state.requests)}")
     for stream in sim.streams.values():
         require(not stream.worker.pool.used, f"{stream.core_worker.name} still holds blocks")
+        if stream.core_worker.has_host_cache:
+            cache_invariants.check_nothing_leaked(stream.core_worker, stream.worker.host)
+    require(not sim.core.state.cache.copies, "a copy of cached blocks never ended")
+    conversations.check_hits(clients, sim.settings)
 
 
 def random_settings(random: Random) -> CoreSettings:

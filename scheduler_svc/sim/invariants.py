@@ -8,6 +8,7 @@ from scheduler_svc.core.state.lifecycle import WAITING, State
 from scheduler_svc.core.state.plan import Batch, Grants, Pause, Place, Plan, Pull, Release, SwapOut
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.core.state.scheduler_state import SchedulerState
+from scheduler_svc.sim import cache_invariants
 from scheduler_svc.sim.client import Client, next_token
 from scheduler_svc.sim.violation import Violation, require
 
@@ -22,6 +23,7 @@ def check(books: SchedulerState, plan: Plan, *, quiet: bool) -> None:
     _check_places(state)
     _check_quotas(state)
     _check_plan(plan)
+    cache_invariants.check(state, plan)
     if quiet:
         _check_at_rest(state, plan)
 
@@ -123,7 +125,11 @@ def _check_at_rest(state: SchedulerState, plan: Plan) -> None:
         for worker in state.fleet:
             require(not worker.kv.used, f"the cluster is idle and {worker.name} holds blocks")
     stalled = any(worker.health is Health.STALLED for worker in state.fleet)
-    timed = state.queues.skips_some or min(state.transfers.values(), default=inf) < inf
+    timed = (
+        state.queues.skips_some
+        or state.cache.copies
+        or min(state.transfers.values(), default=inf) < inf
+    )
     if stalled or timed or plan.wake_at_s == state.now_s or not state.fleet.ready:
         return
     for request in state.requests:

@@ -3,8 +3,8 @@
 from array import array
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from scheduler_svc.core.cache.prefix_tree import Run
 
@@ -37,6 +37,10 @@ class KvLedger:
         self._unplaced = OrderedDict.fromkeys(cached)
         added(list(self._unplaced))
         self._evict()
+
+    def __iter__(self) -> Iterator[int]:
+        """All its hashes, held or not."""
+        return chain(self._unplaced, *(run.hashes for run in self.root.walk()))
 
     @property
     def free(self) -> int:
@@ -115,7 +119,7 @@ class KvLedger:
         self.mark_written(longer, len(longer))
         self.release(hashes, len(hashes))
 
-    def demote(self, hashes: Sequence[int]) -> int:
+    def demote(self, hashes: Sequence[int], just_released: bool = False) -> int:
         """Has the end of a prefix evicted next, as far as it leads to no other. Says from where."""
         path = self.root.path(hashes)
         start, tail = sum([blocks for _, blocks in path]), list[Run]()
@@ -124,7 +128,7 @@ class KvLedger:
                 break
             tail.append(run)
             start -= blocks
-        if tail and next(reversed(self._idle)) in dict(path):  # it is as if never released
+        if just_released:
             self.released -= sum([len(run.hashes) for run in tail])
         for run in reversed(tail):
             self._idle.move_to_end(run, last=False)

@@ -64,7 +64,7 @@ class CacheState:
         session = entry.session
         self.take_unsaved(session)
         if session.ended:
-            self.demote(worker, entry.hashes)
+            self._demote(worker, entry.hashes, just_released=True)
         else:
             self.last_on[session] = worker
             worker.offloads.add(entry)
@@ -73,12 +73,12 @@ class CacheState:
         """Its prompt is on a device, so what the last turn left on another is not needed."""
         turn.set_resident(True)
         if entry := self.take_unsaved(turn.session):
-            self.note_duplicate(self.last_on[turn.session], entry.hashes)
+            self.note_duplicate(self.last_on[turn.session], entry.hashes, just_released=False)
 
-    def note_duplicate(self, worker: Worker, hashes: Sequence[int]) -> None:
+    def note_duplicate(self, worker: Worker, hashes: Sequence[int], just_released: bool) -> None:
         """Another device has them. They stay as long as others only while memory is plentiful."""
         if worker.shares and worker.has_host_cache and worker.host.kv.free < len(hashes):
-            self.demote(worker, hashes)
+            self._demote(worker, hashes, just_released)
 
     def take_unsaved(self, session: Session) -> Unsaved | None:
         worker = self.last_on.get(session)
@@ -96,10 +96,12 @@ class CacheState:
             hashes = hashes or home.host.kept.get(session, ())
             home.host.release(session)
         if worker := self.last_on.pop(session, None):
-            self.demote(worker, hashes)
+            self._demote(worker, hashes, just_released=False)
 
-    def demote(self, worker: Worker, hashes: Sequence[int]) -> None:
-        if worker.spec.can_cache_answers and (tail := hashes[worker.kv.demote(hashes) :]):
+    def _demote(self, worker: Worker, hashes: Sequence[int], just_released: bool) -> None:
+        if worker.spec.can_cache_answers and (
+            tail := hashes[worker.kv.demote(hashes, just_released) :]
+        ):
             self._next.order(worker, DemoteBlocks(tail))
 
     # Copies

@@ -44,7 +44,7 @@ def save_first(state: SchedulerState, request: Request, worker: Worker, blocks: 
     """Saves what that many blocks for the request would evict. True: it should wait for that."""
     if not would_spoil(state, request, worker, blocks):
         return False
-    save_ahead(state, worker, _evicting(request, worker, blocks))
+    save_ahead(state, worker, blocks)
     return would_spoil(state, request, worker, blocks)
 
 
@@ -56,17 +56,11 @@ def would_spoil(view: ClusterView, request: Request, worker: Worker, blocks: int
     waits_ms = [(entry, (copy.due_s - now_s) * 1e3) for copy, entry in offloads.saves.items()]
     for entry in islice(offloads.unsaved.values(), 2):  # one may be its own
         waits_ms.append((entry, worker.timing.host.ms(len(entry.hashes) * size)))
-    taken = _evicting(request, worker, blocks) + worker.reserved_blocks
+    taken = blocks + worker.reserved_blocks
     return any(
         taken > worker.kv.margin(entry.released) and request.waits_for(entry.session, ms, now_s)
         for entry, ms in waits_ms
     )
-
-
-def _evicting(request: Request, worker: Worker, blocks: int) -> int:
-    """Those that are cached there already displace nothing."""
-    hashes = worker.hashes_of(request)
-    return blocks - max(0, worker.kv.cached(hashes) - worker.kv.held(hashes))
 
 
 def _lead_blocks(view: ClusterView, worker: Worker, entry: Unsaved) -> float:
@@ -120,11 +114,11 @@ def _place(state: SchedulerState, source: Worker, target: Worker, entry: Unsaved
     start, end = host.kv.cached(hashes) * size, len(hashes) * size
     rate = timing.copy_rate(target is not source, on_host=True)
     cost_ms = rate.ms(end - start)
-    if target is not source:  # so that of two equal places it takes its own
-        cost_ms += tuning.COPY_OVERHEAD_MS
-    if cost_ms > timing.prefill_ms(start, end) + tuning.COPY_OVERHEAD_MS:
+    if cost_ms > timing.prefill_ms(start, end) + tuning.COPY_PREFERENCE_MS:
         rate.doubt()
         return None
+    if target is not source:  # which also needs a connection, and the next turn a pull
+        cost_ms += tuning.COPY_PREFERENCE_MS
     if (cuts := host.room_for(session, hashes, now_s)) is None:
         return None
     for _, victim, _, miss_ms, _ in cuts:

@@ -38,9 +38,10 @@ def holders(view: ClusterView, request: Request, hashes: Sequence[int]) -> Itera
 
 
 def sources(view: ClusterView, request: Request, target: Worker, have: int) -> Iterator[Source]:
-    """Those with more than that many blocks, its own host memory first."""
+    """Those with enough more than that many blocks, its own host memory first."""
     hashes = target.hashes_of(request)
-    if have == len(hashes):
+    have += tuning.LEAST_LOAD_BLOCKS - 1
+    if have >= len(hashes):
         return
     if target.has_host_cache and (blocks := target.host.kv.cached(hashes)) > have:
         yield Source(target, Tier.HOST, blocks)
@@ -62,16 +63,17 @@ def cheapest(
     target: Worker, found: Sequence[Source], have: int, barred: Container[Worker] = ()
 ) -> list[Load]:
     """The loads, in turn, that save the most time over computing. There are at most two."""
-    size, best, best_saved_ms = target.spec.block_tokens, list[Load](), 0.0
+    size, best, best_saved_ms = target.spec.block_tokens, list[Load](), -tuning.COPY_PREFERENCE_MS
 
     def load(source: Source, start: int) -> Load:
         tokens = (source.blocks - start) * size
-        return Load(source, tuning.COPY_OVERHEAD_MS + source.rate(target).ms(tokens))
+        return Load(source, source.rate(target).ms(tokens))
 
     found = [source for source in found if source.worker not in barred]
     ways = [[load(source, have)] for source in found]
     if ways and (own := found[0]).worker is target:
-        ways += [[*ways[0], load(more, own.blocks)] for more in found if more.blocks > own.blocks]
+        longer = [each for each in found if each.blocks >= own.blocks + tuning.LEAST_LOAD_BLOCKS]
+        ways += [[*ways[0], load(each, own.blocks)] for each in longer]
     for way in ways:
         compute_ms = target.timing.prefill_ms(have * size, way[-1].source.blocks * size)
         if (saved_ms := compute_ms - sum([each.ms for each in way])) > best_saved_ms:

@@ -71,7 +71,7 @@ class SteppedWorker(BaseWorker):
             entry = Unsaved(request.turn.session, attempt.hashes, released)
             self._state.cache.leave_on(self, entry)
         elif request.turn.resident:
-            self._state.cache.note_duplicate(self, attempt.hashes)
+            self._state.cache.note_duplicate(self, attempt.hashes, just_released=True)
 
     def _hash_answer(self, attempt: Attempt) -> None:
         request, hashes, size = attempt.request, attempt.hashes, self.spec.block_tokens
