@@ -7,12 +7,15 @@ they should lead to, up to a blank line. More commands may follow. `#` starts a 
     tenant NAME KEY=VALUE ...
     declare PRIORITY            an entry of `priorities`
     worker NAME ROLE [blocks= slots= budget= in_flight= host= encoder= weights= can_chunk= ...]
+                                tiers=true gives it every ability of the cache, and cache= blocks
     submit NAME [count= prompt= answer= max= priority= tenant= prefix= ignore_eos= image=10:110 ...]
     bring NAME on=WORKER [running= ...]     a request that came to a self_paced worker by itself
-    show KIND ...               what to print from here on: place batch pull preempt end drained
+    show KIND ...               what to print from here on: place batch pull preempt end drained,
+                                and of the cache: copy drop reuse
     run [ms=N | NAME=STATE]     to the end, for a time, or until a request is in a state
     cancel | hold | read NAME, priority NAME VALUE
     crash | freeze | thaw | forget | drain WORKER, transfers ok|fail|hang, delay ms=N
+    end SESSION [tenant=], restart          a session ends, or the scheduler is replaced
     requests | workers          print the state
 
 Blocks hold 16 tokens, a step takes 10 ms and a message 1 ms. A worker launches each step 2 ms
@@ -31,7 +34,7 @@ from baton.profile import Profile
 from baton.workload.rows import TraceRow
 from scheduler_svc.core.messages import Feature, Role, WorkerSpec
 from scheduler_svc.core.settings import CoreSettings, Targets, TenantSettings
-from scheduler_svc.core.state.plan import Batch, Place, Prefetch, Pull
+from scheduler_svc.core.state.plan import Batch, CopyBlocks, DropBlocks, Place, Prefetch, Pull
 from scheduler_svc.core.state.reasons import Preempted
 from scheduler_svc.sim.client import Client
 from scheduler_svc.sim.cluster import Cluster
@@ -134,8 +137,12 @@ class Stage:
         features="tokens",
         report_ms=0,
         overlap=True,
+        tiers=False,
+        cache=0,
         **abilities,
     ):
+        if tiers:
+            abilities |= {"can_cache_answers": True, "can_cache_on_host": True, "can_share": True}
         if abilities.get("self_paced"):
             abilities |= {"can_chunk": False, "can_pause": False, "can_cache": False}
         costs = replace(PROFILE.costs, memory_token_ms=token_ms)
@@ -153,6 +160,7 @@ class Stage:
             costs=costs,
             batches_in_flight=in_flight,
             host_blocks=host,
+            host_cache_blocks=cache,
             encoder_tokens=encoder,
             features=frozenset(map(Feature, features.split(":"))),
             **abilities,
@@ -229,6 +237,14 @@ class Stage:
         for worker in self.sim.workers.values():
             worker.transfer_result = lambda: fate
 
+    def end(self, session_id, tenant=""):
+        self.sim.notify(self.sim.core.end_session, tenant, session_id)
+
+    def restart(self):
+        self.sim.restart_scheduler()
+        for worker in self.sim.workers.values():
+            self.sim.attach(worker)
+
     def delay(self, ms):
         self.sim.delay_s = lambda: ms / 1e3
 
@@ -274,6 +290,7 @@ class Stage:
             detail = f": {request.detail}" if request.detail else ""
             tokens = f"tokens={len(request.output)}{cached}"
             self._say("end", f"end {request.id} {request.outcome} {tokens}{detail}")
+            self._say("reuse", f"{request.id}: {request.reused}")
         for worker, orders in plan.orders.items():
             for order in orders:
                 self._narrate_order(worker.name, order)
@@ -291,6 +308,11 @@ class Stage:
             case Prefetch(source, attempt, first, hashes):
                 blocks = f"{self._attempts[attempt]}[{first}:{first + len(hashes)}]"
                 self._say("pull", f"prefetch blocks {blocks} {source.name} -> {worker}")
+            case CopyBlocks(_, hashes, to, source):
+                origin = f" from {source.name}" if source else ""
+                self._say("copy", f"copy {len(hashes)} blocks{origin} to {worker}'s {to}")
+            case DropBlocks(hashes):
+                self._say("drop", f"drop {len(hashes)} blocks from {worker}'s host")
             case Batch(chunks):
                 ranges = [
                     f"{self._attempts[c.attempt]}[{c.start}:{c.end}]{'+encode' * len(c.encode)}"

@@ -58,7 +58,7 @@ class Loading(Generic[T]):
     """How an attempt gets the prefix that its device lacks."""
 
     loads: list[CacheCopy[T]] = field(default_factory=list)  # its own, and others' that it joined
-    declined: bool = False  # some was cached, and quicker to compute
+    declined_blocks: int = 0  # so many were cached somewhere, and quicker to compute
 
 
 @dataclass(slots=True)

@@ -169,7 +169,10 @@ class KvLedger:
         run.holders = 1
         if self._unplaced:
             run.written = self._unplaced_until(hashes, 0)
-            self._forget_unplaced(list(self._unplaced.keys() & hashes))
+            if placed := self._unplaced.keys() & hashes:  # the listeners know of these
+                hashes = [digest for digest in hashes if digest not in placed]
+                for digest in placed:
+                    del self._unplaced[digest]
         self._added(hashes)
 
     def _unplaced_until(self, hashes: Sequence[int], start: int) -> int:

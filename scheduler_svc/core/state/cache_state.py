@@ -46,7 +46,7 @@ class CacheState:
             return
         hashes = self._fleet.groups[0].example.prefix_of(request)
         session_id = request.session_id if self._settings.sessions else ""
-        if len(hashes) >= (1 if session_id else tuning.SESSION_KEY_STRIDE):
+        if session_id or len(hashes) >= tuning.SESSION_KEY_STRIDE:
             name = (request.tenant, session_id)
             turn = request.turn = self.sessions.begin_turn(name, hashes, request.arrival_s)
             turn.session.urgency, turn.session.ttft_slo_ms = request.urgency, request.ttft_slo_ms

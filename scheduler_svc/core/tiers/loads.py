@@ -24,7 +24,7 @@ def seek(state: SchedulerState, attempt: Attempt) -> None:
     elif loading.loads:
         attempt.reusable = worker.reusable_tokens(attempt.request)
     attempt.seeking = load is not None
-    if load or loading.declined:
+    if load or loading.declined_blocks:
         attempt.loading = loading
 
 
@@ -36,7 +36,7 @@ def _order(
         return None
     failed = {load.source for load in loading.loads if not load.complete}
     if not (way := cheapest(worker, found, have, failed)):
-        loading.declined = True
+        loading.declined_blocks = max(source.blocks for source in found)
         for source in found:
             source.rate(worker).doubt()
         return None
@@ -65,12 +65,11 @@ def _miss(attempt: Attempt) -> Miss | None:
     blocks = attempt.request.cached_tokens // attempt.worker.spec.block_tokens
     if loading and any(blocks < len(load.hashes) and not load.complete for load in loading.loads):
         return Miss.COPY_FAILED
-    lost = turn is not None and blocks < turn.shared_blocks
-    if loading and loading.declined and (lost or not blocks):
+    if loading and 2 * (loading.declined_blocks - blocks) > len(attempt.hashes) - blocks:
         return Miss.SLOWER_TO_COPY
     if turn is None:
         return None
-    if lost:
+    if blocks < turn.shared_blocks:
         return Miss.EVICTED
     if 2 * blocks >= len(attempt.hashes) and turn.first:
         return None

@@ -38,7 +38,8 @@ def test_fault_runs_break_no_invariant(first):
         pytest.param(7668, id="a prompt that fits only a worker that cannot hand it on"),
     ],
 )
-def test_a_rare_deadlock_stays_resolved(seed):
+def test_a_rare_deadlock_stays_resolved(seed, monkeypatch):
+    monkeypatch.setattr(fuzz, "_PLAIN_EVERY", 1)  # as these seeds were found
     assert all(client.record.outcome for client in fuzz.run_seed(seed))
 
 

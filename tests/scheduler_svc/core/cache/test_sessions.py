@@ -1,0 +1,91 @@
+import gc
+from array import array
+from random import Random
+
+import pytest
+
+from scheduler_svc.core.cache.eviction import cuts
+from scheduler_svc.core.cache.return_times import ReturnTimes
+from scheduler_svc.core.cache.sessions import Session, Sessions
+
+
+def prompt(*parts):
+    """Each part is a name and a number of blocks. Hashes are chained."""
+    hashes, last = array("Q"), 0
+    for name, blocks in parts:
+        for block in range(blocks):
+            hashes.append(last := hash((last, name, block)) % 2**64)
+    return hashes
+
+
+def turn(sessions, name, hashes, at_s=0.0):
+    begun = sessions.begin_turn(name, hashes, at_s)
+    sessions.end_turn(begun, at_s)
+    return begun.session
+
+
+def test_a_conversation_with_no_id_is_known_by_its_prefix_and_not_by_a_system_prompt():
+    sessions = Sessions(100, lambda session: None)
+    first = turn(sessions, ("t", ""), prompt((0, 100), (1, 200)))
+    assert turn(sessions, ("t", ""), prompt((0, 100), (1, 200), (2, 30))) is first
+    assert turn(sessions, ("t", ""), prompt((0, 100), (1, 195), (3, 50))) is first
+    assert turn(sessions, ("t", ""), prompt((0, 100), (4, 200))) is not first
+
+
+def test_a_sub_agent_does_not_take_the_place_of_its_agent_and_ends_with_it():
+    forgotten = []
+    sessions = Sessions(100, forgotten.append)
+    agent = turn(sessions, ("t", "s"), prompt((0, 10), (1, 200)))
+    helper = turn(sessions, ("t", "s"), prompt((0, 10), (2, 40)))
+    assert turn(sessions, ("t", "s"), prompt((0, 10), (1, 220))) is agent is not helper
+    sessions.end(("other", "s"))
+    assert not forgotten
+    sessions.end(("t", "s"))
+    assert (set(forgotten), len(sessions)) == ({agent, helper}, 0)
+
+
+def test_a_tenant_with_endless_ids_pushes_out_only_its_own_and_leaves_nothing_behind():
+    sessions, hashes = Sessions(50, lambda session: None), prompt((0, 16))
+    quiet = turn(sessions, ("quiet", "s"), hashes)
+    for number in range(3000):
+        turn(sessions, ("noisy", str(number)), hashes)
+        turn(sessions, ("noisy", ""), prompt((number, 8)))
+    assert len(sessions) == 50 and not quiet.ended
+    gc.collect()
+    assert sum(isinstance(o, Session) and o.tenant == "noisy" for o in gc.get_objects()) == 49
+
+
+def learnt(gaps_s):
+    times, now_s = ReturnTimes(), 0.0
+    for gap_s in gaps_s:
+        times.begin_pause(now_s).length_s = gap_s
+        now_s += 1
+    return times, now_s + 1000
+
+
+def test_with_nothing_learnt_the_longest_idle_is_wanted_last():
+    waits_s = [ReturnTimes().wanted_in_s(idle_s, 0) for idle_s in (1, 30, 300, 3000)]
+    assert waits_s == sorted(set(waits_s))
+
+
+def test_sessions_that_poll_are_kept_when_their_time_is_near():
+    random = Random(0)
+    times, now_s = learnt(random.uniform(115, 125) for _ in range(300))
+    soon, later, overdue = (times.wanted_in_s(idle_s, now_s) for idle_s in (110, 5, 400))
+    assert soon < later < overdue
+
+
+@pytest.mark.parametrize(("every", "rare"), [(10, False), (400, True)])
+def test_lone_requests_are_saved_only_while_some_come_back(every, rare):
+    times, now_s = learnt(20 if n % every == 0 else float("inf") for n in range(400))
+    assert times.are_rare(now_s) is rare
+
+
+def test_every_session_loses_what_it_could_compute_in_time_before_any_loses_more():
+    def cuts_of(blocks):
+        session = Session("t", "s", 0.0, ReturnTimes(), ttft_slo_ms=1000, blocks=blocks)
+        return cuts(session, blocks, lambda first, stop: stop - first, 10.0)
+
+    order = sorted(cuts_of(1000) + cuts_of(2000) + cuts_of(200), key=lambda cut: cut.rank)
+    assert [cut.kept_blocks for cut in reversed(order)] == [1700, 700, 0, 0, 0]
+    assert [cut.session.blocks for cut in order[:2]] == [1000, 2000]
