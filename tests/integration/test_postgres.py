@@ -1,18 +1,25 @@
 """A real PostgreSQL: the tests that ran on SQLite, and what happens when it dies or hangs."""
 
 import asyncio
+import json
 import uuid
 
 import openai
 import psycopg
 import pytest
+from sqlalchemy import MetaData, Table, create_engine
 
+from baton.gateway import ApiSettings
+from baton.gateway.storage import schema
+from baton.gateway.storage.location import find_backend
+from baton.gateway.storage.responses import ResponseStore
 from tests.baton.gateway.files.test_routes import *  # noqa: F403
 from tests.baton.gateway.responses.test_storing import *  # noqa: F403
 from tests.baton.gateway.responses.test_storing import create
 from tests.baton.gateway.storage.test_database import *  # noqa: F403
 from tests.baton.gateway.storage.test_files import *  # noqa: F403
-from tests.support.databases import PASSWORD, PostgresServer
+from tests.compatibility.test_database import differences, restore
+from tests.support.databases import PASSWORD, PostgresServer, opened
 from tests.support.rigs.server_rig import until
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("postgres")]
@@ -74,3 +81,20 @@ async def test_a_wrong_password_is_named_and_not_shown(stored, database_url, cap
     with pytest.raises(openai.InternalServerError, match="password authentication failed") as got:
         await caller.acme.files.list()
     assert "cannot be used" in caplog.text and "hunter2" not in caplog.text + got.value.message
+
+
+async def test_the_rows_of_the_first_schema_are_kept_by_its_migrations(database_url, tmp_path):
+    source, first = create_engine(restore(tmp_path / "first.db")), MetaData()
+    first.reflect(source, only=lambda name, _: name != schema.VERSION_TABLE)
+    target = find_backend(database_url, ()).engine
+    with source.connect() as reading, target.begin() as writing:
+        schema.migrate(writing, 1)
+        for table in first.sorted_tables:
+            rows = reading.execute(table.select()).mappings().all()
+            assert rows, table.name
+            writing.execute(Table(table.name, MetaData(), autoload_with=writing).insert(), rows)
+    target.dispose()
+    async with opened(database_url) as database:
+        assert await database.read(differences) == []
+        stored = await ResponseStore(database, ApiSettings()).response("acme", "resp_second")
+    assert json.loads(stored)["previous_response_id"] == "resp_first"
