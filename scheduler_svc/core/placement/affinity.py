@@ -1,7 +1,5 @@
 """How far a prompt is tied to the server that has its prefix, since no other can pull it."""
 
-from collections.abc import Sequence
-
 from scheduler_svc.core import tuning
 from scheduler_svc.core.state.entities import Request, Worker
 from scheduler_svc.core.state.reasons import Cause, Wait
@@ -35,20 +33,23 @@ def spread_common_prefix(view: ClusterView, request: Request, scored: list[Candi
 def server_to_wait_for(
     view: ClusterView,
     request: Request,
-    best: Candidate,
-    others: Sequence[Worker],
+    fit: list[Candidate],
+    candidates: list[Candidate],
     waits: list[Wait],
 ) -> Worker | None:
     """A full server that has more of its own prefix than the best with room.
 
-    It waits no longer than computing that would take, so at worst it loses as much again.
+    It waits no longer than computing that would take, so at worst it loses as much again. It
+    does not wait for less urgent work to end, nor if it can meet its target elsewhere.
     """
-    if request.preemptions or request.attempt or (request.ttft_slo_ms and not best.late):
+    servers = [each.worker for each in candidates if each.worker.server_cache]
+    if not servers or request.preemptions or request.attempt:
         return None
     lacking = {wait.worker for wait in waits if wait.cause in _LACK_OF_ROOM}
-    servers = [each for each in others if each.server_cache and each.name in lacking]
-    home = max(servers, key=lambda each: each.cached_tokens(request), default=None)
-    if home is None:
+    full = [each for each in servers if each.name in lacking and not each.has_victims_for(request)]
+    home = max(full, key=lambda each: each.cached_tokens(request), default=None)
+    best = min(fit, key=lambda each: each.cost_ms)
+    if home is None or (request.ttft_slo_ms and not best.late):
         return None
     start = max(best.worker.cached_tokens(request), _common_tokens(request, home))
     timing, end = best.worker.timing, home.cached_tokens(request)

@@ -42,11 +42,8 @@ class Allocator:
                 in_time = [c for c in score.score(state, request, full) if not c.late]
                 if self._preempt(request, in_time):
                     return None
-            if waits and fit[0].worker.server_cache:
-                filtered = Filtered(fit, full, waits)
-                if wait := self._wait_for_prefix(request, candidates, filtered):
-                    return wait
-            return self._bind(request, fit)
+            wait = self._wait_for_prefix(request, fit, candidates, waits) if waits else None
+            return wait or self._bind(request, fit)
         if self._preempt(request, score.score(state, request, full)):
             return None
         wait = min(waits, key=_telling)
@@ -80,12 +77,10 @@ class Allocator:
         return holdback
 
     def _wait_for_prefix(
-        self, request: Request, candidates: list[Candidate], filtered: Filtered
+        self, request: Request, fit: list[Candidate], candidates: list[Candidate], waits: list[Wait]
     ) -> Wait | None:
-        """It keeps its place at that server alone. It never waits for less urgent work to end."""
-        fit, full, waits = filtered
-        others = [each.worker for each in candidates if each not in full]
-        home = affinity.server_to_wait_for(self._state, request, score.best(fit), others, waits)
+        """It keeps its place at that server alone, and those behind it may use the others."""
+        home = affinity.server_to_wait_for(self._state, request, fit, candidates, waits)
         if home is None:
             return None
         self._holdback(home).close(request.urgency, request)

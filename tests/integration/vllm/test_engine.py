@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.support.cluster import BATON, Cluster, read_tokens, run_baton, wait_until
+from tests.support.rigs.real_events import assert_blocks_are_reported
 from tests.support.rigs.vllm_cluster import SLOTS, add_engine, slowed_after
 
 pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(900)]
@@ -19,6 +20,10 @@ def cluster(tmp_path_factory, server):
         add_engine(cluster, folder, server, health_timeout_s=None)
         cluster.wait_ready()
         yield cluster
+
+
+async def test_vllms_kv_events_are_found_and_get_the_schedulers_hashes(server):
+    await assert_blocks_are_reported(server.url)
 
 
 def test_it_conforms(server):

@@ -10,6 +10,7 @@ import pytest
 
 from baton.net import pairing
 from tests.support.cluster import Cluster, run_baton, wait_until
+from tests.support.rigs.real_events import assert_blocks_are_reported
 from tests.support.rigs.secured import WORKER
 from tests.support.rigs.vllm_cluster import (
     FEW_STEPS,
@@ -125,6 +126,10 @@ def test_the_pair_is_one_worker_with_vllms_own_limit(cluster):
     assert (worker.name, worker.max_sequences) == ("vllm", SLOTS)
     status = run_baton("status", "--scheduler", cluster.address).stdout
     assert "vllm" in status and "plug-in" not in status
+
+
+async def test_the_plug_in_turns_on_kv_events(cluster, server):
+    await assert_blocks_are_reported(server.url, WORKER)
 
 
 @pytest.mark.parametrize("task", [CALLS, STRICT_CALLS, JSON_VALUE], ids=["call", "strict", "json"])
