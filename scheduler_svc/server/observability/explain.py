@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from baton.durations import in_words
 from baton.net.protocol import printable
 from baton.v1 import insight_pb2 as pb
-from scheduler_svc.core.state.reasons import Cause, Displaced, Mode, Preempted, Wait
+from scheduler_svc.core.state.reasons import Cause, Displaced, Mode, Preempted, Reused, Wait
 from scheduler_svc.server.observability import phases
 from scheduler_svc.server.observability.phases import Phase
 from scheduler_svc.server.observability.snapshot import RequestSnapshot
@@ -63,6 +63,7 @@ def lines_of(snapshot: RequestSnapshot) -> Iterator[pb.StoryLine]:
             ongoing = snapshot.status is None and phase.end_s == snapshot.end_s
             if text := _sentence(phase, snapshot if first_prefill else None, ongoing):
                 text = text if phase is outer else f"meanwhile {text}"
+                text += _sources(phase)
                 yield line(phase.name, phase.start_s, phase.end_s, text)
             first_prefill &= phase.name != phases.PREFILL
             for at_s, text in sorted(_asides(phase)):
@@ -102,6 +103,16 @@ def _sentence(phase: Phase, prompt_of: RequestSnapshot | None, ongoing: bool) ->
     return f"decoded on {phase.worker}, {took}" if phase.name == phases.DECODE else ""
 
 
+def _sources(phase: Phase) -> str:
+    """Of the prompt that it finished, if there is more to say than that all was computed."""
+    for *_, reason in phase.notes:
+        if isinstance(reason, Reused) and (
+            reason.miss or reason.device_tokens + reason.host_tokens + reason.pulled_tokens
+        ):
+            return f"; {printable(str(reason))}"
+    return ""
+
+
 def _preempted(phase: Phase, reason: Preempted, took: str) -> str:
     lack = f"{reason.short_blocks} blocks" if reason.short_blocks else "a slot"
     growing = " to grow" * reason.for_growth
@@ -134,7 +145,8 @@ def _displaced(phase: Phase, reason: Displaced) -> str:
 
 def _asides(phase: Phase) -> Iterator[tuple[float, str]]:
     for record in phase.notes:
-        yield record.at_s, printable(str(record.reason))
+        if not isinstance(record.reason, Reused):
+            yield record.at_s, printable(str(record.reason))
     for victim in phase.victims:
         if victim.how.for_growth:
             lack = f"lacked {victim.how.short_blocks} blocks to grow"
