@@ -9,6 +9,7 @@ from grpc import StatusCode
 from baton.client import AsyncClient
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.fakes import mock_servers as mock
+from tests.support.rigs import batch_rig
 from tests.support.rigs.adapter_rig import engines
 from tests.support.rigs.cells_rig import address, cells
 from tests.support.rigs.gateway_rig import CHAT, HI, TEXT, gateway
@@ -149,6 +150,27 @@ async def test_an_answer_whose_end_was_lost_counts_once_and_so_does_a_line_that_
     for tenant in ("moved", "broke"):
         assert await charged(rig.caller, tenant=tenant) == counts(1, 40, 0, 20)
     assert await charged(rig.caller, tenant="batch") == counts(2, 80, 0, 40)
+
+
+async def test_a_batch_that_another_gateway_finishes_is_charged_what_its_results_say(monkeypatch):
+    batch_rig.shorten_waits(monkeypatch)
+    body = {"prompt": "abc", "max_tokens": 20, "seed": 1}
+    lines = [batch_rig.line(str(n), **body, n=1 + n % 2) for n in range(4)]
+    async with serving() as rig:
+        worker = await rig.worker(steps=0)
+        async with gateway(address(rig)) as first:
+            batch = await batch_rig.start(first.sdk, lines)
+            await rig.state(lambda model: model.running + model.waiting == 6)
+            worker.allow(8)
+            await rig.state(lambda model: all(each.output_tokens for each in model.requests))
+        await rig.state(lambda model: not model.requests)
+        worker.allow()
+        async with gateway(address(rig)) as second:
+            batch = await batch_rig.ended(second.sdk, batch)
+            results = await batch_rig.read(second.sdk, batch.output_file_id)
+            usages = [each["response"]["body"]["usage"] for each in results]
+            assert await charged(second) == told(*usages) == counts(4, 12, 0, 120)
+        assert len(worker.places) == 12
 
 
 async def requests_of(caller, tenant):
