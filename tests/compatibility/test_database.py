@@ -67,5 +67,7 @@ def test_its_files_responses_and_usage_are_read_and_its_batch_goes_on(tmp_path):
         third = sdk.responses.create(input="a", max_output_tokens=1, previous_response_id=second.id)
         assert second.previous_response_id == "resp_first"
         assert third.usage.input_tokens > second.usage.input_tokens
-        output_id = wait_until(lambda: sdk.batches.retrieve(running.id).output_file_id)
+        output_id = wait_until(
+            lambda: sdk.batches.retrieve(running.id).output_file_id, "the batch", timeout_s=150
+        )
         assert custom_ids(output_id) == ["line-1", "line-2"]
