@@ -73,7 +73,8 @@ class Turn:
 class Sessions:
     """`forget` is told of each session that has ended or is dropped, once it has no live turn."""
 
-    def __init__(self, limit: int, forget: Callable[[Session], None]) -> None:
+    def __init__(self, limit: int, forget: Callable[[Session], None], learns: bool = True) -> None:
+        self._learns = learns  # when they come back
         self._limit = limit
         self._forget = forget
         # Each in the order of their last turns.
@@ -120,7 +121,7 @@ class Sessions:
             return
         if session.proven:
             session.kind = self._slow if session.gap_s > tuning.SLOW_GAP_S else self._quick
-        session.pause = session.kind.begin_pause(now_s)
+        session.pause = session.kind.begin_pause(now_s) if self._learns else None
 
     def note_return(self, missed: bool) -> None:
         self.miss_share += tuning.MISS_SMOOTHING * (missed - self.miss_share)

@@ -28,7 +28,7 @@ class CacheState:
     def __init__(
         self, settings: CoreSettings, fleet: Fleet, builder: PlanBuilder, ids: Iterator[int]
     ) -> None:
-        self.sessions = Sessions(settings.max_sessions, self._forget)
+        self.sessions = Sessions(settings.max_sessions, self._forget, settings.sessions)
         self.copies: dict[int, Copy] = {}
         self.next_timeout_s = inf  # no later than the first of theirs
         self.last_on: dict[Session, Worker] = {}  # where its last turn ended
@@ -49,7 +49,8 @@ class CacheState:
         if session_id or len(hashes) >= tuning.SESSION_KEY_STRIDE:
             name = (request.tenant, session_id)
             turn = request.turn = self.sessions.begin_turn(name, hashes, request.arrival_s)
-            turn.session.urgency, turn.session.ttft_slo_ms = request.urgency, request.ttft_slo_ms
+            turn.session.urgency = request.urgency
+            turn.session.ttft_slo_ms = request.ttft_slo_ms * self._settings.sessions
 
     def end_turn(self, request: Request, now_s: float) -> None:
         if request.turn:
