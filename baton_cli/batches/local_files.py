@@ -5,14 +5,16 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from baton.config.settings import SettingError
-from baton.gateway.batches.input_file import LineSplitter
+from baton.gateway.batches.input_file import LineSplitter, TextLine
 from baton_cli.runs.outputs import check_paths
 
-_USUAL_ENDPOINT = "/v1/chat/completions"
+_ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+_SEARCHED_LINES = 100
 _CHUNK_BYTES = 2**16
 
 
@@ -49,21 +51,20 @@ def open_source(path: Path) -> IO[bytes]:
 
 
 def find_endpoint(file: IO[bytes]) -> str:
-    """The first `url` in it. What is wrong with a line is the gateway's to say."""
+    """The first good `url` near its start. What is wrong with a line is the gateway's to say."""
+    for line in islice(_lines(file), _SEARCHED_LINES):
+        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+            if (url := json.loads(b"".join(line.pieces or ()))["url"]) in _ENDPOINTS:
+                return str(url)
+    return _ENDPOINTS[0]
+
+
+def _lines(file: IO[bytes]) -> Iterator[TextLine]:
     splitter = LineSplitter()
-    try:
-        while True:
-            chunk = file.read(_CHUNK_BYTES)
-            for line in splitter.split(chunk):
-                with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-                    if isinstance(url := json.loads(b"".join(line.pieces or ()))["url"], str):
-                        return url
-            if not chunk:
-                return _USUAL_ENDPOINT
-    except UnicodeError:
-        return _USUAL_ENDPOINT
-    finally:
-        file.seek(0)
+    with contextlib.suppress(UnicodeError):
+        while chunk := file.read(_CHUNK_BYTES):
+            yield from splitter.split(chunk)
+        yield from splitter.split(b"")
 
 
 @contextlib.contextmanager

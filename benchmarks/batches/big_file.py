@@ -95,7 +95,7 @@ def _go_through_phases(api: Batches, source: Path) -> tuple[int, dict[str, float
     ends_s = {"quiet": time.monotonic()}
     batch = api.start(source)
     ends_s["upload"] = time.monotonic()
-    batch = api.wait(batch, 1, stall_s=600)
+    batch = api.wait(batch, 1)
     ends_s["validation"] = time.monotonic()
     results = sum(1 for _ in api.lines(api.wait(batch).output_file_id))
     return results, ends_s | {"run and download": time.monotonic()}

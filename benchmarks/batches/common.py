@@ -57,7 +57,7 @@ class Batches:
     def cancel(self, batch: Batch) -> Batch:
         return self.wait(self._ask(lambda sdk: sdk.batches.cancel(batch.id)))
 
-    def wait(self, batch: Batch, completed: float = float("inf"), stall_s: float = 120) -> Batch:
+    def wait(self, batch: Batch, completed: float = float("inf"), stall_s: float = 300) -> Batch:
         """Until it ends, or has that many results."""
         changed_s = time.monotonic()
         while batch.status not in ENDS and batch.request_counts.completed < completed:

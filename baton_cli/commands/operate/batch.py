@@ -59,8 +59,8 @@ def run(
                 batch = await _send(client, source, settings, destination)
             else:
                 destination.check(None)
-                call = ("POST", f"batches/{file}/cancel") if settings.cancel else None
-                batch = await client.call(*call or ("GET", f"batches/{file}"))
+                method, action = ("POST", "/cancel") if settings.cancel else ("GET", "")
+                batch = await client.call(method, f"batches/{file}{action}")
             command = shlex.join(["baton", "batch", batch["id"], *flags])
             return await _follow(client, batch, destination, command, is_new=bool(source))
 
@@ -73,16 +73,21 @@ async def _send(
     with open_source(source) as file:
         destination.check(source)
         body: dict[str, object] = {"endpoint": find_endpoint(file), "priority": settings.priority}
-        file_id = await client.upload(
-            file, one_line(os.fsencode(source.name).decode("utf-8", "replace"))
-        )
+        file.seek(0)
+        name = os.fsencode(source.name).decode(errors="replace")
+        file_id = await client.upload(file, one_line(name))
     body |= {"input_file_id": file_id, "completion_window": settings.completion_window}
     try:
         return await client.call("POST", "batches", json=body)
-    finally:
-        # A batch keeps what it needs of its file, which would count against the tenant's limits.
-        with contextlib.suppress(GatewayError):
-            await client.call("DELETE", f"files/{file_id}")
+    except GatewayError:
+        await _delete_upload(client, file_id)
+        raise
+
+
+async def _delete_upload(client: GatewayClient, file_id: str) -> None:
+    """It would count against the tenant's limits, and a batch keeps what it needs of it."""
+    with contextlib.suppress(GatewayError):
+        await client.call("DELETE", f"files/{file_id}")
 
 
 async def _follow(
@@ -91,6 +96,7 @@ async def _follow(
     try:
         if is_new:
             note(f"Started {batch['id']}")
+            await _delete_upload(client, batch["input_file_id"])
         batch = await following.wait_until_validated(client, batch)
         batch = await following.wait_until_ended(client, batch)
         await following.save_results(client, batch, destination)

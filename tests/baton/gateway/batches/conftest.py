@@ -6,7 +6,7 @@ from tests.support.rigs.server_rig import serving
 
 
 @pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
+def short_waits(monkeypatch):
     shorten_waits(monkeypatch)
 
 
@@ -22,6 +22,6 @@ async def worker(rig):
 
 
 @pytest.fixture
-async def caller(rig, worker):
-    async with gateway(f"127.0.0.1:{rig.port}") as caller:
+async def caller(rig, worker, database_url):
+    async with gateway(f"127.0.0.1:{rig.port}", database=database_url) as caller:
         yield caller

@@ -72,7 +72,9 @@ async def test_batches_are_listed_newest_first_a_page_at_a_time(caller):
         assert (await caller.get(f"/v1/batches?{query}")).error["param"] == param
 
 
-@pytest.mark.parametrize("window, status", [("24h", "cancelled"), ("3s", "expired")])
+@pytest.mark.parametrize(
+    "window, status", [("24h", "cancelled"), pytest.param("3s", "expired", marks=pytest.mark.slow)]
+)
 async def test_a_batch_that_is_cut_short_has_one_result_for_each_line(
     caller, rig, worker, window, status
 ):

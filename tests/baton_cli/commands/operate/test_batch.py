@@ -50,13 +50,17 @@ async def test_it_saves_results_and_errors_and_replaces_them_only_if_told_to(clu
 
 
 async def test_a_bad_line_is_named_and_nothing_is_written(cluster, tmp_path):
-    (source := tmp_path / "job.jsonl").write_text("\n".join(["junk", line("a"), line("a")]))
+    (source := tmp_path / "job.jsonl").write_text(
+        "\n".join(["junk", line("b", "/v2"), line("a"), line("a")])
+    )
     done = await batch(source)
     assert done.status == 1 and "line 1: the line is not JSON" in done.err
-    assert "line 3: custom_id 'a' is also that of line 2" in done.err
+    assert "line 2: url is '/v2', but the batch's endpoint is /v1/completions" in done.err
+    assert "line 4: custom_id 'a' is also that of line 3" in done.err
     assert [*tmp_path.glob("*.jsonl")] == [source]
 
 
+@pytest.mark.slow
 async def test_it_comes_back_to_a_batch_after_ctrl_c(cluster, tmp_path):
     worker, _ = cluster
     worker.allow(0)
