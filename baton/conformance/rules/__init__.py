@@ -15,6 +15,7 @@ from baton.conformance.rules import (
     self_paced,
 )
 from baton.conformance.rules.rule import Rule
+from baton.conformance.rules.tiers import copies, device, host, news, shares
 
 __all__ = ["HANDSHAKE", "RULES", "Rule"]
 
@@ -64,6 +65,25 @@ RULES = (
     kv_pull.failed_pull,
     kv_pull.pull_what_is_lacking,
     kv_pull.prefetch,
+    device.answer_cache,
+    device.demote,
+    host.host_save,
+    host.copy_reports,
+    host.host_load,
+    host.host_drop,
+    shares.share_read,
+    shares.early_reader,
+    shares.share_secret,
+    shares.share_evicted,
+    shares.share_from_host,
+    copies.copy_from_worker,
+    copies.stale_source,
+    copies.dead_source,
+    copies.copy_released,
+    copies.copy_to_host,
+    copies.drop_during_copy,
+    news.no_cache_news,
+    news.cache_news,
     self_paced.passthrough,
     self_paced.passthrough_error,
     self_paced.hand_off,
@@ -74,6 +94,8 @@ RULES = (
     packing.no_runs_unasked,
     epochs.new_epoch,
     epochs.cache_kept,
+    host.host_cache_kept,
+    shares.share_lifetime,
     epochs.leaving,
     epochs.drain,
 )

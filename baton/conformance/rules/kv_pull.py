@@ -15,7 +15,7 @@ from baton.v1 import worker_pb2 as pb
 _IN_PLACE = "Write each block that Read sends to its place in the sequence."
 
 
-async def _offer(t: Harness) -> Offer:
+async def make_offer(t: Harness) -> Offer:
     """Takes the usual prompt's KV from the worker, to serve it as another attempt's."""
     await t.reference()
     async with peer_of(t) as peer:
@@ -47,7 +47,7 @@ async def _finish_pull(t: Harness, attempt: Attempt, when: str, advice: str) -> 
 @rule(*TRANSFER)
 async def pull(t: Harness) -> None:
     """Pulled KV is reported PULLED, and then gives the same answer."""
-    offer = await _offer(t)
+    offer = await make_offer(t)
     await _finish_pull(t, await _start_pull(t, offer), "from pulled KV", _IN_PLACE)
     if not offer.reads:
         raise Violation("It reported PULLED and never called Read. Fetch the KV from the source.")
@@ -56,7 +56,7 @@ async def pull(t: Harness) -> None:
 @rule(*TRANSFER)
 async def slow_pull(t: Harness) -> None:
     """While a pull waits for its source, other sequences step, and it can be released."""
-    offer = await _offer(t)
+    offer = await make_offer(t)
     offer.flowing.clear()
     attempt = await _start_pull(t, offer)
     await t.until(lambda: offer.reads or attempt.updates, "a call of Read on the Pull's source")
@@ -78,7 +78,7 @@ async def slow_pull(t: Harness) -> None:
 @rule(*TRANSFER)
 async def failed_pull(t: Harness) -> None:
     """A pull that is refused or breaks off is reported PULL_FAILED, and spoils no cached block."""
-    offer = await _offer(t)
+    offer = await make_offer(t)
     salt = new_salt(t) if t.hello.abilities.prefix_cache else ""
     for blocks in (0, min(1, len(offer.blocks) - 1)):
         offer.lost_after_blocks = blocks
@@ -96,7 +96,7 @@ async def failed_pull(t: Harness) -> None:
 @rule(*TRANSFER, able("prefix_cache"))
 async def pull_what_is_lacking(t: Harness) -> None:
     """A pull fetches only what the prefix cache lacks."""
-    offer, salt = await _offer(t), new_salt(t)
+    offer, salt = await make_offer(t), new_salt(t)
     await t.run(t.attempt(salt=salt))
     attempt = await _start_pull(t, offer, salt)
     await _finish_pull(t, attempt, "from KV that was partly cached and partly pulled", _IN_PLACE)
@@ -111,7 +111,7 @@ async def pull_what_is_lacking(t: Harness) -> None:
 @rule(*TRANSFER, able("prefetch"))
 async def prefetch(t: Harness) -> None:
     """A Prefetch reads from its source and reports nothing. Failed or not, it changes no answer."""
-    offer = await _offer(t)
+    offer = await make_offer(t)
     for blocks in (None, 0):
         offer.lost_after_blocks, salt = blocks, new_salt(t)
         order = pb.Prefetch(

@@ -31,8 +31,8 @@ class Peer:
         self._t = t
         self._timeout_s = t.settings.patience_s
 
-    async def read(self, **changes: Any) -> list[bytes]:
-        """The blocks, one by one."""
+    async def read(self, *, short: bool = False, **changes: Any) -> list[bytes]:
+        """The blocks, one by one. With `short` they may be fewer than the range has."""
         wanted, size = self._range(changes), self.whole.block_bytes
         count = self._t.blocks_for(wanted.end - wanted.start)
         blocks: list[bytes] = []
@@ -48,7 +48,7 @@ class Peer:
             blocks += [data[at : at + size] for at in range(0, len(data), size)]
             if len(blocks) > count:
                 break
-        if len(blocks) != count:
+        if len(blocks) > count or (len(blocks) < count and not short):
             raise Violation(
                 f"Read sent {len(blocks)} blocks for the tokens {wanted.start}:{wanted.end}, which "
                 f"lie in {count}. The block that the range ends in is sent whole."
@@ -59,9 +59,9 @@ class Peer:
         request = kv_pb2.LocateRequest(range=self._range(changes))
         return await self._stub.Locate(request, timeout=self._timeout_s)
 
-    async def confirm(self, version: int, **changes: Any) -> None:
+    async def confirm(self, version: int, **changes: Any) -> kv_pb2.ConfirmResponse:
         request = kv_pb2.ConfirmRequest(range=self._range(changes), version=version)
-        await self._stub.Confirm(request, timeout=self._timeout_s)
+        return await self._stub.Confirm(request, timeout=self._timeout_s)
 
     async def refuses(self, code: StatusCode, what: str, version: int, **changes: Any) -> None:
         await _expect(self.read(**changes), code, f"Read {what}")
@@ -86,9 +86,9 @@ async def _expect(call: Awaitable[object], code: StatusCode, what: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def peer_of(t: Harness) -> AsyncIterator[Peer]:
+async def peer_of(t: Harness, salt: str = "") -> AsyncIterator[Peer]:
     """Has the usual prompt prefilled, and connects to the worker that holds it."""
-    attempt, address = await t.begin(t.attempt()), t.hello.kv_address
+    attempt, address = await t.begin(t.attempt(salt=salt)), t.hello.kv_address
     async with open_channel(address) as channel:
         try:
             yield Peer(t, channel, attempt)
@@ -96,7 +96,7 @@ async def peer_of(t: Harness) -> AsyncIterator[Peer]:
             raise Violation(
                 f"A valid call to its KvService at {address} got {error.code().name} "
                 f"({short_cause(error.details() or '')[:300]}). Serve a sequence's computed tokens "
-                "at `kv_address` until it is released."
+                "at `kv_address` until it is released, and a share until it ends."
             ) from None
 
 

@@ -16,12 +16,13 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 @dataclass(eq=False)
 class Offer:
-    """The KV of one attempt, and what has been asked of it."""
+    """The KV of one attempt or share, and what has been asked of it."""
 
     whole: kv_pb2.KvRange
     block_tokens: int
     blocks: list[bytes]
-    lost_after_blocks: int | None = None  # then the attempt is gone, as if it had been released
+    lost_after_blocks: int | None = None  # then the rest is gone, and a Read ends with `loss`
+    loss: grpc.StatusCode = grpc.StatusCode.NOT_FOUND
     flowing: asyncio.Event = field(default_factory=asyncio.Event)  # a Read waits for it
     reads: list[kv_pb2.KvRange] = field(default_factory=list)
 
@@ -48,7 +49,9 @@ class KvSource(KvServiceServicer):
             wanted.start // offer.block_tokens, -(-wanted.end // offer.block_tokens)
         ):
             if offer.lost_after_blocks is not None and index >= offer.lost_after_blocks:
-                await context.abort(grpc.StatusCode.NOT_FOUND, "the source has lost the attempt")
+                if offer.loss is grpc.StatusCode.OK:
+                    return
+                await context.abort(offer.loss, "the source has lost the KV")
             yield kv_pb2.ReadResponse(data=offer.blocks[index])
 
     async def Locate(
@@ -72,8 +75,13 @@ class KvSource(KvServiceServicer):
             offer.whole.secret,
         ):
             words = "the range must carry the order's source_attempt and source_secret"
+            if wanted.cached:
+                words = "the range must carry the order's id and source_secret"
             await context.abort(grpc.StatusCode.NOT_FOUND, words)
         whole = offer.whole
+        if whole.cached and not wanted.cached:
+            words = "the range of a CopyBlocks must set `cached`"
+            await context.abort(grpc.StatusCode.NOT_FOUND, words)
         if (wanted.weights, wanted.block_bytes) != (whole.weights, whole.block_bytes):
             words = f"the range must carry Hello's weights, and block_bytes {whole.block_bytes}"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, words)

@@ -1,6 +1,7 @@
 """Short ways to write orders."""
 
 from array import array
+from collections.abc import Sequence
 
 from baton.conformance.scheduler.kv_source import Offer
 from baton.conformance.state.attempt import Attempt
@@ -56,3 +57,11 @@ def swap_in(attempt: Attempt) -> pb.Order:
 
 def release(attempt: Attempt) -> pb.Order:
     return pb.Order(release=attempt.id)
+
+
+def drop(block_hashes: Sequence[int]) -> pb.Order:
+    return pb.Order(drop_blocks=pb.DropBlocks(block_hashes=block_hashes))
+
+
+def demote(block_hashes: Sequence[int]) -> pb.Order:
+    return pb.Order(demote_blocks=pb.DemoteBlocks(block_hashes=block_hashes))

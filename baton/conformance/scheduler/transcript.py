@@ -23,6 +23,11 @@ def transcript_line(message: pb.AttachRequest | pb.AttachResponse) -> str:
         for place in (order.place for order in brief.orders.orders if order.HasField("place")):
             del place.token_ids[:]
             place.packed_token_ids, place.kv_secret, place.request_id = b"", b"", ""
+        for order in brief.orders.orders:
+            if order.HasField("copy_blocks"):
+                order.copy_blocks.source_secret = b""
+            elif order.HasField("share_blocks"):
+                order.share_blocks.secret = b""
     text = text_format.MessageToString(
         brief, as_one_line=True, use_short_repeated_primitives=True, message_formatter=_unpacked
     )

@@ -13,6 +13,7 @@ from baton.conformance.state.attempt import (
     SWAPPED_OUT,
     Attempt,
 )
+from baton.conformance.state.cache import Copies, ServerCache
 from baton.conformance.state.own_requests import OwnRequests
 from baton.v1 import worker_pb2 as pb
 
@@ -28,6 +29,8 @@ class EpochState:
         self.batches: deque[pb.Batch] = deque()  # not yet reported
         self.batches_done: list[pb.BatchDone] = []
         self.own = OwnRequests()
+        self.copies = Copies()
+        self.server_cache = ServerCache()
         self._known = known
 
     def live(self) -> list[Attempt]:
@@ -58,6 +61,8 @@ class EpochState:
                         grants[attempt.id], attempt.revoked_by = 0, kind
                 case "release":
                     self._known[order.release].releasing = True
+                case "copy_blocks":
+                    self.copies.ordered[order.copy_blocks.id] = order.copy_blocks
         for id, position in grants.items():
             self._known[id].grant = max(self._known[id].grant, position)
 

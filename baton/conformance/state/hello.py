@@ -17,6 +17,9 @@ _INT32_MAX = 2**31 - 1
 _ROLES = (common_pb2.ROLE_PREFILL, common_pb2.ROLE_DECODE, common_pb2.ROLE_MIXED)
 _NEEDS = {
     "prefetch": ("transfer", "prefix_cache"),
+    "answer_cache": ("prefix_cache",),
+    "host_cache": ("prefix_cache",),
+    "share_blocks": ("transfer", "prefix_cache"),
     "passthrough": ("self_paced",),
     "no_tokens": ("self_paced",),
     "embeddings": ("self_paced",),
@@ -29,6 +32,13 @@ def check_hello(hello: pb.Hello) -> None:
     """Names all that is wrong at once, to spare the author a run for each."""
     if faults := [*_identity_faults(hello), *_number_faults(hello), *_ability_faults(hello)]:
         raise Violation(f"In its Hello, {'; '.join(faults)}.")
+
+
+def host_cache_capacity(hello: pb.Hello) -> int:
+    """In blocks, while nothing is swapped out."""
+    budgets = hello.budgets
+    blocks = (budgets.host_cache_blocks + budgets.host_blocks) * hello.abilities.host_cache
+    return min(blocks, budgets.max_host_cached_blocks or blocks)
 
 
 def load_tokenizer(message: pb.Tokenizer, digest: str) -> Codec:
@@ -83,6 +93,8 @@ def _number_faults(hello: pb.Hello) -> Iterator[str]:
         yield "model.eos_token_ids must be below vocab_size"
     if len(hello.cached_blocks) > budgets.kv_blocks:
         yield "cached_blocks must not outnumber budgets.kv_blocks"
+    if len(hello.host_cached_blocks) > (capacity := host_cache_capacity(hello)):
+        yield f"host_cached_blocks must not outnumber the {capacity:,} that its budgets allow"
     for cost, value_ms in hello.step_costs.ListFields():
         if not (math.isfinite(value_ms) and value_ms >= 0):
             yield f"step_costs.{cost.name} must be 0 or more, not {value_ms}"
@@ -93,6 +105,8 @@ def _ability_faults(hello: pb.Hello) -> Iterator[str]:
     for ability, needs in _NEEDS.items():
         if ability in declared and not declared.issuperset(needs):
             yield f"abilities.{ability} needs {' and '.join(needs)}"
+    if hello.budgets.host_cache_blocks and not hello.abilities.host_cache:
+        yield "budgets.host_cache_blocks needs abilities.host_cache"
     if hello.abilities.self_paced:
         for ability in sorted(declared & {"chunk", "pause", "prefix_cache"}):
             yield f"abilities.{ability} must be unset with self_paced"

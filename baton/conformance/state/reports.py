@@ -39,6 +39,7 @@ def apply_report(epoch: EpochState, report: pb.Report) -> None:
         if not self_paced:
             raise Violation("It reported `own` requests, which needs `abilities.self_paced`.")
         epoch.own.apply(report.own)
+    _apply_cache(epoch, report)
     for attempt in sampled:
         if attempt.completed_by and not (attempt.ended or self_paced):
             raise Violation(
@@ -50,6 +51,19 @@ def apply_report(epoch: EpochState, report: pb.Report) -> None:
 def _check_duration(field: str, duration_ms: float) -> None:
     if not (math.isfinite(duration_ms) and duration_ms >= 0):
         raise Violation(f"It reported a {field} of {duration_ms}. A time is finite, and 0 or more.")
+
+
+def _apply_cache(epoch: EpochState, report: pb.Report) -> None:
+    for done in report.copies:
+        _check_duration("duration_ms", done.duration_ms)
+        epoch.copies.apply(done)
+    if report.HasField("cache"):
+        if not epoch.hello.abilities.self_paced:
+            raise Violation(
+                "It reported CacheNews, which needs `abilities.self_paced`. Leave `cache` unset: "
+                "the scheduler knows a stepped worker's cache from its own orders."
+            )
+        epoch.server_cache.apply(report.cache)
 
 
 def _apply_batch(epoch: EpochState, done: pb.BatchDone) -> list[pb.Chunk]:

@@ -8,6 +8,7 @@ import pytest
 from baton.conformance import RULES, ConformanceSettings, Outcome, check
 from tests.support.fakes.constrained_worker import ConstrainedWorker
 from tests.support.fakes.flawed_worker import FlawedServer, FlawedWorker
+from tests.support.fakes.tiered_worker import TieredWorker
 
 # flaw, the rule that catches it, and words of the message
 FLAWS = [
@@ -97,6 +98,7 @@ SERVER_FLAWS = [
     ("speaks at a hand-off", "hand-off", "Compute only its KV"),
     ("never says PULLED", "ticket", "before PULLED"),
     ("runs on when evicted", "own-requests", "grew after STOPPED"),
+    ("ignores the seed", "cache-news", "seeded with `hash_seed`"),
 ]
 CONSTRAINT_FLAWS = [
     ("renders with no passthrough", "hello", "abilities.renders needs passthrough"),
@@ -106,6 +108,54 @@ CONSTRAINT_FLAWS = [
     ("no biases", "logit-bias", "Add each bias"),
     ("no min_p", "min-p", "is not the likeliest"),
 ]
+TIER_FLAWS = [
+    ("shares with no transfer", "hello", "share_blocks needs transfer and prefix_cache"),
+    ("a budget with no ability", "hello", "host_cache_blocks needs abilities.host_cache"),
+    ("lists too much", "hello", "host_cached_blocks must not outnumber the 16"),
+    ("caches no answer", "answer-cache", "After FINISHED it had 2 of the 4 blocks"),
+    ("caches no released answer", "answer-cache", "After RELEASED it had 2 of the 4 blocks"),
+    ("seeds every block alike", "answer-cache", "it had 3 of the 4 blocks"),
+    ("caches the last token", "answer-cache", "which has no KV"),
+    ("caches other blocks", "answer-cache", "from a cached answer, and otherwise"),
+    ("ignores demotions", "demote", "Evict them before any other"),
+    ("demotes the first first", "demote", "Evict from the last"),
+    ("skips a gap", "host-save", "Stop at the first block that cannot be had"),
+    ("copies again", "host-save", "do not copy them again"),
+    ("calls a miss an error", "host-save", "Leave it empty"),
+    ("counts tokens", "host-save", "Count blocks, not tokens"),
+    ("reports copies twice", "copy-reports", "Each gets one BlocksCopied"),
+    ("drops empty copies", "copy-reports", "even if it copied nothing"),
+    ("numbers its own copies", "copy-reports", "which this stream never ordered"),
+    ("loads backwards", "host-load", "from copied blocks, and otherwise"),
+    ("loads unheld blocks", "host-load", "`blocks` 2 and `copied_blocks` 2, in place of 0"),
+    ("holds saved blocks", "host-load", "`blocks` 2 and `copied_blocks` 0, in place of 0"),
+    ("ignores drops", "host-drop", "`copied_blocks` 0, in place of 2 and 1"),
+    ("drops everything", "host-drop", "`copied_blocks` 2, in place of 2 and 1"),
+    ("serves across a gap", "share-read", "End with OK at the first block that is gone"),
+    ("serves past the share", "share-read", "only the blocks that the order names"),
+    ("waits for no share", "early-reader", "Wait a second for an unknown id"),
+    ("takes any share's secret", "share-secret", "Read with another share's secret got OK"),
+    ("serves by hash", "share-secret", "Read by a cached block's hash got OK"),
+    ("says what is cached", "share-secret", "a caller learns what is cached"),
+    ("holds shared blocks", "share-evicted", "Evict shared blocks like any others"),
+    ("confirms by hash", "share-evicted", "stayed in place throughout"),
+    ("confirms no count", "share-evicted", "Locate named 2, and Confirm 0"),
+    ("shares only the device", "share-from-host", "in both tiers"),
+    ("reads as an attempt", "copy-from-worker", "and set `cached`"),
+    ("copies on the model's thread", "copy-from-worker", "must hold up no step"),
+    ("claims the whole copy", "stale-source", "Count the blocks that arrived"),
+    ("caches what never came", "stale-source", "only once its bytes have arrived"),
+    ("hides a dead source", "dead-source", "no `error` for a source that was down"),
+    ("quotes a hash", "dead-source", "quotes a block's hash"),
+    ("writes to freed blocks", "copy-released", "in blocks that a copy was meant for"),
+    ("spills nowhere", "copy-to-host", "a copy from another worker to the host"),
+    ("drops only what has arrived", "drop-during-copy", "dropped meanwhile"),
+    ("sends news", "no-cache-news", "CacheNews, which needs `abilities.self_paced`"),
+    ("empties the host", "host-cache-kept", "list it in `host_cached_blocks`"),
+    ("counts in seconds", "share-lifetime", "Read after a share's lifetime got OK"),
+    ("keeps shares", "share-lifetime", "Read of an earlier stream's share got OK"),
+]
+TIER_RULES = {rule for _, rule, _ in TIER_FLAWS} - {"hello"}
 # These fail by doing nothing, so their checks last until the patience is gone.
 OMISSIONS = {
     "no heartbeats",
@@ -117,6 +167,13 @@ OMISSIONS = {
     "drops empty batches",
     "pulls on the model's thread",
     "ignores Drained",
+    "ignores the seed",
+    "drops empty copies",
+    "copies on the model's thread",
+}
+# These wait for the patience to run out, or for a share that never comes.
+SLOW = {"ignores the seed", "drops empty copies", "copies on the model's thread"} | {
+    flaw for flaw, rule, _ in TIER_FLAWS if rule in ("share-secret", "share-lifetime")
 }
 
 
@@ -129,14 +186,19 @@ def names(verdict, outcome):
     return {result.rule for result in verdict.having(outcome)}
 
 
+def cases(worker, rows, prefix=""):
+    return [
+        pytest.param(worker, *row, id=prefix + row[0], marks=[pytest.mark.slow] * (row[0] in SLOW))
+        for row in rows
+    ]
+
+
 @pytest.mark.parametrize(
     ("worker", "flaw", "rule", "words"),
-    [(FlawedWorker, *row) for row in FLAWS]
-    + [(FlawedServer, *row) for row in SERVER_FLAWS]
-    + [(ConstrainedWorker, *row) for row in CONSTRAINT_FLAWS],
-    ids=[row[0] for row in FLAWS]
-    + [f"self-paced, {row[0]}" for row in SERVER_FLAWS]
-    + [row[0] for row in CONSTRAINT_FLAWS],
+    cases(FlawedWorker, FLAWS)
+    + cases(FlawedServer, SERVER_FLAWS, "self-paced, ")
+    + cases(ConstrainedWorker, CONSTRAINT_FLAWS)
+    + cases(TieredWorker, TIER_FLAWS),
 )
 async def test_a_flaw_fails_its_rule_with_the_cure(worker, flaw, rule, words):
     verdict = await verdict_on(worker(flaw), rule)
@@ -154,10 +216,8 @@ async def test_long_steps_need_heartbeats(flaw, outcome):
 
 
 def test_every_rule_can_fail():
-    caught = {rule for _, rule, _ in FLAWS + SERVER_FLAWS + CONSTRAINT_FLAWS} | {
-        "heartbeats-in-steps"
-    }
-    assert caught == {rule.name for rule in RULES}
+    caught = {rule for _, rule, _ in FLAWS + SERVER_FLAWS + CONSTRAINT_FLAWS + TIER_FLAWS}
+    assert caught | {"heartbeats-in-steps"} == {rule.name for rule in RULES}
 
 
 async def test_every_rule_can_pass():
@@ -166,6 +226,10 @@ async def test_every_rule_can_pass():
     passed = names(stepped, Outcome.PASSED) | names(self_paced, Outcome.PASSED)
     constrained = await verdict_on(ConstrainedWorker(), *(row[1] for row in CONSTRAINT_FLAWS))
     passed |= names(constrained, Outcome.PASSED)
+    assert TIER_RULES - names(stepped, Outcome.NOT_APPLICABLE) == {"no-cache-news"}
+    tiered = await verdict_on(TieredWorker(), *TIER_RULES)
+    assert tiered.having(Outcome.FAILED) == []
+    passed |= names(tiered, Outcome.PASSED)
     assert passed | {"heartbeats-in-steps"} == {rule.name for rule in RULES}
 
 
@@ -209,6 +273,20 @@ async def test_a_small_worker_is_never_ordered_past_its_budgets():
         "side-by-side",
         "it needs budgets.max_sequences of 2",
     )
+
+
+@pytest.mark.parametrize(
+    ("budgets", "rule", "words"),
+    [
+        ({"kv_blocks": 8193}, "host-load", "at most 65,536 tokens"),
+        ({"kv_blocks": 12}, "demote", "budgets.kv_blocks of 16"),
+        ({"host_cache_blocks": 1}, "host-drop", "a host cache of 2 blocks"),
+    ],
+)
+async def test_a_rule_about_the_cache_says_what_size_it_needs(budgets, rule, words):
+    *_, result = (await verdict_on(TieredWorker(**budgets), rule)).results
+    assert result.outcome is Outcome.NOT_APPLICABLE
+    assert words in result.message
 
 
 async def test_later_rules_start_afresh_after_a_failure():

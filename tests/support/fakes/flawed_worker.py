@@ -1,4 +1,4 @@
-"""A worker with every ability, written from the protos alone, that can be given one flaw.
+"""A worker with most abilities, written from the protos alone, that can be given one flaw.
 
 It shares no code with the SDK, and runs on the caller's loop. It is a conformance Launcher.
 """
@@ -13,6 +13,7 @@ from collections import Counter, deque
 from itertools import chain, groupby
 
 import grpc
+from xxhash import xxh3_64_intdigest
 
 from baton.net.channels import open_channel
 from baton.net.protocol import tokenizer_digest
@@ -62,10 +63,13 @@ class FlawedWorker:
 
     async def start(self, scheduler):
         self.status, self.server = None, grpc.aio.server()
-        kv_pb2_grpc.add_KvServiceServicer_to_server(KvService(self), self.server)
+        kv_pb2_grpc.add_KvServiceServicer_to_server(self.kv_service(), self.server)
         self.kv_address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
         await self.server.start()
         self.main = self.spawn(self.serve(scheduler))
+
+    def kv_service(self):
+        return KvService(self)
 
     def terminate(self):
         if self.has("stops on SIGTERM"):
@@ -500,6 +504,10 @@ class FlawedServer(FlawedWorker):
             self.compute(sequence, len(sequence.tokens))
             self.update(sequence.id, "PREFILLED", ticket=json.dumps(sequence.kv).encode())
             sequence.ready = self.has("speaks at a hand-off")
+        if place.HasField("hash_seed"):
+            seed = 0 if self.has("ignores the seed") else place.hash_seed
+            first = xxh3_64_intdigest(array("i", sequence.tokens[:BLOCK]), seed)
+            self.report(cache=pb.CacheNews(stored=[first]))
         if place.HasField("passthrough"):
             sequence.pieces.extend(self.reply(json.loads(place.passthrough.body)))
 

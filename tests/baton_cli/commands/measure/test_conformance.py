@@ -24,9 +24,10 @@ def passed(done):
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_our_workers_conform(role):
-    worker = (*BATON, role, "--model=toy", "--toy-step-ms=0")
+    worker = (*BATON, role, "--model=toy", "--toy-step-ms=0", "--kv-tokens=4096")
     done = baton("conformance", "--json", "--patience-s=60", "--", *worker)
     assert passed(done) >= {"chunks", "swap", "prefix-sharing", "kv-secret", "pull", "leaving"}
+    assert passed(done) >= {"answer-cache", "demote", "host-load", "share-evicted", "copy-to-host"}
 
 
 def test_the_example_engine_conforms_in_under_100_lines():
