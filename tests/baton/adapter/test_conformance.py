@@ -7,6 +7,7 @@ from baton.adapter.serving import run_adapter
 from baton.conformance import ConformanceSettings, Outcome, check
 from baton.worker.shutdown import Shutdown
 from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.kv_events import CachingVllm, EngineCache, Publisher
 from tests.support.rigs.adapter_rig import load_bytes
 
 
@@ -45,3 +46,11 @@ async def test_the_adapter_conforms(kind, flags):
         verdict = await check(ConformanceSettings(port=0, patience_s=60), launcher)
     assert [(each.rule, each.message) for each in verdict.having(Outcome.FAILED)] == []
     assert verdict.conforms
+
+
+async def test_the_adapter_names_cached_blocks_as_the_checker_does():
+    async with Publisher(replay_steps=10) as events, CachingVllm(EngineCache(), events) as server:
+        rules = ("whole-request", "cache-news")
+        settings = ConformanceSettings(port=0, patience_s=60, rule=rules)
+        *_, news = (await check(settings, InProcess(url=server.url))).results
+    assert (news.outcome, news.message) == (Outcome.PASSED, "")

@@ -2,8 +2,9 @@
 
 import secrets
 from array import array
+from contextlib import suppress
 
-from baton.conformance.results import NotApplicable
+from baton.conformance.results import NotApplicable, Violation
 from baton.conformance.rules.prefix_cache import new_salt
 from baton.conformance.rules.rule import STEPPED, TOKENS, able, rule
 from baton.conformance.scheduler.harness import Harness
@@ -25,6 +26,8 @@ async def cache_news(t: Harness) -> None:
     attempt.place.cache_salt, attempt.place.hash_seed = salt, first_seed(salt)
     await t.run(attempt)
     await t.listen(2 * HEARTBEAT_S)
+    with suppress(Violation):  # a server may have events, and no prefix cache
+        await t.until(lambda: cache.stored or cache.incomplete, "a cached block")
     if not cache.stored:
         raise NotApplicable("it reported no cached block")
     first = block_hashes(array("i", t.prompt), t.hello.model.block_tokens, salt)[0]
