@@ -151,11 +151,10 @@ FORESEEN_STEPS = 32
 # A prefix is common once this many prompts go on from it differently. One conversation makes two
 # by itself, if a turn changes the end of the last prompt.
 COMMON_BRANCHES = 3
-# A server is crowded by the recent requests that it has beyond this many times another's. Each is
-# worth computing this much of a common prefix on the other.
+# Each further branch on every server that has it is worth computing this much of it on another.
+SPREAD_TOKENS_A_BRANCH = 2000
+# Of a request's weight in how busy its server has been.
 RECENT_HALF_LIFE_S = 60.0
-CROWDED_TIMES = 2.0
-SPREAD_TOKENS_A_REQUEST = 2000
 
 # The forecast of KV
 

@@ -44,6 +44,14 @@ class ServerCache:
                 common = depth
         return common
 
+    def branches(self, hashes: Sequence[int]) -> int:
+        """The different ways in which the prompts that it was sent go on from this prefix."""
+        path = self._sent.root.path(hashes)
+        if not path:
+            return 0
+        run, blocks = path[-1]
+        return len(run.children) if blocks == len(run.hashes) else 1
+
     def recent_requests(self, now_s: float) -> float:
         return self._requests * float(
             0.5 ** ((now_s - self._counted_s) / tuning.RECENT_HALF_LIFE_S)

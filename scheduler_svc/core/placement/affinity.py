@@ -8,26 +8,22 @@ from scheduler_svc.core.state.view import Candidate, ClusterView
 _LACK_OF_ROOM = (Cause.SLOTS, Cause.KV, Cause.KV_FORECAST, Cause.BEHIND)
 
 
-def spread_common_prefix(view: ClusterView, request: Request, scored: list[Candidate]) -> None:
-    """Forgives the others a prefix that many conversations share, as its server grows crowded.
+def spread_common_prefix(request: Request, scored: list[Candidate]) -> None:
+    """Forgives the others a prefix that many conversations share, as its servers grow crowded.
 
     Each server computes it once for all who follow. A conversation's own part always counts.
     """
-    common, holder = max(
-        ((_common_tokens(request, each.worker), each.worker) for each in scored),
-        key=lambda pair: pair[0],
-    )
+    common = max(_common_tokens(request, each.worker) for each in scored)
     if not common:
         return
-    crowd = _recent_requests(view, holder)
+    cached = {each.worker: each.worker.cached_tokens(request) for each in scored}
+    crowd = min(_branches(request, each, common) for each in cached if cached[each] >= common)
     for candidate in scored:
-        worker = candidate.worker
-        excess = crowd - tuning.CROWDED_TIMES * _recent_requests(view, worker)
-        if excess > 0 and worker.server_cache:
-            start = min(worker.cached_tokens(request), common)
-            end = min(common, start + int(excess * tuning.SPREAD_TOKENS_A_REQUEST))
+        start = min(cached[candidate.worker], common)
+        end = min(common, start + crowd * tuning.SPREAD_TOKENS_A_BRANCH)
+        if candidate.worker.server_cache:
             # `prefill_time` counts it twice: for the request, and for everyone else.
-            candidate.cost_ms -= 2 * worker.timing.prefill_ms(start, end)
+            candidate.cost_ms -= 2 * candidate.worker.timing.prefill_ms(start, end)
 
 
 def server_to_wait_for(
@@ -75,5 +71,9 @@ def _common_tokens(request: Request, worker: Worker) -> int:
     return min(blocks * worker.spec.block_tokens, worker.cached_tokens(request)) if blocks else 0
 
 
-def _recent_requests(view: ClusterView, worker: Worker) -> float:
-    return worker.server_cache.recent_requests(view.now_s) if worker.server_cache else 0.0
+def _branches(request: Request, worker: Worker, tokens: int) -> int:
+    """The conversations there, beyond its first, that go on from so much of the prompt."""
+    if worker.server_cache is None:
+        return 0
+    prefix = worker.prefix_of(request)[: tokens // worker.spec.block_tokens]
+    return max(0, worker.server_cache.branches(prefix) - 1)

@@ -27,7 +27,7 @@ def add_costs(view: ClusterView, request: Request, candidates: list[Candidate]) 
         for candidate in candidates:
             candidate.cost_ms += each(view, request, candidate)
     if len(candidates) > 1 and candidates[0].worker.server_cache and not request.attempt:
-        spread_common_prefix(view, request, candidates)
+        spread_common_prefix(request, candidates)
     return candidates
 
 

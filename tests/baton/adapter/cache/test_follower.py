@@ -87,6 +87,14 @@ async def test_chats_with_one_system_prompt_spread_and_then_stay(cluster, way):
     assert 0 <= computed - (2 * SYSTEM + 12 * QUESTION) < 32  # the rest is the adapters' trials
 
 
+async def test_a_new_system_prompt_spreads_though_the_servers_have_been_equally_busy(cluster):
+    servers = [await add(cluster, name) for name in "ab"]
+    for number in range(12):
+        await send(cluster, text(number // 4, SYSTEM) + text(f"question {number}", QUESTION))
+        if number % 4 == 3:
+            assert len(servers[0].calls) == len(servers[1].calls)
+
+
 @pytest.mark.parametrize("form", SERVERS)
 async def test_events_lead_to_a_prefix_that_no_guess_could_and_away_from_a_lost_one(
     cluster, heard, form
