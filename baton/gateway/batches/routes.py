@@ -18,7 +18,7 @@ from baton.gateway.http.errors import ApiError, invalid
 from baton.gateway.http.middleware import Middleware
 from baton.gateway.http.paging import list_object, read_page_request
 from baton.gateway.http.scheduling import scheduling_headers
-from baton.gateway.pipeline.service import Identity
+from baton.gateway.pipeline.callers import Identity
 from baton.text.lanes import Share
 
 MAX_PAGE = 100
