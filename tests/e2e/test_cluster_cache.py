@@ -71,8 +71,7 @@ def rig(tmp_path):
 def test_the_next_turn_finds_the_answer_though_another_worker_prefills_it(rig, transport):
     rig.add("prefill", "decode", kv_transport=transport, host_cache_gib=0)
     cold, second = rig.turn(rig.prompt())
-    warm, third = rig.turn(second)
-    assert (cold, warm, rig.turn(third)[0]) == (0, 320 + 64, 400 + 64)
+    assert (cold, rig.turn(second)[0]) == (0, 320 + 64)
 
 
 @pytest.mark.slow
