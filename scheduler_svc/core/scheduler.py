@@ -82,6 +82,7 @@ class Scheduler:
     def end_session(self, tenant: str, session_id: str, now_s: float) -> None:
         """Its KV is the first to be evicted. Its live turns go on."""
         self._at(now_s).cache.sessions.end((tenant, session_id))
+        self.state.next.replan()
 
     def join(
         self,
@@ -179,6 +180,7 @@ class Scheduler:
             state.next_timeout_s if state.transfers else inf,
             state.check_patience(),
             state.queues.retry_s,
+            state.cache.working_set.expire(state.now_s) if state.queues.deferred else inf,
             state.now_s + tuning.LOOK_AGAIN_S if state.waiting and state.queues.skips_some else inf,
             state.overdue.next_change_s(state.now_s) if self.ready else inf,
         )

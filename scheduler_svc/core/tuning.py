@@ -96,14 +96,19 @@ SAVE_AHEAD_SEQUENCES = 2
 # answers to grow into. Beside more urgent traffic, this share of the host may repeat the device.
 GROWTH_LEAD_SHARE = 0.01
 DUPLICATE_SHARE = 0.25
-# A request does not wait for a save if its first token is due within this many times that wait.
-SAVE_WAIT_FACTOR = 2.0
+# Other requests wait for a copy for this many times its prediction, and at least this long.
+LATE_COPY = 3.0
+LEAST_LATE_COPY_MS = 250.0
+# After a copy between workers has failed, the other worker is left out for this long.
+PEER_BACKOFF_S = 30.0
 # Evicting a session that is wanted in this long is taken to cost all the time of computing it.
 EVICTION_HORIZON_S = 30.0
 # A session first loses what takes this share of its target to compute. A late first token is taken
 # to cost this many times its target.
 TRIM_SHARE_OF_TARGET = 0.3
 LATE_COST_IN_TARGETS = 4.0
+# Making room looks at one cut for each block wanted, and this many more that may free nothing.
+SPARE_CUTS = 64
 # The most hashes that the scheduler keeps for each block of a cache.
 HASHES_A_BLOCK = 8
 # The order of eviction is used for this long for each session in it.
@@ -113,6 +118,11 @@ SORT_S_A_SESSION = 0.005
 
 # A conversation with no id is found by the hash of a block whose number is a multiple of this.
 SESSION_KEY_STRIDE = 8
+# A prompt this many times as long has a second key this many blocks earlier. In a shorter one that
+# would often lie in a system prompt, which other conversations have too.
+SECOND_KEY_BLOCKS = 32
+# First turns with no id make way for all others while they have this share of the table.
+LONE_SHARE_OF_SESSIONS = 0.25
 # One id may have this many lines of turns, each with a prefix of its own.
 LINES_A_SESSION = 8
 # The time between turns: until one has been seen, the least that counts, and a new one's weight.
@@ -135,9 +145,17 @@ LEAST_RETURN_SHARE = 0.01
 # The sessions do not all fit once this share of the last fifty turns or so found their KV gone.
 THRASHING_MISS_SHARE = 0.03
 MISS_SMOOTHING = 0.02
+MISS_HALF_LIFE_S = 120.0
 # A turn that can compute its prompt in this share of the time left counts as having its KV.
 COLD_SHARE_OF_TIME = 0.7
-# One without KV then waits while even the emptiest worker has this share of its blocks in use.
+# One without KV then waits while those under way need this share of all tiers. Between its turns,
+# a session counts for this many of its usual gaps, and at most this long.
+WORKING_SET_SHARE = 0.88
+HELD_GAPS = 20.0
+LONGEST_HOLD_S = 150.0
+# Once none has had a turn for this long, the workers have time for the others.
+ALL_IDLE_S = 2.0
+# It also waits while even the emptiest worker has this share of its blocks in use.
 CROWDED_KV_SHARE = 0.7
 # A session that is not wanted within this long is probably over.
 ABANDONED_AFTER_S = 900.0

@@ -125,11 +125,9 @@ def _check_at_rest(state: SchedulerState, plan: Plan) -> None:
         for worker in state.fleet:
             require(not worker.kv.used, f"the cluster is idle and {worker.name} holds blocks")
     stalled = any(worker.health is Health.STALLED for worker in state.fleet)
-    timed = (
-        state.queues.skips_some
-        or state.cache.copies
-        or min(state.transfers.values(), default=inf) < inf
-    )
+    held = state.queues.deferred and state.cache.working_set.expire(state.now_s) < inf
+    copying = state.cache.copies or min(state.transfers.values(), default=inf) < inf
+    timed = state.queues.skips_some or held or copying
     if stalled or timed or plan.wake_at_s == state.now_s or not state.fleet.ready:
         return
     for request in state.requests:

@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
+from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.sessions import Session
 from scheduler_svc.core.messages import Tier
 
 T = TypeVar("T")  # a worker
+
+
+def patience_ms(predicted_ms: float) -> float:
+    """For how long others wait for a copy."""
+    return max(tuning.LATE_COPY * predicted_ms, tuning.LEAST_LATE_COPY_MS)
 
 
 class Route(StrEnum):
@@ -34,8 +40,11 @@ class CacheCopy(Generic[T]):
     target_tier: Tier
     hashes: Sequence[int]  # from the prompt's start
     first_block: int
+    attempt: int = 0  # that a load is for
+    saves: Unsaved | None = None
     id: int = 0
     due_s: float = 0.0
+    late_s: float = 0.0  # from then on only its own request waits for it
     timeout_s: float = 0.0
 
     # Once it has ended.
@@ -49,8 +58,11 @@ class CacheCopy(Generic[T]):
             return Route.LOAD if self.target_tier is Tier.DEVICE else Route.SAVE
         return Route.PULL if self.target_tier is Tier.DEVICE else Route.SPILL
 
-    def brings(self, hashes: Sequence[int], block: int) -> bool:
-        return self.first_block <= block < len(self.hashes) and self.hashes[block] == hashes[block]
+    def suits(self, hashes: Sequence[int], block: int) -> bool:
+        """Whether it brings a prompt's next block, and is mostly of blocks that the prompt has."""
+        middle = max(block, (self.first_block + len(self.hashes)) // 2)
+        within = self.first_block <= block and middle < min(len(self.hashes), len(hashes))
+        return within and self.hashes[middle] == hashes[middle]
 
 
 @dataclass(slots=True)
@@ -67,7 +79,7 @@ class Offloads(Generic[T]):
 
     unsaved: dict[Session, Unsaved] = field(default_factory=dict)  # oldest first
     unsaved_hashes: int = 0
-    saves: dict[CacheCopy[T], Unsaved] = field(default_factory=dict)
+    saves: dict[CacheCopy[T], Unsaved] = field(default_factory=dict)  # that are not late
 
     def add(self, entry: Unsaved) -> None:
         self.unsaved[entry.session] = entry

@@ -24,7 +24,7 @@ class Cut(NamedTuple):
 
 
 def state_of(session: Session) -> tuple[float, int, bool]:
-    return (session.idle_since_s, session.live, session.on_device)
+    return (session.idle_since_s, session.live - session.deferred, session.on_device)
 
 
 def cuts(session: Session, blocks: int, compute_ms: ComputeMs, now_s: float) -> list[Cut]:

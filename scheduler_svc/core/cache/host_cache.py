@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from math import inf
 from operator import attrgetter
 
@@ -50,7 +51,7 @@ class HostCache:
         if freed.blocks >= short and excess <= 0:
             return []
         own_rank = cuts(session, len(hashes), self._compute_ms, now_s)[-1].rank
-        for cut in self._cuts_in_order(now_s):
+        for cut in islice(self._cuts_in_order(now_s), len(hashes) + tuning.SPARE_CUTS):
             if cut.rank <= own_rank:
                 break
             before = left.get(cut.session, self.kept[cut.session])

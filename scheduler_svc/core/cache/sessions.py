@@ -25,6 +25,7 @@ class Session:
     turns: int = 0
     live: int = 0  # turns that have not ended
     resident: int = 0  # those of them that have their prompts on a device
+    deferred: int = 0  # and those that wait for the session to be let in
     unsaved: bool = False  # its last turn's KV is on a device only
     ended: bool = False
 
@@ -51,7 +52,11 @@ class Session:
         return bool(self.resident) or (self.unsaved and not self.live)
 
     def wanted_in_s(self, now_s: float) -> float:
-        return 0.0 if self.live else self.kind.wanted_in_s(now_s - self.idle_since_s, now_s)
+        if self.live > self.deferred:
+            return 0.0
+        if self.live:
+            return tuning.ABANDONED_AFTER_S / 2
+        return self.kind.wanted_in_s(now_s - self.idle_since_s, now_s)
 
 
 @dataclass(slots=True)
@@ -63,7 +68,12 @@ class Turn:
     first: bool
     changed: bool  # it lacks much of the last prompt that had its id
     resident: bool = False
+    deferred: bool = False
     counted: bool = False  # in the share of misses
+
+    def set_deferred(self, deferred: bool) -> None:
+        self.session.deferred += deferred - self.deferred
+        self.deferred = deferred
 
     def set_resident(self, resident: bool) -> None:
         self.session.resident += resident - self.resident
@@ -79,11 +89,12 @@ class Sessions:
         self._forget = forget
         # Each in the order of their last turns.
         self._all: OrderedDict[Session, None] = OrderedDict()
+        self._unproven: OrderedDict[Session, None] = OrderedDict()
         self._by_tenant: dict[str, OrderedDict[Session, None]] = {}
         self._by_name: dict[Name, list[Session]] = {}
         self._by_key: dict[int, Session] = {}
         self._lone, self._quick, self._slow = ReturnTimes(), ReturnTimes(), ReturnTimes()
-        self.miss_share = 0.0  # of recent turns, those that came back to find their KV gone
+        self._miss_share = self._missed_at_s = 0.0
 
     def __len__(self) -> int:
         return len(self._all)
@@ -104,6 +115,10 @@ class Sessions:
                 session.pause.length_s = gap_s
         session.turns += 1
         session.live += 1
+        if session.proven:
+            self._unproven.pop(session, None)
+        else:
+            self._unproven[session] = None
         self._describe(session, hashes)
         self._all.move_to_end(session)
         self._by_tenant[session.tenant].move_to_end(session)
@@ -112,6 +127,7 @@ class Sessions:
     def end_turn(self, turn: Turn, now_s: float) -> None:
         session = turn.session
         turn.set_resident(False)
+        turn.set_deferred(False)
         session.live -= 1
         session.idle_since_s = now_s
         if session.live:
@@ -123,8 +139,16 @@ class Sessions:
             session.kind = self._slow if session.gap_s > tuning.SLOW_GAP_S else self._quick
         session.pause = session.kind.begin_pause(now_s) if self._learns else None
 
-    def note_return(self, missed: bool) -> None:
-        self.miss_share += tuning.MISS_SMOOTHING * (missed - self.miss_share)
+    def miss_share(self, now_s: float) -> float:
+        """Of recent turns, those that came back to find their KV gone."""
+        return self._miss_share * pow(0.5, (now_s - self._missed_at_s) / tuning.MISS_HALF_LIFE_S)
+
+    def note_return(self, missed: bool, now_s: float) -> None:
+        share = self.miss_share(now_s)
+        self._miss_share, self._missed_at_s = (
+            share + tuning.MISS_SMOOTHING * (missed - share),
+            now_s,
+        )
 
     def end(self, name: Name) -> None:
         for session in self._by_name.get(name, [])[:]:
@@ -136,6 +160,7 @@ class Sessions:
         session.ended = True
         name, own = (session.tenant, session.id), self._by_tenant[session.tenant]
         del self._all[session], own[session]
+        self._unproven.pop(session, None)
         if not own:
             del self._by_tenant[session.tenant]
         self._unkey(session)
@@ -153,7 +178,7 @@ class Sessions:
         if not name[1]:
             stride = tuning.SESSION_KEY_STRIDE
             found = map(self._by_key.get, reversed(hashes[stride - 1 :: stride]))
-            return next(filter(None, found), None)
+            return next((each for each in filter(None, found) if each.tenant == name[0]), None)
         lines = self._by_name.get(name, [])
         best = max(lines, key=lambda line: line.shared_blocks(hashes), default=None)
         if best and 2 * best.shared_blocks(hashes) >= best.blocks:
@@ -164,7 +189,10 @@ class Sessions:
 
     def _add(self, name: Name, now_s: float) -> Session:
         tenant, session_id = name
-        if len(self._all) >= self._limit:
+        full = len(self._all) >= self._limit
+        if full and len(self._unproven) >= tuning.LONE_SHARE_OF_SESSIONS * self._limit:
+            self.drop(next(iter(self._unproven)))
+        elif full:
             # A tenant with more than its share pushes out its own.
             own = self._by_tenant.get(tenant, ())
             greedy = len(own) * len(self._by_tenant) >= self._limit
@@ -183,7 +211,8 @@ class Sessions:
         # The next prompt may leave out the end of this one, so a second key lies further back.
         stride = tuning.SESSION_KEY_STRIDE
         last = blocks // stride * stride
-        earlier = last - min(last // stride // 4, stride) * stride
+        back = tuning.SECOND_KEY_BLOCKS
+        earlier = last - back if last >= back * back else last
         self._unkey(session)
         session.keys = (hashes[last - 1], hashes[earlier - 1])
         self._by_key.update(dict.fromkeys(session.keys, session))

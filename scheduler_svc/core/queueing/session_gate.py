@@ -13,28 +13,41 @@ from scheduler_svc.core.tiers.sources import holders
 
 def must_wait(state: SchedulerState, request: Request) -> bool:
     turn, sessions = request.turn, state.cache.sessions
-    if not (turn and turn.session.proven and state.settings.sessions):
+    if not (turn and turn.session.proven and state.settings.sessions and state.fleet.groups):
         return False
-    if not (turn.counted or turn.first or turn.changed) and turn.session.live == 1:
-        sessions.note_return(missed=_is_cold(state, request))
+    if not (turn.counted or turn.first) and turn.session.live == 1:
+        blocks = _cached_blocks(state, request)
+        lost = 2 * blocks < turn.shared_blocks and _is_cold(state, request, blocks)
+        sessions.note_return(lost, state.now_s)
     turn.counted = True
-    if request.promoted or request.started or sessions.miss_share < tuning.THRASHING_MISS_SHARE:
+    thrashing = sessions.miss_share(state.now_s) >= tuning.THRASHING_MISS_SHARE
+    if request.promoted or request.started or not (thrashing or state.queues.deferred):
         return False
-    return _is_crowded(state, request) and _is_cold(state, request)
+    state.cache.working_set.expire(state.now_s)
+    others = state.cache.working_set.tokens_besides(turn.session)
+    all_tiers = sum([group.kv_tokens + group.host_tokens for group in state.fleet.groups])
+    overfull = others and others + request.length > tuning.WORKING_SET_SHARE * all_tiers
+    if not (overfull or _is_crowded(state, request)):
+        return False
+    return _is_cold(state, request, _cached_blocks(state, request))
 
 
-def _is_cold(view: ClusterView, request: Request) -> bool:
-    """Whether most of its prompt's time is still to be spent, and its target is at risk by that."""
-    if not view.fleet.groups:
-        return False
+def _cached_blocks(view: ClusterView, request: Request) -> int:
+    """The most that any tier of any worker has."""
+    blocks = 0
+    for worker in holders(view, request, view.fleet.groups[0].example.prefix_of(request)):
+        on_device = worker.reusable_tokens(request) // worker.spec.block_tokens
+        blocks = max(blocks, on_device, worker.host.kv.cached(worker.hashes_of(request)))
+    return blocks
+
+
+def _is_cold(view: ClusterView, request: Request, cached_blocks: int) -> bool:
+    """Whether most of its prompt's time is still to be spent, and that is long enough to matter."""
     example = view.fleet.groups[0].example
-    tokens = 0
-    for worker in holders(view, request, example.prefix_of(request)):
-        on_host = worker.host.kv.cached(worker.hashes_of(request)) * worker.spec.block_tokens
-        tokens = max(tokens, on_host, worker.reusable_tokens(request))
-    prefill_ms = example.timing.prefill_ms
+    timing, tokens = example.timing, cached_blocks * example.spec.block_tokens
     spare_ms = request.time_left_ms(view.now_s) * tuning.COLD_SHARE_OF_TIME
-    return prefill_ms(tokens, request.length) > max(prefill_ms(0, tokens), spare_ms)
+    least_ms = max(timing.prefill_ms(0, tokens), timing.full_batch_ms, spare_ms)
+    return timing.prefill_ms(tokens, request.length) > least_ms
 
 
 def _is_crowded(view: ClusterView, request: Request) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import inf
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.cache.copies import CacheCopy, Route, Unsaved
+from scheduler_svc.core.cache.copies import CacheCopy, Route, Unsaved, patience_ms
 from scheduler_svc.core.cache.ledger import KvLedger
 from scheduler_svc.core.cache.sessions import Session, Sessions, Turn
 from scheduler_svc.core.messages import BlocksCopied, Tier
@@ -20,8 +20,7 @@ from scheduler_svc.core.state.plan import (
     PlanBuilder,
     ShareBlocks,
 )
-
-Copy = CacheCopy[Worker]
+from scheduler_svc.core.state.waiting.working_set import WorkingSet
 
 
 class CacheState:
@@ -29,7 +28,8 @@ class CacheState:
         self, settings: CoreSettings, fleet: Fleet, builder: PlanBuilder, ids: Iterator[int]
     ) -> None:
         self.sessions = Sessions(settings.max_sessions, self._forget, settings.sessions)
-        self.copies: dict[int, Copy] = {}
+        self.working_set = WorkingSet()
+        self.copies: dict[int, CacheCopy[Worker]] = {}
         self.next_timeout_s = inf  # no later than the first of theirs
         self.last_on: dict[Session, Worker] = {}  # where its last turn ended
         self.kept_on: dict[Session, Worker] = {}  # whose host memory had it last
@@ -55,6 +55,7 @@ class CacheState:
     def end_turn(self, request: Request, now_s: float) -> None:
         if request.turn:
             self.sessions.end_turn(request.turn, now_s)
+            self.working_set.note_idle(request.turn.session)
         if request.ends_session and self._settings.sessions:
             self.sessions.end((request.tenant, request.session_id))
             if request.turn:
@@ -92,6 +93,7 @@ class CacheState:
         worker.host.keep(session, hashes)
 
     def _forget(self, session: Session) -> None:
+        self.working_set.discard(session)
         hashes = entry.hashes if (entry := self.take_unsaved(session)) else ()
         if home := self.kept_on.pop(session, None):
             hashes = hashes or home.host.kept.get(session, ())
@@ -112,18 +114,21 @@ class CacheState:
         if (dropped := worker.host.take_dropped()) and worker in self._fleet:
             self._next.order(worker, DropBlocks(dropped))
 
-    def start_copy(self, copy: Copy, now_s: float, saves: Unsaved | None = None) -> None:
+    def start_copy(self, copy: CacheCopy[Worker], now_s: float) -> None:
         source, target, hashes = copy.source, copy.target, copy.hashes[copy.first_block :]
         size = target.spec.block_tokens
         copy_s = _rate(copy).ms(len(hashes) * size) / 1e3
+        if not copy.saves:
+            copy_s += target.load_wait_ms(source, now_s) / 1e3
         compute_s = target.timing.prefill_ms(copy.first_block * size, len(copy.hashes) * size) / 1e3
         patience_s = max(compute_s, tuning.LEAST_COPY_PATIENCE_S)
         limit_s = tuning.SLOW_TRANSFER * copy_s + min(patience_s, self._settings.transfer_timeout_s)
         copy.id, copy.due_s, copy.timeout_s = next(self._ids), now_s + copy_s, now_s + limit_s
         self.copies[copy.id] = copy
-        self.next_timeout_s = min(self.next_timeout_s, copy.timeout_s)
-        if saves:
-            source.offloads.saves[copy] = saves
+        copy.late_s = min(copy.timeout_s, now_s + patience_ms(copy_s * 1e3) / 1e3)
+        self.next_timeout_s = min(self.next_timeout_s, copy.late_s)
+        if copy.saves:
+            source.offloads.saves[copy] = copy.saves
         else:
             target.loads[copy] = None
         if host := _host_end(copy):
@@ -134,7 +139,7 @@ class CacheState:
         remote = None if source is target else source
         self._next.order(target, CopyBlocks(copy.id, hashes, copy.target_tier, remote))
 
-    def read(self, worker: Worker, done: BlocksCopied) -> None:
+    def read(self, worker: Worker, done: BlocksCopied, now_s: float) -> None:
         """One that has been given up is ignored."""
         copy = self.copies.get(done.id)
         if copy is None or copy.target is not worker:
@@ -146,16 +151,24 @@ class CacheState:
         _rate(copy).observe(copy.copied_tokens, done.duration_ms)
         _ledger(worker, copy.target_tier).mark_written(copy.hashes, blocks)
         # A load also stops short when its request has left, which says nothing of the source.
-        wanted = copy.target_tier is Tier.HOST or worker.kv.held(copy.hashes) > blocks
-        if wanted and not (copy.complete or done.error):
+        attempt = worker.attempts.get(copy.attempt)
+        if done.error:
+            _back_off(copy, now_s)
+        elif not copy.complete and (copy.saves or (attempt and not attempt.leaving)):
             self._note_gone(copy, blocks)
         self._end(copy, done.duration_ms)
 
     def fail_late_copies(self, now_s: float) -> None:
-        if now_s >= self.next_timeout_s:
-            for copy in [each for each in self.copies.values() if each.timeout_s <= now_s]:
+        if now_s < self.next_timeout_s:
+            return
+        for copy in [each for each in self.copies.values() if each.late_s <= now_s]:
+            copy.source.offloads.saves.pop(copy, None)
+            self._fleet.touch(copy.source if copy.saves else copy.target)
+            if copy.timeout_s <= now_s:
+                _back_off(copy, now_s)
                 self._end(copy)
-            self.next_timeout_s = min((c.timeout_s for c in self.copies.values()), default=inf)
+        times_s = (c.late_s if c.late_s > now_s else c.timeout_s for c in self.copies.values())
+        self.next_timeout_s = min(times_s, default=inf)
 
     def fail_copies(self, worker: Worker) -> None:
         """It is lost or stalled."""
@@ -171,19 +184,21 @@ class CacheState:
             for session in [each for each, place in places.items() if place is worker]:
                 del places[session]
 
-    def _note_gone(self, copy: Copy, blocks: int) -> None:
+    def _note_gone(self, copy: CacheCopy[Worker], blocks: int) -> None:
         source = copy.source
         if source.kv.held(copy.hashes) <= blocks:  # or a running prompt is about to write them
             source.kv.mark_missing(copy.hashes, blocks)
         if copy.target_tier is Tier.DEVICE:
             source.host.kv.mark_missing(copy.hashes, blocks)
+            self.order_drops(source)
 
-    def _end(self, copy: Copy, duration_ms: float = 0.0) -> None:
+    def _end(self, copy: CacheCopy[Worker], duration_ms: float = 0.0) -> None:
         del self.copies[copy.id]
         copy.ended = True
         source, target = copy.source, copy.target
         target.loads.pop(copy, None)
-        entry = source.offloads.saves.pop(copy, None)
+        source.offloads.saves.pop(copy, None)
+        entry = copy.saves
         if entry and not copy.complete and target.host.kept.get(entry.session) is copy.hashes:
             target.host.keep(entry.session, copy.hashes[: target.host.kv.cached(copy.hashes)])
         if host := _host_end(copy):
@@ -197,7 +212,13 @@ class CacheState:
         self._next.replan()
 
 
-def _rate(copy: Copy) -> Rate:
+def _back_off(copy: CacheCopy[Worker], now_s: float) -> None:
+    if copy.source is not copy.target:
+        peer = copy.target if copy.saves else copy.source
+        peer.avoided_until_s = now_s + tuning.PEER_BACKOFF_S
+
+
+def _rate(copy: CacheCopy[Worker]) -> Rate:
     on_host = Tier.HOST in (copy.source_tier, copy.target_tier)
     return copy.target.timing.copy_rate(copy.source is not copy.target, on_host)
 
@@ -206,7 +227,7 @@ def _ledger(worker: Worker, tier: Tier) -> KvLedger:
     return worker.kv if tier is Tier.DEVICE else worker.host.kv
 
 
-def _host_end(copy: Copy) -> Worker | None:
+def _host_end(copy: CacheCopy[Worker]) -> Worker | None:
     """The worker in whose host memory it holds its blocks."""
     if copy.target_tier is Tier.HOST:
         return copy.target

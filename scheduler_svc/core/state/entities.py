@@ -206,6 +206,7 @@ class Worker(ABC):
         self.offloads = Offloads[Worker]()
         self.server_cache: ServerCache | None = None  # of a self-paced worker
         self.loads: dict[CacheCopy[Worker], None] = {}  # to its device
+        self.avoided_until_s = -inf  # as the other end of a copy of cached blocks
         self.growth = GrowthForecast(settings.reserve_clip_tokens, spec.block_tokens)
         self.host_used = self.slots_used = self.reserved_blocks = 0
         self.reservations: dict[Request, Reservation] = {}
@@ -263,6 +264,11 @@ class Worker(ABC):
 
     def wait_ms(self, now_s: float) -> float:
         return (self.next_batch_at(now_s)[0] - now_s) * 1e3
+
+    def load_wait_ms(self, source: Worker, now_s: float) -> float:
+        """Its loads from one source go in turn."""
+        ends_s = [each.due_s for each in self.loads if each.source is source]
+        return (max([now_s, *ends_s]) - now_s) * 1e3
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.spec.block_tokens)

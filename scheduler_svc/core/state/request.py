@@ -82,7 +82,6 @@ class BaseRequest:
     key: Key = ()
     flow: TenantFlow = field(init=False)
     turn: Turn | None = None  # from when it is first offered room, if it has a session
-    deferred: bool = False  # it waits with its whole session
     in_lane: bool = False  # it is in the overdue lane, which sets the next three
     promoted: bool = False  # it goes before all others
     protected: bool = False  # no arrival may displace it
@@ -169,11 +168,10 @@ class BaseRequest:
         """Until its first token is due."""
         return self.ttft_slo_ms - (now_s - self.arrival_s) * 1e3
 
-    def waits_for(self, session: Session, save_ms: float, now_s: float) -> bool:
+    def waits_for(self, session: Session, wait_ms: float, now_s: float) -> bool:
         """Whether it lets that session's KV be saved before it takes the blocks."""
         if self.promoted or self.urgency < session.urgency:
             return False
-        wait_ms = tuning.SAVE_WAIT_FACTOR * save_ms
         made_late = self.ttft_slo_ms and not self.output and 0 < self.time_left_ms(now_s) < wait_ms
         return not made_late and not (self.turn and self.turn.session is session)
 

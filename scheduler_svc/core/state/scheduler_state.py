@@ -154,10 +154,13 @@ class SchedulerState:
 
     def defer(self, request: Request) -> bool:
         """Moves it to the queue of sessions that wait. False: it was there already."""
-        if request.deferred:
+        turn = request.turn
+        if turn is None or turn.deferred:
             return False
         with self._reordering(request):
-            request.deferred = True
+            turn.set_deferred(True)
+        if turn.session.live == turn.session.deferred:
+            self.cache.working_set.discard(turn.session)
         return True
 
     def set_limit(self, request: Request, limit: int) -> None:
@@ -275,7 +278,9 @@ class SchedulerState:
         """Its attempt on that worker. If it had its KV on another, that becomes its `source`."""
         self._unreserve(request)
         self.tenants.start(request)
-        request.deferred = False
+        if request.turn and request.turn.session.proven:
+            request.turn.set_deferred(False)
+            self.cache.working_set.add(request.turn.session, request.length)
         if decodes:
             request.limit = min(request.limit, worker.max_length)
         self.tenants.charge(request, True)

@@ -64,7 +64,7 @@ class WorkerGroup:
         self.example = example  # it may have left since
         self.prefills, self.decodes = prefills, decodes
         self.workers: dict[Worker, None] = {}
-        self.slots = self.kv_tokens = self.shortest = self.longest = 0
+        self.slots = self.kv_tokens = self.host_tokens = self.shortest = self.longest = 0
         self._indexes: dict[Order, tuple[SortedIndex[Worker], dict[Worker, None]]] = {}
         # Of all workers together, by `victim_priority`, and what each worker has added to them.
         self._runners: Counter[float] = Counter()
@@ -132,5 +132,8 @@ class WorkerGroup:
         spec = worker.spec
         self.slots += sign * spec.max_sequences
         self.kv_tokens += sign * spec.kv_blocks * spec.block_tokens
+        self.host_tokens += (
+            sign * worker.has_host_cache * spec.host_cache_room() * spec.block_tokens
+        )
         if sizes := self.sorted_by(by_size):
             self.longest, self.shortest = sizes[0].max_length, sizes[-1].max_length

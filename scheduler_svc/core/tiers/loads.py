@@ -12,12 +12,14 @@ from scheduler_svc.core.tiers.sources import cheapest, sources
 def seek(state: SchedulerState, attempt: Attempt) -> None:
     """Orders its next load, or joins another's of the same blocks, or lets it be computed."""
     worker, hashes, loading = attempt.worker, attempt.hashes, attempt.loading or Loading()
-    if loading.loads and not loading.loads[-1].ended:
+    last = loading.loads[-1] if loading.loads else None
+    if last and not last.ended and (last.attempt == attempt.id or state.now_s < last.late_s):
         return
     have = worker.kv.cached(hashes)
     load = None
     if have < len(hashes) and len(loading.loads) < tuning.LOADS_AN_ATTEMPT:
-        load = next((each for each in worker.loads if each.brings(hashes, have)), None)
+        on_time = (each for each in worker.loads if state.now_s < each.late_s)
+        load = next((each for each in on_time if each.suits(hashes, have)), None)
         load = load or _order(state, attempt, loading, have)
     if load:
         loading.loads.append(load)
@@ -34,15 +36,17 @@ def _order(
     worker = attempt.worker
     if not (found := list(sources(state, attempt.request, worker, have))):
         return None
-    failed = {load.source for load in loading.loads if not load.complete}
-    if not (way := cheapest(worker, found, have, failed)):
+    failed = {
+        load.source for load in loading.loads if load.attempt == attempt.id and not load.complete
+    }
+    if not (way := cheapest(worker, found, have, state.now_s, failed)):
         loading.declined_blocks = max(source.blocks for source in found)
         for source in found:
             source.rate(worker).doubt()
         return None
     holder, tier, blocks = way[0].source
     attempt.reusable = max(attempt.reusable, way[-1].source.blocks * worker.spec.block_tokens)
-    copy = CacheCopy(holder, tier, worker, Tier.DEVICE, attempt.hashes[:blocks], have)
+    copy = CacheCopy(holder, tier, worker, Tier.DEVICE, attempt.hashes[:blocks], have, attempt.id)
     state.cache.start_copy(copy, state.now_s)
     return copy
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from scheduler_svc.core import tuning
-from scheduler_svc.core.cache.copies import CacheCopy, Unsaved
+from scheduler_svc.core.cache.copies import CacheCopy, Unsaved, patience_ms
 from scheduler_svc.core.cache.eviction import Cut
 from scheduler_svc.core.cache.sessions import Session
 from scheduler_svc.core.messages import Tier
@@ -53,9 +53,9 @@ def would_spoil(view: ClusterView, request: Request, worker: Worker, blocks: int
     offloads, now_s, size = worker.offloads, view.now_s, worker.spec.block_tokens
     if not (worker.has_host_cache and blocks and (offloads.saves or offloads.unsaved)):
         return False
-    waits_ms = [(entry, (copy.due_s - now_s) * 1e3) for copy, entry in offloads.saves.items()]
+    waits_ms = [(entry, (copy.late_s - now_s) * 1e3) for copy, entry in offloads.saves.items()]
     for entry in islice(offloads.unsaved.values(), 2):  # one may be its own
-        waits_ms.append((entry, worker.timing.host.ms(len(entry.hashes) * size)))
+        waits_ms.append((entry, patience_ms(worker.timing.host.ms(len(entry.hashes) * size))))
     taken = blocks + worker.reserved_blocks
     return any(
         taken > worker.kv.margin(entry.released) and request.waits_for(entry.session, ms, now_s)
@@ -79,30 +79,31 @@ def _lead_blocks(view: ClusterView, worker: Worker, entry: Unsaved) -> float:
 
 
 def _save(state: SchedulerState, worker: Worker, entry: Unsaved) -> None:
-    entry = entry._replace(hashes=entry.hashes[: worker.kv.cached(entry.hashes)])
-    session, hashes = entry.session, entry.hashes
-    if not hashes:
+    session, targets = entry.session, list(_targets(state, worker, entry.session))
+    most_blocks = max([each.host.kv.capacity for each in targets], default=0)
+    if not (hashes := entry.hashes[: min(worker.kv.cached(entry.hashes), most_blocks)]):
         return
-    places = [_place(state, worker, each, entry) for each in _targets(state, worker, session)]
-    best = min(filter(None, places), key=lambda place: place.cost_ms, default=None)
-    if best is None:
+    entry = entry._replace(hashes=hashes)
+    roomy = [each for each in targets if len(hashes) <= each.host.kv.capacity]
+    places = filter(None, [_place(state, worker, each, entry) for each in roomy])
+    if (best := min(places, key=lambda place: place.cost_ms, default=None)) is None:
         return
     target = best.worker
     for cut in best.cuts:
         target.host.apply(cut)
     state.cache.keep(session, hashes, target)
     if (have := target.host.kv.cached(hashes)) < len(hashes):
-        copy = CacheCopy(worker, Tier.DEVICE, target, Tier.HOST, hashes, have)
-        state.cache.start_copy(copy, state.now_s, entry)
+        copy = CacheCopy(worker, Tier.DEVICE, target, Tier.HOST, hashes, have, saves=entry)
+        state.cache.start_copy(copy, state.now_s)
 
 
 def _targets(state: SchedulerState, worker: Worker, session: Session) -> Iterator[Worker]:
     """Its own host memory, the one that has the last turn, and a few others that change."""
     healthy, home = state.fleet.healthy, state.cache.kept_on.get(session)
-    turn = worker.kv.released
-    others = [healthy[(turn + n) % len(healthy)] for n in range(tuning.WORKERS_ASKED) if healthy]
+    start = worker.kv.released  # any number that varies, and repeats in a simulation
+    others = [healthy[(start + n) % len(healthy)] for n in range(tuning.WORKERS_ASKED) if healthy]
     for each in dict.fromkeys([worker, *filter(None, [home]), *others]):
-        able = each is worker or is_peer(each, worker)
+        able = each is worker or is_peer(each, worker, state.now_s)
         if able and each.has_host_cache and each.health is Health.HEALTHY:
             yield each
 

@@ -1,7 +1,6 @@
 """The quickest way for a worker to get a prompt's prefix: to load it, pull it or compute it."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from scheduler_svc.core import tuning
@@ -20,7 +19,7 @@ class Source(NamedTuple):
         return target.timing.copy_rate(self.worker is not target, self.tier is Tier.HOST)
 
 
-class Load(NamedTuple):
+class Fetch(NamedTuple):
     source: Source
     ms: float
 
@@ -30,7 +29,7 @@ def holders(view: ClusterView, request: Request, hashes: Sequence[int]) -> Itera
     fleet = view.fleet
     if len(fleet) <= tuning.WORKERS_ASKED:
         return fleet
-    found = dict.fromkeys(islice(fleet.prefixes.holders(hashes), tuning.WORKERS_ASKED))
+    found = dict.fromkeys(fleet.prefixes.holders(hashes)[: 2 * tuning.WORKERS_ASKED])  # two tiers
     if turn := request.turn:  # the index may overlook the end of a prefix, or a short one
         places = (view.cache.last_on.get(turn.session), view.cache.kept_on.get(turn.session))
         found.update(dict.fromkeys(filter(None, places)))
@@ -46,28 +45,31 @@ def sources(view: ClusterView, request: Request, target: Worker, have: int) -> I
     if target.has_host_cache and (blocks := target.host.kv.cached(hashes)) > have:
         yield Source(target, Tier.HOST, blocks)
     for worker in holders(view, request, hashes) if target.shares else ():
-        if worker is not target and is_peer(worker, target):
+        if worker is not target and is_peer(worker, target, view.now_s):
             if (on_device := worker.kv.cached(hashes)) > have:
                 yield Source(worker, Tier.DEVICE, on_device)
             if (on_host := worker.host.kv.cached(hashes)) > max(have, on_device):
                 yield Source(worker, Tier.HOST, on_host)
 
 
-def is_peer(worker: Worker, other: Worker) -> bool:
+def is_peer(worker: Worker, other: Worker, now_s: float) -> bool:
     """Whether it can be asked to copy cached blocks to or from the other."""
     able = worker.shares and other.shares and worker.link == other.link
-    return able and worker.health is not Health.STALLED and not worker.drained
+    stalled = Health.STALLED in (worker.health, other.health)
+    return able and not (stalled or worker.drained or now_s < worker.avoided_until_s)
 
 
 def cheapest(
-    target: Worker, found: Sequence[Source], have: int, barred: Container[Worker] = ()
-) -> list[Load]:
+    target: Worker, found: Sequence[Source], have: int, now_s: float, barred: Container[Worker] = ()
+) -> list[Fetch]:
     """The loads, in turn, that save the most time over computing. There are at most two."""
-    size, best, best_saved_ms = target.spec.block_tokens, list[Load](), -tuning.COPY_PREFERENCE_MS
+    size, best, best_saved_ms = target.spec.block_tokens, list[Fetch](), -tuning.COPY_PREFERENCE_MS
 
-    def load(source: Source, start: int) -> Load:
+    def load(source: Source, start: int) -> Fetch:
         tokens = (source.blocks - start) * size
-        return Load(source, source.rate(target).ms(tokens))
+        return Fetch(
+            source, target.load_wait_ms(source.worker, now_s) + source.rate(target).ms(tokens)
+        )
 
     found = [source for source in found if source.worker not in barred]
     ways = [[load(source, have)] for source in found]
@@ -88,6 +90,6 @@ def expected_prefix(view: ClusterView, request: Request, target: Worker) -> tupl
         return tokens, 0.0
     have = tokens // target.spec.block_tokens
     found = list(sources(view, request, target, have))
-    if not (found and (loads := cheapest(target, found, have))):
+    if not (found and (loads := cheapest(target, found, have, view.now_s))):
         return tokens, 0.0
     return loads[-1].source.blocks * target.spec.block_tokens, sum([each.ms for each in loads])

@@ -135,7 +135,7 @@ class BaseWorker(Worker):
                 if request.state is not State.ENDED:
                     self._state.end(request, Outcome.FINISHED)
         for copied in report.copies:
-            self._state.cache.read(self, copied)
+            self._state.cache.read(self, copied, self._state.now_s)
         if report.runs or report.attempts or report.relayed or report.step or report.batch:
             self._read_step(report)
 

@@ -68,6 +68,8 @@ class SteppedWorker(BaseWorker):
         if not (request.turn and had_blocks and attempt.hashes):
             return
         if attempt.current or request.state is State.ENDED:
+            if request.turn.session.unsaved and not attempt.prefilled:
+                return  # the turn before has more
             entry = Unsaved(request.turn.session, attempt.hashes, released)
             self._state.cache.leave_on(self, entry)
         elif request.turn.resident:

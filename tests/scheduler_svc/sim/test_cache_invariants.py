@@ -43,7 +43,7 @@ def share_more_than_is_pulled(patch):
 
 
 def pull_from_other_weights(patch):
-    patch.setattr(sources, "is_peer", lambda worker, other: worker.shares and other.shares)
+    patch.setattr(sources, "is_peer", lambda one, other, now_s: one.shares and other.shares)
 
 
 def wait_for_a_copy_for_ever(patch):

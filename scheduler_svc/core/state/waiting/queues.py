@@ -49,7 +49,7 @@ class WaitingQueues:
             return self.resumable[request.attempt.worker]
         if request.owner:
             return self.own[request.owner]
-        if request.deferred:
+        if request.turn and request.turn.deferred:
             return self.deferred
         return self.recompute if request.output else self.new
 

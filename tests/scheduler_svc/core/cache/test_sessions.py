@@ -26,10 +26,21 @@ def turn(sessions, name, hashes, at_s=0.0):
 
 def test_a_conversation_with_no_id_is_known_by_its_prefix_and_not_by_a_system_prompt():
     sessions = Sessions(100, lambda session: None)
-    first = turn(sessions, ("t", ""), prompt((0, 100), (1, 200)))
-    assert turn(sessions, ("t", ""), prompt((0, 100), (1, 200), (2, 30))) is first
-    assert turn(sessions, ("t", ""), prompt((0, 100), (1, 195), (3, 50))) is first
-    assert turn(sessions, ("t", ""), prompt((0, 100), (4, 200))) is not first
+    first = turn(sessions, ("t", ""), prompt((0, 1000), (1, 200)))
+    assert turn(sessions, ("t", ""), prompt((0, 1000), (1, 200), (2, 30))) is first
+    assert turn(sessions, ("t", ""), prompt((0, 1000), (1, 195), (3, 50))) is first
+    assert turn(sessions, ("t", ""), prompt((0, 1000), (4, 200))) is not first
+    assert turn(sessions, ("u", ""), prompt((0, 1000), (1, 195), (3, 60))) is not first
+    short = [turn(sessions, ("t", ""), prompt((5, 200), (n, 20))) for n in range(3)]
+    assert len(set(short)) == 3
+
+
+def test_lone_requests_do_not_push_out_a_conversation():
+    sessions = Sessions(4, lambda session: None)
+    named = turn(sessions, ("t", "s"), prompt((0, 16)))
+    for number in range(1, 10):
+        turn(sessions, ("t", ""), prompt((number, 16)))
+    assert not named.ended
 
 
 def test_a_sub_agent_does_not_take_the_place_of_its_agent_and_ends_with_it():
