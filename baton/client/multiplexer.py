@@ -26,6 +26,7 @@ DEADLINE_GRACE_S = 0.5
 _FIRST_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 1.0
 _BATCH_BYTES = 2**20
+_GROUP_BATCH_BYTES = 2**24  # rate limits admit choices together only if one message has them
 _MAX_START_BYTES = MAX_MESSAGE_BYTES - 16  # less the framing of a message that holds only it
 _LATE_BYTES = 64  # more than the handle, a new priority and a resume's framing add to a start
 
@@ -206,8 +207,11 @@ class Multiplexer:
         while self._unsent:
             state = next(iter(self._unsent))
             first_bytes = state.first_start_bytes()
-            if starts and batch_bytes + first_bytes > _BATCH_BYTES:
-                break
+            if starts and (total_bytes := batch_bytes + first_bytes) > _BATCH_BYTES:
+                group = state.start.request.choice.group
+                is_sibling = group and group == starts[-1].request.choice.group
+                if not is_sibling or total_bytes > _GROUP_BATCH_BYTES:
+                    break
             del self._unsent[state]
             if state.outcome is not None:
                 continue

@@ -77,7 +77,6 @@ class Completion:
             try:
                 return await self._try(offer, tokenizer)
             except BatonError as error:
-                _check_choices_can_fit(error, len(self._route.streams))
                 stale = error.code is StatusCode.FAILED_PRECONDITION
                 refused = stale or error.code is StatusCode.INVALID_ARGUMENT
                 if not refused or self._context.has_output or tries > _TRIES_WITH_TOKENS:
@@ -219,9 +218,9 @@ class Completion:
         return streams
 
     def _choices(self, request: CompletionRequest) -> list[RequestOptions]:
-        """The caller is told of a prompt once, so its usage must count it once."""
+        """Their group has usage count each prompt once, and rate limits admit all or none."""
         choices = request.choices()
-        if len(choices) > 1:
+        if len(choices) * len(request.prompts) > 1:
             for index, options in enumerate(choices):
                 options["choice"] = Choice(group=self._context.id, index=index)
         return choices
@@ -245,13 +244,6 @@ async def _with_text_prompts(
     if any(isinstance(prompt, array) for prompt in request.prompts):
         raise invalid("echo", "of token ids needs the model's tokenizer, and there is none yet")
     return request
-
-
-def _check_choices_can_fit(error: BatonError, choices: int) -> None:
-    """Otherwise each retry would be charged for the choices that fit, and fail on the rest."""
-    if error.rate_limits and 0 < (most := error.rate_limits.requests.limit) < choices:
-        limit = f"the tenant's requests_per_minute is {most:,}"
-        raise invalid("n", f"makes {choices:,} choices, each of which is a request, and {limit}")
 
 
 def _refusal(error: InvalidField) -> BatonError:

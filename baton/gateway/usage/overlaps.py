@@ -40,13 +40,18 @@ def find_overlaps(parts: Iterable[Part]) -> Overlaps:
 def _join(parts: Iterable[Part]) -> list[_Answer]:
     """A resume goes on from one answer that has not reached its client whole, or from none."""
     answers: dict[bytes, list[_Answer]] = defaultdict(list)
-    for part in sorted(parts, key=_order):
+    for part in sorted(parts, key=_joining_order):
         same = answers[part.answer_digest]
         if answer := next((each for each in same if _continues(part, each)), None):
             answer.append(part)
         else:
             same.append([part])
-    return [answer for same in answers.values() for answer in same]
+    return [sorted(answer, key=_order) for same in answers.values() for answer in same]
+
+
+def _joining_order(part: Part) -> tuple[object, ...]:
+    """Each part comes after the one that wrote the tokens which it brings."""
+    return _closes(part), part.resumed_tokens or 0, _order(part)
 
 
 def _order(part: Part) -> tuple[object, ...]:
@@ -59,9 +64,14 @@ def _closes(part: Part) -> bool:
 
 
 def _continues(part: Part, answer: _Answer) -> bool:
-    """It may bring more than they have, if a scheduler between them was killed."""
+    """It may bring more than they have only at another scheduler, as one may have been killed.
+
+    Otherwise a caller could put any question after a prompt that it has paid for once.
+    """
     if (brought := part.resumed_tokens) is None or _closes(answer[-1]):
         return False
+    if any(each.instance == part.instance for each in answer):
+        return any(_shared(part, each) >= brought for each in answer)
     return any(_shared(part, each) >= min(brought, each.output_tokens) for each in answer)
 
 

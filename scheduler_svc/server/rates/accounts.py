@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from baton.v1.scheduler_pb2 import RateLimit, RateLimits
 from scheduler_svc.core.settings import TenantSettings
-from scheduler_svc.server.errors import Refusal, Status
+from scheduler_svc.server.errors import Refusal, Status, invalid
 
 MINUTE_S = 60.0
 
@@ -101,6 +101,15 @@ class Account:
 
     def reserve_for_batch(self, tokens: int) -> None:
         self._all.tokens.reserved += tokens
+
+    def check_choices_can_fit(self, cost: Cost) -> None:
+        """Raises Refusal if no wait would make room for them."""
+        for name, bucket, amount in zip(Cost._fields, self._all, cost, strict=True):
+            if bucket.limit and amount > bucket.limit:
+                raise invalid(
+                    f"the {cost.requests:,} choices need {amount:,} {name}, and tenant "
+                    f"{self._tenant!r} has a {name}_per_minute of {bucket.limit:,}; ask for fewer"
+                )
 
     def check(self, cost: Cost, is_batch: bool, now_s: float) -> None:
         """Raises Refusal if there is no room for it now."""

@@ -16,6 +16,7 @@ class Charge:
     fingerprint: int
     began_s: float
     receipt: Receipt | None  # of the call that this one resumes
+    resumes: int = 0  # that were admitted on a receipt, even if they then wrote another answer
     paid: Cost = _NOTHING
     reserved_tokens: int = 0
     prompt_tokens: int = 0  # as it was admitted, which may be an estimate

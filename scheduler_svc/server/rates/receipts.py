@@ -11,7 +11,7 @@ class Receipt(NamedTuple):
     fingerprint: int  # of the request
     token_ids: "array[int]"  # the answer so far
     paid_tokens: int
-    resumes: int  # that were free
+    resumes: int  # that were admitted whether or not there was room
 
     def agrees_with(self, token_ids: "array[int]") -> bool:
         """As far as the shorter of the two answers goes."""

@@ -115,6 +115,8 @@ class RequestManager:
                 request.model.core.end(request.core_request, outcome, monotonic(), status.message)
                 request.model.plan_soon()
             self.observer.ended(request, status, last_wait)
+        if request.reply is not None and not request.reply.prompt_is_counted:
+            request.bound_estimate()
         if request.charge:
             self.rate_limiter.ended(request, status)
         if request.stream is not None:

@@ -1,5 +1,6 @@
 """What a client asked for, as checked plain data."""
 
+import re
 from array import array
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -10,6 +11,8 @@ from baton.v1.common_pb2 import Grammar
 from scheduler_svc.core.messages import ORDINARY, Feature
 
 _TOKENS_A_BIAS = 30  # a pair of Python numbers takes as much memory
+# An image or a sound in a body, past the part of it that is charged as text is.
+_MEDIA = re.compile(rb'"(?:url|data|file_data)": ?"(?:data:[\w/+.;=-]{,99},)?[\w+/]{4096}([\w+/]*)')
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -19,6 +22,10 @@ class Passthrough:
     prompt_tokens: int
     whole: bool = False
     reason: str = ""
+
+    def tokens_by_size(self) -> int:
+        media_bytes = sum(each.end(1) - each.start(1) for each in _MEDIA.finditer(self.body))
+        return (len(self.body) - media_bytes) // BYTES_PER_TOKEN
 
 
 Prompt: TypeAlias = "array[int] | TextPrompt | Passthrough"

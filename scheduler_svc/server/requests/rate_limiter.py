@@ -11,8 +11,9 @@ from baton.v1.scheduler_pb2 import Chat
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal, Status, invalid
-from scheduler_svc.server.rates.accounts import Account
+from scheduler_svc.server.rates.accounts import Account, Cost
 from scheduler_svc.server.rates.charge import Charge
+from scheduler_svc.server.rates.groups import Group
 from scheduler_svc.server.rates.receipts import Receipt, Receipts
 from scheduler_svc.server.requests.params import Passthrough, Prompt, prompt_bytes
 from scheduler_svc.server.requests.pending import End
@@ -49,6 +50,9 @@ class RateLimiter:
         if params.resume:
             receipt = self._receipts.find(request.key, fingerprint, params.resume.token_ids)
         charge = Charge(account, bool(params.batch_id), fingerprint, monotonic(), receipt)
+        charge.resumes = receipt.resumes + 1 if receipt else 0
+        if request.group:
+            _check_group(request, charge, request.group)
         if isinstance(prompt, array):
             _admit_counted(request, charge, len(prompt))
         elif isinstance(prompt, Passthrough):
@@ -67,7 +71,7 @@ class RateLimiter:
             if charge.receipt and not charge.receipt.agrees_with(_answer_of(request)):
                 charge.receipt = None  # it was another answer after all
             output_tokens = max(request.output_tokens, charge.output_tokens)
-            charge.settle(_final_prompt_tokens(request, status) + output_tokens, monotonic())
+            charge.settle(request.prompt_tokens + output_tokens, monotonic())
         elif not charge.was_cut_off:
             charge.refund(monotonic())
 
@@ -81,8 +85,7 @@ class RateLimiter:
             return
         if earlier:
             answer = max(answer, earlier.token_ids, key=len)
-        resumes = earlier.resumes + 1 if earlier else 0
-        receipt = Receipt(charge.fingerprint, answer, charge.paid_tokens, resumes)
+        receipt = Receipt(charge.fingerprint, answer, charge.paid_tokens, charge.resumes)
         self._receipts.keep(request.key, receipt, monotonic())
 
     def charge_output(self, request: ServerRequest) -> None:
@@ -126,13 +129,33 @@ def _admit_estimated(request: ServerRequest, charge: Charge, prompt_tokens: int)
 
 
 def _admit(request: ServerRequest, charge: Charge, prompt_tokens: int) -> None:
-    """A batch has lines enough to overrun any limit with their answers, so they reserve some."""
-    limit, answer_tokens = charge.account.tokens_per_minute, 0
-    if limit and charge.is_batch:
-        most = min(limits.MAX_RESERVED_ANSWER_TOKENS, limit // _LEAST_BATCH_LINES)
-        answer_tokens = min(request.params.max_tokens or most, most)
     charge.output_tokens = request.output_tokens  # those that it was resumed with
-    charge.admit(prompt_tokens, answer_tokens, monotonic())
+    charge.admit(prompt_tokens, _reserved_tokens(request, charge), monotonic())
+
+
+def _check_group(request: ServerRequest, charge: Charge, group: Group) -> None:
+    """Otherwise each retry would be charged for the choices that fit, and fail on the rest."""
+    if not group.is_checked:
+        group.is_checked = True
+        reserved_tokens = group.requests * _reserved_tokens(request, charge)
+        cost = Cost(group.requests, group.prompt_tokens + reserved_tokens)
+        try:
+            charge.account.check_choices_can_fit(cost)
+            charge.account.check(cost, charge.is_batch, monotonic())
+        except Refusal as refused:
+            group.refusal = refused.status
+    if group.refusal:
+        raise Refusal(group.refusal)
+
+
+def _reserved_tokens(request: ServerRequest, charge: Charge) -> int:
+    """A batch has lines enough to overrun any limit with their answers, so they reserve some."""
+    if not (charge.is_batch and (limit := charge.account.tokens_per_minute)):
+        return 0
+    most = min(limits.MAX_RESERVED_ANSWER_TOKENS, limit // _LEAST_BATCH_LINES)
+    if group := request.group:
+        most = min(most, max(0, limit - group.prompt_tokens) // group.requests)
+    return min(request.params.max_tokens or most, most)
 
 
 def _was_served(request: ServerRequest, status: Status) -> bool:
@@ -143,16 +166,6 @@ def _was_served(request: ServerRequest, status: Status) -> bool:
         return False
     resumed_tokens = len(request.params.resume.token_ids) if request.params.resume else 0
     return status.code is not StatusCode.INVALID_ARGUMENT or request.output_tokens > resumed_tokens
-
-
-def _final_prompt_tokens(request: ServerRequest, status: Status) -> int:
-    """A caller that leaves before its server has counted the prompt is not taken at its word."""
-    prompt, reply, model = request.prompt, request.reply, request.model
-    left = status.code is not StatusCode.OK and reply is not None and not reply.prompt_is_counted
-    if left and isinstance(prompt, Passthrough) and model and model.vocabulary:
-        by_size = min(len(prompt.body) // BYTES_PER_TOKEN, model.vocabulary.context_tokens)
-        return max(request.prompt_tokens, by_size)
-    return request.prompt_tokens
 
 
 def _answer_of(request: ServerRequest) -> "array[int]":

@@ -17,8 +17,10 @@ from scheduler_svc.core.state.reasons import Cause, Wait
 from scheduler_svc.core.state.request import Outcome
 from scheduler_svc.server.errors import Status
 from scheduler_svc.server.rates.charge import Charge
+from scheduler_svc.server.rates.groups import Group
 from scheduler_svc.server.requests.model import Model
 from scheduler_svc.server.requests.params import (
+    Passthrough,
     Prompt,
     RequestParams,
     prompt_bytes,
@@ -100,6 +102,7 @@ class ServerRequest:
 
     # If its tenant has rate limits.
     charge: Charge | None = None
+    group: Group | None = None
     readmit: Callable[["ServerRequest"], bool] | None = None  # once tokenized. False: it has ended.
 
     has_key: bool = False
@@ -176,6 +179,14 @@ class ServerRequest:
         self.output_tokens = min(max(output_tokens, sent - FINISH_WINDOW_TOKENS), sent)
         self.disowned_tokens += sent - self.output_tokens
         self.texts.clear()
+
+    def bound_estimate(self) -> None:
+        """If its server has not counted a passthrough's prompt, its sender's word is not enough."""
+        prompt, vocabulary = self.prompt, self.model and self.model.vocabulary
+        has_started = self.core_request is not None and self.core_request.started
+        if has_started and vocabulary and isinstance(prompt, Passthrough):
+            by_size = min(prompt.tokens_by_size(), vocabulary.context_tokens)
+            self.prompt_tokens = max(self.prompt_tokens, by_size)
 
     def flush_text(self) -> None:
         """Adds what the detokenizer held back, now that the answer is complete."""

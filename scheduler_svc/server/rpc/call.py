@@ -22,6 +22,7 @@ from scheduler_svc.server.errors import (
     invalid,
     overloaded,
 )
+from scheduler_svc.server.rates.groups import Group, find_groups
 from scheduler_svc.server.requests.manager import RequestManager
 from scheduler_svc.server.requests.params import RequestParams
 from scheduler_svc.server.requests.request import UNLIMITED, ServerRequest
@@ -54,14 +55,14 @@ class Call:
         timeout_s = context.time_remaining()
         self._late_s = inf if timeout_s is None else monotonic() + timeout_s * 0.99 - 0.05
 
-    def start(self, start: scheduler_pb2.Start) -> None:
+    def start(self, start: scheduler_pb2.Start, group: Group | None = None) -> None:
         """Raises Refusal if the whole call must end. One request's refusal goes on the stream."""
         if start.handle in self.stream.requests:
             raise invalid(f"handle {start.handle} is live; give each request its own")
         parent = (start.traceparent, start.tracestate) if start.traceparent else self._trace
         trace, params = self._manager.observer.begin(*parent), validation.salvage(start.request)
         request = ServerRequest(start.handle, self.stream, trace, monotonic(), params)
-        request.has_key = bool(self._access.keyring)
+        request.has_key, request.group = bool(self._access.keyring), group
         request.credit = start.credit_tokens or UNLIMITED
         self.stream.requests[request.handle] = request
         try:
@@ -109,8 +110,9 @@ class Call:
 
     def _apply(self, commands: scheduler_pb2.GenerateManyRequest) -> Iterator[None]:
         """Yields after each command."""
+        groups = find_groups(commands.starts) if self._manager.rate_limiter.accounts else {}
         for start in commands.starts:
-            self.start(start)
+            self.start(start, groups.get(start.handle) if groups else None)
             yield
         for credit in commands.credits:
             if request := self.stream.requests.get(credit.handle):

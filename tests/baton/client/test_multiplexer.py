@@ -138,3 +138,9 @@ def test_large_requests_are_spread_over_messages(multiplexer):
     exchanges = [submit(multiplexer, "x" * 400_000) for _ in range(5)]
     assert [len(multiplexer.commands(0).starts) for _ in range(3)] == [2, 2, 1]
     assert [state.handle for state in exchanges] == [1, 2, 3, 4, 5]
+
+
+def test_the_choices_of_a_group_go_in_one_message_though_it_is_large(multiplexer):
+    for group in "aab":
+        submit(multiplexer, "x" * 600_000, choice=pb.Choice(group=group))
+    assert [len(multiplexer.commands(0).starts) for _ in range(2)] == [2, 1]

@@ -74,8 +74,22 @@ async def test_a_request_past_the_limit_is_not_sent_to_another_cell(tmp_path):
         assert sorted(len(worker.places) for worker in workers) == [0, 1]
 
 
-async def test_more_choices_than_a_minute_allows_are_not_to_be_sent_again(tmp_path):
-    async with limited(tmp_path, requests_per_minute=2) as rig, gateway(address(rig)) as caller:
+@pytest.mark.parametrize("fields", [{"n": 4}, {"prompt": ["a" * 60] * 2}])
+async def test_more_choices_than_a_minute_allows_are_refused_for_good_and_free(tmp_path, fields):
+    limits = {"requests_per_minute": 3, "tokens_per_minute": 100}
+    async with limited(tmp_path, **limits) as rig, gateway(address(rig)) as caller:
         await rig.worker()
-        got = await complete(caller, ACME, n=3)
-        assert (got.status, got.error["param"]) == (400, "n")
+        got = await complete(caller, ACME, **fields)
+        assert got.status == 400 and "_per_minute of" in got.error["message"]
+        assert (await complete(caller, ACME, n=3)).status == 200
+
+
+@pytest.mark.parametrize("fields", [{"n": 3}, {"prompt": ["a", "b", "c"]}])
+async def test_choices_that_do_not_all_fit_cost_nothing_and_are_told_when_all_do(tmp_path, fields):
+    async with limited(tmp_path, requests_per_minute=3) as rig, gateway(address(rig)) as caller:
+        worker = await rig.worker()
+        assert (await complete(caller, ACME, n=2)).status == 200
+        refused = await complete(caller, ACME, **fields)
+        assert refused.status == 429 and "this needs 3" in refused.error["message"]
+        assert (await complete(caller, ACME)).status == 200
+        assert len(worker.places) == 3

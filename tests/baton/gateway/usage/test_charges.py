@@ -9,6 +9,7 @@ from grpc import StatusCode
 from baton.client import AsyncClient
 from baton.v1 import scheduler_pb2 as pb
 from tests.support.fakes import mock_servers as mock
+from tests.support.fakes.scripted_server import Server
 from tests.support.rigs import batch_rig
 from tests.support.rigs.adapter_rig import engines
 from tests.support.rigs.cells_rig import address, cells
@@ -125,6 +126,7 @@ async def test_a_claimed_resume_lowers_no_charge(rig):
     assert await charge("many times", honest, honest, honest) == (3, 120, 60)
     assert await charge("no resume", {}) == (2, 80, 30)
     assert await charge("other tokens", {"resume": b"z" * 10}) == (2, 80, 30)
+    assert await charge("more tokens", {"resume": ANSWER[:10] + b"why?"}) == (2, 80, 30)
     assert await charge("other prompt", honest | {"prompt": PROMPT[:-1] + b"!"}) == (2, 80, 30)
     assert await charge("other seed", honest | {"seed": 2}) == (2, 80, 30)
     choices = [
@@ -214,3 +216,26 @@ async def test_passthroughs_and_embeddings_are_charged_as_their_server_counts():
         assert (await caller.post(CHAT, body)).status == 400
         assert [call.path for call in server.calls] == [CHAT, CHAT, "/v1/embeddings", CHAT]
         assert await charged(caller) == told(*usages)
+
+
+async def test_each_of_several_prompts_is_a_request_even_if_they_are_the_same(rig):
+    body = {"model": "echo", "prompt": ["abc", "abc", "de"], "max_tokens": 2}
+    assert (await rig.caller.post(TEXT, body)).status == 200
+    assert await charged(rig.caller) == counts(3, 8, 0, 6)
+
+
+@pytest.mark.parametrize(
+    ("body", "prompt_tokens"),
+    [(b" " * 2000, 500), (b'{"url":"data:image/png;base64,%b"}' % (b"A" * 10**5), 1032)],
+    ids=["text", "image"],
+)
+async def test_a_passthrough_that_is_left_uncounted_is_charged_by_its_size(body, prompt_tokens):
+    async with serving() as rig, gateway(address(rig)) as caller:
+        server, many = await Server.join(rig, passthrough=True), rig.many()
+        passthrough = {"path": CHAT, "body": body, "prompt_tokens": 1}
+        handle = await many.open(ask(passthrough=passthrough, max_tokens=5))
+        server.relay((await server.order("place")).attempt, b"x", status=200)
+        await rig.state(lambda model: model.requests[0].output_tokens)
+        await many.send(cancels=[handle])
+        usage = (await many.result(handle)).ended.usage
+        assert (await charged(caller))["prompt_tokens"] == usage.prompt_tokens == prompt_tokens

@@ -15,9 +15,20 @@ from tests.support.rigs.usage_rig import counts, summed
 DAY_S = 86_400
 
 
-def count(log, name, tokens, resumed=None, *, complete=False, choice=None, cached=0, ago_s=0):
+def count(
+    log,
+    name,
+    tokens,
+    resumed=None,
+    *,
+    complete=False,
+    choice=None,
+    cached=0,
+    ago_s=0,
+    in_doubt=False,
+):
     identity = Identity(name.encode(), f"{name} {choice}".encode())
-    part = Part(identity, 100, cached, len(tokens), tokens, resumed, choice, complete)
+    part = Part(identity, 100, cached, len(tokens), tokens, resumed, choice, complete, in_doubt)
     log.count("t", "m", part, time.time() - ago_s)
     log.list_part(part)
 
@@ -41,15 +52,18 @@ async def test_gateways_that_race_store_each_answer_once(database):
         expected += counts(1, 100)
         for choice in choices:
             tokens, had, resumed = rng.randbytes(rng.randint(30, 60)), 0, None
+            cell = logs[:3]
             for _ in range(rng.randint(0, 3)):
                 sent = rng.randint(had + 1, had + 9)
-                if rng.random() < 0.8:  # or its scheduler was killed
-                    count(rng.choice(logs), name, tokens[:sent], resumed, choice=choice)
+                if rng.random() < 0.8:
+                    count(rng.choice(cell), name, tokens[:sent], resumed, choice=choice)
+                else:  # its scheduler was killed, and the answer goes on at another
+                    logs += (cell := [UsageLog(), UsageLog()])
                 resumed = had = rng.randint(had, sent)
-            count(rng.choice(logs), name, tokens, resumed, complete=True, choice=choice)
+            count(rng.choice(cell), name, tokens, resumed, complete=True, choice=choice)
             expected += counts(output=len(tokens))
         if rng.random() < 0.1:
-            pages += (log.since(0) for log in logs)
+            pages += (log.since(0) for log in logs[:3])
     pages += (log.since(0) for log in logs)
     await asyncio.gather(*(collect(database, *rng.sample(pages, len(pages))) for _ in range(3)))
     assert summed(await rows(database)) == expected
@@ -71,6 +85,16 @@ async def test_resumes_that_differ_or_find_their_own_prompt_cached_get_nothing_f
     count(log, "a", b"aVQRS", 2, cached=96)
     await collect(database, log.since(0))
     assert summed(await rows(database)) == counts(1, 100, 16, 5 + 4 + 3)
+
+
+async def test_an_answer_that_is_cut_off_again_after_its_end_was_lost_counts_once(database):
+    log = UsageLog()
+    count(log, "a", b"ab")
+    count(log, "a", b"abcdef", 2, complete=True, in_doubt=True)
+    count(log, "a", b"abcde", 4)
+    count(log, "a", b"abcdef", 5, complete=True)
+    await collect(database, log.since(0))
+    assert summed(await rows(database)) == counts(1, 100, 0, 6)
 
 
 async def test_parts_past_the_limit_count_in_full(database):

@@ -146,12 +146,12 @@ async def test_text_is_held_to_its_real_count():
 async def test_an_answer_is_charged_as_it_is_written_and_its_debt_is_waited_out(clock):
     async with limited() as rig:
         worker, many = await rig.worker(steps=50), rig.many()
-        handle = await many.open(sized(100, 1400), tokens=50)
-        await leaves(rig, (99, 850))
+        handle = await many.open(sized(940, 100), tokens=50)
+        await leaves(rig, (99, 10))
         worker.allow()
-        assert len((await many.result(handle)).token_ids) == 1400
-        assert (await many.run(sized(10))).ended.retry_after_ms == 30_600
-        clock.now_s += 30.6
+        assert len((await many.result(handle)).token_ids) == 100
+        assert (await many.run(sized(10))).ended.retry_after_ms == 3000
+        clock.now_s += 3
         assert (await many.run(sized(10))).code is OK
 
 
@@ -300,6 +300,20 @@ async def test_a_resume_that_writes_another_answer_is_charged_as_one():
         assert await left(rig) == (98, 794)
 
 
+async def test_resumes_that_each_write_another_answer_are_refused_in_the_end():
+    async with limited(requests=1) as rig:
+        server = await Server.join(rig, slots=16)
+        for token_id in range(97, 98 + limits.MAX_FREE_RESUMES):
+            many = rig.many()
+            handle = await many.open(resumed(b"", b"a"))
+            attempt = (await server.order("place")).attempt
+            server.say(attempts=[attempt], token_ids=[token_id])
+            await until(lambda: many.answers[handle].token_ids)  # noqa: B023
+            many.call.cancel()
+            assert await server.order("release") == attempt
+        assert (await rig.many().run(resumed(b"", b"a"))).code is EXHAUSTED
+
+
 async def test_only_so_many_resumes_are_free():
     async with limited(requests=1, models={"echo": ModelEntry()}) as rig:
         many = rig.many()
@@ -331,6 +345,17 @@ async def test_a_batchs_lines_reserve_room_for_their_answers():
         assert [(await many.result(handle)).code for handle in handles[:4]] == [OK] * 4
         assert await left(rig, batch_id="b") == (96, 0)
         assert (await many.run(sized(1000))).code is OK
+
+
+async def test_the_choices_of_a_batchs_line_reserve_no_more_than_fits_together():
+    async with limited() as rig:
+        await rig.worker(steps=0)
+        many = rig.many()
+        choices = ({"group": "g", "index": index} for index in range(8))
+        handles = await many.start(*(sized(10, 240, batch_id="b", choice=each) for each in choices))
+        last = many.answers[handles[-1]]
+        await until(lambda: last.accepted or last.ended)
+        assert last.accepted.rate_limits.requests.remaining == 92
 
 
 async def test_a_batchs_line_of_nearly_the_whole_limit_runs():
