@@ -75,7 +75,7 @@ def run(folder: Path, file_bytes: int, lines: int) -> tuple[int, dict[str, Watch
     print(f"{lines:,} lines, {source.stat().st_size / 1e6:.1f} MB")
     with Cluster(folder) as cluster:
         sizes = {"toy_context_tokens": max(2 * prompt_tokens, 32_768), "batch_tokens": 32_768}
-        cluster.add_pair(toy_step_ms=20, max_sequences=32, **sizes)
+        cluster.add_pair(toy_step_ms=5, max_sequences=32, **sizes)
         cluster.add_pair(toy_step_ms=25, served_model_name="other")
         gateway = cluster.add_gateway(database=f"sqlite:///{folder}/baton.db")
         cluster.wait_ready()
