@@ -72,7 +72,7 @@ docs: setup
 
 # For `python benchmarks/gpu.py --wheels build/gpu-wheels`, on a GPU's machine that has no network.
 GPU_PYTHON ?= 3.12
-GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
+GPU_PLATFORMS ?= manylinux_2_31_x86_64 manylinux_2_28_x86_64 manylinux_2_17_x86_64 manylinux2014_x86_64
 gpu-wheels:
 	rm -rf build/gpu-wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
