@@ -91,14 +91,17 @@ class KvMemory:
         self.allocations[sequence.attempt] = Allocation(table, sequence.place.kv_secret)
 
     def release(self, sequence: Sequence) -> None:
-        self.free_blocks(sequence.attempt, sequence.answer_hashes(self.manager.block_tokens))
+        answer = sequence.answer_hashes(self.manager.block_tokens)
+        hashes = [*sequence.place.block_hashes, *answer] if answer else ()
+        self.free_blocks(sequence.attempt, hashes)
         self.host.end_swap(sequence.attempt)
 
-    def free_blocks(self, attempt: int, answer_hashes: abc.Sequence[int] = ()) -> None:
+    def free_blocks(self, attempt: int, hashes: abc.Sequence[int] = ()) -> None:
+        """`hashes` name its blocks from the first on. Those of its own must be fully written."""
         # Unlisted before its blocks are freed, so that a reader's later check cannot miss a reuse.
         if allocation := self.allocations.pop(attempt, None):
             with self._filling:
-                self.manager.name_blocks(allocation.table, answer_hashes)
+                self.manager.name_blocks(allocation.table, hashes[len(allocation.table.shared) :])
                 self.manager.close(allocation.table)
 
     def fill(self, entries: abc.Sequence[SharedBlock], data: Any) -> int:

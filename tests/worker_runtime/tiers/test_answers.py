@@ -110,3 +110,13 @@ async def test_demoted_blocks_are_evicted_first_and_their_tail_before_their_head
     await worker.settle()
     order = await cached(scheduler, worker)
     assert (order[:4], order[-2:]) == (HASHES[:1:-1], HASHES[1::-1])
+
+
+async def test_a_hash_of_the_prompts_last_block_misnames_no_block_of_the_answer(scheduler):
+    worker, prompt = await scheduler.toy(), list(range(32))
+    order = named(1, prompt, 40)
+    order.place.block_hashes[:] = names(prompt)
+    order.place.hash_seed = names(prompt)[-1]
+    worker.order(order, batch((1, 0, 32)), grant(1))
+    turn = [*prompt, *await worker.answer(1)]
+    assert await cached(scheduler, worker) == names(turn)[:4][::-1]
