@@ -6,6 +6,8 @@ import random
 import pytest
 
 from tests.support.cluster import Cluster, wait_until
+from tests.support.contest import get
+from tests.support.observability import Scrape
 from tests.support.rigs.tiers_rig import gib
 from worker_runtime.toy import reference_answer
 
@@ -52,6 +54,11 @@ class Rig:
         self.cluster.wait_idle()
         return self.check(prompt, self.send(prompt, **options), weights)
 
+    def declined_copies(self):
+        found = Scrape(get(f"{self.cluster.http_url}/metrics").decode())
+        misses = found.of("baton_cache_misses_total", reason="slower_to_copy")
+        return sum(sample.value for sample in misses)
+
     def push_off_devices(self):
         wait_until(lambda: any(w.host_cached_blocks for w in self.cluster.state().workers))
         for _ in range(3):
@@ -71,7 +78,10 @@ def rig(tmp_path):
 def test_the_next_turn_finds_the_answer_though_another_worker_prefills_it(rig, transport):
     rig.add("prefill", "decode", kv_transport=transport, host_cache_gib=0)
     cold, second = rig.turn(rig.prompt())
-    assert (cold, rig.turn(second)[0]) == (0, 320 + 64)
+    warm, third = rig.turn(second)
+    assert (cold, warm) == (0, 320 + 64)
+    # On a loaded machine that pull may have taken longer than computing, which rules out the next.
+    assert (rig.turn(third)[0], rig.declined_copies()) in [(400 + 64, 0), (400, 1)]
 
 
 @pytest.mark.slow
