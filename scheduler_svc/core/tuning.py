@@ -96,6 +96,8 @@ SAVE_AHEAD_SEQUENCES = 2
 # answers to grow into. Beside more urgent traffic, this share of the host may repeat the device.
 GROWTH_LEAD_SHARE = 0.01
 DUPLICATE_SHARE = 0.25
+# A copy this short may have been mostly the making of its connection, so it counts as an outlier.
+CONNECTING_MS = 1000.0
 # Other requests wait for a copy for this many times its prediction, and at least this long.
 LATE_COPY = 3.0
 LEAST_LATE_COPY_MS = 250.0
@@ -143,7 +145,7 @@ PAUSE_SPAN_RATIO = 1.25
 # First turns with no id are saved only while this share of them have had a second.
 LEAST_RETURN_SHARE = 0.01
 # The sessions do not all fit once this share of the last fifty turns or so found their KV gone.
-THRASHING_MISS_SHARE = 0.03
+THRASHING_MISS_SHARE = 0.12
 MISS_SMOOTHING = 0.02
 MISS_HALF_LIFE_S = 120.0
 # A turn that can compute its prompt in this share of the time left counts as having its KV.

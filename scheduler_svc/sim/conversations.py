@@ -48,7 +48,7 @@ def with_tiers(spec: WorkerSpec, random: Random) -> WorkerSpec:
 def add_sessions(sim: Cluster, random: Random, first_index: int, until_s: float) -> list[Client]:
     """Tenants reuse each other's ids and texts. Turns may overlap, and depart from the last."""
     clients: list[Client] = []
-    for _ in range(random.choice((0, 10))):  # as if they had been evicting each other already
+    for _ in range(random.choice((0, 20))):  # as if they had been evicting each other already
         sim.core.state.cache.sessions.note_return(missed=True, now_s=0.0)
     for number in range(random.randint(1, 6)):
         name, tenant = random.choice(("", "s", f"s{number}")), random.choice("aab")

@@ -26,6 +26,12 @@ class Rate:
             self._ms += tuning.SMOOTHING * (duration_ms - self._ms)
             self._tokens += tuning.SMOOTHING * (tokens - self._tokens)
 
+    def observe_copy(self, tokens: int, duration_ms: float) -> None:
+        """For cached blocks, which are not copied at all while the rate is thought too slow."""
+        if duration_ms < tuning.CONNECTING_MS:
+            duration_ms = min(duration_ms, tuning.OUTLIER * self.ms(tokens))
+        self.observe(tokens, duration_ms)
+
     def doubt(self) -> None:
         """For a copy that was not made. Otherwise one slow measurement would stand for good."""
         self._ms += tuning.SMOOTHING * min(0.0, self._guess * self._tokens - self._ms)

@@ -148,7 +148,7 @@ class CacheState:
         copied = min(done.copied_blocks, len(copy.hashes) - copy.first_block)
         copy.copied_tokens = copied * worker.spec.block_tokens
         copy.complete = blocks == len(copy.hashes)
-        _rate(copy).observe(copy.copied_tokens, done.duration_ms)
+        _rate(copy).observe_copy(copy.copied_tokens, done.duration_ms)
         _ledger(worker, copy.target_tier).mark_written(copy.hashes, blocks)
         # A load also stops short when its request has left, which says nothing of the source.
         attempt = worker.attempts.get(copy.attempt)
