@@ -81,6 +81,9 @@ class ApiSettings(Settings):
         super().__post_init__()
         if not _DATABASE.fullmatch(self.database or ""):  # not quoted: it may have a password
             raise SettingError(f"--database must be {DATABASE_FORMS}")
+        for kind in ("file", "response"):
+            if not getattr(self, f"{kind}_retention_days"):  # which may be meant as "for ever"
+                raise SettingError(f"--{kind}-retention-days must be over 0, or nothing is kept")
         for origin in self.cors_origin:
             if not _ORIGIN.fullmatch(origin):
                 raise SettingError(

@@ -152,7 +152,7 @@ def check_room(
     is_kept = or_(files.c.expires_s > now_s, files.c.held_until_s > now_s)
     totals = select(func.count(), func.coalesce(func.sum(files.c.size_bytes), 0))
     count, size_bytes = connection.execute(totals.where(files.c.tenant == tenant, is_kept)).one()
-    if more_files and count + more_files > settings.max_files:
+    if count + more_files > settings.max_files:
         raise _over_quota(f"has {count:,} files, and --max-files is {settings.max_files:,}")
     if size_bytes + more_bytes > settings.max_files_mib * 2**20:
         raise _over_quota(f"would pass the --max-files-mib of {settings.max_files_mib:,}")

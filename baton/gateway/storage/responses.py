@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, and_, delete, fals
 
 from baton.gateway.settings import ApiSettings
 from baton.gateway.storage.database import Database
+from baton.gateway.storage.errors import DatabaseUnavailable
 from baton.gateway.storage.group_commit import GroupCommit
 from baton.gateway.storage.statements import insert
 from baton.gateway.storage.tables.responses import responses
@@ -81,18 +82,24 @@ class ResponseStore:
         return await self.database.write(lambda each: each.execute(statement).rowcount > 0)
 
     async def sweep(self) -> bool:
-        """Deletes some that have expired or must make room. False: there were none."""
-        query = _SIZES.where(responses.c.expires_s <= time.time())
-        due = await self.database.read(partial(_sizes, query))
+        """Deletes those that have expired or must make room. False: there were none."""
+        expired = _SIZES.where(responses.c.expires_s <= time.time())
+        has_deleted = await self._delete_all(partial(_sizes, expired))
         for tenant in list(self._grown):
-            if due:
-                break
             self._grown.discard(tenant)
-            if due := await self.database.read(partial(self._excess, tenant)):
+            try:
+                has_deleted |= await self._delete_all(partial(self._excess, tenant))
+            except DatabaseUnavailable:
                 self._grown.add(tenant)
-        if due:
-            await self.database.write(partial(_delete_some, due))
-        return bool(due)
+                raise
+        return has_deleted
+
+    async def _delete_all(self, find: Callable[[Connection], Sequence[_Size]]) -> bool:
+        """Those that fall due meanwhile may be left. False: there were none."""
+        has_deleted, may_be_more = False, True
+        while may_be_more and (due := await self.database.read(find)):
+            has_deleted, may_be_more = True, await self.database.write(partial(_delete_some, due))
+        return has_deleted
 
     def _excess(self, tenant: str, connection: Connection) -> Sequence[_Size]:
         """The oldest, of those that the tenant has too many."""
@@ -133,11 +140,12 @@ def _save_rows(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
     connection.execute(upsert, list({(row["tenant"], row["id"]): row for row in rows}.values()))
 
 
-def _delete_some(rows: Iterable[_Size], connection: Connection) -> None:
-    """A little at a time, so that other writers get their turns."""
+def _delete_some(rows: Sequence[_Size], connection: Connection) -> bool:
+    """A little at a time, so that other writers get their turns. False: nothing is left."""
     deleted_bytes = 0
     for tenant, response_id, size_bytes in rows:
         one = and_(responses.c.tenant == tenant, responses.c.id == response_id)
         connection.execute(delete(responses).where(one))
         if (deleted_bytes := deleted_bytes + size_bytes) > _BYTES_A_DELETION:
-            return
+            return True
+    return len(rows) == _ROWS_A_DELETION

@@ -11,6 +11,8 @@ from baton.gateway.storage.errors import DatabaseUnavailable
 log = logging.getLogger(__name__)
 
 SWEEP_S = 10.0
+# After it has deleted. At a tenant's limit each new response makes one due, so it would never stop.
+REST_S = 1.0
 
 #: Deletes some of what is due. False: nothing was.
 Sweep = Callable[[], Awaitable[bool]]
@@ -36,6 +38,7 @@ class Sweeper:
             found = [await _try(sweep) for sweep in self._sweeps]
             if was_woken or any(found):
                 await self._database.erase_deleted()
+                await asyncio.sleep(min(REST_S, SWEEP_S))
             if not any(found):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), SWEEP_S)

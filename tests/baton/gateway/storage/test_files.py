@@ -4,7 +4,7 @@ import pytest
 
 from baton.gateway import ApiSettings
 from baton.gateway.http.errors import ApiError
-from baton.gateway.storage.file_writer import ABANDONED_S, CHUNK_BYTES
+from baton.gateway.storage.file_writer import ABANDONED_S, CHUNK_BYTES, check_room
 from baton.gateway.storage.files import FileStore, hold_file
 from baton.gateway.storage.tables.files import file_chunks
 
@@ -52,3 +52,14 @@ async def test_the_upload_of_a_gateway_that_died_is_deleted_and_cannot_go_on(dat
     assert await database.read(lambda each: each.execute(file_chunks.select()).first()) is None
     with pytest.raises(ApiError, match="body_timeout"):
         await writer.finish("f", "batch")
+
+
+async def test_results_are_taken_past_the_number_of_files_and_then_leave_no_room(database):
+    settings = ApiSettings(max_files=1)
+    store = FileStore(database, settings)
+    await store_file(store)
+    await database.read(lambda each: check_room(each, settings, "a", 0, 0))
+    async with store.writer("a", is_limited=False) as writer:
+        await writer.finish("results", "batch_output")
+    with pytest.raises(ApiError, match="storage_limit_exceeded"):
+        await database.read(lambda each: check_room(each, settings, "a", 0, 0))
