@@ -59,7 +59,7 @@ class Experiment:
         bench = run_baton("bench", *flags, "--json", timeout_s=3600)
         assert bench.returncode == 0, bench.stderr
         direct_s = json.loads(bench.stdout)["all_done_s"]
-        full_s = tokens / SLOTS * STEP_MS / 1000
+        full_s = tokens / (2 * SLOTS) * STEP_MS / 1000  # with lending, both workers decode
         return Pair(full_s / batch_s, full_s / direct_s)
 
     def urgent_p99_ms(self, lines: int, probes: int) -> Pair:
@@ -138,7 +138,7 @@ def main() -> int:
         ttft = experiment.urgent_p99_ms(arguments.lines, arguments.probes)
     print(f"urgent p99 TTFT: beside the batch {ttft.batch:.0f} ms, beside bench", end=" ")
     print(f"{ttft.direct:.0f} ms, ratio {ttft.ratio:.2f}")
-    print(f"most requests waiting beside the batch: {experiment.most_waiting}, for {SLOTS} slots")
+    print(f"most requests waiting beside the batch: {experiment.most_waiting}")
     return int(busy.ratio < MIN_BUSY_RATIO or ttft.ratio > MAX_TTFT_RATIO)
 
 
