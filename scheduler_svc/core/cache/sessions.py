@@ -1,5 +1,6 @@
 """Conversations: which one a prompt continues, and when each is likely to be back."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -141,7 +142,7 @@ class Sessions:
 
     def miss_share(self, now_s: float) -> float:
         """Of recent turns, those that came back to find their KV gone."""
-        return self._miss_share * pow(0.5, (now_s - self._missed_at_s) / tuning.MISS_HALF_LIFE_S)
+        return self._miss_share * math.exp2((self._missed_at_s - now_s) / tuning.MISS_HALF_LIFE_S)
 
     def note_return(self, missed: bool, now_s: float) -> None:
         share = self.miss_share(now_s)
