@@ -10,7 +10,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import safetensors
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
@@ -70,12 +70,15 @@ def interleave_halves(rows, head_size):
 
 
 def main(model, output):
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=FILES))
-    config, tokenizer, text = (json.loads((folder / name).read_bytes()) for name in FILES[:3])
+    *small, weights = (
+        Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+        for name in FILES
+    )
+    config, tokenizer, text = (json.loads(path.read_bytes()) for path in small)
     writer = gguf.GGUFWriter(output, "llama")
     add_shape(writer, config)
     add_tokenizer(writer, config, tokenizer, text["chat_template"])
-    add_weights(writer, config, folder / FILES[3])
+    add_weights(writer, config, weights)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

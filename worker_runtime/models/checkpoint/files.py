@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,13 +119,19 @@ class Checkpoint:
 
 
 def _download_small_files(model: str) -> str:
+    download = partial(huggingface_hub.snapshot_download, model, revision=_served_commit(model))
     try:
-        wanted = _SMALL_FILES + _RARELY_NEEDED_FILES
-        return huggingface_hub.snapshot_download(model, allow_patterns=wanted)
+        return download(allow_patterns=_SMALL_FILES + _RARELY_NEEDED_FILES)
     except hub_errors.LocalEntryNotFoundError:  # offline, a cache without the rare ones will do
-        return huggingface_hub.snapshot_download(
-            model, allow_patterns=_SMALL_FILES, local_files_only=True
-        )
+        return download(allow_patterns=_SMALL_FILES, local_files_only=True)
+
+
+def _served_commit(model: str) -> str | None:
+    """A mirror's API may name a commit that it cannot list, so a file is asked instead."""
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
+    except hub_errors.EntryNotFoundError:  # a repository may hold a tokenizer alone
+        return None
 
 
 def first_line(error: BaseException) -> str:
