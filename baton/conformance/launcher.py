@@ -58,7 +58,8 @@ class Command:
         self._signal(signal.SIGINT)
         try:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), _GRACE_S)
+                async with asyncio.timeout(_GRACE_S):
+                    await self._process.wait()
         finally:
             self._signal(signal.SIGKILL)
         await self._process.wait()

@@ -120,7 +120,8 @@ async def running(
             middleware.stopping = True
             await site.stop()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(limiter.idle.wait(), settings.drain_timeout_s)
+                async with asyncio.timeout(settings.drain_timeout_s):
+                    await limiter.idle.wait()
         finally:
             middleware.closed = True
             await background.aclose()  # while the cells can still be called

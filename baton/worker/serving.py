@@ -85,4 +85,5 @@ async def _shut_down(engine: Engine | None, thread: ModelThread) -> None:
     thread.stop(engine.close)
     # If the thread has crashed, its error is already on the way to the caller.
     with contextlib.suppress(Exception):
-        await asyncio.wait_for(thread.join(), _LAST_WAIT_S)
+        async with asyncio.timeout(_LAST_WAIT_S):
+            await thread.join()

@@ -140,7 +140,8 @@ class LocalCluster:
                 backoff_s = _FIRST_BACKOFF_S
             self._log(child.name, f"restarting in {backoff_s:g} s: {why}")
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), backoff_s)
+                async with asyncio.timeout(backoff_s):
+                    await self._stopping.wait()
             backoff_s = min(2 * backoff_s, _MAX_BACKOFF_S)
 
     def _expect(self, workers: int) -> None:

@@ -67,7 +67,8 @@ class Subscription:
                 pass
 
         try:
-            await asyncio.wait_for(handshake(), CONNECT_WARNING_S)
+            async with asyncio.timeout(CONNECT_WARNING_S):
+                await handshake()
         except TimeoutError:
             log.warning(
                 "no KV events at %s yet, so the scheduler guesses what the server has cached; "
@@ -100,7 +101,8 @@ class Subscription:
                 replay.connect(self._source.replay_endpoint)
                 await replay.send_multipart([b"", (self._next or 0).to_bytes(8)])
                 while True:
-                    frames = await asyncio.wait_for(replay.recv_multipart(), REPLAY_TIMEOUT_S)
+                    async with asyncio.timeout(REPLAY_TIMEOUT_S):
+                        frames = await replay.recv_multipart()
                     number, payload = _parse(frames)
                     if number is None:
                         break

@@ -81,7 +81,8 @@ class BatchRunner:
         for task in tasks:
             task.cancel()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), _CLOSING_S)
+            async with asyncio.timeout(_CLOSING_S):
+                await asyncio.gather(*tasks, return_exceptions=True)
 
     async def sweep(self) -> bool:
         """For a Sweeper. A batch's record is kept for as long as a file is."""

@@ -110,7 +110,8 @@ async def _send(
     await response.prepare(context.request)
     try:
         while chunk:
-            await asyncio.wait_for(response.write(chunk), limits.BODY_TIMEOUT_S)
+            async with asyncio.timeout(limits.BODY_TIMEOUT_S):
+                await response.write(chunk)
             chunk = await anext(chunks, b"")
     except (ApiError, TimeoutError):
         if transport := context.request.transport:

@@ -92,7 +92,8 @@ class Database:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._backend:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(off_loop(self._backend.engine.dispose), CHECK_S)
+                async with asyncio.timeout(CHECK_S):
+                    await off_loop(self._backend.engine.dispose)
 
     async def _submit(self, work: Callable[[Connection], T], writes: bool, timeout_s: float) -> T:
         if self._backend and self._hangs:

@@ -41,7 +41,8 @@ class Sweeper:
                 await asyncio.sleep(min(REST_S, SWEEP_S))
             if not any(found):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), SWEEP_S)
+                    async with asyncio.timeout(SWEEP_S):
+                        await self._woken.wait()
 
 
 async def _try(sweep: Sweep) -> bool:

@@ -59,7 +59,8 @@ class _Feed:
 
     async def catch_up(self) -> None:
         try:
-            await asyncio.wait_for(self._collect(0), _PATIENCE_S)
+            async with asyncio.timeout(_PATIENCE_S):
+                await self._collect(0)
         except TimeoutError:
             self.problem = _SILENT
 

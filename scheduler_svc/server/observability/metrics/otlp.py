@@ -48,7 +48,8 @@ async def exporting_metrics(reader: MetricsReader, service_name: str) -> AsyncIt
     finally:
         task.cancel()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(push(), _LAST_PUSH_S)
+            async with asyncio.timeout(_LAST_PUSH_S):
+                await push()
         exporter.shutdown()
 
 

@@ -99,3 +99,19 @@ async def test_a_restart_behind_a_proxy_is_noticed_by_its_numbers():
         publisher.batches.clear()
         await publish(publisher, "c")
         assert await listener.up_to("c") == ["start", "a", "b", "start", "c"]
+
+
+async def test_a_cancel_ends_it_though_it_comes_with_a_replayed_batch():
+    class Cancelling(Listener):
+        async def begin(self, *, from_start):
+            task.cancel()
+
+    async with Publisher(100) as publisher:
+        await publish(publisher, *range(100))
+        source = EventSource(publisher.endpoint, publisher.replay_endpoint, "kv")
+        context = zmq.asyncio.Context()
+        task = asyncio.create_task(Subscription(context, source, Cancelling()).run())
+        try:
+            await until(task.cancelled, 10)
+        finally:
+            context.destroy(linger=0)
