@@ -2,6 +2,7 @@ import atexit
 import functools
 import os
 import shutil
+import signal
 import tempfile
 import uuid
 from pathlib import Path
@@ -15,6 +16,9 @@ for _name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_")
 # Nor may a gateway's default database be in the developer's data folder.
 _DATA = os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="baton-data-")
 atexit.register(shutil.rmtree, _DATA, ignore_errors=True)
+
+# A shell's background job ignores Ctrl-C, and so would each process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
