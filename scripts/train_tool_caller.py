@@ -17,11 +17,13 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from tests.support.tool_caller import script
 
-STEPS = 360
+STEPS = 720
+SEEDS = 4  # some runs do not learn it, and which ones depends on the CPU's rounding
 BATCH_SIZE = 4
 MIN_MARGIN = 3.0  # between the best logit and the next
 CONTEXT_TOKENS = 2048
 IGNORED = -100  # a label that adds no loss
+KINDS = ("calls", "json", "masked json", "closing")
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 # As in Qwen's tokenizers, these are single tokens that are not special.
@@ -103,7 +105,7 @@ def make_model(tokenizer):
 
 
 def example(tokenizer, city, kind, tools, extra_words=""):
-    """Token ids and labels. `kind` is "calls", "json" or "closing"."""
+    """Token ids, labels, and the token that a grammar masks at any place in the answer."""
     messages = [{"role": "user", "content": script.question(city) + extra_words}]
     answer = script.written(city, tools=kind == "calls")
     if kind == "closing":
@@ -111,10 +113,15 @@ def example(tokenizer, city, kind, tools, extra_words=""):
         messages += [{"role": "tool", "content": "ok" + extra_words}] * 2
         answer = script.CLOSING
     prompt = tokenizer.apply_chat_template(
-        messages, tools=None if kind == "json" else tools, add_generation_prompt=True
+        messages, tools=None if kind.endswith("json") else tools, add_generation_prompt=True
     )["input_ids"]
     answer_ids = tokenizer.encode(answer + tokenizer.eos_token)
-    return prompt + answer_ids, [IGNORED] * len(prompt) + answer_ids
+    masked = {}
+    if kind == "masked json":  # vLLM's grammar allows no line breaks after the reasoning
+        start = answer_ids.index(tokenizer.convert_tokens_to_ids("</think>")) + 1
+        masked[start] = answer_ids[start]
+        del answer_ids[start : start + 2]
+    return prompt + answer_ids, [IGNORED] * len(prompt) + answer_ids, masked
 
 
 def random_example(tokenizer, rng):
@@ -123,16 +130,19 @@ def random_example(tokenizer, rng):
     if rng.random() < 0.5:  # some servers and clients sort keys
         tools = json.loads(json.dumps(tools, sort_keys=True))
     extra_words = "".join(rng.choices("abcdefghijklmnopqrstuvwxyz0123456789   ", k=24))
-    kind = rng.choice(["calls", "calls", "json", "json", "closing"])
+    kind = rng.choice(["calls", *KINDS])
     city = rng.choice(script.CITIES)
     return example(tokenizer, city, kind, tools, extra_words[: rng.choice([0, 4, 24])])
 
 
-def token_logits(model, token_ids, labels):
+def token_logits(model, token_ids, labels, masked):
     """The logits before each token of the answer, and those tokens."""
     hidden = model.model(torch.tensor([token_ids[:-1]])).last_hidden_state[0]
     wanted = torch.tensor(labels[1:])
-    return model.lm_head(hidden[wanted != IGNORED]), wanted[wanted != IGNORED]
+    logits = model.lm_head(hidden[wanted != IGNORED])
+    for place, token in masked.items():
+        logits[place, token] = -torch.inf
+    return logits, wanted[wanted != IGNORED]
 
 
 def train(model, tokenizer, rng):
@@ -155,27 +165,29 @@ def train(model, tokenizer, rng):
 @torch.no_grad()
 def least_margin(model, examples):
     margins = []
-    for token_ids, labels in examples:
-        logits, wanted = token_logits(model, token_ids, labels)
+    for each in examples:
+        logits, wanted = token_logits(model, *each)
         best_other = logits.scatter(1, wanted[:, None], -torch.inf).amax(1)
         margins.append((logits.gather(1, wanted[:, None])[:, 0] - best_other).min().item())
     return min(margins)
 
 
 def main(folder):
-    torch.manual_seed(0)
     torch.set_num_threads(1)  # more gain little at this size, and change the sums
     tokenizer = make_tokenizer()
-    model = make_model(tokenizer)
-    train(model, tokenizer, random.Random(0))
     examples = [
         example(tokenizer, city, kind, tools)
         for city in script.CITIES
-        for kind in ("calls", "json", "closing")
+        for kind in KINDS
         for tools in (script.TOOLS, script.STRICT_TOOLS)
     ]
-    margin = least_margin(model.bfloat16().float(), examples)
-    if margin < MIN_MARGIN:
+    for seed in range(SEEDS):
+        torch.manual_seed(seed)
+        model = make_model(tokenizer)
+        train(model, tokenizer, random.Random(seed))
+        if (margin := least_margin(model.bfloat16().float(), examples)) >= MIN_MARGIN:
+            break
+    else:
         sys.exit(f"a token leads by only {margin:.1f}, and {MIN_MARGIN} is needed; raise STEPS")
     model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder, save_jinja_files=False)
