@@ -9,7 +9,6 @@ from typing import ClassVar
 
 _CHECK_S = 1.0
 # These are blocks of Python's allocator, about one for each object.
-_BLOCKS_A_REQUEST = 60  # one that waits in the scheduler takes about 40
 BLOCKS_AN_HTTP_REQUEST = 2_000  # with its connection, its JSON and an answer of some length
 _SPARE_BLOCKS = 500_000
 _NEVER = 2**31 - 1
@@ -25,9 +24,7 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)
 
 
-async def collect_only_garbage(
-    count_live: Callable[[], int], blocks_each: int = _BLOCKS_A_REQUEST
-) -> None:
+async def collect_only_garbage(count_live: Callable[[], int], blocks_each: int = 1) -> None:
     """While it runs, a full collection is made only if memory outgrows what is live.
 
     Python would make one each time a queue has grown by a quarter. With a long queue that stops

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -25,6 +26,7 @@ from baton.v1 import insight_pb2, scheduler_pb2, usage_pb2, worker_pb2
 from scheduler_svc.core.scheduler import check_plugins
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.core.state.plan import Plan
+from scheduler_svc.server import heap
 from scheduler_svc.server.auth.access import Access
 from scheduler_svc.server.auth.keyring import Keyring
 from scheduler_svc.server.observability.metrics.otlp import exporting_metrics
@@ -96,7 +98,6 @@ async def running(
         manager = RequestManager(settings, core, observer, _execute_plan, crash)
         run_in_background(observer.watch(manager, access))
         run_in_background(manager.rate_limiter.keep_settled())
-        run_in_background(collect_only_garbage(manager.count_live))
         queue_stats = QueueStats(manager)
         reader = MetricsReader(observer.counters, observer.activity, manager, queue_stats)
         await stack.enter_async_context(exporting_metrics(reader, _SERVICE_NAME))
@@ -109,6 +110,8 @@ async def running(
         http_port, _ = await stack.enter_async_context(http)
 
         meter = Meter()
+        count_blocks = partial(heap.count_blocks, manager, observer.history, meter.log)
+        run_in_background(collect_only_garbage(count_blocks))
         clients = SchedulerService(manager, pool, access, meter)
         workers, usage = WorkerService(pool, access), UsageService(meter)
         insight = InsightService(observer, manager, queue_stats)

@@ -20,7 +20,7 @@ async def test_old_garbage_is_collected_only_once_requests_no_longer_explain_the
     task = asyncio.create_task(interpreter.collect_only_garbage(lambda: checks.append(1) or live))
     await until(lambda: checks)
 
-    live = 10_000
+    live = 600_000
     requests = [Cycle() for _ in range(100_000)]
     first = weakref.ref(requests[0])
     gc.collect(1)

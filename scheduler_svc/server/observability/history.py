@@ -36,6 +36,9 @@ class History:
         self._victims: dict[int, list[Victim]] = {}  # by the span of the live winner
         self._names: OrderedDict[Session, str] = OrderedDict()  # the latest last
 
+    def __len__(self) -> int:
+        return len(self._missed.snapshots) + len(self._recent.snapshots)
+
     def snapshots(self) -> list[RequestSnapshot]:
         return [*self._missed.snapshots, *self._recent.snapshots]
 

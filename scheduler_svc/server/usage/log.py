@@ -128,6 +128,9 @@ class UsageLog:
             if self._open.get(oldest.identity) is oldest:
                 del self._open[oldest.identity]
 
+    def count_listed(self) -> int:
+        return len(self._listed)
+
     def find_open(self, identity: Identity) -> Part | None:
         return self._open.get(identity)
 
