@@ -23,8 +23,8 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
     exempt_ms = throttle.loosest_exempt_ms(worker)
     attempts = grants.take_due(state.now_s if exempt_ms < inf else inf)
     blocks_each = worker.blocks_for(state.settings.grant_tokens) + 1
-    if exempt_ms == inf and worker.free_blocks >= len(worker.decoding) * blocks_each:
-        _renew_together(worker, attempts)
+    roomy = worker.free_blocks >= len(worker.decoding) * blocks_each
+    if exempt_ms == inf and roomy and _renew_together(worker, attempts):
         return
     if worker.free_blocks < len(attempts) * blocks_each:
         attempts.sort(key=lambda attempt: attempt.request.rank())
@@ -37,22 +37,26 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
             _make_room(state, attempt, blocks)
 
 
-def _renew_together(worker: Worker, due: list[Attempt]) -> None:
-    """With room for all, one that runs low renews all. They then run low at the same step."""
+def _renew_together(worker: Worker, due: list[Attempt]) -> bool:
+    """One that runs low renews all, which then run low at the same step. False: no room."""
     grants, ahead = worker.grants, worker.settings.grant_tokens
     grants.end_throttling()
     if all(a.granted - a.request.length >= ahead // 2 or a.granted_to_end for a in due):
-        return
-    attempts, positions = [], []
+        return True
+    attempts, positions, tokens = [], [], 0
     for attempt in filterfalse(grants.skipping.__contains__, worker.decoding):
         request = attempt.request
         end = request.prompt_tokens + len(request.output) + ahead
         position = (end if end < request.limit else request.limit) - 1
-        if position > attempt.granted and not attempt.awaits:
+        if (more := position - attempt.granted) > 0 and not attempt.awaits:
+            tokens += more  # an engine can be far past its last grant
             attempts.append(attempt)
             positions.append(position)
+    if tokens // worker.spec.block_tokens + len(attempts) > worker.free_blocks:
+        return False
     if attempts:
         worker.grant(attempts, positions)
+    return True
 
 
 def _extend(attempt: Attempt, wanted: int) -> bool:

@@ -43,6 +43,10 @@ def test_a_rare_deadlock_stays_resolved(seed, monkeypatch):
     assert all(client.record.outcome for client in fuzz.run_seed(seed))
 
 
+def test_sequences_far_past_their_grants_are_not_granted_more_blocks_than_are_free():
+    assert all(client.record.outcome == "finished" for client in fuzz.run_seed(3655))
+
+
 @pytest.mark.slow
 def test_a_paused_overdue_request_is_not_taken_to_be_served():
     assert overloads.check_nothing_starves(6)
