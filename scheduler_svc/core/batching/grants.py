@@ -43,16 +43,16 @@ def _renew_together(worker: Worker, due: list[Attempt]) -> bool:
     grants.end_throttling()
     if all(a.granted - a.request.length >= ahead // 2 or a.granted_to_end for a in due):
         return True
-    attempts, positions, tokens = [], [], 0
+    attempts, positions, more_blocks, size = [], [], 0, worker.spec.block_tokens
     for attempt in filterfalse(grants.skipping.__contains__, worker.decoding):
         request = attempt.request
         end = request.prompt_tokens + len(request.output) + ahead
         position = (end if end < request.limit else request.limit) - 1
-        if (more := position - attempt.granted) > 0 and not attempt.awaits:
-            tokens += more  # an engine can be far past its last grant
+        if position > attempt.granted and not attempt.awaits:
+            more_blocks += -(-position // size) - attempt.blocks
             attempts.append(attempt)
             positions.append(position)
-    if tokens // worker.spec.block_tokens + len(attempts) > worker.free_blocks:
+    if more_blocks > worker.free_blocks:  # an engine can be far past its last grants
         return False
     if attempts:
         worker.grant(attempts, positions)
