@@ -82,11 +82,22 @@ def _preemptible(view: ClusterView, worker: Worker, request: Request) -> list[At
 
 
 def _waits_behind(view: ClusterView, attempt: Attempt, request: Request) -> bool:
-    """One that only waits to be handed off will go unpushed, unless the request blocks it."""
-    other, queue = attempt.request, view.queues.holding(request)
+    """One that only waits to be handed off will go unpushed, unless its queue is held up."""
+    other, queue = attempt.request, view.queues.holding(attempt.request)
+    if other.nominated or other.rank() <= request.rank():
+        return False
+    if _stays_behind(view, attempt, request):
+        return True
+    if queue is None:
+        return False
+    head = queue.first()
+    by_head = head and head.attempt and _stays_behind(view, head.attempt, request)
+    return bool(by_head) or view.queues.holding(request) is queue
+
+
+def _stays_behind(view: ClusterView, attempt: Attempt, request: Request) -> bool:
     stays = not attempt.prefilled or view.fleet.may_stay(attempt)
-    blocked = queue is not None and view.queues.holding(other) is queue
-    return (stays or blocked) and not other.nominated and other.rank() > request.rank()
+    return stays and attempt.request.rank() > request.rank()
 
 
 def _free_blocks(attempts: list[Attempt], freed: FreedBlocks, short: int) -> list[Attempt] | None:
