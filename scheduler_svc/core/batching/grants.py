@@ -24,9 +24,10 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
     attempts = grants.take_due(state.now_s if exempt_ms < inf else inf)
     blocks_each = worker.blocks_for(state.settings.grant_tokens) + 1
     roomy = worker.free_blocks >= len(worker.decoding) * blocks_each
-    if exempt_ms == inf and roomy and _renew_together(worker, attempts):
+    together = roomy and exempt_ms == inf
+    if together and _renew_together(worker, attempts):
         return
-    if worker.free_blocks < len(attempts) * blocks_each:
+    if together or worker.free_blocks < len(attempts) * blocks_each:
         attempts.sort(key=lambda attempt: attempt.request.rank())
     for attempt in attempts:
         slowed = throttle.take_turn(attempt) if attempt.request.tpot_slo_ms > exempt_ms else None
