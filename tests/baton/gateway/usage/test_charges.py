@@ -101,13 +101,18 @@ async def test_a_cancelled_answer_pays_for_what_was_sent_and_one_never_begun_is_
         assert await charged(caller) == await charged(caller, tenant="left") == counts(1, 40, 0, 7)
 
 
-async def test_an_answer_counts_once_however_often_it_is_resumed_and_gets_no_cheaper(rig):
+@pytest.mark.parametrize("written", [False, True], ids=["at once", "once it is all written"])
+async def test_an_answer_counts_once_however_often_it_is_resumed_and_gets_no_cheaper(rig, written):
     many = rig.many()
     await cut_off(many, request("t"), 9)
     assert await charged(rig.caller) == counts(1, 40, 0, 9)
     hit_cache_from_now_on(rig.echo)
-    await many.open(request("t", resume=ANSWER[:5]), 8, credit_tokens=8)  # which is replaced
+    left = await many.open(request("t", resume=ANSWER[:5]), 8, credit_tokens=8)
+    if written:  # then a resume does not replace it, and it is counted when its caller lets go
+        await rig.idle()
     last = await many.run(request("t", resume=ANSWER[:13]))
+    await many.send(cancels=[left])
+    await many.result(left)
     assert await charged(rig.caller) == told(last.ended.usage) == counts(1, 40, 0, 20)
 
 
