@@ -43,18 +43,22 @@ class PostgresServer:
         self.url = f"postgresql://baton:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         self._folder = Path(tempfile.mkdtemp(prefix="baton-postgres-"))
         self._process = None
-        self._as_user = {"cwd": self._folder}
+        self._as_user = []
         if os.getuid() == 0:  # PostgreSQL refuses to run as root
             user = pwd.getpwnam("nobody")
             os.chown(self._folder, user.pw_uid, user.pw_gid)
-            self._as_user |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+            # Popen's own `user` needs a real fork, in which gRPC's threads can crash the child.
+            ids = [f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}"]
+            self._as_user = ["setpriv", *ids, "--clear-groups"]
 
     def __enter__(self):
         (self._folder / "password").write_text(PASSWORD)
         (self._folder / "password").chmod(0o644)
         flags = ["--username=baton", "--pwfile=password", "--auth=scram-sha-256", "--no-sync"]
         command = [PROGRAMS / "initdb", *flags, "--encoding=UTF8", "--locale=C", "data"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._as_user)
+        subprocess.run(
+            self._as_user + command, check=True, stdout=subprocess.DEVNULL, cwd=self._folder
+        )
         self.start()
         return self
 
@@ -70,7 +74,10 @@ class PostgresServer:
         flags = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
         with (self._folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                [PROGRAMS / "postgres", *flags], stdout=log, stderr=log, **self._as_user
+                [*self._as_user, PROGRAMS / "postgres", *flags],
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
             )
         deadline_s = time.monotonic() + 120
         while True:
