@@ -3,12 +3,13 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import yaml
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from grpc_tools import protoc
 
 from tests.compatibility.python_api import PACKAGES
 from tests.compatibility.release import python
@@ -92,7 +93,8 @@ def proto_fields(tree: Path) -> set[str]:
     with tempfile.NamedTemporaryFile() as output:
         sources = map(str, (tree / "protos").rglob("*.proto"))
         options = [f"-I{tree / 'protos'}", f"--descriptor_set_out={output.name}"]
-        assert protoc.main(["protoc", *options, *sources]) == 0
+        # Once protoc's library is loaded in a process, importing nixl crashes it.
+        subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
         files = FileDescriptorSet.FromString(output.read()).file
     return {line for file in files for line in _declarations(file, file.name)}
 
