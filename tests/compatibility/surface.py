@@ -3,8 +3,6 @@
 import ast
 import json
 import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -94,7 +92,7 @@ def proto_fields(tree: Path) -> set[str]:
         sources = map(str, (tree / "protos").rglob("*.proto"))
         options = [f"-I{tree / 'protos'}", f"--descriptor_set_out={output.name}"]
         # Once protoc's library is loaded in a process, importing nixl crashes it.
-        subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
+        python(tree, "-m", "grpc_tools.protoc", *options, *sources)
         files = FileDescriptorSet.FromString(output.read()).file
     return {line for file in files for line in _declarations(file, file.name)}
 

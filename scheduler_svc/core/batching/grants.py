@@ -23,8 +23,7 @@ def renew(state: SchedulerState, throttle: DecodeThrottle, worker: Worker) -> No
     exempt_ms = throttle.loosest_exempt_ms(worker)
     attempts = grants.take_due(state.now_s if exempt_ms < inf else inf)
     blocks_each = worker.blocks_for(state.settings.grant_tokens) + 1
-    roomy = worker.free_blocks >= len(worker.decoding) * blocks_each
-    together = roomy and exempt_ms == inf
+    together = exempt_ms == inf and worker.free_blocks >= len(worker.decoding) * blocks_each
     if together and _renew_together(worker, attempts):
         return
     if together or worker.free_blocks < len(attempts) * blocks_each:

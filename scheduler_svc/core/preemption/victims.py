@@ -83,21 +83,20 @@ def _preemptible(view: ClusterView, worker: Worker, request: Request) -> list[At
 
 def _waits_behind(view: ClusterView, attempt: Attempt, request: Request) -> bool:
     """One that only waits to be handed off will go unpushed, unless its queue is held up."""
-    other, queue = attempt.request, view.queues.holding(attempt.request)
+    other = attempt.request
     if other.nominated or other.rank() <= request.rank():
         return False
-    if _stays_behind(view, attempt, request):
+    if _stays(view, attempt):
         return True
-    if queue is None:
+    if (queue := view.queues.holding(other)) is None:
         return False
     head = queue.first()
-    by_head = head and head.attempt and _stays_behind(view, head.attempt, request)
+    by_head = head and head.attempt and head.rank() > request.rank() and _stays(view, head.attempt)
     return bool(by_head) or view.queues.holding(request) is queue
 
 
-def _stays_behind(view: ClusterView, attempt: Attempt, request: Request) -> bool:
-    stays = not attempt.prefilled or view.fleet.may_stay(attempt)
-    return stays and attempt.request.rank() > request.rank()
+def _stays(view: ClusterView, attempt: Attempt) -> bool:
+    return not attempt.prefilled or view.fleet.may_stay(attempt)
 
 
 def _free_blocks(attempts: list[Attempt], freed: FreedBlocks, short: int) -> list[Attempt] | None:
