@@ -27,7 +27,7 @@ test: setup
 	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow and not integration'
 
 test-slow: setup
-	$(BIN)/pytest $(PYTEST_ARGS) -m 'slow and not pretended_gpu'
+	$(BIN)/pytest $(PYTEST_ARGS) -m 'slow and not pretended_gpu and not integration'
 
 # The GPU's code on a pretended GPU. docs/gpu.md gives the reason for each line that is not run.
 COVERAGE := COVERAGE_RCFILE=tests/gpu.coveragerc $(BIN)/coverage
