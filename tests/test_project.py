@@ -1,10 +1,12 @@
-"""Generated files are current, and the protocol is documented."""
+"""Generated files are current, the protocol is documented, and CI runs each test once."""
 
+import re
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -65,3 +67,25 @@ def test_the_lock_pins_every_dependency_within_its_range():
         version = locked.get(canonicalize_name(wanted.name))
         assert version and version in wanted.specifier, f"{wanted}: run `make lock`"
     assert locked["torch"] == "2.13.0"
+
+
+@pytest.mark.parametrize(
+    ("marks", "target"),
+    [
+        ("", "test"),
+        ("slow", "test-slow"),
+        ("slow pretended_gpu", "test-gpu-coverage"),
+        ("integration", "test-integration"),
+        ("slow integration", "test-integration"),  # the only target that installs their programs
+    ],
+)
+def test_one_target_runs_each_kind_of_test(marks, target):
+    recipes = re.findall(r"^(test.*?):.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.M)
+    has = {mark: mark in marks.split() for mark in ("slow", "pretended_gpu", "integration")}
+    chosen = [
+        name
+        for name, recipe in recipes
+        if (found := re.search(r"PYTEST_ARGS\) -m ('.*'|\w+)", recipe))
+        and eval(found[1].strip("'"), {}, has)
+    ]
+    assert chosen == [target]
