@@ -118,14 +118,15 @@ SORT_S_A_SESSION = 0.005
 
 # Sessions
 
-# A conversation with no id is found by the hash of a block whose number is a multiple of this.
+# A conversation is found by the hash of a block whose number is a multiple of this.
 SESSION_KEY_STRIDE = 8
 # A prompt this many times as long has a second key this many blocks earlier. In a shorter one that
 # would often lie in a system prompt, which other conversations have too.
 SECOND_KEY_BLOCKS = 32
 # First turns with no id make way for all others while they have this share of the table.
 LONE_SHARE_OF_SESSIONS = 0.25
-# One id may have this many lines of turns, each with a prefix of its own.
+# A prompt may be an edit in any of this many of its id's latest lines of turns. Further lines begin
+# like those with no id.
 LINES_A_SESSION = 8
 # The time between turns: until one has been seen, the least that counts, and a new one's weight.
 FIRST_GAP_S = 30.0

@@ -6,7 +6,8 @@ from math import inf
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.copies import CacheCopy, Route, Unsaved, patience_ms
 from scheduler_svc.core.cache.ledger import KvLedger
-from scheduler_svc.core.cache.sessions import Session, Sessions, Turn
+from scheduler_svc.core.cache.session_table import Sessions
+from scheduler_svc.core.cache.sessions import Session, Turn
 from scheduler_svc.core.messages import BlocksCopied, Tier
 from scheduler_svc.core.prediction.timing import Rate
 from scheduler_svc.core.settings import CoreSettings

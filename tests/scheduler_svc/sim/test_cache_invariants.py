@@ -3,7 +3,7 @@
 import pytest
 
 from scheduler_svc.core.cache.host_cache import HostCache
-from scheduler_svc.core.cache.sessions import Sessions
+from scheduler_svc.core.cache.session_table import Sessions
 from scheduler_svc.core.state import cache_state
 from scheduler_svc.core.state.cache_state import CacheState
 from scheduler_svc.core.state.plan import ShareBlocks

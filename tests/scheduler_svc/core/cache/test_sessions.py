@@ -6,7 +6,8 @@ import pytest
 
 from scheduler_svc.core.cache.eviction import cuts
 from scheduler_svc.core.cache.return_times import ReturnTimes
-from scheduler_svc.core.cache.sessions import Session, Sessions
+from scheduler_svc.core.cache.session_table import Sessions
+from scheduler_svc.core.cache.sessions import Session
 
 
 def prompt(*parts):
@@ -53,6 +54,41 @@ def test_a_sub_agent_does_not_take_the_place_of_its_agent_and_ends_with_it():
     assert not forgotten
     sessions.end(("t", "s"))
     assert (set(forgotten), len(sessions)) == ({agent, helper}, 0)
+
+
+def test_an_id_follows_an_edited_prompt():
+    sessions, name = Sessions(100, lambda session: None), ("t", "s")
+    first = turn(sessions, name, prompt((0, 100), (1, 20)))
+    for number in range(2, 6):
+        assert turn(sessions, name, prompt((0, 100), (number, 20 + number))) is first
+
+
+def test_side_requests_do_not_end_an_agents_line_and_only_a_few_are_expected_back():
+    forgotten, name = [], ("t", "s")
+    sessions = Sessions(100, forgotten.append)
+    agent = turn(sessions, name, prompt((0, 200)))
+    sides = [turn(sessions, name, prompt((number, 6))) for number in range(1, 21)]
+    assert turn(sessions, name, prompt((0, 220))) is agent and not forgotten
+    assert [side.proven for side in sides] == [True] * 7 + [False] * 13
+
+
+@pytest.mark.parametrize("system_blocks", [8, 400])
+def test_conversations_that_share_an_id_are_told_apart_and_end_together(system_blocks):
+    sessions, name = Sessions(100, lambda session: None), ("t", "app")
+    _, second, third = (
+        [turn(sessions, name, prompt((0, system_blocks), (n, blocks))) for n in range(1, 31)]
+        for blocks in (40, 60, 80)
+    )
+    assert second == third and len(set(third)) == 30
+    sessions.end(name)
+    assert len(sessions) == 0
+
+
+def test_endless_edits_take_bounded_memory():
+    sessions = Sessions(10, lambda session: None)
+    for number in range(1, 50):
+        turn(sessions, ("t", "s"), prompt((0, 32), (number, 8)))
+    assert (len(sessions), len(sessions._index._edited)) == (1, 10)
 
 
 def test_a_tenant_with_endless_ids_pushes_out_only_its_own_and_leaves_nothing_behind():
