@@ -73,8 +73,9 @@ def _miss(attempt: Attempt) -> Miss | None:
         return Miss.SLOWER_TO_COPY
     if turn is None:
         return None
-    if blocks < turn.shared_blocks:
-        return Miss.EVICTED
+    if blocks + tuning.LEAST_LOAD_BLOCKS <= turn.shared_blocks:  # fewer are not even looked for
+        declined = loading.declined_blocks if loading else 0
+        return Miss.SLOWER_TO_COPY if declined >= turn.shared_blocks else Miss.EVICTED
     if 2 * blocks >= len(attempt.hashes) and turn.first:
         return None
     return Miss.CHANGED if turn.changed else Miss.FIRST_TURN if turn.first else None
