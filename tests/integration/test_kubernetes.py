@@ -212,7 +212,8 @@ def test_a_workers_host_cache_follows_its_memory_request(plane):
         ("64Gi", {}, "28"),
         ("5120Mi", {"host-swap-gib": 0}, "2.5"),
         (32 * 2**30, {}, "12"),
-        ("8Gi", {}, None),
+        ("8Gi", {}, "0.01"),
+        ("4Gi", {}, "0"),
         ("64Gi", {"host-cache-gib": 0}, None),
     ):
         workers = {"resources": {"requests": {"memory": memory}}, "settings": settings}

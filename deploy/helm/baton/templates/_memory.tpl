@@ -15,6 +15,7 @@ its settings or to the worker. A worker can see its node's memory, but not its p
 {{- $isOwn := or (hasKey .settings "host_cache_gib") (include "baton.envHas" (list . "BATON_HOST_CACHE_GIB")) (include "baton.envHas" (list . "BATON_HOST_SWAP_GIB")) }}
 {{- if and $memory (not $isOwn) }}
 {{- $gib := round (subf (divf (include "baton.gib" $memory) 2) (dig "host_swap_gib" 4 .settings)) 2 }}
-{{- if gt $gib 0.0 }}{{ $gib }}{{ end }}
+{{- /* A cache of any size borrows what swaps do not use, and one of 0 is off. */}}
+{{- if lt $gib 0.0 }}0{{ else }}{{ maxf $gib 0.01 }}{{ end }}
 {{- end }}
 {{- end }}
