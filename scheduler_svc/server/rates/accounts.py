@@ -8,16 +8,12 @@ from grpc import StatusCode
 from baton.v1.scheduler_pb2 import RateLimit, RateLimits
 from scheduler_svc.core.settings import TenantSettings
 from scheduler_svc.server.errors import Refusal, Status, invalid
+from scheduler_svc.server.rates.turns import BatchTurns, Cost
 
 MINUTE_S = 60.0
 
 _ROUNDING = 1e-6
 _HIGHEST_LIMIT = 2**53  # a float counts exactly up to here, and no tenant gets near it
-
-
-class Cost(NamedTuple):
-    requests: int = 0
-    tokens: int = 0
 
 
 class Bucket:
@@ -46,11 +42,11 @@ class Bucket:
                 self._used = min(self._used, limit * max(1.0, self._used / self._per_minute))
             self._per_minute = limit
 
-    def wait_s(self, amount: int, now_s: float) -> float:
-        """Until it has room. An amount over the limit needs an empty bucket."""
+    def wait_s(self, amount: int, ahead: int, now_s: float) -> float:
+        """Until it has room beside `ahead` more. An amount over the limit needs an empty bucket."""
         if not (amount and self.limit):
             return 0.0
-        excess = self.used(now_s) + self.reserved + min(amount, self.limit) - self.limit
+        excess = self.used(now_s) + self.reserved + ahead + min(amount, self.limit) - self.limit
         return excess * MINUTE_S / self.limit if excess > _ROUNDING else 0.0
 
     def report(self, now_s: float) -> RateLimit | None:
@@ -73,6 +69,7 @@ class Account:
     """
 
     def __init__(self, tenant: str) -> None:
+        self.turns = BatchTurns()
         self._tenant = tenant
         self._all = Buckets(Bucket(), Bucket())
         self._others = Buckets(Bucket(), Bucket())
@@ -111,18 +108,22 @@ class Account:
                     f"{self._tenant!r} has a {name}_per_minute of {bucket.limit:,}; ask for fewer"
                 )
 
-    def check(self, cost: Cost, is_batch: bool, now_s: float) -> None:
+    def check(self, cost: Cost, batch_id: str, now_s: float) -> None:
         """Raises Refusal if there is no room for it now."""
-        buckets = self._all if is_batch else self._others
-        waits_s = [each.wait_s(amount, now_s) for each, amount in zip(buckets, cost, strict=True)]
+        buckets = self._all if batch_id else self._others
+        ahead = self.turns.ahead_of(batch_id, now_s) if batch_id else Cost()
+        waits_s = [bucket.wait_s(cost[at], ahead[at], now_s) for at, bucket in enumerate(buckets)]
         if not (wait_s := max(waits_s)):
             return
+        if batch_id:
+            most = Cost(cost.requests, min(cost.tokens, buckets.tokens.limit or 0))
+            self.turns.wait(batch_id, most, now_s + wait_s)
         at, wait_ms = waits_s.index(wait_s), ceil(wait_s * 1000)
         message = (
             f"tenant {self._tenant!r} has reached its {Cost._fields[at]}_per_minute of "
             f"{buckets[at].limit:,}, and this needs {cost[at]:,}; retry in {wait_ms / 1000:g} s"
         )
-        code, report = StatusCode.RESOURCE_EXHAUSTED, self.report(is_batch, now_s)
+        code, report = StatusCode.RESOURCE_EXHAUSTED, self.report(bool(batch_id), now_s)
         raise Refusal(Status(code, message, retry_after_ms=wait_ms, rate_limits=report))
 
     def report(self, is_batch: bool, now_s: float) -> RateLimits:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from baton.v1.scheduler_pb2 import RateLimits
-from scheduler_svc.server.rates.accounts import MINUTE_S, Account, Cost
+from scheduler_svc.server.rates.accounts import MINUTE_S, Account
 from scheduler_svc.server.rates.receipts import Receipt
+from scheduler_svc.server.rates.turns import Cost
 
 _NOTHING = Cost()
 
@@ -12,7 +13,7 @@ _NOTHING = Cost()
 @dataclass(slots=True, eq=False)
 class Charge:
     account: Account
-    is_batch: bool
+    batch_id: str  # empty if it is no line of a batch
     fingerprint: int
     began_s: float
     receipt: Receipt | None  # of the call that this one resumes
@@ -23,6 +24,10 @@ class Charge:
     output_tokens: int = 0  # as last charged
     was_cut_off: bool = False
     rate_limits: RateLimits | None = None  # as they were once it was admitted
+
+    @property
+    def is_batch(self) -> bool:
+        return bool(self.batch_id)
 
     @property
     def paid_tokens(self) -> int:
@@ -39,7 +44,7 @@ class Charge:
             self.refund(now_s)
             self.reserve(0)
             self.began_s, due = now_s, self._unpaid(tokens)
-            self.account.check(Cost(due.requests, due.tokens + answer_tokens), self.is_batch, now_s)
+            self.account.check(Cost(due.requests, due.tokens + answer_tokens), self.batch_id, now_s)
         self.settle(tokens, now_s)
         self.reserve(answer_tokens)
         self.rate_limits = self.account.report(self.is_batch, now_s)

@@ -14,6 +14,7 @@ _PACKED_TOKEN_BYTES = 4
 class Group:
     requests: int = 0
     prompt_tokens: int = 0  # of the prompts that came as tokens
+    admitted: int = 0  # with their final counts
     is_checked: bool = False
     refusal: Status | None = None
 

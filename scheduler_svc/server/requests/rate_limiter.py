@@ -11,10 +11,11 @@ from baton.v1.scheduler_pb2 import Chat
 from scheduler_svc.core.settings import CoreSettings
 from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal, Status, invalid
-from scheduler_svc.server.rates.accounts import Account, Cost
+from scheduler_svc.server.rates.accounts import Account
 from scheduler_svc.server.rates.charge import Charge
 from scheduler_svc.server.rates.groups import Group
 from scheduler_svc.server.rates.receipts import Receipt, Receipts
+from scheduler_svc.server.rates.turns import Cost
 from scheduler_svc.server.requests.params import Passthrough, Prompt, prompt_bytes
 from scheduler_svc.server.requests.pending import End
 from scheduler_svc.server.requests.request import ServerRequest
@@ -49,7 +50,7 @@ class RateLimiter:
         fingerprint, receipt = _fingerprint(request), None
         if params.resume:
             receipt = self._receipts.find(request.key, fingerprint, params.resume.token_ids)
-        charge = Charge(account, bool(params.batch_id), fingerprint, monotonic(), receipt)
+        charge = Charge(account, params.batch_id, fingerprint, monotonic(), receipt)
         charge.resumes = receipt.resumes + 1 if receipt else 0
         if request.group:
             _check_group(request, charge, request.group)
@@ -57,6 +58,7 @@ class RateLimiter:
             _admit_counted(request, charge, len(prompt))
         elif isinstance(prompt, Passthrough):
             _admit_estimated(request, charge, prompt.prompt_tokens)
+            _end_turn(request, charge)
         else:
             _admit_estimated(request, charge, prompt_bytes(prompt) // BYTES_PER_TOKEN + 1)
             request.readmit = self._readmit
@@ -120,6 +122,7 @@ def _admit_counted(request: ServerRequest, charge: Charge, prompt_tokens: int) -
             f"tokens_per_minute of {limit:,}; send a shorter prompt, or have the limit raised"
         )
     _admit(request, charge, prompt_tokens)
+    _end_turn(request, charge)
 
 
 def _admit_estimated(request: ServerRequest, charge: Charge, prompt_tokens: int) -> None:
@@ -133,6 +136,14 @@ def _admit(request: ServerRequest, charge: Charge, prompt_tokens: int) -> None:
     charge.admit(prompt_tokens, _reserved_tokens(request, charge), monotonic())
 
 
+def _end_turn(request: ServerRequest, charge: Charge) -> None:
+    """A batch keeps its turn until no choice of the line can be refused any more."""
+    if group := request.group:
+        group.admitted += 1
+    if not group or group.admitted == group.requests:
+        charge.account.turns.end_turn(charge.batch_id)
+
+
 def _check_group(request: ServerRequest, charge: Charge, group: Group) -> None:
     """Otherwise each retry would be charged for the choices that fit, and fail on the rest."""
     if not group.is_checked:
@@ -141,7 +152,7 @@ def _check_group(request: ServerRequest, charge: Charge, group: Group) -> None:
         cost = Cost(group.requests, group.prompt_tokens + reserved_tokens)
         try:
             charge.account.check_choices_can_fit(cost)
-            charge.account.check(cost, charge.is_batch, monotonic())
+            charge.account.check(cost, charge.batch_id, monotonic())
         except Refusal as refused:
             group.refusal = refused.status
     if group.refusal:

@@ -8,9 +8,10 @@ import pytest
 from scheduler_svc.core.settings import TenantSettings
 from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal
-from scheduler_svc.server.rates.accounts import Account, Cost
+from scheduler_svc.server.rates.accounts import Account
 from scheduler_svc.server.rates.charge import Charge
 from scheduler_svc.server.rates.receipts import Receipt, Receipts
+from scheduler_svc.server.rates.turns import BatchTurns, Cost
 
 LIMIT = 1000
 
@@ -24,7 +25,7 @@ def account_of(tokens_per_minute):
 def wait_s(account, tokens, is_batch, now_s):
     """Admits it if that is 0."""
     try:
-        Charge(account, is_batch, 0, now_s, None).admit(tokens, 0, now_s)
+        Charge(account, "b" * is_batch, 0, now_s, None).admit(tokens, 0, now_s)
     except Refusal as refused:
         return refused.status.retry_after_ms / 1000
     return 0
@@ -81,3 +82,13 @@ def test_receipts_are_bounded_in_number_size_and_age(monkeypatch):
     assert kept() == ["d", "e"]
     receipts.expire(limits.KEEP_RECEIPT_S + 4)
     assert kept() == ["e"]
+
+
+def test_refused_batches_keep_their_turns_in_bounded_number_and_only_while_they_come_back():
+    turns = BatchTurns()
+    for number in range(limits.MAX_WAITING_BATCHES + 10):
+        turns.wait(str(number), Cost(1, 10), retry_at_s=number)
+    turns.wait("0", Cost(1, 15), retry_at_s=0)
+    assert turns.ahead_of("2", 0) == Cost(2, 25)
+    assert turns.ahead_of("new", 0).requests == limits.MAX_WAITING_BATCHES
+    assert turns.ahead_of("2", limits.KEEP_TURN_S + 0.5) == Cost(1, 10)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from array import array
 from dataclasses import dataclass
 
@@ -334,6 +335,30 @@ async def test_a_batch_gets_what_other_requests_leave_and_never_causes_their_ref
             assert (await many.run(sized(5))).code is OK
             clock.now_s += 12
         assert lines == [10] + [1] * 19
+
+
+@pytest.mark.parametrize(
+    "long_line",
+    [
+        [sized(300, batch_id="long")],
+        [sized(1000, batch_id="long")],
+        [ask("a" * 300, max_tokens=1, batch_id="long")],  # four times its estimate
+        [sized(100, batch_id="long", choice={"group": "g", "index": index}) for index in range(3)],
+    ],
+    ids=["tokens", "the whole limit", "text", "choices"],
+)
+async def test_batches_take_turns_however_long_their_lines_are(clock, long_line):
+    async with limited(requests=None) as rig:
+        await rig.worker()
+        many, turns = rig.many(), ""
+        await many.run(sized(999))
+        while turns.count("L") < 3 and clock.now_s < 1400:
+            for name, line in (("s", [sized(20, batch_id="short")]), ("L", long_line)):
+                codes = {(await many.result(each)).code for each in await many.start(*line)}
+                assert codes in ({OK}, {EXHAUSTED})
+                turns += name * (codes == {OK})
+            clock.now_s += 3
+        assert re.fullmatch("(ss?L){3}", turns)  # a second short one may come when none waits
 
 
 async def test_a_batchs_lines_reserve_room_for_their_answers():
