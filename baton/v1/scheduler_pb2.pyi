@@ -1606,6 +1606,7 @@ class GetLoadResponse(_message.Message):
     ROOM_TOKENS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    MAX_WAITING_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether the healthy workers can serve a request. If not, the rest is 0."""
     waiting_ahead: _builtins.int
@@ -1622,6 +1623,8 @@ class GetLoadResponse(_message.Message):
     """The longest prompt that one worker has room for, if less urgent requests yield."""
     slots: _builtins.int
     """All decode slots of the healthy workers."""
+    max_waiting: _builtins.int
+    """How many requests of one tenant may wait before the queue is full. 0 from older schedulers."""
     @_builtins.property
     def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Fingerprints of the weights with which those workers can finish an answer."""
@@ -1638,10 +1641,11 @@ class GetLoadResponse(_message.Message):
         room_tokens: _builtins.int = ...,
         slots: _builtins.int = ...,
         weights: _abc.Iterable[_builtins.str] | None = ...,
+        max_waiting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "backlog_ms_per_token", b"backlog_ms_per_token", "free_slots", b"free_slots", "preemptible_slots", b"preemptible_slots", "ready", b"ready", "room_tokens", b"room_tokens", "slots", b"slots", "waiting_ahead", b"waiting_ahead", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "backlog_ms_per_token", b"backlog_ms_per_token", "free_slots", b"free_slots", "max_waiting", b"max_waiting", "preemptible_slots", b"preemptible_slots", "ready", b"ready", "room_tokens", b"room_tokens", "slots", b"slots", "waiting_ahead", b"waiting_ahead", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,8 @@ from scheduler_svc.core.state.entities import Worker
 from scheduler_svc.core.state.view import ClusterView
 from scheduler_svc.core.state.worker_group import by_room, by_victims, for_prompts
 
+_MAX_UINT32 = 2**32 - 1
+
 
 class Load(NamedTuple):
     """See GetLoadResponse in scheduler.proto."""
@@ -21,6 +23,7 @@ class Load(NamedTuple):
     room_tokens: int = 0
     slots: int = 0
     weights: tuple[str, ...] = ()
+    max_waiting: int = 0
 
 
 def load_at(view: ClusterView, urgency: int) -> Load:
@@ -37,6 +40,7 @@ def load_at(view: ClusterView, urgency: int) -> Load:
     ms_per_token = soonest[0].timing.prefill_ms(0, 1) / fleet.capacity.prefillers
     queued_ms = ms_per_token * sum(backlog.tokens for backlog in ahead)
     free_slots = max(0, open_decode_slots(fleet, decoders, inf))
+    queue_limits = view.settings.max_waiting_requests, view.settings.max_tenant_waiting_requests
     return Load(
         ready=True,
         waiting_ahead=sum(backlog.requests for backlog in ahead),
@@ -47,6 +51,7 @@ def load_at(view: ClusterView, urgency: int) -> Load:
         room_tokens=max(_room_tokens(worker, cutoff) for worker in roomiest),
         slots=sum(group.slots for group in decoders),
         weights=tuple({group.example.spec.weights: None for group in decoders}),
+        max_waiting=min(*queue_limits, _MAX_UINT32),
     )
 
 

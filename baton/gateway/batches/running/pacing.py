@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from baton.v1.scheduler_pb2 import GetLoadResponse
 
 _MIN_BACKLOG = 4
+_UNKNOWN_LIMIT = 2**32
 
 
 class Load(NamedTuple):
@@ -17,11 +18,17 @@ class Load(NamedTuple):
     slots: int
     usable_slots: int  # free, or held by less urgent requests
     waiting: int
+    max_waiting: int = _UNKNOWN_LIMIT
+
+    @property
+    def most_waiting(self) -> int:
+        """The other half of the queue is left to other requests."""
+        return max(1, self.max_waiting // 2)
 
     @property
     def backlog(self) -> int:
         """How many requests should wait, so that a slot need not wait for the next reading."""
-        return max(_MIN_BACKLOG, self.slots // 2)
+        return min(max(_MIN_BACKLOG, self.slots // 2), self.most_waiting)
 
     @property
     def window(self) -> int:
@@ -56,6 +63,7 @@ def total_load(loads: Iterable[GetLoadResponse]) -> Load | None:
         slots=sum(load.slots for load in ready),
         usable_slots=sum(load.free_slots + load.preemptible_slots for load in ready),
         waiting=sum(load.waiting_ahead for load in ready),
+        max_waiting=sum(load.max_waiting or _UNKNOWN_LIMIT for load in ready),
     )
 
 
@@ -74,7 +82,7 @@ def feed(sources: Sequence[Source], load: Load) -> None:
         for tenant, its in by_tenant.items()
     ]
     heapq.heapify(turns)
-    room = load.usable_slots + load.backlog - load.waiting
+    room = min(load.usable_slots + load.backlog, load.most_waiting) - load.waiting
     part = math.ceil(load.backlog / len(by_tenant))
     while turns and turns[0][0] < (load.window if room > 0 else part):
         waiting, running, tenant = heapq.heappop(turns)

@@ -224,3 +224,10 @@ async def test_the_client_resumes_an_answer_at_another_scheduler():
             answer = await stream.result()
     assert read == answer.token_ids == [*b"abc"] * 20
     assert (answer.text, answer.usage.prompt_tokens, answer.usage.output_tokens) == ("", 3, 60)
+
+
+@pytest.mark.parametrize(("of_all", "of_tenant"), [(24, 10**12), (10**12, 24)])
+async def test_a_load_names_the_lower_limit_of_the_queue(of_all, of_tenant):
+    async with serving(max_waiting_requests=of_all, max_tenant_waiting_requests=of_tenant) as rig:
+        await rig.worker()
+        assert (await rig.stub.GetLoad(pb.GetLoadRequest())).max_waiting == 24

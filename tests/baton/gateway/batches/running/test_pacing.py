@@ -66,5 +66,13 @@ def test_lines_that_wait_for_a_quota_are_bounded_though_no_load_counts_them():
 
 def test_the_cells_that_are_ready_add_up():
     cell = GetLoadResponse(ready=True, slots=8, free_slots=1, preemptible_slots=2, waiting_ahead=5)
-    assert total_load([cell, cell, GetLoadResponse()]) == Load(16, 6, 10)
+    assert total_load([cell]) == Load(8, 3, 5)  # an older scheduler names no limit
+    cell.max_waiting = 20
+    assert total_load([cell, cell, GetLoadResponse()]) == Load(16, 6, 10, 40)
     assert total_load([GetLoadResponse()]) is None
+
+
+def test_it_leaves_half_of_a_short_queue_to_other_requests():
+    assert started(Load(64, 64, 0, max_waiting=24), Source()) == [12]
+    assert started(Load(64, 0, 12, max_waiting=24), Source(running=76, waiting=12)) == [0]
+    assert started(Load(64, 64, 0, max_waiting=1), Source()) == [1]
