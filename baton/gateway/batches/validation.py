@@ -22,6 +22,7 @@ from baton.gateway.cells.cell import Cell
 from baton.gateway.http.bodies import Body
 from baton.gateway.http.errors import ApiError, shortened, unknown_model
 from baton.text.lanes import Share
+from baton.v1.scheduler_pb2 import ModelOffer
 
 MAX_LINES = 50_000
 MAX_ERRORS = 100
@@ -48,6 +49,7 @@ class Validation:
         self._errors: list[BatchError] = []
         self._numbers: dict[bytes, int] = {}  # of the lines so far, by their custom_id's digest
         self._first: tuple[int, str] | None = None  # the first good line's number and model
+        self._model = ""  # that, or the one that it stands for if it is empty
         self._unsaved: list[Line] = []
 
     async def run(self) -> None:
@@ -113,7 +115,7 @@ class Validation:
             raise ApiError(400, "duplicate_custom_id", message, param="custom_id")
         if self._first is None:
             self._first = (number, request.model)
-            await self._check_model(request.model)
+            self._model = await self._find_model(request.model)
         elif request.model != self._first[1]:
             message = (
                 f"model is {shortened(request.model)!r}, but line {self._first[0]} has "
@@ -122,39 +124,43 @@ class Validation:
             raise ApiError(400, "mismatched_model", message, param="body.model")
         self._unsaved.append(Line(number, request.choices, custom_id, request.body))
 
-    async def _check_model(self, model: str) -> None:
+    async def _find_model(self, model: str) -> str:
         """A model that is missing later has an outage, for which the lines wait."""
-        names, have_all_said = await self._list_models()
-        if model in names or (not model and len(set(names.values())) == 1):
-            return
-        if names and not model:
-            message = f"model must be set, to one of {', '.join(map(repr, sorted(names)[:16]))}"
-            raise ApiError(400, "missing_required_parameter", message, param="body.model")
-        since_s = (self._batch.model_unknown_s or time.time()) if have_all_said else None
+        offers, have_all_said = await self._list_models()
+        if any(model in names_of(offer) for offer in offers):
+            return model
+        if not model:
+            names = {offer.name for offer in offers}
+            meant = names if len(names) == 1 else {offer.name for offer in offers if offer.ready}
+            if len(meant) == 1:
+                return meant.pop()
+            if meant:
+                message = f"model must be set, to one of {', '.join(map(repr, sorted(names)[:16]))}"
+                raise ApiError(400, "missing_required_parameter", message, param="body.model")
+        since_s = (self._batch.model_unknown_s or time.time()) if model and have_all_said else None
         if since_s and time.time() - since_s >= UNKNOWN_MODEL_S:
             raise unknown_model(model)
         later = {"model_unknown_s": since_s, "due_s": batches.NOW_S + 1}
         await self._database.write(lambda it: batches.change(it, self._batch, **later))
         raise _NotNow
 
-    async def _list_models(self) -> tuple[dict[str, str], bool]:
-        """Each model by any of its names, and whether every cell has said what it has."""
-        names: dict[str, str] = {}
+    async def _list_models(self) -> tuple[list[ModelOffer], bool]:
+        """Those of all cells, and whether every cell has said what it has."""
+        offers: list[ModelOffer] = []
         token = self._batch.token
 
         async def ask(cell: Cell) -> StatusCode:
             try:
-                offers = await cell.client.list_models(api_key=token, timeout_s=_LISTING_S)
+                offers.extend(await cell.client.list_models(api_key=token, timeout_s=_LISTING_S))
             except BatonError as error:
                 return error.code
-            names.update({name: offer.name for offer in offers for name in names_of(offer)})
             return StatusCode.OK
 
         codes = set(await asyncio.gather(*map(ask, self._resources.pool.cells)))
         if codes == {StatusCode.UNAUTHENTICATED}:
             await self._resources.end_revoked(self._batch.id)
             raise _NotNow
-        return names, bool(names) and codes <= {StatusCode.OK, StatusCode.UNAUTHENTICATED}
+        return offers, bool(offers) and codes <= {StatusCode.OK, StatusCode.UNAUTHENTICATED}
 
     async def _save(self) -> None:
         page, self._unsaved = [] if self._errors else self._unsaved, []
@@ -163,14 +169,12 @@ class Validation:
 
     def _conclude(self, connection: Connection) -> None:
         batch, now_s = self._batch, time.time()
-        if self._errors or self._first is None:
+        if self._errors:
             failed = {"status": Status.FAILED, "outcome": Status.FAILED, "errors": self._errors}
             batches.change(connection, batch, **failed, token="", ended_s=now_s, sweep_s=now_s)
         else:
             begun = {"status": Status.IN_PROGRESS, "in_progress_s": now_s, "due_s": 0}
-            batches.change(
-                connection, batch, **begun, model=self._first[1], total=len(self._numbers)
-            )
+            batches.change(connection, batch, **begun, model=self._model, total=len(self._numbers))
         batches.release_input(connection, batch)
 
 

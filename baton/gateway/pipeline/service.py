@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class BatchLine(NamedTuple):
-    """A request that has no connection. These fields win over its body's, except the seed."""
+    """A request that has no connection. These fields win over its body's, except the defaults."""
 
     body: bytes
     key: str
@@ -42,6 +42,7 @@ class BatchLine(NamedTuple):
     batch_id: str
     request_id: str
     default_seed: int
+    default_model: str = ""
 
 
 class _Source(NamedTuple):
@@ -151,6 +152,7 @@ class Pipeline:
         options, session, streams = await body.read(read, share)
         if line:  # even the tenant with no name wins over the body's
             options |= {"tenant": line.tenant, "batch_id": line.batch_id}
+            options["model"] = options["model"] or line.default_model
         context.id = options["request_id"] or context.id
         if streams:
             context.connected()  # or it is refused before it has cost anything

@@ -45,7 +45,7 @@ class ActiveBatch:
         self.id, self.tenant, self.token = batch.id, batch.tenant, batch.token
         self.lines = lines
         self.running = 0
-        self._priority = batch.priority
+        self._model, self._priority = batch.model, batch.priority
         self._resources = resources
         self._endpoint = resources.endpoints[batch.endpoint]
         self._share = Share(batch.tenant, urgency=resources.settings.urgency(batch.priority))
@@ -99,9 +99,9 @@ class ActiveBatch:
         request_id = self._endpoint.id_prefix + line_digest(self.id, line.custom_id).hex()[-24:]
         if line.number in self._clashes:
             request_id += f"#{secrets.token_hex(4)}"
-        seed = line_seed(self.id, line.custom_id)
+        defaults = line_seed(self.id, line.custom_id), self._model
         request = BatchLine(
-            line.body, self.token, self.tenant, self._priority, self.id, request_id, seed
+            line.body, self.token, self.tenant, self._priority, self.id, request_id, *defaults
         )
         run = LineRun(resources.pipeline, resources.middleware, self._endpoint.api, request)
         self._waiting[run] = line.choices

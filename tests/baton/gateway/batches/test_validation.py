@@ -1,8 +1,10 @@
 import json
 
 from baton.gateway.batches import input_file, validation
-from tests.support.rigs.batch_rig import echoes, ended, line, numbered, run, start, texts
+from scheduler_svc.server.settings import ModelEntry
+from tests.support.rigs.batch_rig import echoes, ended, line, numbered, reach, run, start, texts
 from tests.support.rigs.gateway_rig import CHAT, gateway
+from tests.support.rigs.server_rig import serving
 
 
 def problems(batch):
@@ -79,3 +81,22 @@ async def test_a_batch_waits_for_the_first_worker_and_keeps_its_deleted_file(rig
         assert (await caller.sdk.batches.retrieve(batch.id)).status == "validating"
         await rig.worker()
         assert await texts(caller.sdk, await ended(caller.sdk, batch)) == echoes(2)
+
+
+async def test_lines_with_no_model_keep_the_one_that_had_workers_when_they_were_checked(
+    database_url,
+):
+    models = {"echo": ModelEntry(), "spare": ModelEntry()}
+    async with (
+        serving(models=models) as rig,
+        gateway(f"127.0.0.1:{rig.port}", database=database_url) as caller,
+    ):
+        batch = await start(caller.sdk, numbered(20))
+        worker = await rig.worker(max_sequences=1, steps=0)
+        batch = await reach(caller.sdk, batch, lambda now: now.status != "validating")
+        assert (batch.status, batch.model) == ("in_progress", "echo")
+        await rig.worker("other", "mixed", "spare")
+        worker.allow()
+        assert await texts(caller.sdk, await ended(caller.sdk, batch)) == echoes(20)
+        batch = await run(caller.sdk, numbered(1))
+        assert problems(batch) == [(1, "missing_required_parameter", "body.model")]
