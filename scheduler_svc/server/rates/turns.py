@@ -14,9 +14,8 @@ class BatchTurns:
     """A refused batch keeps its place, or a batch of short lines would take all room as it came."""
 
     def __init__(self) -> None:
-        self._waiting: dict[
-            str, tuple[Cost, float]
-        ] = {}  # with the time at which each is forgotten
+        # What each waits for, and the time at which it is forgotten.
+        self._waiting: dict[str, tuple[Cost, float]] = {}
 
     def ahead_of(self, batch_id: str, now_s: float) -> Cost:
         """What the batches that go before it are waiting for."""
