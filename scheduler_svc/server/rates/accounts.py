@@ -7,6 +7,7 @@ from grpc import StatusCode
 
 from baton.v1.scheduler_pb2 import RateLimit, RateLimits
 from scheduler_svc.core.settings import TenantSettings
+from scheduler_svc.server import limits
 from scheduler_svc.server.errors import Refusal, Status, invalid
 from scheduler_svc.server.rates.turns import BatchTurns, Cost
 
@@ -96,8 +97,10 @@ class Account:
             requests.add(cost.requests, now_s)
             tokens.add(cost.tokens, now_s)
 
-    def reserve_for_batch(self, tokens: int) -> None:
-        self._all.tokens.reserved += tokens
+    def reserve_for_batch(self, batch_id: str, tokens: int) -> None:
+        if tokens:
+            self._all.tokens.reserved += tokens
+            self.turns.reserve(batch_id, tokens)
 
     def check_choices_can_fit(self, cost: Cost) -> None:
         """Raises Refusal if no wait would make room for them."""
@@ -115,10 +118,11 @@ class Account:
         waits_s = [bucket.wait_s(cost[at], ahead[at], now_s) for at, bucket in enumerate(buckets)]
         if not (wait_s := max(waits_s)):
             return
+        at = waits_s.index(wait_s)
         if batch_id:
-            most = Cost(cost.requests, min(cost.tokens, buckets.tokens.limit or 0))
-            self.turns.wait(batch_id, most, now_s + wait_s)
-        at, wait_ms = waits_s.index(wait_s), ceil(wait_s * 1000)
+            wait_s = min(wait_s, limits.MAX_BATCH_RETRY_S)  # those ahead of it may never come back
+            self.turns.wait(batch_id, cost, buckets.tokens.limit or 0, now_s + wait_s)
+        wait_ms = ceil(wait_s * 1000)
         message = (
             f"tenant {self._tenant!r} has reached its {Cost._fields[at]}_per_minute of "
             f"{buckets[at].limit:,}, and this needs {cost[at]:,}; retry in {wait_ms / 1000:g} s"

@@ -63,7 +63,7 @@ class Charge:
         self._pay(Cost(-self.paid.requests, -self.paid.tokens), now_s)
 
     def reserve(self, tokens: int) -> None:
-        self.account.reserve_for_batch(tokens - self.reserved_tokens)
+        self.account.reserve_for_batch(self.batch_id, tokens - self.reserved_tokens)
         self.reserved_tokens = tokens
 
     def _unpaid(self, tokens: int) -> Cost:

@@ -87,8 +87,32 @@ def test_receipts_are_bounded_in_number_size_and_age(monkeypatch):
 def test_refused_batches_keep_their_turns_in_bounded_number_and_only_while_they_come_back():
     turns = BatchTurns()
     for number in range(limits.MAX_WAITING_BATCHES + 10):
-        turns.wait(str(number), Cost(1, 10), retry_at_s=number)
-    turns.wait("0", Cost(1, 15), retry_at_s=0)
+        turns.wait(str(number), Cost(1, 10), LIMIT, retry_at_s=number)
+    turns.wait("0", Cost(1, 15), LIMIT, retry_at_s=0)
     assert turns.ahead_of("2", 0) == Cost(2, 25)
     assert turns.ahead_of("new", 0).requests == limits.MAX_WAITING_BATCHES
     assert turns.ahead_of("2", limits.KEEP_TURN_S + 0.5) == Cost(1, 10)
+
+
+def test_a_batch_that_waits_for_its_own_lines_holds_up_no_other():
+    account = account_of(LIMIT)
+    stalled = [Charge(account, "stalled", 0, 0, None) for _ in range(3)]
+    for line in stalled:
+        line.admit(10, 250, 0)
+    with pytest.raises(Refusal):
+        Charge(account, "stalled", 0, 60, None).admit(200, 250, 60)
+    assert not wait_s(account, 200, True, 60)
+    for line in stalled:
+        line.reserve(0)
+    assert not account.turns._reserved
+
+
+def test_batches_that_were_refused_and_cancelled_hold_up_the_next_only_briefly():
+    account, now_s = account_of(LIMIT), 0
+    account.add(Cost(1, LIMIT), False, now_s)
+    for number in range(20):
+        with pytest.raises(Refusal):
+            Charge(account, str(number), 0, now_s, None).admit(500, 0, now_s)
+    while hint_s := wait_s(account, 10, True, now_s):
+        now_s += hint_s
+    assert now_s == 2 * limits.MAX_BATCH_RETRY_S

@@ -361,6 +361,19 @@ async def test_batches_take_turns_however_long_their_lines_are(clock, long_line)
         assert re.fullmatch("(ss?L){3}", turns)  # a second short one may come when none waits
 
 
+async def test_a_passthrough_that_is_admitted_ends_its_batchs_turn(clock):
+    body = {"path": "/v1/completions", "body": b"{}", "prompt_tokens": 500}
+    line = ask(passthrough=body, max_tokens=1, batch_id="long")
+    async with limited(requests=None) as rig:
+        await Server.join(rig, passthrough=True)
+        many = rig.many()
+        await many.open(line)
+        assert (await many.run(line)).code is EXHAUSTED
+        clock.now_s += 15
+        await many.open(line)
+        await many.open(ask(passthrough=body | {"prompt_tokens": 9}, max_tokens=1, batch_id="next"))
+
+
 async def test_a_batchs_lines_reserve_room_for_their_answers():
     async with limited() as rig:
         worker, many = await rig.worker(steps=0), rig.many()
