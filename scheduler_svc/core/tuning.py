@@ -126,7 +126,7 @@ SECOND_KEY_BLOCKS = 32
 # First turns with no id make way for all others while they have this share of the table.
 LONE_SHARE_OF_SESSIONS = 0.25
 # A prompt may be an edit in any of this many of its id's latest lines of turns. Further lines begin
-# like those with no id.
+# like those with no id. An id is taken to be shared once as many edits have proved false.
 LINES_A_SESSION = 8
 # The time between turns: until one has been seen, the least that counts, and a new one's weight.
 FIRST_GAP_S = 30.0

@@ -6,7 +6,7 @@ from scheduler_svc.server.usage.log import UsageLog
 
 _A_REQUEST = 60  # one that waits takes about 40
 _A_SNAPSHOT = 40
-_A_SESSION = 25
+_A_SESSION = 30
 _A_USAGE_PART = 15
 
 

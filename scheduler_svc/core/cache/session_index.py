@@ -8,7 +8,7 @@ many conversations, since another's prompt with the same system prompt looks jus
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 
 from scheduler_svc.core import tuning
 from scheduler_svc.core.cache.sessions import Name, Session
@@ -19,13 +19,18 @@ class _Lines:
     """The sessions that have one id, in the order of their last turns."""
 
     sessions: OrderedDict[Session, None] = field(default_factory=OrderedDict)
-    is_shared: bool = False
+    false_edits: int = 0  # prompts that went on, though they seemed to have been edited
+
+    @property
+    def is_shared(self) -> bool:
+        """A few false edits may be the work of an agent's own sub-agents."""
+        return self.false_edits >= tuning.LINES_A_SESSION
 
 
 class SessionIndex:
     def __init__(self, most_edits: int) -> None:
         self._by_name: dict[Name, _Lines] = {}
-        self._by_key: dict[int, Session] = {}
+        self._by_key: dict[tuple[Name, int], Session] = {}
         # The keys of prompts that were taken to have been edited, oldest first.
         self._edited: OrderedDict[int, Name] = OrderedDict()
         self._most_edits = most_edits
@@ -35,8 +40,8 @@ class SessionIndex:
 
     def find(self, name: Name, hashes: Sequence[int]) -> Session | None:
         keys = hashes[tuning.SESSION_KEY_STRIDE - 1 :: tuning.SESSION_KEY_STRIDE]
-        found = filter(None, map(self._by_key.get, reversed(keys)))
-        repeated = next((each for each in found if each.name == name), None)
+        found = map(self._by_key.get, zip(repeat(name), reversed(keys)))
+        repeated = next(filter(None, found), None)
         lines = self._by_name.get(name)
         if lines is None or lines.is_shared:
             return repeated
@@ -44,8 +49,10 @@ class SessionIndex:
         best = max(filter(None, (repeated, *recent)), key=lambda each: each.shared_blocks(hashes))
         if best is repeated or 2 * best.shared_blocks(hashes) < best.blocks:
             return repeated
-        if name in map(self._edited.get, keys):  # so that one was not edited, and goes on
-            lines.is_shared = True
+        if gone_on := [key for key in keys if self._edited.get(key) == name]:
+            for key in gone_on:
+                del self._edited[key]
+            lines.false_edits += 1
             return repeated
         self._note_edit(best, keys)
         return best
@@ -69,7 +76,7 @@ class SessionIndex:
         earlier = last - back if last >= back * back else last
         self._unkey(session)
         session.keys = (hashes[last - 1], hashes[earlier - 1]) if last else ()
-        self._by_key.update(dict.fromkeys(session.keys, session))
+        self._by_key.update({(session.name, key): session for key in session.keys})
 
     def remove(self, session: Session) -> None:
         self._unkey(session)
@@ -86,6 +93,6 @@ class SessionIndex:
                 self._edited.popitem(last=False)
 
     def _unkey(self, session: Session) -> None:
-        for key in session.keys:
+        for key in zip(repeat(session.name), session.keys):
             if self._by_key.get(key) is session:
                 del self._by_key[key]

@@ -63,6 +63,22 @@ def test_an_id_follows_an_edited_prompt():
         assert turn(sessions, name, prompt((0, 100), (number, 20 + number))) is first
 
 
+def test_edits_are_still_followed_after_a_sub_agent_that_looked_like_one():
+    sessions, name = Sessions(100, lambda session: None), ("t", "s")
+    for line, blocks in ((1, 40), (2, 40), (1, 60)):
+        agent = turn(sessions, name, prompt((0, 400), (line, blocks)))
+    for number in range(10, 30):
+        assert turn(sessions, name, prompt((0, 400), (1, 20 * number), (number, 10))) is agent
+
+
+@pytest.mark.parametrize("other", [("t", "s"), ("another", "")])
+def test_the_same_prompt_under_another_name_leaves_a_session_as_it_was(other):
+    sessions, name = Sessions(100, lambda session: None), ("t", "")
+    first = turn(sessions, name, prompt((0, 40)))
+    assert turn(sessions, other, prompt((0, 40))) is not first
+    assert turn(sessions, name, prompt((0, 50))) is first
+
+
 def test_side_requests_do_not_end_an_agents_line_and_only_a_few_are_expected_back():
     forgotten, name = [], ("t", "s")
     sessions = Sessions(100, forgotten.append)
