@@ -49,7 +49,7 @@ class Validation:
         self._errors: list[BatchError] = []
         self._numbers: dict[bytes, int] = {}  # of the lines so far, by their custom_id's digest
         self._first: tuple[int, str] | None = None  # the first good line's number and model
-        self._model = ""  # that, or the one that it stands for if it is empty
+        self._model = ""  # the batch's, even if its lines name none
         self._unsaved: list[Line] = []
 
     async def run(self) -> None:

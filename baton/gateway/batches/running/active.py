@@ -99,9 +99,15 @@ class ActiveBatch:
         request_id = self._endpoint.id_prefix + line_digest(self.id, line.custom_id).hex()[-24:]
         if line.number in self._clashes:
             request_id += f"#{secrets.token_hex(4)}"
-        defaults = line_seed(self.id, line.custom_id), self._model
         request = BatchLine(
-            line.body, self.token, self.tenant, self._priority, self.id, request_id, *defaults
+            body=line.body,
+            key=self.token,
+            tenant=self.tenant,
+            priority=self._priority,
+            batch_id=self.id,
+            request_id=request_id,
+            default_seed=line_seed(self.id, line.custom_id),
+            default_model=self._model,
         )
         run = LineRun(resources.pipeline, resources.middleware, self._endpoint.api, request)
         self._waiting[run] = line.choices

@@ -70,9 +70,9 @@ def total_load(loads: Iterable[GetLoadResponse]) -> Load | None:
 def feed(sources: Sequence[Source], load: Load) -> None:
     """Starts lines until the slots are full and a short backlog waits.
 
-    Each tenant may keep its part of that backlog waiting however long the queue is, so that the
-    scheduler has a line of each to choose from, and shares out the slots by its own rules. A load
-    does not count what waits for a tenant's quota, so the window bounds that.
+    Each tenant may keep its part of that backlog waiting however long the queue is, or one line
+    if it is half full. So the scheduler has a line of each to choose from, and shares out the slots
+    by its own rules. A load does not count what waits for a quota, so the window bounds that.
     """
     by_tenant = defaultdict(list)
     for source in sources:
@@ -83,7 +83,7 @@ def feed(sources: Sequence[Source], load: Load) -> None:
     ]
     heapq.heapify(turns)
     room = min(load.usable_slots + load.backlog, load.most_waiting) - load.waiting
-    part = math.ceil(load.backlog / len(by_tenant))
+    part = math.ceil(min(load.backlog, max(1, load.most_waiting - load.waiting)) / len(by_tenant))
     while turns and turns[0][0] < (load.window if room > 0 else part):
         waiting, running, tenant = heapq.heappop(turns)
         if ready := [each for each in by_tenant[tenant] if each.can_start]:

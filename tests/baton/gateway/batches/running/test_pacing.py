@@ -76,3 +76,7 @@ def test_it_leaves_half_of_a_short_queue_to_other_requests():
     assert started(Load(64, 64, 0, max_waiting=24), Source()) == [12]
     assert started(Load(64, 0, 12, max_waiting=24), Source(running=76, waiting=12)) == [0]
     assert started(Load(64, 64, 0, max_waiting=1), Source()) == [1]
+
+
+def test_a_further_gateway_adds_one_line_to_a_half_full_queue():
+    assert started(Load(64, 0, 12, max_waiting=24), Source()) == [1]
