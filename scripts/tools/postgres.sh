@@ -2,6 +2,8 @@
 # Installs PostgreSQL from conda-forge into the given folder.
 set -euo pipefail
 command -v micromamba >/dev/null || { echo "PostgreSQL is installed with micromamba, which is missing" >&2; exit 1; }
+earlier=$(readlink "$1" || true)
+if [[ $earlier =~ ^/var/tmp/baton-postgres-[[:alnum:]]+/env$ ]]; then rm -rf "${earlier%/env}"; fi
 rm -rf "$1"
 prefix=$(realpath -m "$1")
 # Root's tests run the server as `nobody`, who may not be able to enter the checkout.
