@@ -188,6 +188,10 @@ def test_a_released_values_file_installs_what_it_did(plane, tmp_path):
             take_variable(after, "scheduler", "BATON_BATCH_SECRET"),
         ):
             assert added["valueFrom"]["secretKeyRef"]["optional"]  # a Secret from then lacks it
+        for part in ("prefill", "decode"):
+            if f"Deployment/baton-{part}" in after:  # it asks for no more memory than it did
+                cache_gib = take_variable(after, part, "BATON_HOST_CACHE_GIB").get("value", 0)
+                assert float(cache_gib) <= 0.01
         assert after == before
 
 
