@@ -117,9 +117,11 @@ def main() -> None:
             rows[r.index].input_length for r in counted
         )
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        on_time = round(summary.attainment * len(counted))
         print(
-            f"{agents} agents (simulated): {summary.attainment:.1%} of {len(counted)} turns on "
-            f"time, {cached:.1%} cached ({time.process_time() - began_s:.0f} s, {peak_mb:.0f} MB)",
+            f"{agents} agents (simulated): {on_time} of {len(counted)} turns on time "
+            f"({summary.attainment:.1%}), {cached:.1%} cached "
+            f"({time.process_time() - began_s:.0f} s, {peak_mb:.0f} MB)",
             flush=True,
         )
 
