@@ -135,9 +135,8 @@ class ModelCatalog:
         # A scheduler that has just restarted knows less than this does.
         if known := [offer for offer in offers if _is_known(offer)]:
             self._offers = {name: offer for offer in known for name in names_of(offer)}
-            ready = known if len(known) == 1 else [offer for offer in known if offer.ready]
-            if len(ready) == 1:
-                self._offers[""] = ready[0]
+            if len(meant := meant_by_no_name(known)) == 1:
+                self._offers[""] = meant[0]
         return None
 
 
@@ -148,3 +147,11 @@ def _is_known(offer: ModelOffer) -> bool:
 
 def names_of(offer: ModelOffer) -> list[str]:
     return [offer.name, *offer.aliases, *offer.adapters]
+
+
+def meant_by_no_name(offers: Collection[ModelOffer]) -> list[ModelOffer]:
+    """What a request that names no model may mean: the only one, or else each that is ready."""
+    by_name = {offer.name: offer for offer in offers}
+    if len(by_name) > 1:
+        by_name = {offer.name: offer for offer in offers if offer.ready}
+    return list(by_name.values())

@@ -17,7 +17,7 @@ from baton.gateway.batches.records import Batch, BatchError, Line, Status, batch
 from baton.gateway.batches.requests import LineRequest, line_digest, read_request
 from baton.gateway.batches.resources import Resources
 from baton.gateway.batches.store import batches, lines
-from baton.gateway.catalog import names_of
+from baton.gateway.catalog import meant_by_no_name, names_of
 from baton.gateway.cells.cell import Cell
 from baton.gateway.http.bodies import Body
 from baton.gateway.http.errors import ApiError, shortened, unknown_model
@@ -129,14 +129,12 @@ class Validation:
         offers, have_all_said = await self._list_models()
         if any(model in names_of(offer) for offer in offers):
             return model
-        if not model:
-            names = {offer.name for offer in offers}
-            meant = names if len(names) == 1 else {offer.name for offer in offers if offer.ready}
+        if not model and (meant := meant_by_no_name(offers)):
             if len(meant) == 1:
-                return meant.pop()
-            if meant:
-                message = f"model must be set, to one of {', '.join(map(repr, sorted(names)[:16]))}"
-                raise ApiError(400, "missing_required_parameter", message, param="body.model")
+                return meant[0].name
+            names = sorted({offer.name for offer in offers})
+            message = f"model must be set, to one of {', '.join(map(repr, names[:16]))}"
+            raise ApiError(400, "missing_required_parameter", message, param="body.model")
         since_s = (self._batch.model_unknown_s or time.time()) if model and have_all_said else None
         if since_s and time.time() - since_s >= UNKNOWN_MODEL_S:
             raise unknown_model(model)
